@@ -1,0 +1,51 @@
+"""Offline multi-turn post-training: sample once, score, weigh, train.
+
+The names in `__all__` are the public API. Everything else may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from driftline.api import check, init, run, show, sql, status
+    from driftline.environments.base import Environment, Response
+    from driftline.errors import BadInputError, DriftlineError
+    from driftline.records import Task, Turn, Verdict
+    from driftline.samplers.base import Completion, Engine, Request, Sampler
+    from driftline.scorers.base import Verifier
+
+__all__ = [
+    "BadInputError",
+    "Completion",
+    "DriftlineError",
+    "Engine",
+    "Environment",
+    "Request",
+    "Response",
+    "Sampler",
+    "Task",
+    "Turn",
+    "Verdict",
+    "Verifier",
+    "check",
+    "init",
+    "run",
+    "show",
+    "sql",
+    "status",
+]
+
+_HOMES = ("errors", "records", "scorers.base", "environments.base", "samplers.base", "api")
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `driftline --help` and the verifier's workers start quickly."""
+    for home in _HOMES if name in __all__ else ():
+        module = importlib.import_module(f"driftline.{home}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'driftline' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

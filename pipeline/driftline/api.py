@@ -1,0 +1,142 @@
+"""The verbs of the command line, as functions.
+
+Each takes the path of a recipe. `overrides` maps dotted keys to values, as `--set` does, and
+`store` defaults to $DRIFTLINE_STORE or else ./artifacts.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from driftline.errors import BadInputError, suggest
+from driftline.plan import STAGES, Project, StageStatus
+from driftline.recipe.loading import RecipeText
+from driftline.reports.summaries import evaluation_table
+from driftline.runner import Runner
+from driftline.worker import storage_failure
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from driftline.reports.transcript import Transcript
+
+Location = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    stages: list[StageStatus]
+    model: Path | None
+    """The trained model's folder, if the run went that far."""
+    evaluation: dict[str, Any] | None
+    """Each evaluation table's metrics, if the run went that far."""
+    report: str
+    """What the command line prints."""
+
+
+def init(name: str = "quickstart", *, folder: Location = ".") -> Path:
+    """Writes a shipped recipe to `folder`, and returns its path. It overwrites nothing."""
+    files = (resources.files("driftline") / "recipes").iterdir()
+    shipped = {
+        file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")
+    }
+    name = name.removesuffix(".yaml")
+    if name not in shipped:
+        raise BadInputError(
+            f"No shipped recipe is named '{name}'. {suggest(name, sorted(shipped))}"
+        )
+    path = Path(folder) / f"{name}.yaml"
+    try:
+        with path.open("xb") as file:
+            file.write(shipped[name].read_bytes())
+    except FileExistsError as error:
+        raise BadInputError(f"{path} already exists. Move or delete it first.") from error
+    except OSError as error:
+        raise BadInputError(
+            f"Cannot write {path} ({error.strerror}). Use another folder."
+        ) from error
+    return path
+
+
+def check(
+    recipe: Location, *, overrides: Overrides = None, store: Location | None = None
+) -> dict[str, int]:
+    """Validates the recipe, its data and the chat template, and returns the counts of tasks.
+
+    Raises BadInputError on the first problem. It loads no weights.
+    """
+    with _project(recipe, overrides, store) as project:
+        return Runner(project).check().manifest.counts
+
+
+def run(
+    recipe: Location,
+    *,
+    until: str | None = None,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> RunResult:
+    """Runs whatever is missing, up to and including the stage `until`."""
+    last = until or STAGES[-1]
+    if last not in STAGES:
+        raise BadInputError(f"There is no stage named '{last}'. {suggest(last, STAGES)}")
+    with _project(recipe, overrides, store) as project:
+        Runner(project).run(last)
+        stages = project.status(last)
+        done = {artifact.manifest.stage: artifact for artifact in project.artifacts(last)}
+    model, evaluation = done.get("train"), done.get("evaluate")
+    outcome = f"model: {model.path}" if model else f"{last}: {done[last].path}"
+    return RunResult(
+        stages=stages,
+        model=model.path if model else None,
+        evaluation=evaluation.manifest.details if evaluation else None,
+        report=f"{evaluation_table(evaluation.manifest)}\n\n{outcome}" if evaluation else outcome,
+    )
+
+
+def status(
+    recipe: Location, *, overrides: Overrides = None, store: Location | None = None
+) -> list[StageStatus]:
+    """Each stage's state, key and path. The score stage has an entry for each scorer."""
+    with _project(recipe, overrides, store) as project:
+        return project.status()
+
+
+def sql(
+    recipe: Location, query: str, *, overrides: Overrides = None, store: Location | None = None
+) -> "pa.Table":
+    """Runs a DuckDB query over the tables of the recipe's finished stages."""
+    from driftline.queries import Tables
+
+    with _project(recipe, overrides, store) as project:
+        return Tables(project.artifacts()).query(query)
+
+
+def show(
+    recipe: Location,
+    trajectory_id: str | None = None,
+    *,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Transcript":
+    """One trajectory as the trainer sees it. A task's id, or none, picks a telling one."""
+    from driftline.inspection import transcript
+
+    with _project(recipe, overrides, store) as project:
+        return transcript(project, trajectory_id)
+
+
+@contextmanager
+def _project(recipe: Location, overrides: Overrides, store: Location | None) -> Iterator[Project]:
+    root = Path(store or os.environ.get("DRIFTLINE_STORE") or "artifacts").expanduser()
+    if root.is_file():
+        raise BadInputError(f"The store {root} is a file. Give --store a folder.")
+    try:
+        yield Project(RecipeText.read(Path(recipe), overrides or {}), root)
+    except OSError as error:
+        raise storage_failure(error) from error

@@ -1,0 +1,47 @@
+"""Rows as text for people and as JSON for programs."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Numbers the repeats of a column name, which a row object would otherwise lose."""
+    seen: Counter[str] = Counter()
+    result = []
+    for name in names:
+        result.append(f"{name}_{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return result
+
+
+def as_json(rows: Rows) -> str:
+    return json.dumps(_plain(rows), indent=1, default=str)
+
+
+def as_table(names: Sequence[str], rows: Rows, null: str) -> str:
+    lines = [list(names), *([_cell(row[name], null) for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _cell(value: Any, null: str) -> str:
+    text = null if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+    return text if text.isprintable() else repr(text)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Decimal):  # DuckDB sums integers to 128 bits, which arrive as decimals
+        return int(value) if value == int(value) else float(value)
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such numbers
+        return str(value)
+    return value

@@ -1,0 +1,113 @@
+"""Thin verbs over the Python API. Results go to standard output, and nothing else does."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import driftline
+from driftline.cli import output
+
+app = typer.Typer(
+    help="Offline multi-turn post-training: sample once, score, weigh, train.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe file.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in weigh.beta=0.2."),
+]
+StorePath = Annotated[
+    Path | None,
+    typer.Option("--store", metavar="DIR", help="Default: $DRIFTLINE_STORE, else ./artifacts."),
+]
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+def _common(assignments: list[str] | None, store: Path | None) -> dict[str, Any]:
+    from driftline.recipe.loading import parse_overrides
+
+    return {"overrides": parse_overrides(assignments or ()), "store": store}
+
+
+@app.command()
+def init(
+    name: Annotated[str, typer.Argument(help="quickstart or drift-7b.")] = "quickstart",
+) -> None:
+    """Write a shipped recipe here, with comments."""
+    print(driftline.init(name))
+
+
+@app.command()
+def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath = None) -> None:
+    """Validate the recipe, its data and the chat template. Loads no weights."""
+    counts = driftline.check(recipe, **_common(assignments, store))
+    tasks = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
+    print(f"{recipe} is ready to run: {tasks}. Every gold answer is readable.")
+
+
+@app.command()
+def run(
+    recipe: RecipePath,
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="STAGE", help="tasks, sample, score, weigh, train or evaluate."),
+    ] = None,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Run what is missing."""
+    print(driftline.run(recipe, until=until, **_common(assignments, store)).report)
+
+
+@app.command()
+def status(
+    recipe: RecipePath,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Say which stages are done, partial or missing."""
+    rows = [vars(entry) for entry in driftline.status(recipe, **_common(assignments, store))]
+    print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
+
+
+@app.command()
+def sql(
+    recipe: RecipePath,
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="DuckDB SQL.")],
+    form: Annotated[Format, typer.Option("--format", help="How to print rows.")] = Format.TABLE,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Query the recipe's tables."""
+    table = driftline.sql(recipe, query, **_common(assignments, store))
+    names = output.distinct(table.column_names)
+    rows = table.rename_columns(names).to_pylist()
+    print(
+        output.as_json(rows) if form is Format.JSON else output.as_table(names, rows, null="NULL")
+    )
+
+
+@app.command()
+def show(
+    recipe: RecipePath,
+    trajectory: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="A trajectory's or a task's id.")
+    ] = None,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Print one trajectory as the trainer sees it, with its scores and weight."""
+    from rich.console import Console
+
+    Console(soft_wrap=True).print(driftline.show(recipe, trajectory, **_common(assignments, store)))

@@ -1,0 +1,1 @@
+"""Returns, weights and evaluation metrics: frames in, frames out."""

@@ -1,0 +1,12 @@
+"""Environments: what answers the policy."""
+
+from typing import Annotated
+
+from pydantic import SerializeAsAny
+
+from driftline.environments.base import Environment
+from driftline.plugins import by_kind
+
+BUILT_IN = {"retry": "driftline.environments.retry:Retry"}
+
+AnyEnvironment = Annotated[SerializeAsAny[Environment], by_kind(Environment, BUILT_IN)]

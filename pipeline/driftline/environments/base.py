@@ -1,0 +1,43 @@
+"""The environment interface."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from driftline.plugins import Plugin
+from driftline.records import Message, Task, Turn, Verdict
+
+
+@dataclass(frozen=True)
+class Response:
+    """What follows a turn: `feedback` for the policy to read, or the reason for ending."""
+
+    feedback: Sequence[Message] = ()
+    end_reason: str | None = None
+    verdict: Verdict | None = None
+    """How the turn was judged, if it was. It feeds the early warnings of a run."""
+
+    def __post_init__(self) -> None:
+        if bool(self.feedback) == bool(self.end_reason):
+            raise ValueError("a Response needs either feedback or an end_reason")
+
+
+class Environment(Plugin):
+    """Answers each turn of the policy. It holds no state, and is called from several threads."""
+
+    max_turns: int = Field(default=3, ge=1)
+
+    def opening(self, task: Task) -> list[Message]:
+        """The messages that the first turn replies to."""
+        system = [Message(role="system", content=task.system)] if task.system else []
+        return [*system, Message(role="user", content=task.prompt)]
+
+    @abstractmethod
+    def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
+        """Answers the last of `turns`. The caps on turns and tokens are applied for you."""
+
+    def gold_problem(self, task: Task) -> str | None:
+        """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
+        return None

@@ -1,0 +1,26 @@
+"""The retry environment of DRIFT (arXiv 2605.31455): a wrong answer earns another attempt."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from driftline.environments.base import Environment, Response
+from driftline.records import Message, Task, Turn
+from driftline.scorers import AnyVerifier
+from driftline.scorers.base import judge
+
+
+class Retry(Environment):
+    verifier: AnyVerifier = Field(default="math", validate_default=True)  # type: ignore[assignment]
+    feedback: str = Field(default="That is not correct. Try again.", min_length=1)
+
+    def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
+        verdict = judge(self.verifier, task, turns[-1])
+        if verdict.value is None:  # the reply may be right, so the policy is not told otherwise
+            return Response(end_reason="verifier_failed", verdict=verdict)
+        if verdict.correct:
+            return Response(end_reason="solved", verdict=verdict)
+        return Response([Message(role="user", content=self.feedback)], verdict=verdict)
+
+    def gold_problem(self, task: Task) -> str | None:
+        return self.verifier.gold_problem(task)

@@ -1,0 +1,30 @@
+"""Errors that reach the user as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DriftlineError(Exception):
+    """A run failed. The message names the cause and what to do next."""
+
+    exit_status = 1
+
+
+class BadInputError(DriftlineError):
+    """A recipe, data file, model or argument cannot be used as given."""
+
+    exit_status = 2
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them all."""
+    names = list(known)
+    if close := difflib.get_close_matches(given, names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

@@ -1,0 +1,178 @@
+"""Dialogues as token ids: the only place where text is tokenised.
+
+Sampled ids are never re-encoded where the chat template only appends. Where it rewrites history,
+the context is what deployment would render.
+"""
+
+import re
+import uuid
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from jinja2 import TemplateError
+
+from driftline.errors import BadInputError, one_line
+from driftline.models.policy import Policy, PolicySpec
+from driftline.records import Message, shared_prefix
+
+_OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+_NO_LIMIT = 2**31 - 1
+
+
+class Chat:
+    """A tokenizer and its chat template, with the ids that end a turn."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        spec: PolicySpec,
+        context_limit: int = _NO_LIMIT,
+        eos_ids: Collection[int] = (),
+    ) -> None:
+        if spec.chat_template:
+            tokenizer.chat_template = spec.chat_template
+        if not tokenizer.chat_template:
+            raise BadInputError(
+                f"policy.model: {spec.model} has no chat template. Use an instruction-tuned "
+                "model, or set policy.chat_template to a Jinja file."
+            )
+        self.tokenizer = tokenizer
+        self.context_limit = context_limit
+        # Some templates insert today's date, which would change the prompt at midnight.
+        self._arguments = {"strftime_now": spec.template_date.strftime, **spec.template_args}
+        added = tokenizer.added_tokens_decoder.items()
+        self._control_ids: dict[str, int] = {t.content: i for i, t in added if t.special}
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._mark = uuid.uuid4().hex
+        self._disguised = re.compile(rf"{self._mark}(\d+);")
+        stops = {*eos_ids, tokenizer.eos_token_id, self._end_of_turn_id()}
+        self.stop_ids: tuple[int, ...] = tuple(sorted(i for i in stops if i is not None))
+
+    @classmethod
+    def load(cls, policy: Policy) -> "Chat":
+        """Reads the tokenizer and the configs, but no weights."""
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+        config = policy.load(AutoConfig).get_text_config()
+        positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
+        if (policy.spec.max_context or 0) > positions:
+            raise BadInputError(
+                f"policy.max_context is {policy.spec.max_context}, but {policy.spec.model} has "
+                f"only {positions} positions. Lower it or leave it out."
+            )
+        eos = getattr(config, "eos_token_id", None)
+        with suppress(BadInputError):  # a model need not have a generation config
+            eos = policy.load(GenerationConfig).eos_token_id
+        eos_ids = [eos] if isinstance(eos, int) else eos or []
+        limit = policy.spec.max_context or positions
+        return cls(policy.load(AutoTokenizer), policy.spec, limit, eos_ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def disguise(self, text: str, except_ids: Collection[int] = ()) -> str:
+        """Hides text that spells a control token, so that `encode` keeps it as plain text."""
+
+        def hide(match: re.Match[str]) -> str:
+            token_id = self._control_ids[match[0]]
+            return match[0] if token_id in except_ids else f"{self._mark}{token_id};"
+
+        return self._control.sub(hide, text)
+
+    def render(self, messages: Sequence[Message], *, prompt_reply: bool = True) -> str:
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    list(messages),
+                    tokenize=False,
+                    add_generation_prompt=prompt_reply,
+                    **self._arguments,
+                )
+            )
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise BadInputError(
+                f"The chat template refuses a dialogue with the roles {roles} ({one_line(error)}). "
+                "Move tasks.system into tasks.prompt if the model takes no system message, or set "
+                "policy.chat_template."
+            ) from error
+
+    def encode(self, rendered: str) -> list[int]:
+        """Ids of rendered text. The template has written any BOS, so none is added."""
+        if self._mark not in rendered:
+            return self._tokenize(rendered)
+        ids: list[int] = []
+        for piece in filter(None, self._control.split(rendered)):
+            if piece in self._control_ids:
+                ids.append(self._control_ids[piece])
+            else:
+                text = self._disguised.sub(lambda match: self.decode([int(match[1])]), piece)
+                ids += self._tokenize(text, split_special_tokens=True)
+        return ids
+
+    def encode_continuation(self, rendered: str) -> list[int]:
+        """Like `encode`, without the space that SentencePiece puts at the start of a text."""
+        if self._control.match(rendered) or not self._control_ids:
+            return self.encode(rendered)
+        return self.encode(next(iter(self._control_ids)) + rendered)[1:]
+
+    def _tokenize(self, text: str, split_special_tokens: bool = False) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens}
+        return list(self.tokenizer(text, verbose=False, **options)["input_ids"])
+
+    def _end_of_turn_id(self) -> int | None:
+        """The control token that closes a reply, which some configs forget to list."""
+        exchange = [Message(role="user", content="?"), Message(role="assistant", content="REPLY")]
+        _, _, closing = self.render(exchange, prompt_reply=False).rpartition("REPLY")
+        match = self._control.match(closing.lstrip())
+        return self._control_ids[match[0]] if match else None
+
+
+class Conversation:
+    """One dialogue as it grows. `context` holds the ids that the next reply is sampled after."""
+
+    def __init__(self, chat: Chat, opening: Sequence[Message]) -> None:
+        self._chat = chat
+        self.messages = list(opening)
+        self._disguised = [self._disguise(message) for message in opening]
+        self._rendered = chat.render(self._disguised)
+        self.context = chat.encode(self._rendered)
+        self.kept = 0
+        """How many ids of `context` are shared with the previous context and reply."""
+        self._reply: list[int] = []
+        self._reply_text = ""
+
+    def add_reply(self, ids: Sequence[int]) -> str:
+        """Takes the sampled ids and returns their text, without the stop token."""
+        self._reply = list(ids)
+        text = self._chat.decode(self._without_stop())
+        self._reply_text = self._chat.disguise(text, except_ids=ids)
+        # An opening tag that the template supplied is part of the message, though not sampled.
+        opened = _OPEN_THOUGHT.search(self._rendered)
+        opening = opened[0] if opened else ""
+        self.messages.append(Message(role="assistant", content=opening + text))
+        self._disguised.append(Message(role="assistant", content=opening + self._reply_text))
+        return text
+
+    def add_feedback(self, feedback: Sequence[Message]) -> None:
+        """Takes the environment's answer to the last reply, and moves `context` on."""
+        self.messages += feedback
+        self._disguised += map(self._disguise, feedback)
+        so_far = self._rendered + self._reply_text
+        self._rendered = self._chat.render(self._disguised)
+        if self._rendered.startswith(so_far):
+            closing_and_feedback = self._chat.encode_continuation(self._rendered[len(so_far) :])
+            context = self.context + self._without_stop() + closing_and_feedback
+        else:
+            context = self._chat.encode(self._rendered)
+        self.kept = shared_prefix(self.context + self._reply, context)
+        self.context = context
+
+    def _without_stop(self) -> list[int]:
+        stopped = self._reply and self._reply[-1] in self._chat.stop_ids
+        return self._reply[:-1] if stopped else self._reply
+
+    def _disguise(self, message: Message) -> Message:
+        return Message(role=message["role"], content=self._chat.disguise(message["content"]))

@@ -1,0 +1,128 @@
+"""The `policy` section of a recipe, and its resolution to exact files."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator
+
+from driftline.errors import BadInputError, one_line
+from driftline.hashing import digest
+from driftline.spec import RUNTIME, Spec, locate
+from driftline.store.artifacts import MANIFEST
+from driftline.store.lookups import Lookups
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".tiktoken", ".py"}
+
+
+class PolicySpec(Spec):
+    # Locations are not hashed: `Policy.contents` stands in for them.
+    model: Annotated[str, RUNTIME] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: Annotated[str | None, RUNTIME] = None
+    adapter: Annotated[str | None, RUNTIME] = None
+    trust_remote_code: Annotated[bool, RUNTIME] = False
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_context: int | None = Field(default=None, gt=1)
+    chat_template: str | None = None
+    template_args: dict[str, JsonValue] = {}
+    template_date: datetime.date = datetime.date(2026, 1, 1)
+
+    @field_validator("model")
+    @classmethod
+    def _locate_model(cls, written: str, info: ValidationInfo) -> str:
+        folder = locate(written, info)
+        if folder is None and _HUB_NAME.fullmatch(written):
+            return written
+        if folder is None or not folder.is_dir():
+            raise ValueError(f"'{written}' is neither a folder nor a Hub name such as owner/model")
+        if not (folder / "config.json").is_file():
+            raise ValueError(
+                f"{folder} has no config.json. Name a folder written by save_pretrained; "
+                "a LoRA adapter goes in policy.adapter, with its base here"
+            )
+        return str(folder)
+
+    @field_validator("adapter")
+    @classmethod
+    def _locate_adapter(cls, written: str | None, info: ValidationInfo) -> str | None:
+        if written is None:
+            return None
+        folder = locate(written, info)
+        if folder is None or not (folder / "adapter_config.json").is_file():
+            raise ValueError(f"'{written}' is not a folder that holds an adapter_config.json")
+        return str(folder)
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, written: str | None, info: ValidationInfo) -> str | None:
+        if written is None or "{" in written:
+            return written
+        file = locate(written, info)
+        if file is None or not file.is_file():
+            raise ValueError(f"'{written}' is neither a Jinja template nor a file that holds one")
+        return file.read_text(encoding="utf-8-sig")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A policy whose weights are pinned, to a Hub commit or by digest."""
+
+    spec: PolicySpec
+    contents: dict[str, str]
+
+    @classmethod
+    def pin(cls, spec: PolicySpec, lookups: Lookups) -> "Policy":
+        if Path(spec.model).is_absolute():
+            contents = {"weights": _folder_digest(Path(spec.model), lookups)}
+        else:
+            commit = lookups.remember(("model", spec.model, spec.revision), lambda: _commit(spec))
+            spec = spec.model_copy(update={"revision": commit})
+            contents = {"model": spec.model, "revision": commit}
+        if spec.adapter:
+            contents["adapter"] = _folder_digest(Path(spec.adapter), lookups)
+        return cls(spec, contents)
+
+    def with_weights(self, folder: Path, weights_digest: str) -> "Policy":
+        """This policy's settings around a model that was trained from it."""
+        moved = {"model": str(folder), "revision": None, "adapter": None}
+        return Policy(self.spec.model_copy(update=moved), {"weights": weights_digest})
+
+    def identity(self) -> dict[str, Any]:
+        return self.spec.identity() | self.contents
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        """Calls `loader.from_pretrained` on the pinned files."""
+        try:
+            return loader.from_pretrained(
+                self.spec.model,
+                revision=self.spec.revision,
+                trust_remote_code=self.spec.trust_remote_code,
+                **options,
+            )
+        except (OSError, ValueError) as error:
+            raise BadInputError(
+                f"policy.model: {loader.__name__} cannot load {self.spec.model} "
+                f"({one_line(error)}). Name a complete transformers model."
+            ) from error
+
+
+def _folder_digest(folder: Path, lookups: Lookups) -> str:
+    files = (f for f in folder.iterdir() if f.suffix in _MODEL_FILES and f.name != MANIFEST)
+    return digest({file.name: lookups.file_digest(file) for file in files if file.is_file()})
+
+
+def _commit(spec: PolicySpec) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        # Unlike the Hub's API, a download also resolves offline, from the local cache.
+        config = hf_hub_download(spec.model, "config.json", revision=spec.revision)
+    except Exception as error:
+        raise BadInputError(
+            f"policy.model: '{spec.model}' is not a folder, and the Hub did not serve it "
+            f"({one_line(error)}). Check the name and policy.revision; a gated model needs HF_TOKEN."
+        ) from error
+    return Path(config).parent.name

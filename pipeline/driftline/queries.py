@@ -1,0 +1,36 @@
+"""SQL over a recipe's tables."""
+
+import glob
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from driftline.errors import BadInputError
+from driftline.store.artifacts import Artifact
+from driftline.store.schemas import SCHEMAS
+
+
+class Tables:
+    """A view for each table that the finished artifacts hold."""
+
+    def __init__(self, artifacts: Iterable[Artifact]) -> None:
+        self._connection = duckdb.connect()
+        self.names: list[str] = []
+        finished = list(artifacts)
+        for table in SCHEMAS:
+            if shards := [str(shard) for artifact in finished for shard in artifact.shards(table)]:
+                # DuckDB reads these as globs, and folders named like a=b as columns.
+                patterns = [glob.escape(shard) for shard in shards]
+                self._connection.read_parquet(patterns, hive_partitioning=False).create_view(table)
+                self.names.append(table)
+
+    def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:
+        try:
+            return pa.table(self._connection.execute(query, parameters).arrow())
+        except duckdb.Error as error:
+            tables = ", ".join(self.names) or "none"
+            raise BadInputError(
+                f"{error}\nTables so far: {tables}. `driftline run` makes the others."
+            ) from error

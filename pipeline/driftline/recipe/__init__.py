@@ -1,0 +1,1 @@
+"""Recipes: their settings, and reading them from YAML."""

@@ -1,0 +1,125 @@
+"""Reading a recipe file, with overrides, into validated settings."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from driftline.errors import BadInputError
+from driftline.recipe.sections import Recipe
+from driftline.sources.files import decode
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, which YAML would resolve silently, and reads `5e-5` as a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"'{key.value}' is set twice", key.start_mark
+                    )
+                seen.add(key.value)
+            elif isinstance(key, yaml.MappingNode):
+                raise yaml.MarkedYAMLError(None, None, "braces inside braces", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+@dataclass(frozen=True)
+class RecipeText:
+    """A recipe as plain data. Worker processes get this, so a later edit cannot reach a run."""
+
+    path: Path
+    settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path, overrides: Mapping[str, Any]) -> "RecipeText":
+        try:
+            settings = yaml.load(decode(path.read_bytes(), path), _Loader)
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot read the recipe {path} ({error.strerror}). `driftline init` writes one."
+            ) from error
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            raise BadInputError(
+                f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML "
+                f"({getattr(error, 'problem', error)}). Check the indentation, and quote text that "
+                "holds braces or a colon."
+            ) from error
+        if not isinstance(settings, dict):
+            raise BadInputError(f"{path} holds no settings. `driftline init` writes an example.")
+        for key, value in overrides.items():
+            _assign(settings, key, value)
+        return cls(path.absolute(), settings)
+
+    def validate(self) -> Recipe:
+        try:
+            return Recipe.model_validate(self.settings, context={"folder": self.path.parent})
+        except ValidationError as error:
+            problems = "\n".join(f"{self.path.name}: {_explain(e)}" for e in error.errors())
+            raise BadInputError(problems) from error
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """Reads `a.b=value` strings. A value is YAML if it is a number, list or the like, else text."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise BadInputError(f"--set {assignment}: expected KEY=VALUE, as in weigh.beta=0.2")
+        overrides[key.strip()] = _parse_value(text)
+    return overrides
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        value = yaml.load(text, _Loader)
+    except yaml.YAMLError:
+        return text
+    if isinstance(value, dict | list | str):
+        is_template = isinstance(value, dict) and value and ":" not in text
+        return value if text.lstrip()[:1] in "{['\"" and not is_template else text
+    return text if not text or "#" in text else value
+
+
+def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        inner = settings.get(section)
+        if isinstance(inner, str) and section in ("environment", "verifier", "sampler"):
+            inner = {"kind": inner}
+        if not isinstance(inner, dict | None):
+            raise BadInputError(f"Cannot set {key}: {section} is {inner!r}. Set all of it at once.")
+        settings[section] = dict(inner or {})  # a copy, since a YAML anchor may share it
+        settings = settings[section]
+    settings[name] = copy.deepcopy(value)
+
+
+def _explain(error: ErrorDetails) -> str:
+    place = [str(part) for part in error["loc"]]
+    given, message = error["input"], error["msg"].removeprefix("Value error, ")
+    if error["type"] == "unknown_key":
+        place.append(error["ctx"]["key"])
+    elif error["type"] == "missing":
+        message = "this setting is required"
+    elif error["type"] == "string_type" and isinstance(given, dict):
+        message = 'expected text. Put a template in quotes, as in "{question}"'
+    elif error["type"] == "model_type":
+        message = f"expected a section of settings, not {given!r}"
+    elif error["type"] != "value_error":
+        message = f"{message}, not {given!r}"
+    return f"{'.'.join(place)}: {message}" if place else message

@@ -1,0 +1,86 @@
+"""The settings of a recipe. docs/recipes.md describes each one."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from driftline.derive.drift import WeighSpec
+from driftline.environments import AnyEnvironment
+from driftline.errors import suggest
+from driftline.models.policy import PolicySpec
+from driftline.rollouts.dialogue import RolloutSpec
+from driftline.samplers import AnySampler
+from driftline.scorers import AnyVerifier
+from driftline.sources.tasks import TasksSpec
+from driftline.spec import RUNTIME, Spec
+from driftline.training.settings import TrainSpec
+
+
+class SampleSpec(RolloutSpec):
+    sampler: AnySampler = Field(default="auto", validate_default=True)  # type: ignore[assignment]
+    tasks_per_shard: int = Field(default=32, ge=1)
+
+    def rollout_spec(self, **changes: object) -> RolloutSpec:
+        return RolloutSpec.model_validate(
+            {name: getattr(self, name) for name in RolloutSpec.model_fields} | changes
+        )
+
+
+class ScoreSpec(Spec):
+    scorers: dict[str, AnyVerifier] = {}
+
+
+class EvaluateSpec(Spec):
+    """Settings left as None are those of `sample`."""
+
+    split: Literal["holdout", "validation"] = "holdout"
+    metric: str | None = None
+    per_task: int = Field(default=1, ge=1)
+    greedy: bool = True
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    max_tokens: int | None = Field(default=None, ge=1)
+    environment: AnyEnvironment | None = None
+    sampler: AnySampler | None = None
+
+
+class Recipe(Spec):
+    name: Annotated[str, RUNTIME] = Field(min_length=1)
+    seed: int = 0
+    policy: PolicySpec = PolicySpec()
+    tasks: TasksSpec
+    sample: SampleSpec = Field(default_factory=SampleSpec)
+    score: ScoreSpec = ScoreSpec()
+    weigh: WeighSpec = WeighSpec()
+    train: TrainSpec = TrainSpec()
+    evaluate: EvaluateSpec = EvaluateSpec()
+
+    @property
+    def scorers(self) -> dict[str, AnyVerifier]:
+        """The recipe's scorers, or else the environment's own verifier under the name `correct`."""
+        own = getattr(self.sample.environment, "verifier", None)
+        return self.score.scorers or ({"correct": own} if own else {})
+
+    @property
+    def reward_scorer(self) -> str:
+        return self.weigh.scorer or (
+            "correct" if len(self.scorers) > 1 else next(iter(self.scorers))
+        )
+
+    @property
+    def metric(self) -> str:
+        return self.evaluate.metric or self.reward_scorer
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if not self.scorers:
+            raise ValueError("score.scorers: this environment has no verifier, so name a scorer")
+        for setting, name in (
+            ("weigh.scorer", self.reward_scorer),
+            ("evaluate.metric", self.metric),
+        ):
+            if name not in self.scorers:
+                hint = suggest(name, self.scorers)
+                raise ValueError(f"{setting}: there is no scorer named '{name}'. {hint}")
+        if self.evaluate.sampler and not self.evaluate.sampler.loads_weights:
+            raise ValueError("evaluate.sampler: it must load the trained model. Use vllm or auto")
+        return self

@@ -1,0 +1,40 @@
+# A small model learns to answer arithmetic briefly and to retry, in minutes on two CPU cores.
+# Run it with `driftline run quickstart.yaml`. Any setting can be changed with `--set a.b=value`.
+name: quickstart
+seed: 0
+
+policy:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct   # a Hub name or a folder
+
+tasks:
+  # Your own tasks go here: a file, a glob or a Hub data set, such as `source: tasks.jsonl`.
+  source: {generator: arithmetic, count: 260, largest: 15}
+  system: Answer briefly.
+  # Columns with usual names are found by themselves. Otherwise give templates:
+  # prompt: "{Body} {Question}"
+  # answer: "{Answer}"
+  holdout: 0.6        # large, since these tasks are free and the comparison should be tight
+  validation: 0.05
+
+sample:
+  environment:
+    kind: retry       # a wrong answer gets fixed feedback and another turn
+    max_turns: 3
+    verifier: {kind: math}
+  per_task: 8
+  max_tokens: 16      # for each turn; a reply that is cut off is never a success
+  temperature: 1.0
+  tasks_per_shard: 16 # a killed run loses only its unfinished shards
+
+score:
+  scorers:
+    correct: {kind: math}
+
+weigh:
+  gamma: 0.9          # a success counts this much less for each turn that it took
+  beta: 0.1           # lower favours a task's best rollouts more sharply; `auto` picks one
+
+train:
+  method: drift
+  learning_rate: 5.0e-5
+  batch_size: 32      # trajectories in an optimiser step

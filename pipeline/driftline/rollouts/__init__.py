@@ -1,0 +1,1 @@
+"""Playing tasks against an environment, for training data and for evaluation alike."""

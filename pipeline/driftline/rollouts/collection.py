@@ -1,0 +1,140 @@
+"""Filling a draft with shards of trajectories, sampling only what no earlier run has."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from driftline import progress
+from driftline.hashing import digest
+from driftline.models.chat import Chat
+from driftline.models.policy import Policy
+from driftline.records import Task, Trajectory
+from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.health import count_trajectories, early_warnings
+from driftline.samplers.base import Engine, Sampler
+from driftline.store.artifacts import Draft
+from driftline.store.reuse import Reusable
+from driftline.store.rows import read_groups, trajectory_tables
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How a policy is to be played. Equal identities give samples of one distribution."""
+
+    label: str
+    policy: Policy
+    sampler: Sampler
+    spec: RolloutSpec
+    stream: tuple[object, ...]
+    tasks_per_shard: int
+
+    def identity(self) -> dict[str, Any]:
+        return self.spec.identity() | {
+            "options": self.spec.options(),
+            "policy": self.policy.identity(),
+            "sampler": self.sampler.identity(),
+            "seed": list(self.stream),
+        }
+
+
+def collect(rollouts: Rollouts, tasks: Sequence[Task], draft: Draft, *, watch: bool) -> None:
+    """Samples `per_task` trajectories for each task. With `watch`, warns after the first shard."""
+    size = rollouts.tasks_per_shard
+    shards = [tasks[start : start + size] for start in range(0, len(tasks), size)]
+    asyncio.run(_Collector(rollouts, draft, watch).fill(shards))
+    draft.counts |= count_trajectories(draft.path)
+
+
+class _Collector:
+    def __init__(self, rollouts: Rollouts, draft: Draft, watch: bool) -> None:
+        self._rollouts = rollouts
+        self._draft = draft
+        self._watching = watch
+        self._earlier = Reusable(draft.relatives, "trajectories", "group_digest", read_groups)
+
+    async def fill(self, shards: list[Sequence[Task]]) -> None:
+        missing: list[tuple[int, Sequence[Task]]] = []
+        to_sample = 0
+        for index, tasks in enumerate(shards):
+            if not self._draft.has_shard(index, "turns", "trajectories"):
+                groups = [self._earlier.get(_group_digest(task)) for task in tasks]
+                if None in groups:
+                    missing.append((index, tasks))
+                    to_sample += groups.count(None)
+                else:
+                    self._write(index, tasks, [group for group in groups if group])
+        total = sum(map(len, shards))
+        self._draft.counts["tasks_reused"] = total - to_sample
+        if missing:  # otherwise no model is loaded
+            per_task = self._rollouts.spec.per_task
+            chat = Chat.load(self._rollouts.policy)
+            engine = await self._rollouts.sampler.start(self._rollouts.policy, chat.context_limit)
+            try:
+                done = (total - to_sample) * per_task
+                with progress.bar(self._rollouts.label, total * per_task, "traj", done) as bar:
+                    await self._sample(iter(missing), chat, engine, bar.update)
+            finally:
+                await engine.close()
+
+    async def _sample(
+        self,
+        missing: Iterator[tuple[int, Sequence[Task]]],
+        chat: Chat,
+        engine: Engine,
+        count_one: Callable[[], object],
+    ) -> None:
+        spec = self._rollouts.spec
+        player = Player(spec, chat, engine, self._rollouts.stream)
+        self._draft.details |= {
+            "engine": type(engine).__name__,
+            "context_limit": player.context_limit,
+            "stop_ids": list(chat.stop_ids),
+        }
+        seats = asyncio.Semaphore(engine.concurrency)
+
+        async def play(task: Task, sample: int) -> Trajectory:
+            async with seats:
+                trajectory = await player.play(task, sample)
+            count_one()
+            return trajectory
+
+        async def group(task: Task) -> list[Trajectory]:
+            earlier = self._earlier.get(_group_digest(task))
+            return earlier or await _together([play(task, i) for i in range(spec.per_task)])
+
+        async def lane() -> None:
+            for index, tasks in missing:
+                self._write(index, tasks, await _together([group(task) for task in tasks]))
+                if self._watching:
+                    self._watching = False
+                    for warning in early_warnings(player.verdicts, spec):
+                        self._draft.warn(warning)
+                player.verdicts.clear()
+
+        # Spare shards keep the engine full while the last trajectories of others finish.
+        per_shard = self._rollouts.tasks_per_shard * spec.per_task
+        await _together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
+
+    def _write(self, index: int, tasks: Sequence[Task], groups: list[list[Trajectory]]) -> None:
+        digests = map(_group_digest, tasks)
+        self._draft.write_shard(index, trajectory_tables(zip(digests, groups, strict=True)))
+
+
+def _group_digest(task: Task) -> str:
+    return digest(task.task_id, task.system, task.prompt, task.answer)
+
+
+async def _together(work: Sequence[Awaitable[T]]) -> list[T]:
+    """Like `gather`, but the first failure also cancels the rest."""
+    running = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*running)
+    except BaseException:
+        for item in running:
+            item.cancel()
+        await asyncio.wait(running)
+        raise

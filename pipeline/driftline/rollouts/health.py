@@ -1,0 +1,72 @@
+"""Counts that describe a sample, and early signs that it will teach nothing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from driftline.records import Verdict
+from driftline.rollouts.dialogue import RolloutSpec
+from driftline.store.rows import read_groups
+
+_NEARLY_ALL = 0.9
+_HARDLY_ANY = 0.02
+
+
+def early_warnings(verdicts: Sequence[Verdict], spec: RolloutSpec) -> Iterator[str]:
+    """At most one warning about the replies so far, naming the setting to change."""
+    if not verdicts:
+        return
+    replies = len(verdicts)
+    statuses = Counter(verdict.status for verdict in verdicts)
+    right = sum(verdict.correct for verdict in verdicts)
+
+    def of_the_first(count: int) -> str:
+        return f"{count} of the first {replies} replies"
+
+    if statuses["truncated"] >= _NEARLY_ALL * replies:
+        cap = "sample.max_total_tokens or " if spec.max_total_tokens else ""
+        yield (
+            f"{of_the_first(statuses['truncated'])} were cut off, and a cut-off reply is never a "
+            f"success. Raise {cap}sample.max_tokens (now {spec.max_tokens}), or ask for brevity in "
+            "tasks.system."
+        )
+    elif statuses["no_answer"] >= _NEARLY_ALL * (replies - statuses["truncated"]):
+        yield (
+            f"{of_the_first(statuses['no_answer'])} were unparsable: they hold no answer. Ask for "
+            "the format in tasks.prompt, or change sample.environment.verifier."
+        )
+    elif (failed := statuses["error"] + statuses["timeout"]) >= _NEARLY_ALL * replies:
+        cause = next(verdict.detail for verdict in verdicts if verdict.value is None)
+        yield (
+            f"The verifier failed on {of_the_first(failed)} ({cause}). Mend "
+            "sample.environment.verifier."
+        )
+    elif right <= _HARDLY_ANY * replies:
+        yield (
+            f"{of_the_first(replies - right)} were wrong ({statuses['truncated']} of them cut off), "
+            "which leaves little to learn from. Check that tasks.answer holds the gold answer, then "
+            "raise sample.max_tokens or sample.per_task, or choose a stronger policy.model."
+        )
+    elif right >= (1 - _HARDLY_ANY) * replies:
+        yield (
+            f"{of_the_first(right)} were right, which leaves little to learn. Check that "
+            "tasks.prompt does not give the answer away, or choose harder tasks in tasks.source."
+        )
+
+
+def count_trajectories(folder: Path) -> dict[str, int]:
+    """Totals over all shards. `duplicates` repeat another rollout of their task token for token."""
+    counts: Counter[str] = Counter()
+    for shard in sorted((folder / "trajectories").glob("*.parquet")):
+        for group in read_groups(shard).values():
+            turns = [turn for trajectory in group for turn in trajectory.turns]
+            distinct = {tuple(tuple(turn.token_ids) for turn in t.turns) for t in group}
+            counts.update(
+                trajectories=len(group),
+                duplicates=len(group) - len(distinct),
+                turns=len(turns),
+                turns_cut_off=sum(turn.cut_off for turn in turns),
+                tokens=sum(len(turn.token_ids) for turn in turns),
+            )
+            counts.update(f"ended_{trajectory.end_reason}" for trajectory in group)
+    return dict(counts)

@@ -1,0 +1,65 @@
+"""Running what is missing, in order, after the checks that it calls for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from driftline import checks, progress
+from driftline.plan import STAGES, Project, Step
+from driftline.reports.summaries import stage_summary
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import read_tasks
+from driftline.worker import Order, run_in_worker
+
+
+@dataclass(frozen=True)
+class Runner:
+    project: Project
+    dispatch: Callable[[Order], None] = run_in_worker
+
+    def check(self, stages: Sequence[str] = STAGES) -> Artifact:
+        """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
+        project = self.project
+        task_set = project.store.build(project.tasks_job)
+        task_set.require_whole()
+        tasks = read_tasks(task_set)
+        checks.check_splits(project.recipe, tasks, stages)
+        if {"sample", "score", "evaluate"} & set(stages):
+            checks.check_gold_answers(project.recipe, tasks)
+        if {"sample", "evaluate"} & set(stages):  # training alone checks itself as it starts
+            self.dispatch(Order(project.text, project.store.root, task_set, check=stages))
+        return task_set
+
+    def run(self, until: str = STAGES[-1]) -> None:
+        wanted = STAGES[: STAGES.index(until) + 1]
+        task_set: Artifact | None = None
+        announced: set[str] = set()
+        built: set[str] = set()
+        while True:
+            steps = self.project.steps(until)
+            missing = [step for step in steps if step.artifact is None]
+            self._announce(steps, announced, built)
+            if not missing:
+                return
+            stage = missing[0].stage
+            if stage != "tasks" and task_set is None:
+                task_set = self.check(wanted[wanted.index(stage) :])
+            jobs = [step.job for step in missing if step.stage == stage and step.job]
+            built |= {job.key for job in jobs}
+            if task_set and jobs[0].holds_model:
+                keys = [job.key for job in jobs]
+                self.dispatch(
+                    Order(self.project.text, self.project.store.root, task_set, build=keys)
+                )
+            else:
+                self.project.store.build(jobs[0])
+
+    @staticmethod
+    def _announce(steps: list[Step], announced: set[str], built: set[str]) -> None:
+        for step in steps:
+            if step.artifact and not step.is_preparation:
+                manifest = step.artifact.manifest
+                if manifest.key not in announced:
+                    announced.add(manifest.key)
+                    when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
+                    label = f"{step.stage} {step.name}" if step.name else step.stage
+                    progress.say(f"{label}: {stage_summary(manifest)} ({when})")

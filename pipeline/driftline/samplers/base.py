@@ -1,0 +1,83 @@
+"""The sampler interface: a `Sampler` holds settings and starts an `Engine`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from driftline.models.policy import Policy
+from driftline.plugins import Plugin
+from driftline.spec import Spec
+
+
+class Distribution(Spec):
+    """How the next token is drawn. Temperature 0 is greedy; a `top_k` of 0 is no limit."""
+
+    temperature: float = Field(default=1.0, ge=0, le=2)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+
+    def options(self) -> dict[str, Any]:
+        """Every option, by vLLM's names. A server fills any gap from the model's own config."""
+        chosen = self.model_dump(include=set(Distribution.model_fields))
+        neutral = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+        return chosen | neutral | {"min_tokens": 0, "ignore_eos": False}
+
+
+@dataclass(frozen=True)
+class Request:
+    trajectory_id: str
+    prompt_ids: list[int]
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    seed: int
+    distribution: Distribution
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The sampled ids, with the stop token last if one was drawn.
+
+    `logprobs` are the model's own, before temperature and truncation.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class Engine(ABC):
+    """A running sampler. Many calls to `generate` are in flight at once."""
+
+    concurrency: int = 64
+    """How many trajectories to advance at a time."""
+    context_limit: int | None = None
+    """Set where the engine allows less than the model does."""
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Completion: ...
+
+    def forget(self, trajectory_id: str) -> None:  # noqa: B027
+        """Says that a trajectory has ended, so that what is cached for it can go."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Frees the engine's memory, processes and connections."""
+
+
+class Sampler(Plugin):
+    loads_weights: ClassVar[bool] = True
+    """False where the weights are out of our hands, so a trained model cannot be sampled."""
+
+    def check(self, policy: Policy) -> None:
+        """Raises BadInputError if `start` is bound to fail. Loads no weights."""
+
+    @abstractmethod
+    async def start(self, policy: Policy, context_limit: int) -> Engine: ...
+
+
+class ExactSampler(Sampler):
+    """Draws from the policy itself. All such samplers share keys and can finish each other's work."""
+
+    def identity(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,16 @@
+"""The embedded sampler: continuous batching on a transformers model, with no other engine."""
+
+from pydantic import Field
+
+from driftline.models.policy import Policy
+from driftline.samplers.base import Engine, ExactSampler
+
+
+class EmbeddedSampler(ExactSampler):
+    concurrency: int = Field(default=64, ge=1)
+
+    async def start(self, policy: Policy, context_limit: int) -> Engine:
+        from driftline.models.loading import load_model, sampling_dtype
+        from driftline.samplers.embedded.engine import EmbeddedEngine
+
+        return EmbeddedEngine(load_model(policy, sampling_dtype(policy)), self.concurrency)

@@ -1,0 +1,130 @@
+"""vLLM in this process. Requests enter the engine as they come, with no barrier between turns."""
+
+import importlib.util
+import json
+import uuid
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, JsonValue, field_validator
+
+from driftline.errors import BadInputError, DriftlineError, one_line
+from driftline.models.policy import Policy
+from driftline.samplers.base import Completion, Engine, ExactSampler, Request
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_CHANGE_THE_DISTRIBUTION = ("quantization", "kv_cache_dtype", "hf_overrides", "logits_processors")
+_SET_ELSEWHERE = {
+    "model": "policy.model",
+    "revision": "policy.revision",
+    "dtype": "policy.dtype",
+    "max_model_len": "policy.max_context",
+    "trust_remote_code": "policy.trust_remote_code",
+    "tensor_parallel_size": "the sampler's own tensor_parallel_size",
+}
+
+
+class VllmSampler(ExactSampler):
+    tensor_parallel_size: int = Field(default=1, ge=1)
+    concurrency: int = Field(default=1024, ge=1)
+    engine_args: dict[str, JsonValue] = {}
+
+    @field_validator("engine_args")
+    @classmethod
+    def _one_place_per_setting(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in given.keys() & _SET_ELSEWHERE:
+            raise ValueError(f"set {_SET_ELSEWHERE[name]} instead of {name}")
+        return given
+
+    def identity(self) -> dict[str, Any]:
+        return {k: v for k, v in self.engine_args.items() if k in _CHANGE_THE_DISTRIBUTION}
+
+    def check(self, policy: Policy) -> None:
+        if importlib.util.find_spec("vllm") is None:
+            raise BadInputError(
+                "The vllm sampler needs vLLM, which is not installed. Install Driftline's [vllm] "
+                "extra (`make install GPU=1` in a clone), or set sample.sampler.kind=transformers."
+            )
+
+    async def start(self, policy: Policy, context_limit: int) -> Engine:
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        try:
+            arguments = AsyncEngineArgs(**self.arguments(policy, context_limit))
+            llm = AsyncLLM.from_engine_args(arguments)
+        except Exception as error:
+            raise DriftlineError(
+                f"vLLM did not start ({one_line(error)}). Its log above has the cause; check the "
+                "sampler's engine_args and tensor_parallel_size, and policy.max_context."
+            ) from error
+        return VllmEngine(llm, policy, self.concurrency)
+
+    def arguments(self, policy: Policy, context_limit: int) -> dict[str, Any]:
+        from driftline.models.loading import sampling_dtype
+
+        arguments = {
+            "model": policy.spec.model,
+            "revision": policy.spec.revision,
+            "tokenizer_revision": policy.spec.revision,
+            "trust_remote_code": policy.spec.trust_remote_code,
+            "dtype": sampling_dtype(policy),
+            "max_model_len": context_limit,
+            "tensor_parallel_size": self.tensor_parallel_size,
+            "enable_prefix_caching": True,
+            "generation_config": "vllm",
+            "disable_log_stats": True,
+        }
+        if policy.spec.adapter:
+            config = json.loads((Path(policy.spec.adapter) / "adapter_config.json").read_bytes())
+            rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
+            allowed = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
+            arguments |= {"enable_lora": True, "max_lora_rank": allowed}
+        return arguments | self.engine_args
+
+
+class VllmEngine(Engine):
+    def __init__(self, llm: Any, policy: Policy, concurrency: int) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._llm = llm
+        self.concurrency = concurrency
+        self._adapter = None
+        if policy.spec.adapter:
+            # vLLM's prefix cache knows an adapter by its name, so the name is its digest.
+            self._adapter = LoRARequest(policy.contents["adapter"], 1, policy.spec.adapter)
+
+    async def generate(self, request: Request) -> Completion:
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(
+            **request.distribution.options(),
+            max_tokens=request.max_tokens,
+            stop_token_ids=list(request.stop_ids),
+            seed=request.seed,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        stream = self._llm.generate(
+            tokens_input(request.prompt_ids),
+            parameters,
+            uuid.uuid4().hex,
+            lora_request=self._adapter,
+        )
+        try:
+            output = [result async for result in stream][-1].outputs[0]
+            if output.finish_reason not in ("stop", "length"):
+                raise RuntimeError(f"the request ended with '{output.finish_reason}'")
+        except Exception as error:
+            raise DriftlineError(
+                f"vLLM failed on {request.trajectory_id} ({one_line(error)}). Finished shards are "
+                "kept: mend the cause in its log above and run again."
+            ) from error
+        ids = list(output.token_ids)
+        steps = zip(ids, output.logprobs, strict=True)
+        return Completion(ids, [step[token].logprob for token, step in steps])
+
+    async def close(self) -> None:
+        self._llm.shutdown()

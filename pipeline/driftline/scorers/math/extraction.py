@@ -1,0 +1,84 @@
+"""Finding the one answer that a reply commits to. Every rule takes linear time."""
+
+import re
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from typing import Literal
+
+Rule = Literal["box", "tag", "hashes", "number"]
+
+_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+# A minus is a sign only where it cannot be a subtraction, as it is in "7-5".
+_NUMBER_IN_PROSE = re.compile(
+    rf"(?:(?<![\w)\]}}])-\\?\$?)?(?<![\d.])(?:{_DIGITS})(?:[eE][-+]?\d+|/\d+(?![.,]?\d))?"
+    r"|(?<=\.\.)\d+",
+    re.ASCII,
+)
+_PLAIN_NUMBER = re.compile(rf"([-+]?)({_DIGITS})(?:[eE]([-+]?\d{{1,3}})|/(\d+))?", re.ASCII)
+_LATEX_FRACTION = re.compile(r"-?\\[dt]?frac\{-?\d+\}\{\d+\}")
+_DECORATION = re.compile(r"\\[$!,;]|\$|\\[()]")
+
+
+def extract(reply: str, rules: Iterable[Rule]) -> str | None:
+    """The answer found by the first rule that finds one, outside any reasoning block."""
+    visible = reply.rpartition("</think>")[2].partition("<think>")[0].replace("\u2212", "-")
+    for rule in rules:
+        if found := (_RULES[rule](visible) or "").strip():
+            return found
+    return None
+
+
+def plain_number(answer: str) -> Fraction | None:
+    """The exact value of `1,234`, `-0.50`, `$3`, `1e3` or `3/4`. None for anything else."""
+    bare = _DECORATION.sub("", answer.replace("{,}", ",")).strip().removesuffix(".")
+    match = _PLAIN_NUMBER.fullmatch(bare)
+    if match is None:
+        return None
+    sign, digits, exponent, denominator = match.groups()
+    try:
+        value = Fraction(sign + digits.replace(",", "")) * Fraction(10) ** int(exponent or 0)
+        return value / int(denominator or 1)
+    except (ZeroDivisionError, ValueError):  # x/0, or more digits than int() will read
+        return None
+
+
+def _last_box(text: str) -> str | None:
+    found = None
+    opened: list[int | None] = []  # where each open box's content starts; None for a plain brace
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token[0] == "}":
+            if opened and (start := opened.pop()) is not None:
+                found = slice(start, token.start())
+        elif token[0] == "{":
+            opened.append(None)
+        elif token[0].endswith("{") and token[0] != r"\{":
+            opened.append(token.end())
+    return text[found] if found else None
+
+
+def _last_tag(text: str) -> str | None:
+    before, closed, _ = text.rpartition("</answer>")
+    _, opened, inside = before.rpartition("<answer>")
+    return inside if opened and closed else None
+
+
+def _after_hashes(text: str) -> str | None:
+    _, hashes, rest = text.rpartition("####")
+    line, _, below = rest.strip().partition("\n")
+    # "#### Step 2" with text below it is a Markdown heading.
+    is_heading = below.strip() and re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}", line.partition(" ")[0])
+    return line if hashes and not is_heading else None
+
+
+def _last_number(text: str) -> str | None:
+    candidates = [*_NUMBER_IN_PROSE.finditer(text), *_LATEX_FRACTION.finditer(text)]
+    return max(candidates, key=re.Match.end)[0] if candidates else None
+
+
+_RULES: dict[Rule, Callable[[str], str | None]] = {
+    "box": _last_box,
+    "tag": _last_tag,
+    "hashes": _after_hashes,
+    "number": _last_number,
+}

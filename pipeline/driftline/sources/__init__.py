@@ -1,0 +1,1 @@
+"""Where tasks come from: files, the Hub or a built-in generator."""

@@ -1,0 +1,64 @@
+"""The tasks stage: rows become tasks with stable ids and splits."""
+
+from collections import Counter
+from functools import partial
+
+from driftline.errors import BadInputError
+from driftline.records import Task
+from driftline.sources.splits import plain_text, separate
+from driftline.sources.tasks import TasksSpec, load_tasks
+from driftline.store.artifacts import Draft
+from driftline.store.jobs import Job
+from driftline.store.lookups import Lookups
+
+_EXPLANATIONS = {
+    "duplicate": "as duplicates of an earlier row",
+    "prompt_also_in_holdout": "because their prompt also occurs in the holdout split",
+    "prompt_also_in_validation": "because their prompt also occurs in the validation split",
+    "prompt_too_long": "because their prompt is longer than tasks.max_prompt_chars",
+}
+
+
+def job(spec: TasksSpec, lookups: Lookups) -> Job:
+    return Job("tasks", 1, spec.contents(lookups), partial(_build, spec, lookups))
+
+
+def _build(spec: TasksSpec, lookups: Lookups, draft: Draft) -> None:
+    rows = list(load_tasks(spec, lookups))
+    places = {id(row.task): row.place for row in rows}
+    tasks, dropped = separate(row.task for row in rows)
+    if limit := spec.max_prompt_chars:
+        dropped += [(task, "prompt_too_long") for task in tasks if len(task.prompt) > limit]
+        tasks = [task for task in tasks if len(task.prompt) <= limit]
+
+    owners: dict[str, Task] = {}
+    for task in tasks:
+        if (owner := owners.setdefault(task.task_id, task)) is not task:
+            raise BadInputError(
+                f"{places[id(task)]}: the id '{task.task_id}' also names another task "
+                f'({places[id(owner)]}). Point tasks.id at a unique column, or set it to "" to '
+                "derive ids from the content."
+            )
+
+    reasons = Counter(reason for _, reason in dropped)
+    for reason, count in reasons.items():
+        first = next(places[id(task)] for task, why in dropped if why == reason)
+        draft.warn(f"Left out {count} row(s) {_EXPLANATIONS[reason]}. The first: {first}.")
+    if repeats := len(tasks) - len({plain_text(task.prompt) for task in tasks}):
+        draft.warn(
+            f"Kept {repeats} task(s) that repeat a prompt with another answer or system text."
+        )
+
+    splits = Counter(task.split for task in tasks)
+    if not splits["train"]:
+        raise BadInputError(
+            f"None of the {len(rows)} row(s) is left to train on. Add tasks, or lower "
+            "tasks.holdout and tasks.validation."
+        )
+    draft.counts |= {"rows": len(rows)}
+    draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
+    draft.counts |= {f"dropped_{reason}": count for reason, count in reasons.items()}
+    # Sorted by id, so that the order of the source's rows changes nothing downstream.
+    tasks.sort(key=lambda task: task.task_id)
+    left_out = [{"stage": "tasks", "id": task.task_id, "reason": why} for task, why in dropped]
+    draft.write_shard(0, {"tasks": [vars(task) for task in tasks], "dropped": left_out})

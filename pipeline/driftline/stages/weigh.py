@@ -1,0 +1,89 @@
+"""The weigh stage: scores become returns and importance weights."""
+
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from driftline.derive.drift import (
+    BETA_RANGE,
+    WeighSpec,
+    beta_for,
+    effective_share,
+    returns,
+    with_weights,
+)
+from driftline.store.artifacts import Artifact, Draft
+from driftline.store.jobs import Job
+
+
+def job(spec: WeighSpec, tasks: Artifact, sample: Artifact, scores: Artifact) -> Job:
+    inputs = {"tasks": tasks, "sample": sample, "score": scores}
+    return Job("weigh", 1, spec.identity(), partial(_build, spec, tasks, sample, scores), inputs)
+
+
+def _build(
+    spec: WeighSpec, tasks: Artifact, sample: Artifact, scores: Artifact, draft: Draft
+) -> None:
+    rows = (
+        _scan(sample, "trajectories")
+        .select("trajectory_id", "task_id")
+        .join(_scan(tasks, "tasks").select("task_id", "split"), on="task_id")
+        .join(returns(_scan(scores, "scores").drop_nulls("turn"), spec), on="trajectory_id")
+        .sort("trajectory_id")
+        .collect()
+    )
+    failed = pl.col("total_return").is_null()
+    never_solved = ~(pl.col("solved") & ~failed).any().over("task_id")
+    reason = (
+        pl.when(failed)
+        .then(pl.lit("failed_score"))
+        .when(never_solved & spec.drop_unsolved)
+        .then(pl.lit("never_solved"))
+    )
+    rows = rows.with_columns(reason=reason)
+    kept, dropped = rows.filter(pl.col("reason").is_null()), rows.drop_nulls("reason")
+
+    is_train = pl.col("split") == "train"
+    beta = _choose_beta(spec, kept.filter(is_train), draft)
+    weighted = with_weights(kept, beta)
+    left_out = dropped.select("reason", stage=pl.lit("weigh"), id="trajectory_id")
+    draft.write_shard(0, {"weights": weighted.to_arrow(), "dropped": left_out.to_arrow()})
+    draft.counts["weighted"] = weighted.height
+    for why, count in dropped["reason"].value_counts().sort("reason").iter_rows():
+        draft.counts[f"dropped_{why}"] = count
+    draft.details |= {"beta": beta} | _describe(
+        rows.filter(is_train & ~failed), weighted.filter(is_train)
+    )
+
+
+def _choose_beta(spec: WeighSpec, train: pl.DataFrame, draft: Draft) -> float:
+    if spec.beta != "auto":
+        return spec.beta
+    beta = beta_for(train, spec.target_ess)
+    if beta in BETA_RANGE:
+        draft.warn(
+            f"No beta gives an effective sample size of {spec.target_ess:.0%} (weigh.target_ess). "
+            f"The nearest is {effective_share(with_weights(train, beta)):.0%}, at beta {beta:g}."
+        )
+    return beta
+
+
+def _describe(scored: pl.DataFrame, weighted: pl.DataFrame) -> dict[str, Any]:
+    """Figures on the training split, the last three of which decide whether it has any signal."""
+    total_return = pl.col("total_return")
+    solved = scored.group_by("task_id").agg(pl.col("solved").any())["solved"]
+    spreads = weighted.group_by("task_id").agg(total_return.max() - total_return.min())
+    share = effective_share(weighted)
+    return {
+        "effective_sample_size": share * weighted.height,
+        "effective_share": share,
+        "never_solved_share": (~solved).mean(),
+        "scored": scored.height,
+        "successes": scored["solved"].sum(),
+        "tasks_with_unequal_returns": spreads.filter(total_return > 1e-12).height,
+    }
+
+
+def _scan(artifact: Artifact, table: str) -> pl.LazyFrame:
+    return pl.scan_parquet(artifact.shards(table), glob=False)

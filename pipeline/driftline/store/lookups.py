@@ -1,0 +1,32 @@
+"""Remembered file digests and Hub commits, which keep planning quick and keys steady."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from driftline.hashing import digest, file_digest
+from driftline.store.files import write_text
+
+_WORTH_REMEMBERING = 4 * 2**20
+"""Smaller files hash in milliseconds, and rereading them catches even a same-instant edit."""
+
+
+class Lookups:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def remember(self, question: object, answer: Callable[[], str]) -> str:
+        note = self._folder / digest(question)
+        with suppress(OSError):
+            return note.read_text()
+        found = answer()
+        with suppress(OSError):  # a read-only store can still be planned against
+            write_text(note, found)
+        return found
+
+    def file_digest(self, path: Path) -> str:
+        stat = path.stat()
+        if stat.st_size < _WORTH_REMEMBERING:
+            return file_digest(path)
+        question = ("file", str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return self.remember(question, lambda: file_digest(path))

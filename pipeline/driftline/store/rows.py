@@ -1,0 +1,57 @@
+"""Records to table rows and back."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from driftline.records import Split, Task, Trajectory, Turn
+from driftline.store.artifacts import Artifact, Rows
+
+
+def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
+    """The tasks of the given splits, or all of them, in their stored order."""
+    tasks = (Task(**row) for row in artifact.read("tasks").to_pylist())
+    return [task for task in tasks if not splits or task.split in splits]
+
+
+def trajectory_tables(groups: Iterable[tuple[str, list[Trajectory]]]) -> dict[str, Rows]:
+    """The `turns` and `trajectories` rows of (group digest, group) pairs."""
+    tables: dict[str, Rows] = {"turns": [], "trajectories": []}
+    for group_digest, group in groups:
+        for trajectory in group:
+            extra = {"n_turns": len(trajectory.turns), "group_digest": group_digest}
+            tables["trajectories"].append(vars(trajectory) | extra)
+            owner = {"trajectory_id": trajectory.trajectory_id}
+            tables["turns"] += [owner | vars(turn) for turn in trajectory.turns]
+    return tables
+
+
+def turns_shard(shard: Path) -> Path:
+    """The shard of `turns` that belongs to a shard of `trajectories`."""
+    return shard.parent.with_name("turns") / shard.name
+
+
+def read_groups(shard: Path) -> dict[str, list[Trajectory]]:
+    """One shard of `trajectories` with its turns, by group digest. A group is one task's."""
+    turns: dict[str, list[Turn]] = defaultdict(list)
+    for row in pq.ParquetFile(turns_shard(shard)).read().to_pylist():
+        owner = row.pop("trajectory_id")
+        turns[owner].append(Turn(**row))
+    groups: dict[str, list[Trajectory]] = defaultdict(list)
+    for row in pq.ParquetFile(shard).read().to_pylist():
+        name = row["trajectory_id"]
+        groups[row["group_digest"]].append(
+            Trajectory(name, row["task_id"], row["messages"], turns[name], row["end_reason"])
+        )
+    return dict(groups)
+
+
+def read_trajectories(shard: Path) -> list[Trajectory]:
+    return [trajectory for group in read_groups(shard).values() for trajectory in group]
+
+
+def stream_groups(artifact: Artifact) -> Iterator[list[Trajectory]]:
+    for shard in artifact.shards("trajectories"):
+        yield from read_groups(shard).values()

@@ -1,0 +1,1 @@
+"""Packing and the TRL trainer. No other package imports TRL."""
