@@ -28,7 +28,7 @@ class Tables:
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:
         try:
-            return pa.table(self._connection.execute(query, parameters).arrow())
+            return self._connection.execute(query, parameters).to_arrow_table()
         except duckdb.Error as error:
             tables = ", ".join(self.names) or "none"
             raise BadInputError(

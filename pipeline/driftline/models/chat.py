@@ -17,6 +17,7 @@ from driftline.models.policy import Policy, PolicySpec
 from driftline.records import Message, shared_prefix
 
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _NO_LIMIT = 2**31 - 1
 
 
@@ -40,7 +41,10 @@ class Chat:
         self.tokenizer = tokenizer
         self.context_limit = context_limit
         # Some templates insert today's date, which would change the prompt at midnight.
-        self._arguments = {"strftime_now": spec.template_date.strftime, **spec.template_args}
+        template = _TODAY.sub(
+            lambda call: repr(spec.template_date.strftime(call[2])), tokenizer.get_chat_template()
+        )
+        self._arguments = {**spec.template_args, "chat_template": template}
         added = tokenizer.added_tokens_decoder.items()
         self._control_ids: dict[str, int] = {t.content: i for i, t in added if t.special}
         longest_first = sorted(self._control_ids, key=len, reverse=True)
@@ -148,7 +152,7 @@ class Conversation:
         """Takes the sampled ids and returns their text, without the stop token."""
         self._reply = list(ids)
         text = self._chat.decode(self._without_stop())
-        self._reply_text = self._chat.disguise(text, except_ids=ids)
+        self._reply_text = self._chat.disguise(text, except_ids=self._without_stop())
         # An opening tag that the template supplied is part of the message, though not sampled.
         opened = _OPEN_THOUGHT.search(self._rendered)
         opening = opened[0] if opened else ""

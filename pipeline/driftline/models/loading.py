@@ -1,15 +1,25 @@
 """Loading a policy's weights with transformers."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from driftline.errors import BadInputError, one_line
 from driftline.models.policy import Policy
 
 
 def has_bf16_gpu() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_fast_bf16() -> bool:
+    """Whether the device that training would use multiplies bfloat16 in hardware."""
+    if torch.cuda.is_available():
+        return has_bf16_gpu()
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def sampling_dtype(policy: Policy) -> str:
@@ -21,13 +31,25 @@ def sampling_dtype(policy: Policy) -> str:
 def load_model(policy: Policy, dtype: str) -> Any:
     """The policy as one plain model on the best device, with its adapter merged in."""
     if policy.spec.adapter:
-        from peft import PeftModel
-
-        base = policy.load(AutoModelForCausalLM, dtype=torch.float32)
-        model = PeftModel.from_pretrained(base, policy.spec.adapter).merge_and_unload()
+        model = with_adapters(policy)
         for parameter in model.parameters():  # not the buffers: rotary frequencies stay float32
             parameter.data = parameter.data.to(getattr(torch, dtype))
-        model.requires_grad_(True)
     else:
         model = policy.load(AutoModelForCausalLM, dtype=getattr(torch, dtype))
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+
+
+def with_adapters(policy: Policy, further: Path | None = None) -> Any:
+    """The policy with its own adapter and a further one merged in, in float32 so none is lost."""
+    from peft import PeftModel
+
+    model = policy.load(AutoModelForCausalLM, dtype=torch.float32)
+    for adapter in filter(None, (policy.spec.adapter, further)):
+        try:
+            model = PeftModel.from_pretrained(model, str(adapter)).merge_and_unload()
+        except (ValueError, RuntimeError) as error:
+            raise BadInputError(
+                f"The adapter {adapter} does not fit {policy.spec.model} ({one_line(error)}). Set "
+                "policy.model to the model that it was trained on."
+            ) from error
+    return model.requires_grad_(True)

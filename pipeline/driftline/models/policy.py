@@ -123,6 +123,7 @@ def _commit(spec: PolicySpec) -> str:
     except Exception as error:
         raise BadInputError(
             f"policy.model: '{spec.model}' is not a folder, and the Hub did not serve it "
-            f"({one_line(error)}). Check the name and policy.revision; a gated model needs HF_TOKEN."
+            f"({one_line(error)}). Check the name and policy.revision. "
+            "A gated model needs HF_TOKEN."
         ) from error
     return Path(config).parent.name

@@ -8,12 +8,12 @@ policy:
 
 tasks:
   # Your own tasks go here: a file, a glob or a Hub data set, such as `source: tasks.jsonl`.
-  source: {generator: arithmetic, count: 260, largest: 15}
+  source: {generator: arithmetic, count: 200, largest: 15}
   system: Answer briefly.
   # Columns with usual names are found by themselves. Otherwise give templates:
   # prompt: "{Body} {Question}"
   # answer: "{Answer}"
-  holdout: 0.6        # large, since these tasks are free and the comparison should be tight
+  holdout: 0.72       # large, since these tasks are free and the comparison should be tight
   validation: 0.05
 
 sample:

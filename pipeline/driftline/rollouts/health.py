@@ -43,9 +43,10 @@ def early_warnings(verdicts: Sequence[Verdict], spec: RolloutSpec) -> Iterator[s
         )
     elif right <= _HARDLY_ANY * replies:
         yield (
-            f"{of_the_first(replies - right)} were wrong ({statuses['truncated']} of them cut off), "
-            "which leaves little to learn from. Check that tasks.answer holds the gold answer, then "
-            "raise sample.max_tokens or sample.per_task, or choose a stronger policy.model."
+            f"{of_the_first(replies - right)} were wrong ({statuses['truncated']} of them cut "
+            "off), which leaves little to learn from. Check that tasks.answer holds the gold "
+            "answer, then raise sample.max_tokens or sample.per_task, or choose a stronger "
+            "policy.model."
         )
     elif right >= (1 - _HARDLY_ANY) * replies:
         yield (

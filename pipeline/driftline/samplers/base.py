@@ -77,7 +77,7 @@ class Sampler(Plugin):
 
 
 class ExactSampler(Sampler):
-    """Draws from the policy itself. All such samplers share keys and can finish each other's work."""
+    """Draws from the policy itself. Such samplers share keys and can finish each other's work."""
 
     def identity(self) -> dict[str, Any]:
         return {}

@@ -94,28 +94,29 @@ class ServerEngine(Engine):
     async def generate(self, request: Request) -> Completion:
         import openai
 
+        body = request.distribution.options() | {
+            "model": self._model,
+            "prompt": request.prompt_ids,
+            "max_tokens": request.max_tokens,
+            "stop_token_ids": list(request.stop_ids),
+            "seed": request.seed,
+            "n": 1,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
         try:
-            response = await self._client.completions.create(
-                model=self._model,
-                prompt=request.prompt_ids,
-                max_tokens=request.max_tokens,
-                seed=request.seed,
-                logprobs=0,
-                n=1,
-                extra_body=request.distribution.options()
-                | {"stop_token_ids": list(request.stop_ids), "return_token_ids": True},
-            )
+            response = await self._client.post("/completions", body=body, cast_to=object)
         except openai.APIError as error:
             raise self._failure(request, one_line(error)) from error
         try:
-            choice = response.choices[0]
-            completion = Completion(list(choice.token_ids), list(choice.logprobs.token_logprobs))
-        except (AttributeError, TypeError, IndexError) as error:
+            choice = response["choices"][0]
+            ids, logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
+        except (LookupError, TypeError) as error:
             cause = "its reply has no token ids or log-probabilities, so it is not vLLM"
             raise self._failure(request, cause) from error
-        if choice.finish_reason not in ("stop", "length"):
-            raise self._failure(request, f"the request ended with '{choice.finish_reason}'")
-        return completion
+        if (ending := choice.get("finish_reason")) not in ("stop", "length"):
+            raise self._failure(request, f"the request ended with '{ending}'")
+        return Completion(ids, logprobs)
 
     async def close(self) -> None:
         await self._client.close()

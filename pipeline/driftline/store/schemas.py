@@ -1,4 +1,4 @@
-"""The Arrow schema of every stored table. docs/tables.md explains the columns."""
+"""The Arrow schema of every stored table. docs/commands.md explains the columns."""
 
 import pyarrow as pa
 

@@ -9,12 +9,12 @@ import torch
 from trl import SFTConfig
 
 from driftline.errors import BadInputError, one_line, suggest
-from driftline.models.loading import has_bf16_gpu
+from driftline.models.loading import has_fast_bf16
 from driftline.training.settings import TrainSpec
 
 
 def uses_bf16(spec: TrainSpec) -> bool:
-    return has_bf16_gpu() if spec.precision == "auto" else spec.precision == "bfloat16"
+    return has_fast_bf16() if spec.precision == "auto" else spec.precision == "bfloat16"
 
 
 def trl_arguments(

@@ -22,7 +22,7 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:
             control.should_save |= time.monotonic() - self._last >= self._seconds
-        elif args.eval_strategy != "no":  # the final model always gets its validation loss
+        elif args.eval_strategy == "steps":  # the last step need not be a multiple of the interval
             control.should_evaluate = True
             control.should_save |= args.load_best_model_at_end
 

@@ -15,7 +15,7 @@ from trl.trainer.utils import disable_dropout_in_model
 from driftline import progress
 from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.models.chat import Chat
-from driftline.models.loading import load_model
+from driftline.models.loading import load_model, with_adapters
 from driftline.models.policy import Policy
 from driftline.store.artifacts import Draft
 from driftline.training.arguments import trl_arguments, uses_bf16
@@ -58,7 +58,7 @@ class Fit:
                 "Training ran out of GPU memory. Lower train.micro_batch_tokens, set "
                 "train.gradient_checkpointing=true, or train an adapter with train.lora."
             ) from error
-        self._save(trainer, draft.path)
+        self._save(trainer, draft)
         log = [
             {"step": entry["step"], "metric": metric, "value": value}
             for entry in trainer.state.log_history
@@ -104,19 +104,20 @@ class Fit:
         trainer.remove_callback(PrinterCallback)
         return trainer
 
-    def _save(self, trainer: DriftTrainer, folder: Path) -> None:
-        model = trainer.model.to("cpu")
+    def _save(self, trainer: DriftTrainer, draft: Draft) -> None:
+        model = trainer.model
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise DriftlineError(
                 "The weights are no longer finite, so no model is saved. Lower train.learning_rate."
             )
         if self.spec.lora:
-            if not self.policy.spec.adapter:  # else it would fit no base that exists on disk
-                model.save_pretrained(folder / "adapter")
-            model = model.float().merge_and_unload()
+            # An adapter on top of another fits no base that exists on disk, so it is not kept.
+            adapter = (draft.scratch if self.policy.spec.adapter else draft.path) / "adapter"
+            model.save_pretrained(adapter)
+            model = with_adapters(self.policy, adapter)
         model.config.use_cache = True  # Trainer turns it off
-        model.save_pretrained(folder)
-        trainer.processing_class.save_pretrained(folder)
+        model.save_pretrained(draft.path)
+        trainer.processing_class.save_pretrained(draft.path)
 
 
 def check_lora(policy: Policy, spec: TrainSpec) -> None:

@@ -115,7 +115,7 @@ class _Step:
             self._mask = (columns[: int(positions.max()) + 1] <= newest[:, None])[:, None, None]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Takes [1, head, token, dim] and returns [1, token, head, dim], as transformers expects."""
+        """From [1, head, token, dim] to [1, token, head, dim], as transformers expects."""
         keys, values = self._cache.layer(layer, key, value)
         keys[self._slots, :, self.positions] = key[0].transpose(0, 1)
         values[self._slots, :, self.positions] = value[0].transpose(0, 1)

@@ -1,0 +1,75 @@
+# `make quickstart` and `make test` create .venv when it is missing. Settings:
+#   RECIPE=file   the recipe of a stage's target
+#   ARGS='...'    more arguments for driftline or pytest, such as --set weigh.beta=0.2
+#   GPU=1 or 0    install the vLLM set or not; by default, wherever there is an NVIDIA GPU
+
+PYTHON ?= python3
+VENV ?= .venv
+VLLM_VENV ?= .venv-vllm
+QUICKSTART := pipeline/driftline/recipes/quickstart.yaml
+RECIPE ?= $(QUICKSTART)
+GPU ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),1,0)
+
+ifeq ($(GPU),1)
+CONSTRAINTS := constraints-gpu.txt
+EXTRAS := dev,vllm
+else
+CONSTRAINTS := constraints.txt
+EXTRAS := dev
+endif
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-$(basename $(CONSTRAINTS))
+RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
+
+.PHONY: quickstart install run check status lint test test-slow test-vllm check-constraints
+
+quickstart: $(INSTALLED)
+	@$(BIN)/driftline run $(QUICKSTART) $(ARGS)
+
+include stages/*.mk
+
+run check status: $(INSTALLED)
+	@$(BIN)/driftline $@ "$(RECIPE)" $(ARGS)
+
+install: $(INSTALLED)
+
+# pip writes to standard error here, so that standard output holds only a target's results.
+$(INSTALLED): pyproject.toml $(CONSTRAINTS)
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(BIN)/pip install -c $(CONSTRAINTS) -e '.[$(EXTRAS)]' >&2
+	@rm -f $(VENV)/.installed-* && touch $@
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow $(ARGS)
+
+ifeq ($(GPU),1)
+test-vllm: $(INSTALLED)
+	$(BIN)/pytest -m vllm tests/vllm_engines $(ARGS)
+else
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/pytest -m vllm tests/vllm_engines $(ARGS)
+endif
+
+# The CPU build of vLLM needs an older transformers, so it gets an environment of its own. The
+# media libraries that it pulls in are built for CUDA and fail to import beside a CPU torch.
+$(VLLM_VENV)/.installed: pyproject.toml tests/vllm_engines/requirements.txt
+	test -x $(VLLM_VENV)/bin/pip || $(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install -r tests/vllm_engines/requirements.txt -e .
+	$(VLLM_VENV)/bin/pip uninstall -y torchvision torchaudio torchcodec
+	touch $@
+
+RESOLVE = $(BIN)/uv pip compile pyproject.toml --quiet --native-tls --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
+
+check-constraints: $(INSTALLED)
+	$(RESOLVE) --extra vllm -c constraints-gpu.txt | grep -E '^(vllm|torch|transformers|trl)=='

@@ -1,0 +1,4 @@
+# Plays the held-out tasks with both models, one after the other, and compares them.
+.PHONY: evaluate
+evaluate: $(INSTALLED)
+	@$(RUN) --until evaluate

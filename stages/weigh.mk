@@ -1,0 +1,4 @@
+# Derives returns and weights. CPU only.
+.PHONY: weigh
+weigh: $(INSTALLED)
+	@$(RUN) --until weigh

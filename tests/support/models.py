@@ -1,0 +1,109 @@
+"""Tiny random models, with a byte-level tokenizer and real chat templates."""
+
+from importlib import resources
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from driftline.models.chat import Chat
+from driftline.models.policy import PolicySpec
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+BOS, START, EOS = 257, 258, 259
+VOCABULARY = 264
+
+_COMMON = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+_ATTENTION = _COMMON | {
+    "intermediate_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 512,
+}
+ARCHITECTURES = {
+    "llama": ("llama", _ATTENTION),
+    "qwen2": ("qwen2", _ATTENTION),
+    "qwen3": ("qwen3", _ATTENTION),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
+    "sliding": ("mistral", _ATTENTION | {"sliding_window": 16}),
+    "alibi": ("bloom", _COMMON | {"n_head": 4}),
+    "recurrent": ("mamba", _COMMON | {"state_size": 4}),
+    "scaled_logits": ("granite", _ATTENTION | {"logits_scaling": 4.0}),
+}
+
+
+def trl_template(name):
+    return (resources.files("trl") / "chat_templates" / f"{name}.jinja").read_text()
+
+
+def tiny_tokenizer(template=CHATML):
+    """One token a byte, except that "42" merges. It pads with its EOS, and adds a BOS if asked."""
+    vocabulary = {c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    core = Tokenizer(models.BPE(vocabulary | {"42": 256}, [("4", "2")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"])
+    core.add_tokens(["<think>", "</think>"])
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def tiny_chat(template=CHATML, **options):
+    return Chat(tiny_tokenizer(template), PolicySpec(), **options)
+
+
+def tiny_model(architecture="llama", **changes):
+    model_type, settings = ARCHITECTURES[architecture]
+    ids = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **ids | settings | changes)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():  # the padding row starts at zero, and it is also the EOS
+        model.get_input_embeddings().weight[EOS].normal_(std=0.2)
+    return model
+
+
+def save_tiny(folder, architecture="llama", template=CHATML, **changes):
+    tiny_model(architecture, **changes).save_pretrained(folder)
+    tiny_tokenizer(template).save_pretrained(folder)
+    return folder
+
+
+def save_adapter(model, folder, rank=4):
+    """A LoRA adapter that, unlike a fresh one, changes the model's output."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    adapted = get_peft_model(model, LoraConfig(r=rank, target_modules=["q_proj", "v_proj"]))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def reference_logprobs(model, ids):
+    """Each token's log-probability given those before it, by the plainest route. The first is 0."""
+    logprobs = model(input_ids=torch.tensor([ids], device=model.device)).logits[0, :-1].float()
+    chosen = logprobs.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+    return torch.cat([chosen.new_zeros(1), chosen])
+
+
+def gradient(model):
+    """The gradient as one vector. It is cleared for the next use."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    flat = torch.cat(
+        [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in trained]
+    )
+    model.zero_grad()
+    return flat

@@ -1,0 +1,73 @@
+"""Scripted samplers, for faults and for determinism."""
+
+import asyncio
+import json
+import os
+import random
+import re
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from driftline import Completion, Engine, Sampler, Task
+from driftline.models.chat import Chat
+from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.spec import RUNTIME
+
+TASK = Task("t", "train", "What is 2 + 3?", "5")
+
+
+class Replies(Engine):
+    """Gives the same replies, as text or ids, to every trajectory. The last one repeats."""
+
+    def __init__(self, chat, *replies):
+        self.replies = [
+            [*chat.encode(r), chat.tokenizer.eos_token_id] if isinstance(r, str) else r
+            for r in replies
+        ]
+        self.requests = []
+
+    async def generate(self, request):
+        turn = sum(r.trajectory_id == request.trajectory_id for r in self.requests)
+        self.requests.append(request)
+        ids = self.replies[min(turn, len(self.replies) - 1)][: request.max_tokens]
+        return Completion(ids, [-1.0] * len(ids))
+
+
+def play(chat, engine, task=TASK, **settings):
+    return asyncio.run(Player(RolloutSpec(**settings), chat, engine, (0,)).play(task, 0))
+
+
+class Solver(Sampler):
+    """Answers "What is a + b?" rightly with a given chance, as decided by the seed alone."""
+
+    skill: float = 0.4
+    layout: str = "{}"
+    log: Annotated[str | None, RUNTIME] = None
+    die_after: Annotated[int | None, RUNTIME] = None
+    delay: Annotated[float, RUNTIME] = 0
+    concurrency: Annotated[int, RUNTIME] = 4
+
+    async def start(self, policy, context_limit):
+        return SolverEngine(self, Chat.load(policy))
+
+
+class SolverEngine(Engine):
+    def __init__(self, settings, chat):
+        self.settings, self.chat, self.calls = settings, chat, 0
+        self.concurrency = settings.concurrency
+
+    async def generate(self, request):
+        if self.calls == self.settings.die_after:
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.calls += 1
+        if self.settings.log:
+            with Path(self.settings.log).open("a") as log:
+                print(json.dumps({"id": request.trajectory_id, "seed": request.seed}), file=log)
+        await asyncio.sleep(self.settings.delay)
+        left, right = re.search(r"(\d+) \+ (\d+)", self.chat.decode(request.prompt_ids)).groups()
+        chance = random.Random(request.seed)
+        miss = 0 if chance.random() < self.settings.skill else chance.randint(1, 2)
+        reply = self.settings.layout.format(int(left) + int(right) + miss)
+        ids = [*self.chat.encode(reply), request.stop_ids[0]][: request.max_tokens]
+        return Completion(ids, [-1.0] * len(ids))

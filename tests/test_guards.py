@@ -1,0 +1,133 @@
+"""Runs that would be wasted are warned about early, or refused."""
+
+import importlib.util
+
+import pytest
+
+from driftline import BadInputError, Verdict, Verifier
+from support.models import CHATML, save_tiny
+from support.workspace import sums
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"sample.max_tokens": 1}, ("cut off", "sample.max_tokens (now 1)")),
+        ({"sample.sampler.layout": "hm"}, ("unparsable", "sample.environment.verifier")),
+        ({"sample.sampler.skill": 0}, ("were wrong", "tasks.answer")),
+        ({"sample.sampler.skill": 1}, ("were right", "tasks.source")),
+    ],
+)
+def test_a_hopeless_first_shard_gets_a_warning_that_names_the_setting(workspace, overrides, words):
+    manifest = workspace.run("sample", overrides).manifest
+    [warning] = manifest.warnings
+    assert all(word in warning for word in words)
+    assert int(warning.split()[4]) < manifest.counts["turns"] / 2
+
+
+def test_a_healthy_sample_gets_no_warning(workspace):
+    assert workspace.run("sample").manifest.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("skill", "cause"), [(0, "none of the .* is a success"), (1, "returns are equal")]
+)
+def test_data_without_signal_is_refused_unless_the_recipe_insists(workspace, skill, cause):
+    overrides = {"sample.sampler.skill": skill}
+    with pytest.raises(BadInputError, match=f"{cause}.*train.allow_no_signal"):
+        workspace.run("train", overrides)
+    assert workspace.states(overrides)["weigh"] == "done"
+    assert workspace.run("train", overrides | {"train.allow_no_signal": True}).manifest.counts[
+        "steps"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"policy.max_context": 20}, r"prompt of task \w+ has \d+ tokens.*max_prompt_chars"),
+        ({"policy.max_context": 9999}, "has only 512 positions"),
+        ({"tasks.holdout": 0}, "nothing to evaluate on"),
+        ({"tasks.validation": 0, "train.keep_best": True}, "needs validation tasks"),
+        ({"train.trl.adam_beta": 0.9}, "train.trl.adam_beta: .*Did you mean 'adam_beta"),
+        ({"train.trl.optim": "nothing"}, "TRL refuses"),
+        ({"train.trl.report_to": "nothing"}, "train.trl"),
+        ({"train.lora.target_modules": ["nothing"]}, "train.lora.target_modules"),
+        ({"train.lora.target_modules": ["lm_head"]}, "output head"),
+        (
+            {
+                "tasks.system": "Hi",
+                "policy.chat_template": CHATML.replace(
+                    "in messages", "in messages if m.role != 'system'"
+                ),
+            },
+            "leaves out a system message",
+        ),
+    ],
+)
+def test_bad_settings_stop_a_run_before_any_sampling(workspace, overrides, message):
+    with pytest.raises(BadInputError, match=message):
+        workspace.run(overrides=overrides)
+    assert workspace.take_calls() == []
+
+
+def test_unreadable_gold_answers_are_listed_before_any_sampling(workspace):
+    workspace.write_tasks([*sums(20), {"id": "odd", "question": "Why?", "answer": "see the notes"}])
+    with pytest.raises(
+        BadInputError, match=r"(?s)1 of 21 gold answers .*task odd, answer 'see the notes'"
+    ):
+        workspace.run()
+    assert workspace.take_calls() == []
+
+
+def test_a_model_without_a_chat_template_can_be_given_one(workspace, tmp_path):
+    bare = save_tiny(tmp_path / "bare", template=None)
+    (bare / "model.safetensors").unlink()  # a check reads no weights
+    with pytest.raises(BadInputError, match=r"no chat template.*policy\.chat_template"):
+        workspace.check({"policy.model": str(bare)})
+    (workspace.folder / "chat.jinja").write_text(CHATML)
+    assert workspace.check({"policy.model": str(bare), "policy.chat_template": "chat.jinja"})
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_a_missing_extra_is_named(workspace):
+    with pytest.raises(BadInputError, match=r"\[vllm\] extra"):
+        workspace.check({"sample.sampler": "vllm"})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ({"sample.top_k": 20}, "assume plain samples"),
+        ({"tasks.prompt": r"{question} Use \boxed{answer}."}, "shows the gold answer"),
+        ({"policy.max_context": 36}, "replies may be cut off"),
+    ],
+)
+def test_doubtful_settings_get_a_warning(workspace, capsys, overrides, warning):
+    workspace.check(overrides)
+    assert warning in capsys.readouterr().err
+
+
+class FailsOnFives(Verifier):
+    def verify(self, task, reply):
+        if "5" in reply:
+            raise RuntimeError("the judge is down")
+        return Verdict(float(reply == task.answer))
+
+
+def test_failed_scores_stay_null_and_their_rows_are_counted_out(workspace):
+    overrides = {"score.scorers.correct": "test_guards:FailsOnFives"}
+    counts = workspace.run("weigh", overrides).manifest.counts
+
+    def column(query):
+        return {value for row in workspace.sql(query, overrides) for value in row.values()}
+
+    failed = column("SELECT trajectory_id FROM scores WHERE status = 'error'")
+    assert column("SELECT value FROM scores WHERE status = 'error'") == {None}
+    assert column("SELECT id FROM dropped WHERE reason = 'failed_score'") == failed
+    assert counts["dropped_failed_score"] == len(failed) > 0
+    assert (
+        column("SELECT trajectory_id FROM weights")
+        == column("SELECT trajectory_id FROM trajectories") - failed
+    )
+    assert column("SELECT round(avg(weight), 9) FROM weights GROUP BY task_id") == {1}

@@ -1,0 +1,85 @@
+"""Kills at random moments, the built wheel, and public data sets."""
+
+import random
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from support.workspace import SHARED_DATA, TESTS, Workspace
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_run_that_is_killed_in_every_model_stage_ends_as_an_uninterrupted_one(
+    workspace, tmp_path, model_folder
+):
+    settings = {"sample.sampler.delay": 0.05, "train.checkpoint_minutes": 0, "train.epochs": 6}
+    arguments = [f"--set={key}={value}" for key, value in settings.items()]
+    draw = random.Random(0)
+    signs = ["sample/*/trajectories/*.parquet", "train/*/scratch/checkpoint-3", "attempts/*"]
+    for sign in signs:
+        with workspace.start("run", *arguments) as process:
+            while not any(workspace.store.glob(sign)):
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.01)
+            time.sleep(draw.uniform(0, 0.1))
+            process.kill()
+            process.communicate()
+        assert "partial" in workspace.states(settings).values()
+
+    other = Workspace(tmp_path / "other", model_folder)
+    for place in (workspace, other):
+        assert place.cli("run", *arguments).returncode == 0
+    for table in ("trajectories", "turns", "scores", "weights", "evaluations"):
+        query = f"FROM {table} ORDER BY ALL"
+        assert workspace.sql(query, settings) == other.sql(query, settings)
+    models = (
+        load_file(w.run("train", settings).path / "model.safetensors") for w in (workspace, other)
+    )
+    assert_close(*models, atol=0, rtol=0)
+
+
+def test_the_wheel_runs_outside_the_checkout(tmp_path, model_folder):
+    def run(*command):
+        done = subprocess.run(command, cwd=empty, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    empty, venv = tmp_path / "empty", tmp_path / "venv"
+    empty.mkdir()
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, TESTS.parent)
+    run(sys.executable, "-m", "venv", venv)
+    run(venv / "bin/pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    # Borrows the dependencies. The editable install beside them is a .pth file, which is not read.
+    [packages] = venv.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert Path(
+        run(venv / "bin/python", "-c", "import driftline as d; print(d.__file__)")
+    ).is_relative_to(venv)
+
+    recipe = run(venv / "bin/driftline", "init").strip()
+    small = [f"policy.model={model_folder}", "tasks.source.count=12", "train.allow_no_signal=true"]
+    assert "model: " in run(venv / "bin/driftline", "run", recipe, *(f"--set={s}" for s in small))
+
+
+@pytest.mark.skipif(
+    not SHARED_DATA.is_dir(), reason="the public data sets are not beside the clone"
+)
+@pytest.mark.parametrize(
+    ("file", "rows", "templates"),
+    [
+        ("gsm8k_train.jsonl", 7473, {}),
+        ("math500.jsonl", 500, {}),
+        ("svamp.json", 1000, {"tasks.prompt": "{Body} {Question}"}),
+    ],
+)
+def test_public_data_sets_pass_check(workspace, file, rows, templates):
+    policy = {"policy.model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    checked = workspace.check({"tasks.source": str(SHARED_DATA / file)} | policy | templates)
+    assert checked.manifest.counts["rows"] == rows

@@ -1,0 +1,149 @@
+"""Both vLLM samplers against a real engine, with transformers as the yardstick.
+
+An engine is slow to start, so each runs once: in process with a LoRA adapter, and as a server with
+a model that Driftline trained and whose generation config would spoil the sample if it had a say.
+"""
+
+import importlib.util
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from driftline.records import replay
+from driftline.store.rows import stream_groups
+from support.models import reference_logprobs, save_adapter
+from support.workspace import Workspace, sums
+
+pytestmark = pytest.mark.vllm
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+SETTINGS = {
+    "policy.dtype": "float32",
+    "policy.max_context": 256,
+    "tasks.system": "Answer briefly.",
+    "tasks.holdout": 0,
+    "sample.max_tokens": 16,
+    "sample.temperature": 0.8,
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _vllm_environment():
+    assert importlib.util.find_spec("vllm"), "run these with `make test-vllm`"
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ENVIRONMENT.items():
+            patch.setenv(name, value)
+        yield
+
+
+def sample(folder, model, overrides):
+    """Samples through the command line, as a user would."""
+    workspace = Workspace(folder, model)
+    workspace.write_tasks(sums(6))
+    overrides = SETTINGS | overrides
+    arguments = [f"--set={key}={value}" for key, value in overrides.items()]
+    result = workspace.cli("run", "--until=sample", *arguments)
+    assert result.returncode == 0, result.stderr[-6000:]
+    return workspace.project(overrides).artifacts("sample")[-1]
+
+
+@pytest.fixture(scope="module")
+def in_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("in-process")
+    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    adapted = save_adapter(base, folder / "adapter")
+    # On CPU, a seeded request whose prefill is chunked kills the engine.
+    engine_args = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
+    sampler = {"kind": "vllm", "engine_args": engine_args}
+    overrides = {"sample.sampler": sampler, "policy.adapter": str(folder / "adapter")}
+    return sample(folder, MODEL, overrides), adapted
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    one_step = {"train.max_steps": 1, "train.warmup": 0, "train.learning_rate": 1e-5}
+    trained = (
+        Workspace(folder / "training", MODEL).run("train", one_step | {"tasks.validation": 0}).path
+    )
+    opinionated = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.3, "eos_token_id": 2}
+    GenerationConfig(**opinionated).save_pretrained(trained)
+
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(trained)]
+    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--max-model-len=256"]
+    command += ["--enforce-eager", "--no-enable-chunked-prefill", "--max-num-seqs=16"]
+    log = folder / "server.log"
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+    try:
+        deadline = time.monotonic() + 900
+        while not is_healthy(port):
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            time.sleep(1)
+        sampler = {"kind": "server", "base_url": f"http://127.0.0.1:{port}/v1"}
+        artifact = sample(folder / "sampling", trained, {"sample.sampler": sampler})
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+    return artifact, AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32)
+
+
+def is_healthy(port):
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+@pytest.fixture(scope="module", params=["in_process", "served"])
+def run(request):
+    artifact, model = request.getfixturevalue(request.param)
+    return list(stream_groups(artifact)), model
+
+
+@torch.no_grad()
+def test_logprobs_agree_with_transformers_in_every_turn(run):
+    groups, model = run
+    trajectories = [trajectory for group in groups for trajectory in group]
+    assert len(trajectories) == 24
+    assert max(len(trajectory.turns) for trajectory in trajectories) == 3
+    gaps = []
+    for trajectory in trajectories:
+        sequence = replay(trajectory.turns)
+        plain = reference_logprobs(model, sequence.ids)[torch.tensor(sequence.turn) > 0]
+        gaps.append(plain - torch.tensor([p for turn in trajectory.turns for p in turn.logprobs]))
+    print(f"largest gap: {torch.cat(gaps).abs().max():.1e}")
+    assert torch.cat(gaps).abs().max() < 2e-3
+
+
+def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
+    turns = [turn for group in run[0] for trajectory in group for turn in trajectory.turns]
+    assert {(turn.stop_reason, turn.token_ids[-1] == 2) for turn in turns} == {
+        ("stop", True),
+        ("max_tokens", False),
+    }
+    assert {len(turn.token_ids) for turn in turns if turn.cut_off} == {16}
+
+
+def test_the_rollouts_of_a_task_differ(run):
+    for group in run[0]:
+        assert len({trajectory.turns[0].text for trajectory in group}) > 1
