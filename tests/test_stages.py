@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import driftline
 from driftline import DriftlineError
+from driftline.records import replay
+from driftline.store.rows import stream_groups
 from driftline.training.trainer import DriftTrainer
 from support.models import reference_logprobs, save_adapter, save_tiny, tiny_model
 
@@ -127,19 +129,28 @@ def test_training_starts_from_the_policys_adapter_and_not_the_bare_base(workspac
 
 
 def test_keep_best_saves_the_checkpoint_with_the_lowest_validation_loss(workspace):
+    # The rate climbs all the way, so that training first helps and then does harm.
     settings = {
-        "train.learning_rate": 0.1,
-        "train.warmup": 0,
-        "train.validate_every": 1,
-        "train.epochs": 2,
+        "learning_rate": 1.0,
+        "warmup": 0.99,
+        "validate_every": 1,
+        "epochs": 3,
+        "keep_best": True,
     }
-    best = workspace.run("train", settings | {"train.keep_best": True})
+    best = workspace.run("train", {f"train.{name}": value for name, value in settings.items()})
     losses = logged(best, "eval_loss")
     step = min(losses, key=losses.get)
     assert best.manifest.details["kept_step"] == step < max(losses)
-    assert_close(
-        weights_of(best), weights_of(workspace.run("train", settings | {"train.max_steps": step}))
-    )
+
+    model = AutoModelForCausalLM.from_pretrained(best.path)
+    rows = workspace.sql("FROM weights JOIN tasks USING (task_id) WHERE split = 'validation'")
+    turns = {t.trajectory_id: t.turns for g in stream_groups(workspace.run("sample")) for t in g}
+    total = 0
+    for row in rows:
+        own = turns[row["trajectory_id"]]
+        reply = reference_logprobs(model, replay(own).ids)[-len(own[-1].token_ids) :]
+        total -= row["weight"] * reply.mean().item()
+    assert total / len(rows) == pytest.approx(losses[step], rel=1e-4)
 
 
 def test_trls_own_arguments_are_passed_through(workspace):

@@ -1,8 +1,8 @@
 """Which artifacts a recipe stands for, and which of them exist. Planning loads no model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
@@ -62,36 +62,29 @@ class Project:
 
     def _steps(self, known_tasks: Artifact | None) -> Iterator[Step]:
         recipe = self.recipe
-        first = (
-            Step("tasks", None, known_tasks) if known_tasks else self._step("tasks", self.tasks_job)
+        task_set = known_tasks or self.store.find(self.tasks_job)
+        yield Step("tasks", None if known_tasks else self.tasks_job, task_set)
+
+        sampled = yield from self._step(
+            "sample", lambda t: sample.job(recipe, self.policy, t), task_set
         )
-        yield first
-        task_set = first.artifact
-
-        yield (step := self._step("sample", task_set and sample.job(recipe, self.policy, task_set)))
-        sampled = step.artifact
-
         scores = {}
         for name, verifier in recipe.scorers.items():
-            job = task_set and sampled and score.job(name, verifier, task_set, sampled)
-            yield (step := self._step("score", job, name))
-            scores[name] = step.artifact
-
-        reward = scores[recipe.reward_scorer]
-        job = task_set and sampled and reward and weigh.job(recipe.weigh, task_set, sampled, reward)
-        yield (step := self._step("weigh", job))
-        weights = step.artifact
-
-        job = (
-            task_set
-            and sampled
-            and weights
-            and train.job(recipe, self.policy, task_set, sampled, weights)
+            make = partial(score.job, name, verifier)
+            scores[name] = yield from self._step("score", make, task_set, sampled, name=name)
+        make = partial(weigh.job, recipe.weigh)
+        weights = yield from self._step(
+            "weigh", make, task_set, sampled, scores[recipe.reward_scorer]
         )
-        yield (step := self._step("train", job))
-
-        if task_set and step.artifact:
-            yield from self._evaluation_steps(task_set, step.artifact)
+        model = yield from self._step(
+            "train",
+            lambda *inputs: train.job(recipe, self.policy, *inputs),
+            task_set,
+            sampled,
+            weights,
+        )
+        if task_set and model:
+            yield from self._evaluation_steps(task_set, model)
         else:
             yield Step("evaluate")
 
@@ -108,7 +101,9 @@ class Project:
                 state: State = (
                     "done" if step.artifact else "partial" if started or prepared else "missing"
                 )
-                entries.append(StageStatus(step.stage, state, step.job and step.job.key, folder))
+                entries.append(
+                    StageStatus(step.stage, state, folder.name if folder else None, folder)
+                )
         return entries
 
     def artifacts(self, until: str = STAGES[-1]) -> list[Artifact]:
@@ -124,10 +119,21 @@ class Project:
             if found := self.store.find(job):
                 attempts[name] = found
             yield Step("evaluate", job, found, name, is_preparation=True)
-        ready = len(attempts) == len(jobs)
-        yield self._step(
-            "evaluate", evaluate.job(self.recipe, task_set, model, attempts) if ready else None
-        )
+        if len(attempts) == len(jobs):
+            job = evaluate.job(self.recipe, task_set, model, attempts)
+            yield Step("evaluate", job, self.store.find(job))
+        else:
+            yield Step("evaluate")
 
-    def _step(self, stage: str, job: Job | None, name: str | None = None) -> Step:
-        return Step(stage, job, job and self.store.find(job), name)
+    def _step(
+        self,
+        stage: str,
+        make: Callable[..., Job],
+        *inputs: Artifact | None,
+        name: str | None = None,
+    ) -> Generator[Step, None, Artifact | None]:
+        """Yields a step, and returns its artifact for the steps that follow."""
+        job = make(*inputs) if all(inputs) else None
+        artifact = self.store.find(job) if job else None
+        yield Step(stage, job, artifact, name)
+        return artifact

@@ -28,7 +28,8 @@ class Tables:
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:
         try:
-            return self._connection.execute(query, parameters).to_arrow_table()
+            result = self._connection.sql(query, params=list(parameters))
+            return pa.table({}) if result is None else result.to_arrow_table()  # None after a COPY
         except duckdb.Error as error:
             tables = ", ".join(self.names) or "none"
             raise BadInputError(

@@ -11,7 +11,7 @@ from driftline.scorers.base import judge
 
 
 class Retry(Environment):
-    verifier: AnyVerifier = Field(default="math", validate_default=True)  # type: ignore[assignment]
+    verifier: AnyVerifier = Field(default="math", validate_default=True)
     feedback: str = Field(default="That is not correct. Try again.", min_length=1)
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:

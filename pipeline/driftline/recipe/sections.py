@@ -17,7 +17,7 @@ from driftline.training.settings import TrainSpec
 
 
 class SampleSpec(RolloutSpec):
-    sampler: AnySampler = Field(default="auto", validate_default=True)  # type: ignore[assignment]
+    sampler: AnySampler = Field(default="auto", validate_default=True)
     tasks_per_shard: int = Field(default=32, ge=1)
 
     def rollout_spec(self, **changes: object) -> RolloutSpec:

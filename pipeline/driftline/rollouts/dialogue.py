@@ -15,7 +15,7 @@ from driftline.samplers.base import Completion, Distribution, Engine, Request
 
 
 class RolloutSpec(Distribution):
-    environment: AnyEnvironment = Field(default="retry", validate_default=True)  # type: ignore[assignment]
+    environment: AnyEnvironment = Field(default="retry", validate_default=True)
     per_task: int = Field(default=8, ge=1)
     max_tokens: int = Field(default=512, ge=1)
     max_total_tokens: int | None = Field(default=None, ge=1)
