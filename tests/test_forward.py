@@ -149,6 +149,17 @@ def test_the_flex_mask_is_the_dense_mask_and_its_filler_is_unseen():
     assert torch.equal(mask, expected.bool())
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_flex_attention_gives_the_dense_masks_logprobs():
+    """Forwards only: the CPU kernel, which takes a while to compile, has no backward pass."""
+    model, rows = tiny_model(head_dim=64), dialogue_rows("qwen3")
+    batch = [row.ids for row in rows], pad([row.turn for row in rows], -1, CPU) > 0
+    dense = TREE.logprobs(model, *batch)
+    model.set_attn_implementation("flex_attention")
+    assert_close(FlexTreeForward(1024).logprobs(model, *batch), dense, atol=1e-4, rtol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="FlexAttention trains only on a GPU")
 def test_flex_attention_and_plain_forwards_agree():

@@ -1,10 +1,12 @@
 """Runs that would be wasted are warned about early, or refused."""
 
 import importlib.util
+from typing import ClassVar
 
 import pytest
+from safetensors.torch import load_file, save_file
 
-from driftline import BadInputError, Verdict, Verifier
+from driftline import BadInputError, DriftlineError, Verdict, Verifier
 from support.models import CHATML, save_tiny
 from support.workspace import sums
 
@@ -13,6 +15,10 @@ from support.workspace import sums
     ("overrides", "words"),
     [
         ({"sample.max_tokens": 1}, ("cut off", "sample.max_tokens (now 1)")),
+        (
+            {"policy.max_context": 36, "sample.sampler.layout": "It is {}"},
+            ("cut off", "policy.max_context"),
+        ),
         ({"sample.sampler.layout": "hm"}, ("unparsable", "sample.environment.verifier")),
         ({"sample.sampler.skill": 0}, ("were wrong", "tasks.answer")),
         ({"sample.sampler.skill": 1}, ("were right", "tasks.source")),
@@ -51,6 +57,7 @@ def test_data_without_signal_is_refused_unless_the_recipe_insists(workspace, ski
         ({"tasks.validation": 0, "train.keep_best": True}, "needs validation tasks"),
         ({"train.trl.adam_beta": 0.9}, "train.trl.adam_beta: .*Did you mean 'adam_beta"),
         ({"train.trl.optim": "nothing"}, "TRL refuses"),
+        ({"train.trl.lr_scheduler_type": "cosine_with_min_lr"}, "could not start.*min_lr"),
         ({"train.trl.report_to": "nothing"}, "train.trl"),
         ({"train.lora.target_modules": ["nothing"]}, "train.lora.target_modules"),
         ({"train.lora.target_modules": ["lm_head"]}, "output head"),
@@ -116,7 +123,7 @@ class FailsOnFives(Verifier):
 
 
 def test_failed_scores_stay_null_and_their_rows_are_counted_out(workspace):
-    overrides = {"score.scorers.correct": "test_guards:FailsOnFives"}
+    overrides = {"score.scorers.correct": "test_guards:FailsOnFives", "score.max_failure_rate": 1}
     counts = workspace.run("weigh", overrides).manifest.counts
 
     def column(query):
@@ -131,3 +138,47 @@ def test_failed_scores_stay_null_and_their_rows_are_counted_out(workspace):
         == column("SELECT trajectory_id FROM trajectories") - failed
     )
     assert column("SELECT round(avg(weight), 9) FROM weights GROUP BY task_id") == {1}
+
+
+class Flaky(Verifier):
+    fails_on: ClassVar[str | None] = None
+    asked: ClassVar[list[str]] = []
+
+    def verify(self, task, reply):
+        self.asked.append(task.prompt)
+        if self.fails_on is not None and self.fails_on in task.prompt:
+            raise RuntimeError("the judge is down")
+        return Verdict(float(reply == task.answer))
+
+
+def test_too_many_failed_scores_stop_the_stage_and_a_rerun_retries_only_those(
+    workspace, monkeypatch
+):
+    overrides = {"score.scorers.correct": "test_guards:Flaky"}
+    monkeypatch.setattr(Flaky, "fails_on", "is 1")
+    with pytest.raises(DriftlineError, match=r"the judge is down.*score\.max_failure_rate"):
+        workspace.run("score", overrides)
+    Flaky.fails_on = None
+    Flaky.asked.clear()
+    assert list(workspace.run("score", overrides).manifest.counts) == ["turns_ok"]
+    assert {"is 1" in prompt for prompt in Flaky.asked} == {True}
+
+
+def test_an_outage_of_the_environments_verifier_is_not_stored_as_a_sample(workspace, monkeypatch):
+    overrides = {"sample.environment.verifier": "test_guards:Flaky"}
+    monkeypatch.setattr(Flaky, "fails_on", "")
+    with pytest.raises(DriftlineError, match=r"the judge is down.*sample\.environment\.verifier"):
+        workspace.run("sample", overrides)
+    Flaky.fails_on = None
+    assert "ended_verifier_failed" not in workspace.run("sample", overrides).manifest.counts
+
+
+def test_missing_or_broken_weights_are_refused(workspace, tmp_path):
+    file = save_tiny(tmp_path / "model") / "model.safetensors"
+    overrides = {"policy.model": str(file.parent), "sample.sampler": "transformers"}
+    save_file({k: v.clone() for k, v in load_file(file).items() if k != "lm_head.weight"}, file)
+    with pytest.raises(BadInputError, match=r"lacks 1 weight.*lm_head"):
+        workspace.run("sample", overrides)
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(BadInputError, match="cannot load"):
+        workspace.run("sample", overrides)

@@ -54,6 +54,12 @@ def test_a_name_and_a_source_are_enough(tmp_path):
     assert (recipe.sample.environment.kind, recipe.scorers["correct"].kind) == ("retry", "math")
 
 
+def test_the_evaluations_environment_amends_that_of_the_sample(tmp_path):
+    changes = ("sample.environment.feedback=Nope", "evaluate.environment.max_turns=5")
+    environment = read(tmp_path, MINIMAL, *changes).evaluate.environment
+    assert (environment.feedback, environment.max_turns) == ("Nope", 5)
+
+
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     assert read(tmp_path, MINIMAL.replace("\n", "\r\n").encode("utf-16")) == read(tmp_path, MINIMAL)
 
@@ -63,6 +69,7 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     [
         ("5e-5", 5e-5),
         ("true", True),
+        ("No", "No"),
         ("null", None),
         ("", ""),
         ("[box, tag]", ["box", "tag"]),
@@ -97,6 +104,7 @@ def test_set_values(text, value):
         ("policy.model=./gone", "neither a folder nor a Hub name"),
         ("train.trl.packing=true", "packing is not passed to TRL"),
         ("train.trl.gradient_accumulation_steps=4", "set train.batch_size"),
+        ("policy.template_date=2026-02-30", "policy.template_date: "),
         ("train=3", "train: expected a section"),
         ("weigh", "expected KEY=VALUE"),
     ],

@@ -16,7 +16,12 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self.reply(401, {"error": "Unauthorized"})
         return self.reply(
-            200, {"data": [{"id": "alias", "root": self.server.model, "max_model_len": 300}]}
+            200,
+            {
+                "data": [
+                    {"id": "alias", "root": self.server.model, "max_model_len": self.server.context}
+                ]
+            },
         )
 
     def do_POST(self):
@@ -51,6 +56,7 @@ def server(model_folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.model, server.key = str(model_folder), None
         server.lock, server.bodies, server.open, server.most_open = threading.Lock(), [], 0, 0
+        server.context = 300
         server.status_of = lambda _: 200
         server.extra = {"token_ids": [*tiny_chat().encode("5"), EOS]}
         sampler = {"kind": "server", "base_url": f"http://127.0.0.1:{server.server_port}"}
@@ -73,6 +79,17 @@ def test_every_option_is_sent_and_recorded(workspace, server):
     sent = options | {"model": "alias", "max_tokens": 8, "stop_token_ids": [EOS], "n": 1}
     assert all(body.items() >= sent.items() for body in server.bodies)
     assert manifest.details["context_limit"] == 300
+
+
+def test_dialogues_that_a_short_server_context_cut_are_not_reused(workspace, server):
+    overrides = server.overrides | {"sample.environment.max_turns": 2}
+    server.context = 45
+    cramped = workspace.run("sample", overrides).manifest
+    assert "context of 45 tokens" in cramped.warnings[0]
+    assert cramped.counts["ended_context_limit"] == 34
+    server.context = 512
+    counts = workspace.run("sample", overrides | {"sample.tasks_per_shard": 5}).manifest.counts
+    assert (counts["tasks_reused"], counts["ended_max_turns"]) == (1, 34)
 
 
 def test_concurrency_is_bounded(workspace, server):

@@ -153,6 +153,27 @@ def test_keep_best_saves_the_checkpoint_with_the_lowest_validation_loss(workspac
     assert total / len(rows) == pytest.approx(losses[step], rel=1e-4)
 
 
+def test_a_generation_config_that_contradicts_itself_does_not_cost_the_model(workspace, tmp_path):
+    config = save_tiny(tmp_path / "m") / "generation_config.json"
+    config.write_text('{"temperature": 0.9, "top_p": 0.6, "eos_token_id": [259, 260]}')
+    trained = workspace.run("train", {"policy.model": str(config.parent)})
+    assert AutoModelForCausalLM.from_pretrained(trained.path).generation_config.eos_token_id == [
+        259,
+        260,
+    ]
+
+
+def test_a_loggers_files_stay_with_the_model(workspace):
+    trained = workspace.run("train", {"train.trl.report_to": "tensorboard"})
+    assert any(name.startswith("runs/") and "tfevents" in name for name in trained.manifest.files)
+
+
+def test_a_model_that_has_lost_its_weights_is_not_reported_as_done(workspace):
+    (workspace.run("train").path / "model.safetensors").unlink()
+    with pytest.raises(DriftlineError, match=r"model\.safetensors is missing"):
+        workspace.run("train")
+
+
 def test_trls_own_arguments_are_passed_through(workspace):
     arguments = {"lr_scheduler_type": "linear", "logging_steps": 4}
     rates = logged(

@@ -70,7 +70,7 @@ class Project:
         )
         scores = {}
         for name, verifier in recipe.scorers.items():
-            make = partial(score.job, name, verifier)
+            make = partial(score.job, name, verifier, recipe.score.max_failure_rate)
             scores[name] = yield from self._step("score", make, task_set, sampled, name=name)
         make = partial(weigh.job, recipe.weigh)
         weights = yield from self._step(

@@ -59,6 +59,7 @@ class Runner:
             if step.artifact and not step.is_preparation:
                 manifest = step.artifact.manifest
                 if manifest.key not in announced:
+                    step.artifact.require_whole()
                     announced.add(manifest.key)
                     when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
                     label = f"{step.stage} {step.name}" if step.name else step.stage

@@ -26,6 +26,7 @@ from support.workspace import Workspace, sums
 pytestmark = pytest.mark.vllm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVER = "vllm.entrypoints.launchers.api_server.entry"  # `vllm serve` fails in the CPU build
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -69,6 +70,7 @@ def in_process(tmp_path_factory):
     adapted = save_adapter(base, folder / "adapter")
     # On CPU, a seeded request whose prefill is chunked kills the engine.
     engine_args = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
+    engine_args["max_num_batched_tokens"] = 256  # the warm-up runs a batch of this size
     sampler = {"kind": "vllm", "engine_args": engine_args}
     overrides = {"sample.sampler": sampler, "policy.adapter": str(folder / "adapter")}
     return sample(folder, MODEL, overrides), adapted
@@ -86,9 +88,10 @@ def served(tmp_path_factory):
 
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(trained)]
+    command = [sys.executable, "-m", SERVER, f"--model={trained}"]
     command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--max-model-len=256"]
     command += ["--enforce-eager", "--no-enable-chunked-prefill", "--max-num-seqs=16"]
+    command += ["--max-num-batched-tokens=256"]
     log = folder / "server.log"
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)

@@ -95,6 +95,8 @@ class Policy:
 
     def load(self, loader: Any, **options: Any) -> Any:
         """Calls `loader.from_pretrained` on the pinned files."""
+        from safetensors import SafetensorError
+
         try:
             return loader.from_pretrained(
                 self.spec.model,
@@ -102,7 +104,7 @@ class Policy:
                 trust_remote_code=self.spec.trust_remote_code,
                 **options,
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise BadInputError(
                 f"policy.model: {loader.__name__} cannot load {self.spec.model} "
                 f"({one_line(error)}). Name a complete transformers model."

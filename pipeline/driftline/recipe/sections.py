@@ -1,6 +1,6 @@
 """The settings of a recipe. docs/recipes.md describes each one."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -28,6 +28,7 @@ class SampleSpec(RolloutSpec):
 
 class ScoreSpec(Spec):
     scorers: dict[str, AnyVerifier] = {}
+    max_failure_rate: Annotated[float, RUNTIME] = Field(default=0.1, ge=0, le=1)
 
 
 class EvaluateSpec(Spec):
@@ -69,6 +70,20 @@ class Recipe(Spec):
     @property
     def metric(self) -> str:
         return self.evaluate.metric or self.reward_scorer
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit_the_environment(cls, given: Any) -> Any:
+        """`evaluate.environment` amends that of `sample`, unless it names another kind."""
+        match given:
+            case {
+                "sample": {"environment": dict() | str() as usual},
+                "evaluate": {"environment": dict() as own},
+            }:
+                usual = {"kind": usual} if isinstance(usual, str) else {"kind": "retry"} | usual
+                if own.get("kind", usual["kind"]) == usual["kind"]:
+                    return given | {"evaluate": given["evaluate"] | {"environment": usual | own}}
+        return given
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -12,7 +12,7 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.records import Task, Trajectory
 from driftline.rollouts.dialogue import Player, RolloutSpec
-from driftline.rollouts.health import count_trajectories, early_warnings
+from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
 from driftline.samplers.base import Engine, Sampler
 from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
@@ -94,6 +94,12 @@ class _Collector:
             "context_limit": player.context_limit,
             "stop_ids": list(chat.stop_ids),
         }
+        if player.context_limit < chat.context_limit:
+            self._draft.warn(
+                f"The sampler's context of {player.context_limit} tokens is below the policy's "
+                f"{chat.context_limit}, and longer dialogues end there. To sample those again, "
+                "give the server a longer context and set policy.max_context to it."
+            )
         seats = asyncio.Semaphore(engine.concurrency)
 
         async def play(task: Task, sample: int) -> Trajectory:
@@ -108,10 +114,12 @@ class _Collector:
 
         async def lane() -> None:
             for index, tasks in missing:
-                self._write(index, tasks, await _together([group(task) for task in tasks]))
+                groups = await _together([group(task) for task in tasks])
+                require_working_verifier(groups, player.verdicts)
+                self._write(index, tasks, groups, player.context_limit < chat.context_limit)
                 if self._watching:
                     self._watching = False
-                    for warning in early_warnings(player.verdicts, spec):
+                    for warning in early_warnings(groups, player.verdicts, spec):
                         self._draft.warn(warning)
                 player.verdicts.clear()
 
@@ -119,9 +127,20 @@ class _Collector:
         per_shard = self._rollouts.tasks_per_shard * spec.per_task
         await _together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
 
-    def _write(self, index: int, tasks: Sequence[Task], groups: list[list[Trajectory]]) -> None:
-        digests = map(_group_digest, tasks)
-        self._draft.write_shard(index, trajectory_tables(zip(digests, groups, strict=True)))
+    def _write(
+        self,
+        index: int,
+        tasks: Sequence[Task],
+        groups: list[list[Trajectory]],
+        cramped: bool = False,
+    ) -> None:
+        """`cramped` says that the engine's context is shorter than the policy's."""
+        named = []
+        for task, group in zip(tasks, groups, strict=True):
+            # What the engine cut short is no sample of the policy, so no later run may find it.
+            spoilt = cramped and any(t.end_reason == "context_limit" for t in group)
+            named.append((_group_digest(task) + ("-cramped" if spoilt else ""), group))
+        self._draft.write_shard(index, trajectory_tables(named))
 
 
 def _group_digest(task: Task) -> str:

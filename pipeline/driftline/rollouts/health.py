@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from driftline.records import Verdict
+from driftline.errors import DriftlineError
+from driftline.records import Trajectory, Verdict
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.store.rows import read_groups
 
@@ -12,7 +13,23 @@ _NEARLY_ALL = 0.9
 _HARDLY_ANY = 0.02
 
 
-def early_warnings(verdicts: Sequence[Verdict], spec: RolloutSpec) -> Iterator[str]:
+def require_working_verifier(
+    groups: Sequence[list[Trajectory]], verdicts: Sequence[Verdict]
+) -> None:
+    """Keeps an outage from being stored as a sample. One or two odd tasks are no outage."""
+    endings = [trajectory.end_reason for group in groups for trajectory in group]
+    failed = endings.count("verifier_failed")
+    if len(groups) > 2 and failed >= _NEARLY_ALL * len(endings):
+        cause = next((f" ({v.detail})" for v in verdicts if v.value is None), "")
+        raise DriftlineError(
+            f"The verifier failed on {failed} of a shard's {len(endings)} trajectories{cause}. "
+            "Mend sample.environment.verifier and run again; earlier shards are kept."
+        )
+
+
+def early_warnings(
+    groups: Sequence[list[Trajectory]], verdicts: Sequence[Verdict], spec: RolloutSpec
+) -> Iterator[str]:
     """At most one warning about the replies so far, naming the setting to change."""
     if not verdicts:
         return
@@ -24,22 +41,21 @@ def early_warnings(verdicts: Sequence[Verdict], spec: RolloutSpec) -> Iterator[s
         return f"{count} of the first {replies} replies"
 
     if statuses["truncated"] >= _NEARLY_ALL * replies:
-        cap = "sample.max_total_tokens or " if spec.max_total_tokens else ""
+        caps = Counter(t.stop_reason for g in groups for one in g for t in one.turns if t.cut_off)
+        settings = {
+            "max_tokens": f"sample.max_tokens (now {spec.max_tokens})",
+            "max_total_tokens": f"sample.max_total_tokens (now {spec.max_total_tokens})",
+            "context_limit": "policy.max_context and any server's --max-model-len",
+        }
+        cap = settings[max(caps, key=caps.__getitem__, default="max_tokens")]
         yield (
             f"{of_the_first(statuses['truncated'])} were cut off, and a cut-off reply is never a "
-            f"success. Raise {cap}sample.max_tokens (now {spec.max_tokens}), or ask for brevity in "
-            "tasks.system."
+            f"success. Raise {cap}, or ask for brevity in tasks.system."
         )
     elif statuses["no_answer"] >= _NEARLY_ALL * (replies - statuses["truncated"]):
         yield (
             f"{of_the_first(statuses['no_answer'])} were unparsable: they hold no answer. Ask for "
             "the format in tasks.prompt, or change sample.environment.verifier."
-        )
-    elif (failed := statuses["error"] + statuses["timeout"]) >= _NEARLY_ALL * replies:
-        cause = next(verdict.detail for verdict in verdicts if verdict.value is None)
-        yield (
-            f"The verifier failed on {of_the_first(failed)} ({cause}). Mend "
-            "sample.environment.verifier."
         )
     elif right <= _HARDLY_ANY * replies:
         yield (

@@ -34,6 +34,9 @@ class ServerSampler(ExactSampler):
             raise ValueError("put the key in the variable that api_key_env names, not in the URL")
         return url if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
 
+    def identity(self) -> dict[str, Any]:
+        return {"served_model": self.served_model} if self.served_model else {}
+
     def check(self, policy: Policy) -> None:
         async def greet() -> None:
             await (await self.start(policy, 0)).close()

@@ -13,7 +13,10 @@ from driftline.models.policy import Policy
 from driftline.samplers.base import Completion, Engine, ExactSampler, Request
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_CHANGE_THE_DISTRIBUTION = ("quantization", "kv_cache_dtype", "hf_overrides", "logits_processors")
+_CHANGE_THE_RESULT = (
+    *("quantization", "kv_cache_dtype", "hf_overrides", "load_format", "model_weights"),
+    *("logits_processors", "logprobs_mode", "override_generation_config"),
+)
 _SET_ELSEWHERE = {
     "model": "policy.model",
     "revision": "policy.revision",
@@ -37,13 +40,14 @@ class VllmSampler(ExactSampler):
         return given
 
     def identity(self) -> dict[str, Any]:
-        return {k: v for k, v in self.engine_args.items() if k in _CHANGE_THE_DISTRIBUTION}
+        return {k: v for k, v in self.engine_args.items() if k in _CHANGE_THE_RESULT}
 
     def check(self, policy: Policy) -> None:
         if importlib.util.find_spec("vllm") is None:
             raise BadInputError(
                 "The vllm sampler needs vLLM, which is not installed. Install Driftline's [vllm] "
-                "extra (`make install GPU=1` in a clone), or set sample.sampler.kind=transformers."
+                "extra (`make install GPU=1` in a clone), or use the slower embedded sampler with "
+                "--set sample.sampler=transformers."
             )
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:

@@ -33,10 +33,12 @@ _USUAL_COLUMNS = {
 
 
 def _share_or_source(given: Any, info: ValidationInfo) -> float | Source:
+    if isinstance(given, str) and given.replace(".", "", 1).isdecimal():
+        given = float(given)
     if not isinstance(given, int | float):
         return parse_source(given, info)
     if not 0 <= given < 1:
-        raise ValueError(f"{given} is not a share below 1, such as 0.1, nor a source of its own")
+        raise ValueError(f"{given:g} is not a share below 1, such as 0.1, nor a source of its own")
     return float(given)
 
 

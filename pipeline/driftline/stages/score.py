@@ -1,13 +1,13 @@
 """The score stage: one artifact for each scorer, shard for shard with the sample."""
 
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from driftline import progress
+from driftline.errors import DriftlineError
 from driftline.hashing import digest
 from driftline.scorers.base import Verifier
 from driftline.scorers.scoring import score_trajectories, scored_digest
@@ -17,20 +17,28 @@ from driftline.store.reuse import Reusable
 from driftline.store.rows import read_tasks, read_trajectories
 
 
-def job(name: str, verifier: Verifier, tasks: Artifact, sample: Artifact) -> Job:
+def job(
+    name: str, verifier: Verifier, max_failure_rate: float, tasks: Artifact, sample: Artifact
+) -> Job:
+    def build(draft: Draft) -> None:
+        shards = _score(name, verifier, tasks, sample, draft)
+        _account(name, pl.scan_parquet(shards, glob=False), max_failure_rate, draft)
+
     spec = {"name": name, "scorer": verifier.identity()}
-    build = partial(_build, name, verifier, tasks, sample)
     return Job("score", 1, spec, build, {"tasks": tasks, "sample": sample}, digest(spec["scorer"]))
 
 
-def _build(name: str, verifier: Verifier, tasks: Artifact, sample: Artifact, draft: Draft) -> None:
+def _score(
+    name: str, verifier: Verifier, tasks: Artifact, sample: Artifact, draft: Draft
+) -> list[Path]:
     by_id = {task.task_id: task for task in read_tasks(tasks)}
-    earlier = Reusable(draft.relatives, "scores", "scored_digest", _settled_scores)
-    shards = sample.shards("trajectories")
+    earlier = Reusable([draft.path, *draft.relatives], "scores", "scored_digest", _settled_scores)
+    sources = sample.shards("trajectories")
+    shards = [shard_path(draft.path, "scores", index) for index in range(len(sources))]
     with progress.bar(f"score {name}", len(shards), "shard") as bar:
-        for index, shard in enumerate(shards):
-            if not draft.has_shard(index, "scores"):
-                trajectories = read_trajectories(shard)
+        for index, source in enumerate(sources):
+            if not draft.has_shard(index, "scores") or _has_failures(shards[index]):
+                trajectories = read_trajectories(source)
                 known = [earlier.get(scored_digest(by_id[t.task_id], t)) for t in trajectories]
                 unknown = [t for t, rows in zip(trajectories, known, strict=True) if rows is None]
                 fresh = iter(score_trajectories(verifier, by_id, unknown))
@@ -41,7 +49,11 @@ def _build(name: str, verifier: Verifier, tasks: Artifact, sample: Artifact, dra
                 ]
                 draft.write_shard(index, {"scores": rows})
             bar.update()
-    _count(name, [shard_path(draft.path, "scores", index) for index in range(len(shards))], draft)
+    return shards
+
+
+def _has_failures(shard: Path) -> bool:
+    return bool(pq.ParquetFile(shard).read(["value"])["value"].null_count)
 
 
 def _settled_scores(shard: Path) -> dict[str, Rows]:
@@ -53,14 +65,21 @@ def _settled_scores(shard: Path) -> dict[str, Rows]:
     return {rows[0]["scored_digest"]: rows for rows in settled}
 
 
-def _count(name: str, shards: list[Path], draft: Draft) -> None:
-    turns = pl.scan_parquet(shards, glob=False).drop_nulls("turn")
-    statuses = turns.group_by("status").len().sort("status").collect()
+def _account(name: str, scores: pl.LazyFrame, max_failure_rate: float, draft: Draft) -> None:
+    statuses = scores.drop_nulls("turn").group_by("status").len().sort("status").collect()
     draft.counts |= {f"turns_{status}": count for status, count in statuses.iter_rows()}
-    failures = turns.filter(pl.col("value").is_null()).select(pl.len(), pl.col("detail").first())
-    failed, cause = failures.collect().row(0)
-    if failed:
-        draft.warn(
-            f"The scorer {name} failed on {failed} turn(s), first with: {cause}. Those scores are "
-            "null, and their trajectories get no weight from it."
+    is_failure, trajectory = pl.col("value").is_null(), pl.col("trajectory_id")
+    totals = scores.select(
+        total=trajectory.n_unique(),
+        failed=trajectory.filter(is_failure).n_unique(),
+        cause=pl.col("detail").filter(is_failure).first(),
+    )
+    total, failed, cause = totals.collect().row(0)
+    summary = f"The scorer {name} failed on {failed} of {total} trajectories, first with: {cause}."
+    if failed > max_failure_rate * total:
+        raise DriftlineError(
+            f"{summary} The other scores are kept. Run again to retry the failures, or accept them "
+            f"by raising score.max_failure_rate (now {max_failure_rate:g})."
         )
+    if failed:
+        draft.warn(f"{summary} Those scores are null, and give no weight.")

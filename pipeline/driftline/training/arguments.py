@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import Trainer, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 from trl import SFTConfig
 
 from driftline.errors import BadInputError, one_line, suggest
@@ -78,8 +80,6 @@ def trl_arguments(
 
 def check_arguments(spec: TrainSpec) -> None:
     """Finds now what would otherwise stop training, after the sampling has been paid for."""
-    from transformers.integrations import get_reporting_integration_callbacks
-
     with tempfile.TemporaryDirectory() as folder:
         config = trl_arguments(
             spec, folder=Path(folder), seed=0, tasks_per_step=1, validating=True, recompute=False
@@ -87,5 +87,8 @@ def check_arguments(spec: TrainSpec) -> None:
     try:
         for logger in get_reporting_integration_callbacks(config.report_to):
             logger()
-    except (ValueError, RuntimeError, ImportError) as error:
-        raise BadInputError(f"train.trl.report_to: {one_line(error)}") from error
+        Trainer.get_optimizer_cls_and_kwargs(config, torch.nn.Linear(1, 1))
+        optimiser = torch.optim.SGD([torch.zeros(1)], lr=config.learning_rate)
+        get_scheduler(config.lr_scheduler_type, optimiser, 1, 10, config.lr_scheduler_kwargs)
+    except (ValueError, TypeError, RuntimeError, ImportError) as error:
+        raise BadInputError(f"train.trl: training could not start ({one_line(error)})") from error

@@ -1,5 +1,6 @@
 """One training run: load the policy, train it or resume, and save a plain model."""
 
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,11 +48,11 @@ class Fit:
 
     def run(self, train: Any, validation: Any, draft: Draft) -> None:
         """Writes the model and its `training_log` into the draft."""
-        trainer = self.trainer(train, validation, draft.scratch)
         checkpoint = last_whole_checkpoint(draft.scratch)
         if checkpoint:
             progress.say(f"train: resuming from {checkpoint.name}")
         try:
+            trainer = self.trainer(train, validation, draft.scratch)
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         except torch.OutOfMemoryError as error:
             raise DriftlineError(
@@ -59,6 +60,8 @@ class Fit:
                 "train.gradient_checkpointing=true, or train an adapter with train.lora."
             ) from error
         self._save(trainer, draft)
+        if (events := draft.scratch / "runs").is_dir():  # where TensorBoard logs
+            shutil.copytree(events, draft.path / "runs", dirs_exist_ok=True)
         log = [
             {"step": entry["step"], "metric": metric, "value": value}
             for entry in trainer.state.log_history

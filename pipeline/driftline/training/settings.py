@@ -28,6 +28,7 @@ _NOT_PASSED_THROUGH = {
             "eval_strategy": "validate_every",
             "eval_steps": "validate_every",
             "load_best_model_at_end": "keep_best",
+            "metric_for_best_model": "keep_best",
         }.items()
     },
     **dict.fromkeys(("max_length", "truncation_mode", "packing", "padding_free"), _NEVER_CUT),
@@ -41,6 +42,7 @@ _NOT_PASSED_THROUGH = {
     **dict.fromkeys(("fsdp", "deepspeed"), "training runs on one device"),
     **dict.fromkeys(("output_dir", "resume_from_checkpoint"), "the store decides this"),
     **dict.fromkeys(("dataset_kwargs", "remove_unused_columns"), "the trainer depends on it"),
+    "train_sampling_strategy": "a step takes whole tasks, and is packed without padding",
     "dataloader_drop_last": "no row is dropped silently",
     "save_only_model": "a resumed run needs the optimiser's state",
     "hub_token": "secrets stay out of recipes; set HF_TOKEN",

@@ -65,6 +65,10 @@ class EmbeddedEngine(Engine):
                     if not reply.done.cancelled():
                         reply.done.set_result(Completion(sampled, reply.logprobs))
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                error = DriftlineError(
+                    "Sampling ran out of memory. Lower sample.sampler.concurrency."
+                )
             for reply in self._open.values():
                 if not reply.done.cancelled():
                     reply.done.set_exception(error)

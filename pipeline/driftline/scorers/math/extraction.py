@@ -16,7 +16,13 @@ _NUMBER_IN_PROSE = re.compile(
     re.ASCII,
 )
 _PLAIN_NUMBER = re.compile(rf"([-+]?)({_DIGITS})(?:[eE]([-+]?\d{{1,3}})|/(\d+))?", re.ASCII)
-_LATEX_FRACTION = re.compile(r"-?\\[dt]?frac\{-?\d+\}\{\d+\}")
+_LATEX_VALUE = re.compile(
+    r"-?\\[dt]?frac\{-?\d+\}\{\d+\}|(?<!\d)-?\d*\\sqrt\{\d+\}|(?<!\d)\d+\^(?:\d+|\{-?\d+\})"
+)
+_EXPONENT_OF_A_NAME = re.compile(r"(?<=[A-Za-z}])\^(?:\d+|\{-?\d+\})")
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)")
+_WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
+_CHANGES_A_NUMBER = re.compile(r"[\\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not|\w+illion)\b")
 _DECORATION = re.compile(r"\\[$!,;]|\$|\\[()]")
 
 
@@ -60,19 +66,29 @@ def _last_box(text: str) -> str | None:
 def _last_tag(text: str) -> str | None:
     before, closed, _ = text.rpartition("</answer>")
     _, opened, inside = before.rpartition("<answer>")
-    return inside if opened and closed else None
+    return _without_prose(inside) if opened and closed else None
 
 
 def _after_hashes(text: str) -> str | None:
     _, hashes, rest = text.rpartition("####")
     line, _, below = rest.strip().partition("\n")
     # "#### Step 2" with text below it is a Markdown heading.
-    is_heading = below.strip() and re.search(r"(?<![\\A-Za-z])[A-Za-z]{3}", line.partition(" ")[0])
-    return line if hashes and not is_heading else None
+    is_heading = below.strip() and _WORD.search(line)
+    return _without_prose(line) if hashes and not is_heading else None
+
+
+def _without_prose(marked: str) -> str:
+    """`18` for `**18**`, `18 eggs` or `The answer is 18`. Anything less clear stays as it is."""
+    marked = marked.strip().strip("*")
+    numbers = _NUMBER_IN_PROSE.findall(marked)
+    is_prose = _WORD.search(marked) and not _CHANGES_A_NUMBER.search(marked.replace("**", ""))
+    return numbers[0] if is_prose and len(numbers) == 1 else marked
 
 
 def _last_number(text: str) -> str | None:
-    candidates = [*_NUMBER_IN_PROSE.finditer(text), *_LATEX_FRACTION.finditer(text)]
+    text = _EXPONENT_OF_A_NAME.sub("", _THOUSANDS.sub(",", text))
+    # On a tie the first wins, so the 2 in a root or a power does not stand for the whole.
+    candidates = [*_LATEX_VALUE.finditer(text), *_NUMBER_IN_PROSE.finditer(text)]
     return max(candidates, key=re.Match.end)[0] if candidates else None
 
 
