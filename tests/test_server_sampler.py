@@ -75,6 +75,7 @@ def test_every_option_is_sent_and_recorded(workspace, server):
     manifest = workspace.run("sample", server.overrides | {"sample.temperature": 0.5}).manifest
     options = {"temperature": 0.5, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
     options |= {"presence_penalty": 0, "frequency_penalty": 0, "min_tokens": 0, "ignore_eos": False}
+    options["watermarking"] = False
     assert manifest.spec["options"] == options
     sent = options | {"model": "alias", "max_tokens": 8, "stop_token_ids": [EOS], "n": 1}
     assert all(body.items() >= sent.items() for body in server.bodies)

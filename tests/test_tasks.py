@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from driftline import BadInputError
+from driftline import BadInputError, DriftlineError
 from driftline.sources.arithmetic import arithmetic_tasks
 from support.workspace import sums
 
@@ -162,6 +162,14 @@ def test_duplicates_and_prompts_in_both_splits_are_dropped_and_reported(workspac
     assert "duplicates" in duplicate and "line 6" in duplicate
     assert "another answer" in conflict
     assert artifact.read("dropped").num_rows == 2
+
+
+def test_a_file_that_changes_after_its_key_was_made_is_not_stored_under_that_key(workspace):
+    project = workspace.project()
+    job = project.tasks_job
+    workspace.write_tasks(sums(21))
+    with pytest.raises(DriftlineError, match="changed while it was being read"):
+        project.store.build(job)
 
 
 def test_a_slice_and_a_cap_on_prompt_length(workspace):

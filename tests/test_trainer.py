@@ -13,8 +13,8 @@ from trl import SFTConfig, SFTTrainer
 from driftline.models.policy import Policy, PolicySpec
 from driftline.objectives.drift import last_turn
 from driftline.records import Trajectory, Turn
-from driftline.training.examples import Examples, thinned_weight
-from driftline.training.fit import Fit, as_dataset
+from driftline.training.examples import Examples, as_dataset, thinned_weight
+from driftline.training.fit import Fit
 from driftline.training.forward import pad
 from driftline.training.settings import TrainSpec
 from support.models import EOS, gradient, reference_logprobs, save_tiny, tiny_model, tiny_tokenizer

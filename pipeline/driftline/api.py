@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from driftline import progress
 from driftline.errors import BadInputError, suggest
 from driftline.plan import STAGES, Project, StageStatus
 from driftline.recipe.loading import RecipeText
@@ -71,6 +72,9 @@ def check(
     Raises BadInputError on the first problem. It loads no weights.
     """
     with _project(recipe, overrides, store) as project:
+        if known := project.store.find(project.tasks_job):  # a new one warns as it is built
+            for warning in known.manifest.warnings:
+                progress.warn(warning)
         return Runner(project).check().manifest.counts
 
 

@@ -26,7 +26,7 @@ def check_gold_answers(recipe: Recipe, tasks: Sequence[Task]) -> None:
         found = next(filter(None, (ask(task) for ask in askers)), None)
         return found and f"\n  task {task.task_id}, answer {task.answer[:80]!r}: {found}"
 
-    threads = recipe.scorers[recipe.reward_scorer]
+    threads = recipe.scorers[recipe.reward_scorer].threads
     if problems := list(filter(None, in_threads(threads, problem, tasks))):
         raise BadInputError(
             f"{len(problems)} of {len(tasks)} gold answers are unreadable. Point tasks.answer at "
@@ -57,7 +57,7 @@ def check_models(
     _check_prompts(recipe.sample, Chat.load(policy), tasks)
     if "train" in stages:
         from driftline.training.arguments import check_arguments
-        from driftline.training.fit import check_lora
+        from driftline.training.lora import check_lora
 
         check_arguments(recipe.train)
         if recipe.train.lora:

@@ -89,7 +89,8 @@ def serve() -> None:
     try:
         from transformers.utils import logging
 
-        logging.disable_progress_bar()
+        if not sys.stderr.isatty():  # its bars for downloads and weights would flood a log file
+            logging.disable_progress_bar()
         order.carry_out()
     except (DriftlineError, OSError) as error:
         failure = error if isinstance(error, DriftlineError) else storage_failure(error)

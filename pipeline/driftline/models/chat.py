@@ -18,7 +18,7 @@ from driftline.records import Message, shared_prefix
 
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_NO_LIMIT = 2**31 - 1
+NO_LIMIT = 2**31 - 1
 
 
 class Chat:
@@ -28,7 +28,7 @@ class Chat:
         self,
         tokenizer: Any,
         spec: PolicySpec,
-        context_limit: int = _NO_LIMIT,
+        context_limit: int = NO_LIMIT,
         eos_ids: Collection[int] = (),
     ) -> None:
         if spec.chat_template:
@@ -60,7 +60,7 @@ class Chat:
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         config = policy.load(AutoConfig).get_text_config()
-        positions = getattr(config, "max_position_embeddings", None) or _NO_LIMIT
+        positions = getattr(config, "max_position_embeddings", None) or NO_LIMIT
         if (policy.spec.max_context or 0) > positions:
             raise BadInputError(
                 f"policy.max_context is {policy.spec.max_context}, but {policy.spec.model} has "

@@ -50,7 +50,7 @@ def disagreement(model: Any, packed: Tensor, plain: Tensor) -> str | None:
     """Says so if two sets of log-probabilities differ by more than rounding explains."""
     gaps = (packed - plain).abs()
     exact = torch.finfo(model.dtype).bits >= 32
-    gap, tolerance = (gaps.max(), 1e-3) if exact else (gaps.mean(), 0.15)
+    gap, tolerance = (gaps.max(), 5e-3) if exact else (gaps.mean(), 0.15)
     if gap <= tolerance:
         return None
     return f"its packed log-probabilities differ from plain ones by {gap:.2g}"

@@ -63,9 +63,8 @@ class Recipe(Spec):
 
     @property
     def reward_scorer(self) -> str:
-        return self.weigh.scorer or (
-            "correct" if len(self.scorers) > 1 else next(iter(self.scorers))
-        )
+        usual = "correct" if "correct" in self.scorers else next(iter(self.scorers))
+        return self.weigh.scorer or usual
 
     @property
     def metric(self) -> str:

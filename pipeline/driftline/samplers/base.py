@@ -23,7 +23,7 @@ class Distribution(Spec):
         """Every option, by vLLM's names. A server fills any gap from the model's own config."""
         chosen = self.model_dump(include=set(Distribution.model_fields))
         neutral = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-        return chosen | neutral | {"min_tokens": 0, "ignore_eos": False}
+        return chosen | neutral | {"min_tokens": 0, "ignore_eos": False, "watermarking": False}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field, JsonValue, field_validator
 
 from driftline.errors import BadInputError, DriftlineError, one_line
+from driftline.models.chat import NO_LIMIT
 from driftline.models.policy import Policy
 from driftline.samplers.base import Completion, Engine, ExactSampler, Request
 
@@ -73,7 +74,7 @@ class VllmSampler(ExactSampler):
             "tokenizer_revision": policy.spec.revision,
             "trust_remote_code": policy.spec.trust_remote_code,
             "dtype": sampling_dtype(policy),
-            "max_model_len": context_limit,
+            "max_model_len": None if context_limit == NO_LIMIT else context_limit,
             "tensor_parallel_size": self.tensor_parallel_size,
             "enable_prefix_caching": True,
             "generation_config": "vllm",

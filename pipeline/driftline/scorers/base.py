@@ -49,8 +49,6 @@ def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
         return Verdict(None, "error", detail=one_line(error))
 
 
-def in_threads(
-    verifier: Verifier, work: Callable[[Item], Result], items: Iterable[Item]
-) -> list[Result]:
-    with ThreadPoolExecutor(verifier.threads) as threads:
+def in_threads(count: int, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    with ThreadPoolExecutor(count) as threads:
         return list(threads.map(work, items))

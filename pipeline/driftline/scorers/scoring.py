@@ -31,4 +31,4 @@ def score_trajectories(
         ]
         return [*rows, rows[-1] | {"turn": None}]
 
-    return in_threads(verifier, score, trajectories)
+    return in_threads(verifier.threads, score, trajectories)

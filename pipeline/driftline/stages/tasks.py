@@ -1,12 +1,11 @@
 """The tasks stage: rows become tasks with stable ids and splits."""
 
 from collections import Counter
-from functools import partial
 
-from driftline.errors import BadInputError
+from driftline.errors import BadInputError, DriftlineError
 from driftline.records import Task
 from driftline.sources.splits import plain_text, separate
-from driftline.sources.tasks import TasksSpec, load_tasks
+from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 from driftline.store.lookups import Lookups
@@ -20,11 +19,18 @@ _EXPLANATIONS = {
 
 
 def job(spec: TasksSpec, lookups: Lookups) -> Job:
-    return Job("tasks", 1, spec.contents(lookups), partial(_build, spec, lookups))
+    contents = spec.contents(lookups)
+
+    def build(draft: Draft) -> None:
+        rows = list(load_tasks(spec, lookups))
+        if spec.contents(lookups) != contents:  # the key would stand for other rows
+            raise DriftlineError("A task file changed while it was being read. Run again.")
+        _write(spec, rows, draft)
+
+    return Job("tasks", 1, contents, build)
 
 
-def _build(spec: TasksSpec, lookups: Lookups, draft: Draft) -> None:
-    rows = list(load_tasks(spec, lookups))
+def _write(spec: TasksSpec, rows: list[ReadTask], draft: Draft) -> None:
     places = {id(row.task): row.place for row in rows}
     tasks, dropped = separate(row.task for row in rows)
     if limit := spec.max_prompt_chars:

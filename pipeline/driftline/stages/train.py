@@ -11,7 +11,7 @@ from driftline.records import Split
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks, stream_groups
-from driftline.training.examples import Examples
+from driftline.training.examples import Examples, as_dataset
 
 
 def job(recipe: Recipe, policy: Policy, tasks: Artifact, sample: Artifact, weigh: Artifact) -> Job:
@@ -22,7 +22,7 @@ def job(recipe: Recipe, policy: Policy, tasks: Artifact, sample: Artifact, weigh
         if (problem := _no_signal(weigh.manifest.details)) and not settings.allow_no_signal:
             raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
 
-        from driftline.training.fit import Fit, as_dataset
+        from driftline.training.fit import Fit
 
         table = weigh.read("weights")
         weights = dict(

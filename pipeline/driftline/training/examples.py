@@ -3,10 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from driftline.hashing import uniform_from
 from driftline.records import Trajectory, replay
+
+_TOKENS, _REALS = pa.list_(pa.list_(pa.int32())), pa.list_(pa.float64())
+_ITEM = pa.schema({"ids": _TOKENS, "turn": _TOKENS, "weights": _REALS, "all_weights": _REALS})
 
 
 def thinned_weight(trajectory_id: str, weight: float, threshold: float, seed: int) -> float:
@@ -57,3 +63,14 @@ class Examples:
         item["weights"].append(weight)
         self.longest = max(self.longest, len(sequence.ids))
         self.counts.update(rows=1, trained_tokens=len(trajectory.turns[-1].token_ids))
+
+
+def as_dataset(items: Iterable[dict[str, Any]], file: Path) -> Any:
+    """Streams items to an Arrow file and maps it, so memory does not grow with the data."""
+    import datasets
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with pa.ipc.new_stream(str(file), _ITEM) as writer:
+        for item in items:
+            writer.write_batch(pa.RecordBatch.from_pylist([item], schema=_ITEM))
+    return datasets.Dataset.from_file(str(file))

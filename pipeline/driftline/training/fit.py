@@ -1,20 +1,16 @@
 """One training run: load the policy, train it or resume, and save a plain model."""
 
 import shutil
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import datasets
-import pyarrow as pa
 import torch
-from peft import LoraConfig
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback
 from trl.trainer.utils import disable_dropout_in_model
 
 from driftline import progress
-from driftline.errors import BadInputError, DriftlineError, one_line
+from driftline.errors import DriftlineError
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model, with_adapters
 from driftline.models.policy import Policy
@@ -22,20 +18,10 @@ from driftline.store.artifacts import Draft
 from driftline.training.arguments import trl_arguments, uses_bf16
 from driftline.training.checkpoints import Checkpoints, last_whole_checkpoint
 from driftline.training.forward import PaddedForward, choose_forward
+from driftline.training.log import ProgressBar, log_rows
+from driftline.training.lora import lora_config
 from driftline.training.settings import TrainSpec
 from driftline.training.trainer import DriftTrainer, StepCollator
-
-_TOKENS, _REALS = pa.list_(pa.list_(pa.int32())), pa.list_(pa.float64())
-_ITEM = pa.schema({"ids": _TOKENS, "turn": _TOKENS, "weights": _REALS, "all_weights": _REALS})
-
-
-def as_dataset(items: Iterable[dict[str, Any]], file: Path) -> Any:
-    """Streams items to an Arrow file and maps it, so memory does not grow with the data."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with pa.ipc.new_stream(str(file), _ITEM) as writer:
-        for item in items:
-            writer.write_batch(pa.RecordBatch.from_pylist([item], schema=_ITEM))
-    return datasets.Dataset.from_file(str(file))
 
 
 @dataclass(frozen=True)
@@ -62,13 +48,7 @@ class Fit:
         self._save(trainer, draft)
         if (events := draft.scratch / "runs").is_dir():  # where TensorBoard logs
             shutil.copytree(events, draft.path / "runs", dirs_exist_ok=True)
-        log = [
-            {"step": entry["step"], "metric": metric, "value": value}
-            for entry in trainer.state.log_history
-            for metric, value in entry.items()
-            if metric != "step" and not metric.endswith(("runtime", "per_second", "flos"))
-        ]
-        draft.write_shard(0, {"training_log": log})
+        draft.write_shard(0, {"training_log": log_rows(trainer.state)})
         state = trainer.state
         draft.counts["steps"] = state.global_step
         draft.details |= {
@@ -101,8 +81,8 @@ class Fit:
             train_dataset=train,
             eval_dataset=validation if len(validation) else None,
             processing_class=Chat.load(self.policy).tokenizer,
-            peft_config=_lora_config(spec),
-            callbacks=[Checkpoints(spec.checkpoint_minutes), _Progress()],
+            peft_config=lora_config(spec),
+            callbacks=[Checkpoints(spec.checkpoint_minutes), ProgressBar()],
         )
         trainer.remove_callback(PrinterCallback)
         return trainer
@@ -123,37 +103,6 @@ class Fit:
         trainer.processing_class.save_pretrained(draft.path)
 
 
-def check_lora(policy: Policy, spec: TrainSpec) -> None:
-    """Tries the adapter's settings on a model without weights."""
-    from peft import get_peft_model
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = policy.load(AutoConfig)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, trust_remote_code=policy.spec.trust_remote_code
-        )
-        try:
-            adapted = get_peft_model(model, _lora_config(spec))
-        except ValueError as error:
-            raise BadInputError(f"train.lora.target_modules: {one_line(error)}") from error
-    if hasattr(adapted.get_output_embeddings(), "base_layer"):
-        raise BadInputError(
-            "train.lora.target_modules: TRL cannot adapt the output head. Remove it."
-        )
-
-
-def _lora_config(spec: TrainSpec) -> Any:
-    if spec.lora is None:
-        return None
-    return LoraConfig(
-        r=spec.lora.rank,
-        lora_alpha=spec.lora.alpha,
-        target_modules=spec.lora.target_modules,
-        task_type="CAUSAL_LM",
-    )
-
-
 def _turn_off_dropout(model: Any) -> None:
     disable_dropout_in_model(model)
     for module in model.modules():  # attention keeps its rate as a plain number
@@ -168,22 +117,3 @@ def _activations_are_large(model: Any, tokens: int) -> bool:
     # A layer keeps roughly 32 numbers for each hidden unit of each token.
     size: int = 32 * 4 * tokens * config.hidden_size * config.num_hidden_layers
     return size > 8 * 2**30
-
-
-class _Progress(TrainerCallback):  # type: ignore[misc]
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar = progress.bar("train", state.max_steps, "step", state.global_step)
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.update()
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "loss" in logs:
-            self._bar.set_postfix(loss=logs["loss"], refresh=False)
-        if "eval_loss" in logs:
-            progress.say(
-                f"train: validation loss {logs['eval_loss']:.4f} at step {state.global_step}"
-            )
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.close()

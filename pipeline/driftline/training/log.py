@@ -1,0 +1,39 @@
+"""What training reports: a progress bar while it runs, and the `training_log` table."""
+
+from typing import Any
+
+from transformers import TrainerCallback
+
+from driftline import progress
+from driftline.store.artifacts import Rows
+
+_TIMINGS = ("runtime", "per_second", "flos")
+
+
+def log_rows(state: Any) -> Rows:
+    """Timings are left out, so that equal training gives an equal artifact."""
+    return [
+        {"step": entry["step"], "metric": metric, "value": value}
+        for entry in state.log_history
+        for metric, value in entry.items()
+        if metric != "step" and not metric.endswith(_TIMINGS)
+    ]
+
+
+class ProgressBar(TrainerCallback):  # type: ignore[misc]
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar = progress.bar("train", state.max_steps, "step", state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.update()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "loss" in logs:
+            self._bar.set_postfix(loss=logs["loss"], refresh=False)
+        if "eval_loss" in logs:
+            progress.say(
+                f"train: validation loss {logs['eval_loss']:.4f} at step {state.global_step}"
+            )
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.close()
