@@ -205,3 +205,25 @@ def test_a_template_that_refuses_a_system_message_says_what_to_change():
         Conversation(
             tiny_chat(trl_template("gemma")), [{"role": "system", "content": "x"}, user("y")]
         )
+
+
+def test_a_trajectory_does_not_wait_for_others_between_turns():
+    chat, first_has_ended = tiny_chat(), asyncio.Event()
+
+    class Uneven(Replies):
+        async def generate(self, request):
+            if request.trajectory_id == "t/1":
+                await first_has_ended.wait()
+            return await super().generate(request)
+
+        def forget(self, trajectory_id):
+            first_has_ended.set()
+
+    engine = Uneven(chat, "6")
+    player = Player(RolloutSpec(), chat, engine, (0,))
+
+    async def both():
+        await asyncio.wait_for(asyncio.gather(player.play(TASK, 1), player.play(TASK, 0)), 60)
+
+    asyncio.run(both())
+    assert [request.trajectory_id for request in engine.requests] == ["t/0"] * 3 + ["t/1"] * 3

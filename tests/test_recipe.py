@@ -60,6 +60,13 @@ def test_the_evaluations_environment_amends_that_of_the_sample(tmp_path):
     assert (environment.feedback, environment.max_turns) == ("Nope", 5)
 
 
+def test_the_reward_comes_from_the_scorer_named_correct_or_else_the_first(tmp_path):
+    assert (
+        read(tmp_path, MINIMAL, "score.scorers={b: math, correct: math}").reward_scorer == "correct"
+    )
+    assert read(tmp_path, MINIMAL, "score.scorers={b: math, a: math}").reward_scorer == "b"
+
+
 def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     assert read(tmp_path, MINIMAL.replace("\n", "\r\n").encode("utf-16")) == read(tmp_path, MINIMAL)
 

@@ -93,6 +93,13 @@ def test_dialogues_that_a_short_server_context_cut_are_not_reused(workspace, ser
     assert (counts["tasks_reused"], counts["ended_max_turns"]) == (1, 34)
 
 
+def test_a_server_is_not_asked_to_evaluate_a_model_that_it_does_not_have(workspace, server):
+    workspace.run("train", server.overrides | {"train.allow_no_signal": True})
+    server.bodies.clear()
+    assert workspace.run("evaluate", server.overrides).manifest.counts["tasks"] == 2
+    assert server.bodies == []
+
+
 def test_concurrency_is_bounded(workspace, server):
     workspace.run("sample", server.overrides)
     assert 1 < server.most_open <= 3

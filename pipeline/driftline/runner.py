@@ -30,28 +30,23 @@ class Runner:
         return task_set
 
     def run(self, until: str = STAGES[-1]) -> None:
-        wanted = STAGES[: STAGES.index(until) + 1]
+        project = self.project
         task_set: Artifact | None = None
         announced: set[str] = set()
         built: set[str] = set()
         while True:
-            steps = self.project.steps(until)
-            missing = [step for step in steps if step.artifact is None]
+            steps = project.steps(until)
             self._announce(steps, announced, built)
-            if not missing:
+            job = next((step.job for step in steps if step.artifact is None), None)
+            if job is None:
                 return
-            stage = missing[0].stage
-            if stage != "tasks" and task_set is None:
-                task_set = self.check(wanted[wanted.index(stage) :])
-            jobs = [step.job for step in missing if step.stage == stage and step.job]
-            built |= {job.key for job in jobs}
-            if task_set and jobs[0].holds_model:
-                keys = [job.key for job in jobs]
-                self.dispatch(
-                    Order(self.project.text, self.project.store.root, task_set, build=keys)
-                )
+            if job.stage != "tasks" and task_set is None:
+                task_set = self.check([step.stage for step in steps if step.artifact is None])
+            built.add(job.key)
+            if task_set and job.holds_model:
+                self.dispatch(Order(project.text, project.store.root, task_set, build=job.key))
             else:
-                self.project.store.build(jobs[0])
+                project.store.build(job)
 
     @staticmethod
     def _announce(steps: list[Step], announced: set[str], built: set[str]) -> None:

@@ -23,7 +23,8 @@ from driftline.recipe.loading import RecipeText
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import read_tasks
 
-_QUIET_DEFAULTS = {
+_DEFAULT_ENVIRONMENT = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forking a process with threads can deadlock
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_VERBOSITY": "error",
@@ -33,25 +34,26 @@ _QUIET_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Order:
-    """Check the stages in `check`, or build the jobs whose keys are in `build`."""
+    """Check the stages in `check`, or build the job whose key is `build`."""
 
     text: RecipeText
     store: Path
     tasks: Artifact
     check: Sequence[str] = ()
-    build: Sequence[str] = ()
+    build: str | None = None
 
     def carry_out(self) -> None:
         project = Project(self.text, self.store)
         if self.check:
             checks.check_models(project.recipe, project.policy, read_tasks(self.tasks), self.check)
-        jobs = {
-            step.job.key: step.job for step in project.steps(known_tasks=self.tasks) if step.job
-        }
-        for key in self.build:
-            if key not in jobs:
+        if self.build:
+            steps = project.steps(known_tasks=self.tasks)
+            job = next(
+                (step.job for step in steps if step.job and step.job.key == self.build), None
+            )
+            if job is None:
                 raise DriftlineError("A model or plug-in file changed during the run. Run again.")
-            project.store.build(jobs[key])
+            project.store.build(job)
 
 
 def run_in_worker(order: Order) -> None:
@@ -64,7 +66,7 @@ def run_in_worker(order: Order) -> None:
             [sys.executable, "-P", "-c", "import driftline.worker as w; w.serve()", folder],
             stdin=subprocess.PIPE,
             stdout=2,  # libraries print, and standard output is for results
-            env=_QUIET_DEFAULTS | os.environ | {"PYTHONPATH": import_path},
+            env=_DEFAULT_ENVIRONMENT | os.environ | {"PYTHONPATH": import_path},
             start_new_session=True,
         ) as process:
             try:

@@ -34,7 +34,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
 SETTINGS = {
-    "policy.dtype": "float32",
+    "policy.dtype": "float32" if torch.cuda.device_count() else "auto",
     "policy.max_context": 256,
     "tasks.system": "Answer briefly.",
     "tasks.holdout": 0,

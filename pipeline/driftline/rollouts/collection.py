@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from driftline import progress
+from driftline.errors import DriftlineError
 from driftline.hashing import digest
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
@@ -49,6 +50,14 @@ def collect(rollouts: Rollouts, tasks: Sequence[Task], draft: Draft, *, watch: b
     draft.counts |= count_trajectories(draft.path)
 
 
+@dataclass(frozen=True)
+class _Shard:
+    index: int
+    tasks: Sequence[Task]
+    new: Sequence[Task]
+    """Those of its tasks that no earlier run has sampled."""
+
+
 class _Collector:
     def __init__(self, rollouts: Rollouts, draft: Draft, watch: bool) -> None:
         self._rollouts = rollouts
@@ -57,32 +66,29 @@ class _Collector:
         self._earlier = Reusable(draft.relatives, "trajectories", "group_digest", read_groups)
 
     async def fill(self, shards: list[Sequence[Task]]) -> None:
-        missing: list[tuple[int, Sequence[Task]]] = []
-        to_sample = 0
+        missing: list[_Shard] = []
         for index, tasks in enumerate(shards):
             if not self._draft.has_shard(index, "turns", "trajectories"):
-                groups = [self._earlier.get(_group_digest(task)) for task in tasks]
-                if None in groups:
-                    missing.append((index, tasks))
-                    to_sample += groups.count(None)
+                new = [task for task in tasks if self._earlier.get(_group_digest(task)) is None]
+                if new:
+                    missing.append(_Shard(index, tasks, new))
                 else:
-                    self._write(index, tasks, [group for group in groups if group])
-        total = sum(map(len, shards))
-        self._draft.counts["tasks_reused"] = total - to_sample
+                    self._write(_Shard(index, tasks, new), [])
+        total, per_task = sum(map(len, shards)), self._rollouts.spec.per_task
+        reused = self._draft.counts["tasks_reused"] = total - sum(len(s.new) for s in missing)
         if missing:  # otherwise no model is loaded
-            per_task = self._rollouts.spec.per_task
             chat = Chat.load(self._rollouts.policy)
             engine = await self._rollouts.sampler.start(self._rollouts.policy, chat.context_limit)
             try:
-                done = (total - to_sample) * per_task
-                with progress.bar(self._rollouts.label, total * per_task, "traj", done) as bar:
-                    await self._sample(iter(missing), chat, engine, bar.update)
+                label = self._rollouts.label
+                with progress.bar(label, total * per_task, "traj", reused * per_task) as bar:
+                    await self._sample(missing, chat, engine, bar.update)
             finally:
                 await engine.close()
 
     async def _sample(
         self,
-        missing: Iterator[tuple[int, Sequence[Task]]],
+        missing: list[_Shard],
         chat: Chat,
         engine: Engine,
         count_one: Callable[[], object],
@@ -101,6 +107,7 @@ class _Collector:
                 "give the server a longer context and set policy.max_context to it."
             )
         seats = asyncio.Semaphore(engine.concurrency)
+        waiting = iter(missing)
 
         async def play(task: Task, sample: int) -> Trajectory:
             async with seats:
@@ -109,14 +116,13 @@ class _Collector:
             return trajectory
 
         async def group(task: Task) -> list[Trajectory]:
-            earlier = self._earlier.get(_group_digest(task))
-            return earlier or await _together([play(task, i) for i in range(spec.per_task)])
+            return await _together([play(task, i) for i in range(spec.per_task)])
 
         async def lane() -> None:
-            for index, tasks in missing:
-                groups = await _together([group(task) for task in tasks])
+            for shard in waiting:
+                groups = await _together([group(task) for task in shard.new])
                 require_working_verifier(groups, player.verdicts)
-                self._write(index, tasks, groups, player.context_limit < chat.context_limit)
+                self._write(shard, groups, player.context_limit < chat.context_limit)
                 if self._watching:
                     self._watching = False
                     for warning in early_warnings(groups, player.verdicts, spec):
@@ -124,23 +130,23 @@ class _Collector:
                 player.verdicts.clear()
 
         # Spare shards keep the engine full while the last trajectories of others finish.
-        per_shard = self._rollouts.tasks_per_shard * spec.per_task
+        per_shard = spec.per_task * sum(len(shard.new) for shard in missing) / len(missing)
         await _together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
 
-    def _write(
-        self,
-        index: int,
-        tasks: Sequence[Task],
-        groups: list[list[Trajectory]],
-        cramped: bool = False,
-    ) -> None:
+    def _write(self, shard: _Shard, sampled: list[list[Trajectory]], cramped: bool = False) -> None:
         """`cramped` says that the engine's context is shorter than the policy's."""
-        named = []
-        for task, group in zip(tasks, groups, strict=True):
+        new = dict(zip(shard.new, sampled, strict=True))
+        groups = []
+        for task in shard.tasks:
+            name = _group_digest(task)
+            group = new.get(task) or self._earlier.get(name)
+            if group is None:
+                raise DriftlineError("An artifact was deleted while being reused. Run again.")
             # What the engine cut short is no sample of the policy, so no later run may find it.
-            spoilt = cramped and any(t.end_reason == "context_limit" for t in group)
-            named.append((_group_digest(task) + ("-cramped" if spoilt else ""), group))
-        self._draft.write_shard(index, trajectory_tables(named))
+            if cramped and any(trajectory.end_reason == "context_limit" for trajectory in group):
+                name += "-cramped"
+            groups.append((name, group))
+        self._draft.write_shard(shard.index, trajectory_tables(groups))
 
 
 def _group_digest(task: Task) -> str:

@@ -66,14 +66,12 @@ class VllmSampler(ExactSampler):
         return VllmEngine(llm, policy, self.concurrency)
 
     def arguments(self, policy: Policy, context_limit: int) -> dict[str, Any]:
-        from driftline.models.loading import sampling_dtype
-
         arguments = {
             "model": policy.spec.model,
             "revision": policy.spec.revision,
             "tokenizer_revision": policy.spec.revision,
             "trust_remote_code": policy.spec.trust_remote_code,
-            "dtype": sampling_dtype(policy),
+            "dtype": _best_dtype() if policy.spec.dtype == "auto" else policy.spec.dtype,
             "max_model_len": None if context_limit == NO_LIMIT else context_limit,
             "tensor_parallel_size": self.tensor_parallel_size,
             "enable_prefix_caching": True,
@@ -86,6 +84,15 @@ class VllmSampler(ExactSampler):
             allowed = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
             arguments |= {"enable_lora": True, "max_lora_rank": allowed}
         return arguments | self.engine_args
+
+
+def _best_dtype() -> str:
+    """Asks vLLM, since asking torch would start CUDA in this process as well as the engine's."""
+    import torch
+    from vllm.platforms import current_platform as platform
+
+    fast = not platform.is_cpu() and torch.bfloat16 in platform.supported_dtypes
+    return "bfloat16" if fast else "float32"
 
 
 class VllmEngine(Engine):
