@@ -72,7 +72,10 @@ def test_stopping_the_command_leaves_no_process_behind(workspace, stop):
             time.sleep(0.05)
         children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
-        _, stderr = process.communicate(timeout=120)  # the pipe closes when the last child ends
+        try:
+            _, stderr = process.communicate(timeout=120)  # the pipe closes with the last child
+        finally:
+            process.kill()
     _, alive = psutil.wait_procs(children, timeout=5)
     assert children
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)

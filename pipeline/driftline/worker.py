@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,7 +71,9 @@ def run_in_worker(order: Order) -> None:
             start_new_session=True,
         ) as process:
             try:
-                status = process.wait()
+                # Not wait(): polars' SIGINT handler restarts that call, which would mute Ctrl-C.
+                while (status := process.poll()) is None:
+                    time.sleep(0.05)
             finally:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
