@@ -22,8 +22,12 @@ def test_a_run_that_is_killed_in_every_model_stage_ends_as_an_uninterrupted_one(
     settings = {"sample.sampler.delay": 0.05, "train.checkpoint_minutes": 0, "train.epochs": 6}
     arguments = [f"--set={key}={value}" for key, value in settings.items()]
     draw = random.Random(0)
-    signs = ["sample/*/trajectories/*.parquet", "train/*/scratch/checkpoint-3", "attempts/*"]
-    for sign in signs:
+    signs = {
+        "sample": "sample/*/trajectories/*.parquet",
+        "train": "train/*/scratch/checkpoint-3",
+        "evaluate": "attempts/*/trajectories/*.parquet",
+    }
+    for stage, sign in signs.items():
         with workspace.start("run", *arguments) as process:
             while not any(workspace.store.glob(sign)):
                 assert process.poll() is None, process.stderr.read()
@@ -31,7 +35,7 @@ def test_a_run_that_is_killed_in_every_model_stage_ends_as_an_uninterrupted_one(
             time.sleep(draw.uniform(0, 0.1))
             process.kill()
             process.communicate()
-        assert "partial" in workspace.states(settings).values()
+        assert workspace.states(settings)[stage] == "partial"
 
     other = Workspace(tmp_path / "other", model_folder)
     for place in (workspace, other):
