@@ -49,6 +49,18 @@ def test_data_without_signal_is_refused_unless_the_recipe_insists(workspace, ski
 
 
 @pytest.mark.parametrize(
+    ("overrides", "fix"),
+    [
+        ({"train.max_length": 2}, "train.max_length"),
+        ({"sample.sampler.skill": 0, "weigh.drop_unsolved": True}, "weigh.drop_unsolved=false"),
+    ],
+)
+def test_dropping_every_row_is_refused_with_the_setting_that_did_it(workspace, overrides, fix):
+    with pytest.raises(BadInputError, match=f"No row is left.*{fix}"):
+        workspace.run("train", overrides | {"train.allow_no_signal": True})
+
+
+@pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ({"policy.max_context": 20}, r"prompt of task \w+ has \d+ tokens.*max_prompt_chars"),

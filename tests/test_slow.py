@@ -68,7 +68,8 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, model_folder):
     ).is_relative_to(venv)
 
     recipe = run(venv / "bin/driftline", "init").strip()
-    small = [f"policy.model={model_folder}", "tasks.source.count=12", "train.allow_no_signal=true"]
+    small = [f"policy.model={model_folder}", "tasks.source.count=12"]
+    small += ["train.allow_no_signal=true", "weigh.drop_unsolved=false"]  # a random model fails
     assert "model: " in run(venv / "bin/driftline", "run", recipe, *(f"--set={s}" for s in small))
 
 

@@ -33,8 +33,11 @@ score:
 weigh:
   gamma: 0.9          # a success counts this much less for each turn that it took
   beta: 0.1           # lower favours a task's best rollouts more sharply; `auto` picks one
+  drop_unsolved: true # or the rambling replies to tasks that no rollout solved are trained on too
 
 train:
   method: drift
   learning_rate: 5.0e-5
   batch_size: 32      # trajectories in an optimiser step
+  trl:                # any further arguments of TRL's SFTConfig
+    lr_scheduler_type: linear   # at a constant rate, so short a run hangs on its last few tasks

@@ -37,6 +37,7 @@ def job(recipe: Recipe, policy: Policy, tasks: Artifact, sample: Artifact, weigh
 
         training, train_set = dataset("train", settings.thinning)
         validation, validation_set = dataset("validation", 0.0)
+        _require_rows(training, weigh)
         _account(training, validation, draft)
         if settings.keep_best and not len(validation_set):
             raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
@@ -65,12 +66,21 @@ def _no_signal(weighing: Mapping[str, Any]) -> str | None:
     return None
 
 
+def _require_rows(training: Examples, weigh: Artifact) -> None:
+    if training.counts["rows"]:
+        return
+    if "too_long" in training.dropped.values():
+        fix = "Raise train.max_length."
+    elif weigh.manifest.counts.get("dropped_never_solved"):
+        fix = "No training task was solved: set weigh.drop_unsolved=false to keep them."
+    else:
+        fix = "The `dropped` table has each row's reason."
+    raise BadInputError(f"No row is left to train on. {fix}")
+
+
 def _account(training: Examples, validation: Examples, draft: Draft) -> None:
     dropped = training.dropped | validation.dropped
     reasons = Counter(dropped.values())
-    if not training.counts["rows"]:
-        cause = "Raise train.max_length." if reasons["too_long"] else "The weigh stage kept none."
-        raise BadInputError(f"No row is left to train on. {cause}")
     if reasons["too_long"]:
         draft.warn(f"Left out {reasons['too_long']} row(s) that are longer than train.max_length.")
     draft.counts |= training.counts
