@@ -8,7 +8,7 @@ from driftline import Task, Turn, Verdict, Verifier
 from driftline.scorers.base import judge
 from driftline.scorers.math.pool import POOL
 from driftline.scorers.math.verifier import MathVerifier
-from support.workspace import SHARED_DATA
+from support.public_data import public_file
 
 
 def task(gold):
@@ -145,12 +145,9 @@ def test_unreadable_gold_answers_are_named(gold):
     assert MathVerifier().gold_problem(task(gold))
 
 
-@pytest.mark.skipif(
-    not SHARED_DATA.is_dir(), reason="the public data sets are not beside the clone"
-)
 @pytest.mark.slow
 def test_math500_solutions_match_their_own_answers():
-    rows = [json.loads(line) for line in (SHARED_DATA / "math500.jsonl").read_text().splitlines()]
+    rows = [json.loads(line) for line in public_file("math500.jsonl").read_text().splitlines()]
     assert [
         row["answer"] for row in rows if not verdict(row["answer"], row["solution"]).correct
     ] == []

@@ -11,7 +11,8 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from support.workspace import SHARED_DATA, TESTS, Workspace
+from support.public_data import public_file
+from support.workspace import TESTS, Workspace
 
 pytestmark = pytest.mark.slow
 
@@ -73,9 +74,6 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, model_folder):
     assert "model: " in run(venv / "bin/driftline", "run", recipe, *(f"--set={s}" for s in small))
 
 
-@pytest.mark.skipif(
-    not SHARED_DATA.is_dir(), reason="the public data sets are not beside the clone"
-)
 @pytest.mark.parametrize(
     ("file", "rows", "templates"),
     [
@@ -86,5 +84,5 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, model_folder):
 )
 def test_public_data_sets_pass_check(workspace, file, rows, templates):
     policy = {"policy.model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-    checked = workspace.check({"tasks.source": str(SHARED_DATA / file)} | policy | templates)
+    checked = workspace.check({"tasks.source": str(public_file(file))} | policy | templates)
     assert checked.manifest.counts["rows"] == rows

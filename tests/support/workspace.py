@@ -15,7 +15,6 @@ from driftline.runner import Runner
 from driftline.worker import Order
 
 TESTS = Path(__file__).parents[1]
-SHARED_DATA = TESTS.parents[1] / "shared" / "data"
 
 
 def sums(count):
