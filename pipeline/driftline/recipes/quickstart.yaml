@@ -1,4 +1,4 @@
-# A small model learns to answer arithmetic briefly and to retry, in minutes on two CPU cores.
+# A small model learns to answer arithmetic briefly and to stop, in minutes on two CPU cores.
 # Run it with `driftline run quickstart.yaml`. Any setting can be changed with `--set a.b=value`.
 name: quickstart
 seed: 0
