@@ -84,12 +84,14 @@ def test_stopping_the_command_leaves_no_process_behind(workspace, stop):
 
 
 def test_each_stage_has_a_make_target():
+    # ARGS is given, or the inner make would inherit that of `make test ARGS=...`.
+    settings = ["RECIPE=my recipe.yaml", "ARGS=--set seed=1"]
     for stage in STAGES:
-        command = ["make", "--dry-run", stage, "RECIPE=my recipe.yaml"]
+        command = ["make", "--dry-run", stage, *settings]
         printed = subprocess.run(
             command, cwd=ROOT, capture_output=True, text=True, check=True
         ).stdout
-        assert f'driftline run "my recipe.yaml" --until {stage}' in " ".join(printed.split())
+        assert f'driftline run "my recipe.yaml" --set seed=1 --until {stage}' in printed
 
 
 def test_every_public_name_resolves():
