@@ -1,0 +1,1 @@
+"""Running Python that a model wrote, or whose arguments it chose."""

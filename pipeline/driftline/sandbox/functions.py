@@ -1,0 +1,65 @@
+"""Describes or calls one of the user's functions. It is run as source, inside a sandbox."""
+
+import asyncio
+import contextlib
+import importlib.util
+import inspect
+import io
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError, validate_call
+from pydantic_core import to_json
+
+
+def serve(file: str, name: str, call: dict[str, Any] | None) -> None:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # what a module prints is not a result
+            function = _load(file, name)
+        print(json.dumps(_schema(function, name)) if call is None else _call(function, name, call))
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        sys.exit(f"Invalid arguments. {'; '.join(problems)}")
+    except Exception as error:
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+def _load(file: str, name: str) -> Any:
+    sys.path.insert(0, str(Path(file).parent))
+    spec = importlib.util.spec_from_file_location("user_tools", file)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, name)
+
+
+def _schema(function: Any, name: str) -> dict[str, Any]:
+    parameters = TypeAdapter(function).json_schema()
+    if parameters["type"] != "object":
+        raise TypeError("a tool takes named arguments only")
+    parameters.pop("additionalProperties", None)
+    for argument in parameters["properties"].values():
+        argument.pop("title", None)
+    about = {"name": name, "description": inspect.getdoc(function) or "", "parameters": parameters}
+    return {"type": "function", "function": about}
+
+
+def _call(function: Any, name: str, call: dict[str, Any]) -> str:
+    arguments = call["arguments"]
+    if call["is_untyped"]:
+        wanted = _schema(function, name)["function"]["parameters"]["properties"]
+        for key, text in arguments.items():
+            options = wanted.get(key, {}).get("anyOf", [wanted.get(key, {})])
+            if not any(option.get("type") == "string" for option in options):
+                with contextlib.suppress(ValueError):
+                    arguments[key] = json.loads(text)
+    result = validate_call(function)(**arguments)
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+
+
+if __name__ == "__main__":
+    serve(**globals()["REQUEST"])

@@ -1,0 +1,73 @@
+"""The first process inside a sandbox. It is passed as source, so it imports nothing of ours.
+
+It reads one request from standard input and runs its code in a child. It stays behind to reap
+orphans and to notice its parent's death, which a process that changes its user no longer does.
+"""
+
+import ast
+import json
+import linecache
+import os
+import resource
+import signal
+import sys
+import traceback
+from typing import Any
+
+READY = b"\x02"
+"""Written once the limits hold. Output that lacks it is the sandbox's failure, not the code's."""
+_FILE = "<code>"
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    if child := os.fork():
+        # Ends the code even if the caller was killed before it could.
+        signal.signal(signal.SIGALRM, lambda *_: _end_everything())
+        signal.alarm(request["abandoned_after"])
+        while (ended := os.wait())[0] != child:
+            pass
+        status = os.waitstatus_to_exitcode(ended[1])
+        os._exit(status if status >= 0 else 128 - status)
+    if (user := request["user"]) is not None:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    for name, limit in request["limits"].items():
+        _, ceiling = resource.getrlimit(getattr(resource, name))
+        allowed = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
+        resource.setrlimit(getattr(resource, name), (allowed, allowed))
+    os.write(1, READY)
+    _run(request["code"], request["variables"] | {"__name__": "__main__"})
+
+
+def _end_everything() -> None:
+    if os.getpid() != 1:  # the end of process 1 is the end of its namespace
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def _run(code: str, variables: dict[str, Any]) -> None:
+    """Like a notebook's cell, it prints the value of a last line that is an expression."""
+    linecache.cache[_FILE] = (len(code), None, code.splitlines(keepends=True), _FILE)
+    module = sys.modules["__main__"] = type(sys)("__main__")
+    vars(module).update(variables)
+    try:
+        program = ast.parse(code, _FILE)
+        last = program.body[-1] if program.body else None
+        if isinstance(last, ast.Expr):
+            program.body.pop()
+        exec(compile(program, _FILE, "exec"), vars(module))
+        if isinstance(last, ast.Expr):
+            value = eval(compile(ast.Expression(last.value), _FILE, "eval"), vars(module))
+            if value is not None:
+                print(repr(value))
+    except Exception as error:
+        # Only the code's own frames: the others would put this machine's paths in the dialogue.
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == _FILE]
+        lines = traceback.format_list(frames[-3:]) + traceback.format_exception_only(error)
+        sys.exit("".join(lines).rstrip())
+
+
+if __name__ == "__main__":
+    main()
