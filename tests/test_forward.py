@@ -130,12 +130,25 @@ def test_a_tree_has_one_node_for_each_distinct_prefix(seed):
 def test_micro_batches_hold_every_row_once_within_the_budget(budget):
     draw = random.Random(0)
     sequences = [draw.choices(range(2), k=draw.randint(2, 9)) for _ in range(30)]
-    batches = list(TREE.split(sequences, budget))
+    batches = list(TREE.split([[ids] for ids in sequences], budget))
     assert sorted(row for rows, _ in batches for row in rows) == list(range(30))
     for rows, tokens in batches:
         inputs = [sequences[row][:-1] for row in rows]
         assert tokens == len(PrefixTree.build(inputs, CPU).ids)
         assert tokens <= max(budget, *map(len, inputs))
+
+
+@pytest.mark.parametrize("forward", [TREE, PaddedForward()], ids=["tree", "padded"])
+def test_sequences_that_belong_together_share_a_micro_batch_and_its_cost_is_known(forward):
+    draw = random.Random(0)
+    units = [[draw.choices(range(2), k=draw.randint(2, 9)) for _ in range(3)] for _ in range(20)]
+    batches = list(forward.split(units, 40))
+    assert sorted(number for numbers, _ in batches for number in numbers) == list(range(20))
+    assert 1 < len(batches) < 20
+    for numbers, tokens in batches:
+        held = [ids for number in numbers for ids in units[number]]
+        nodes = len(PrefixTree.build([ids[:-1] for ids in held], CPU).ids)
+        assert tokens == (nodes if forward is TREE else len(held) * max(map(len, held))) <= 40
 
 
 def test_the_flex_mask_is_the_dense_mask_and_its_filler_is_unseen():

@@ -5,11 +5,14 @@ import pytest
 
 import driftline
 from driftline import BadInputError
+from driftline.environments.python import Python
 from driftline.environments.retry import Retry
+from driftline.environments.tools import Tools
 from driftline.recipe import sections
 from driftline.recipe.loading import RecipeText, parse_overrides
 from driftline.samplers.server import ServerSampler
 from driftline.samplers.vllm import VllmSampler
+from driftline.sandbox.running import Sandbox
 from driftline.scorers.math.verifier import MathVerifier
 from driftline.training.settings import LoraSpec
 
@@ -47,6 +50,61 @@ def test_the_7b_recipe_has_the_published_settings(tmp_path):
         0.1,
         0.1,
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("mdpo", {"learning_rate": 4e-7, "batch_size": 32, "beta": 0.1, "warmup": 40}),
+        ("mkto", {"learning_rate": 2e-7, "beta": 0.1, "desirable_weight": 1, "warmup": 40}),
+        ("dmpo", {"learning_rate": 1e-6, "batch_size": 32, "gamma": 0.7, "epochs": 3}),
+        ("on-policy-sft", {"learning_rate": 1e-6, "batch_size": 256, "weight_decay": 0.01}),
+    ],
+)
+def test_each_method_ships_with_its_published_settings(name, published):
+    [path] = (path for path in SHIPPED if path.stem.rpartition("-")[0] == name)
+    train = RecipeText.read(path, {}).validate().train
+    assert train.method == name.replace("-", "_")
+    assert train.model_dump(include=set(published)) == published
+
+
+BY_METHOD = f"""{MINIMAL}
+sample: {{environment: {{kind: retry, max_turns: 5}}}}
+train: {{learning_rate: 1e-3, batch_size: 7}}
+methods:
+  mdpo:
+    train: {{learning_rate: 1e-4}}
+    pair: {{per_task: 3}}
+    rounds: 2
+    weigh:
+  mkto:
+    sample: {{environment: {{kind: python}}}}
+  dmpo:
+"""
+
+
+def test_a_methods_own_settings_amend_the_recipe_and_set_wins_over_them(tmp_path):
+    def settings(*assignments):
+        recipe = read(tmp_path, BY_METHOD, *assignments)
+        return recipe.train.learning_rate, recipe.train.batch_size, recipe.pair.per_task
+
+    assert settings() == settings("train.method=dmpo") == (1e-3, 7, 1)
+    assert settings("train.method=mdpo") == (1e-4, 7, 3)
+    assert settings("train.learning_rate=0.5", "train.method=mdpo") == (0.5, 7, 3)
+    assert settings("train.method=mdpo", "methods.mdpo.pair.per_task=4") == (1e-4, 7, 4)
+    rounds = read(tmp_path, BY_METHOD, "train.method=mdpo", "rounds.tasks=same").rounds
+    assert (rounds.count, rounds.tasks) == (2, "same")
+    assert read(tmp_path, BY_METHOD, "train.method=mkto").sample.environment.max_turns == 6
+
+
+def test_a_method_brings_its_defaults_and_hashes_only_its_own_settings(tmp_path):
+    def train(*assignments):
+        return read(tmp_path, MINIMAL, *assignments).train
+
+    assert (train().epochs, train("train.method=dmpo").epochs) == (1, 3)
+    for method, matters in (("mdpo", False), ("dmpo", True)):
+        usual, changed = (train(f"train.method={method}", f"train.gamma={g}") for g in (0.7, 0.2))
+        assert (usual.identity() != changed.identity()) == matters
 
 
 def test_a_name_and_a_source_are_enough(tmp_path):
@@ -112,6 +170,18 @@ def test_set_values(text, value):
         ("train.trl.packing=true", "packing is not passed to TRL"),
         ("train.trl.gradient_accumulation_steps=4", "set train.batch_size"),
         ("policy.template_date=2026-02-30", "policy.template_date: "),
+        ("train.method=dpo", "train.method: Input should be 'drift', 'mdpo'"),
+        ("train.warmup=1.5", "train.warmup: expected a share below 1 or a whole number"),
+        ("train.trl.beta=0.2", "set train.beta"),
+        ("train={method: on_policy_sft, epochs: 2}", "Set `rounds` instead"),
+        ("train={method: sft, data: demonstrations}", "Set tasks.demonstration"),
+        ("rounds=0", "rounds.count: Input should be greater"),
+        ("rounds.tasks=all", "rounds.tasks: expected `disjoint`, `same` or a number"),
+        ("rounds.previous=2", "rounds.previous: drift holds only"),
+        ("methods.dpo.seed=1", "methods.dpo"),
+        ("methods.drift.train.method=mdpo", "cannot choose a method"),
+        ("methods.drift.train.lr=1", "train.lr: unknown key"),
+        ("policy.model=gone.yaml", "there is no recipe at 'gone.yaml'"),
         ("train=3", "train: expected a section"),
         ("weigh", "expected KEY=VALUE"),
     ],
@@ -139,6 +209,16 @@ def test_bad_yaml_is_explained(tmp_path, text, message):
 def test_every_setting_is_documented():
     manual = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
     specs = [field.annotation for field in sections.Recipe.model_fields.values()]
-    specs += [sections.Recipe, Retry, MathVerifier, VllmSampler, ServerSampler, LoraSpec]
+    specs += [
+        sections.Recipe,
+        Retry,
+        Python,
+        Tools,
+        Sandbox,
+        MathVerifier,
+        VllmSampler,
+        ServerSampler,
+        LoraSpec,
+    ]
     names = {name for spec in specs for name in getattr(spec, "model_fields", ())}
     assert {name for name in names if f"`{name}`" not in manual} == set()

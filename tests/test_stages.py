@@ -13,19 +13,15 @@ import driftline
 from driftline import DriftlineError
 from driftline.records import replay
 from driftline.store.rows import stream_groups
-from driftline.training.trainer import DriftTrainer
+from driftline.training.trainers import DriftTrainer
 from support.models import reference_logprobs, save_adapter, save_tiny, tiny_model
+from support.training import logged
 
 PROBE = [1, 2, 3, 4, 5]
 
 
 def weights_of(artifact):
     return load_file(artifact.path / "model.safetensors")
-
-
-def logged(artifact, metric):
-    rows = artifact.read("training_log").to_pylist()
-    return {row["step"]: row["value"] for row in rows if row["metric"] == metric}
 
 
 def test_stored_weights_follow_from_the_stored_dialogues(workspace):

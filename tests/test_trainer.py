@@ -1,4 +1,4 @@
-"""The gradient that a real optimiser step receives."""
+"""The gradient that a real optimiser step receives from DRIFT."""
 
 import random
 from statistics import mean
@@ -6,55 +6,39 @@ from statistics import mean
 import pytest
 import torch
 from datasets import Dataset
-from torch.testing import assert_close
-from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from driftline.models.policy import Policy, PolicySpec
 from driftline.objectives.drift import last_turn
-from driftline.records import Trajectory, Turn
-from driftline.training.examples import Examples, as_dataset, thinned_weight
-from driftline.training.fit import Fit
+from driftline.training.examples import Examples, thinned_weight
 from driftline.training.forward import pad
 from driftline.training.settings import TrainSpec
 from support.models import EOS, gradient, reference_logprobs, save_tiny, tiny_model, tiny_tokenizer
-
-PROMPT = [10, 11]
-BOTH_FORWARDS = pytest.mark.parametrize("forward", ["auto", "padded"])
-
-
-class Spy(TrainerCallback):
-    def on_pre_optimizer_step(self, args, state, control, model, **_):
-        trained = [p for p in model.parameters() if p.requires_grad]
-        self.gradient = torch.cat([p.grad.flatten().cpu() for p in trained])
-
-
-def first_step(trainer):
-    spy = Spy()
-    trainer.add_callback(spy)
-    return trainer.train().training_loss, spy.gradient
-
-
-def trajectory(name, *replies):
-    turns, length = [], 0
-    for number, reply in enumerate(replies, start=1):
-        added = PROMPT if number == 1 else [30, 31, 32]
-        turns.append(Turn(number, "", reply, [], "stop", length, added, 0))
-        length += len(added) + len(reply)
-    return Trajectory(name, "task", [], turns, "solved")
+from support.training import (
+    BOTH_FORWARDS,
+    EXACT,
+    PROMPT,
+    assert_same_step,
+    first_step,
+    trainer_for,
+    trajectory,
+)
 
 
 @pytest.fixture
 def make_trainer(model_folder, tmp_path_factory):
     def make(dialogues, weights, group_size=100, model=model_folder, **settings):
-        spec = TrainSpec(**{"thinning": 0, "max_grad_norm": 0, "precision": "float32"} | settings)
-        rows = [trajectory(str(i), *replies) for i, replies in enumerate(dialogues)]
-        examples = Examples({str(i): w for i, w in enumerate(weights)}, spec.thinning, None, 0)
+        spec = TrainSpec(**{"thinning": 0} | EXACT | settings)
+        rows = [
+            Examples(None).weighted(
+                trajectory(str(i), *replies),
+                weight,
+                thinned_weight(str(i), weight, spec.thinning, 0),
+                spec.self_normalised,
+            )
+            for i, (replies, weight) in enumerate(zip(dialogues, weights, strict=True))
+        ]
         groups = [rows[i : i + group_size] for i in range(0, len(rows), group_size)]
-        folder = tmp_path_factory.mktemp("fit")
-        data = as_dataset(examples.items(groups), folder / "data.arrow")
-        policy = Policy(PolicySpec(model=str(model)), {})
-        return Fit(policy, spec, 0, 2, 100).trainer(data, data, folder)
+        return trainer_for(spec, model, groups, tmp_path_factory.mktemp("fit"))
 
     return make
 
@@ -68,11 +52,6 @@ def by_hand(dialogues, weights, denominator):
         )
     loss.backward()
     return loss.item(), gradient(model)
-
-
-def assert_same_step(ours, expected):
-    assert ours[0] == pytest.approx(expected[0], rel=1e-5)
-    assert_close(ours[1], expected[1], atol=2e-5, rtol=1e-4)
 
 
 def random_replies(*lengths):
@@ -104,7 +83,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_split(
     for budget in (1, 100, 1000):
         settings = {"micro_batch_tokens": budget, "self_normalised": self_normalised}
         trainer = make_trainer(dialogues, weights, forward=forward, **settings)
-        splits.add(len(trainer.data_collator(list(trainer.train_dataset))["micro_batches"]))
+        splits.add(len(trainer.data_collator(list(trainer.train_dataset))["step"].micro_batches))
         assert_same_step(first_step(trainer), expected)
     assert len(splits) == 3
 

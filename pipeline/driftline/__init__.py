@@ -1,4 +1,4 @@
-"""Offline multi-turn post-training: sample once, score, weigh, train.
+"""Offline multi-turn post-training: sample once, score, weigh or pair, train.
 
 The names in `__all__` are the public API. Everything else may change between releases.
 """
@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from driftline.api import check, init, run, show, sql, status
+    from driftline.api import check, compare, init, run, show, sql, status
     from driftline.environments.base import Environment, Response
     from driftline.errors import BadInputError, DriftlineError
     from driftline.records import Task, Turn, Verdict
@@ -28,6 +28,7 @@ __all__ = [
     "Verdict",
     "Verifier",
     "check",
+    "compare",
     "init",
     "run",
     "show",

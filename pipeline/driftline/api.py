@@ -5,7 +5,7 @@ Each takes the path of a recipe. `overrides` maps dotted keys to values, as `--s
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
@@ -16,13 +16,15 @@ from driftline import progress
 from driftline.errors import BadInputError, suggest
 from driftline.plan import STAGES, Project, StageStatus
 from driftline.recipe.loading import RecipeText
-from driftline.reports.summaries import evaluation_table
+from driftline.reports.summaries import evaluation_table, rounds_table
 from driftline.runner import Runner
+from driftline.training.settings import METHODS
 from driftline.worker import storage_failure
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from driftline.reports.comparison import Comparison
     from driftline.reports.transcript import Transcript
 
 Location = str | os.PathLike[str]
@@ -92,21 +94,46 @@ def run(
     with _project(recipe, overrides, store) as project:
         Runner(project).run(last)
         stages = project.status(last)
-        done = {artifact.manifest.stage: artifact for artifact in project.artifacts(last)}
+        artifacts = project.artifacts(last)
+    done = {artifact.manifest.stage: artifact for artifact in artifacts}  # of the last round
     model, evaluation = done.get("train"), done.get("evaluate")
     outcome = f"model: {model.path}" if model else f"{last}: {done[last].path}"
+    rounds = [artifact.manifest for artifact in artifacts if artifact.manifest.stage == "evaluate"]
+    tables = [rounds_table(rounds)] if len(rounds) > 1 else []
+    tables += [evaluation_table(evaluation.manifest)] if evaluation else []
     return RunResult(
         stages=stages,
         model=model.path if model else None,
         evaluation=evaluation.manifest.details if evaluation else None,
-        report=f"{evaluation_table(evaluation.manifest)}\n\n{outcome}" if evaluation else outcome,
+        report="\n\n".join([*tables, outcome]),
     )
+
+
+def compare(
+    recipe: Location,
+    methods: Sequence[str] | None = None,
+    *,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Comparison":
+    """Runs the recipe with each method, by default all but `sft`. They share what they can."""
+    from driftline import comparing
+
+    runners: dict[str, Runner] = {}
+    for method in methods or (method for method in METHODS if method != "sft"):
+        if method not in METHODS:
+            raise BadInputError(f"There is no method named '{method}'. {suggest(method, METHODS)}")
+        others = {key: value for key, value in (overrides or {}).items() if key != "train.method"}
+        with _project(recipe, others | {"train.method": method}, store) as project:
+            runners[method] = Runner(project)
+    with _explaining_storage_errors():
+        return comparing.compare(runners)
 
 
 def status(
     recipe: Location, *, overrides: Overrides = None, store: Location | None = None
 ) -> list[StageStatus]:
-    """Each stage's state, key and path. The score stage has an entry for each scorer."""
+    """Each stage's state, key and path. There is an entry for each round and each scorer."""
     with _project(recipe, overrides, store) as project:
         return project.status()
 
@@ -140,7 +167,13 @@ def _project(recipe: Location, overrides: Overrides, store: Location | None) -> 
     root = Path(store or os.environ.get("DRIFTLINE_STORE") or "artifacts").expanduser()
     if root.is_file():
         raise BadInputError(f"The store {root} is a file. Give --store a folder.")
-    try:
+    with _explaining_storage_errors():
         yield Project(RecipeText.read(Path(recipe), overrides or {}), root)
+
+
+@contextmanager
+def _explaining_storage_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise storage_failure(error) from error

@@ -1,31 +1,20 @@
-"""Which artifacts a recipe stands for, and which of them exist. Planning loads no model."""
+"""A recipe in a store: what is done, and what a run would do next. Planning loads no model."""
 
-from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from driftline.errors import BadInputError
+from driftline.graph import Graph, Step
 from driftline.models.policy import Policy
 from driftline.recipe.loading import RecipeText
-from driftline.stages import evaluate, sample, score, tasks, train, weigh
+from driftline.stages import tasks
 from driftline.store.artifacts import Artifact
 from driftline.store.jobs import Job, Store
 
-STAGES = ("tasks", "sample", "score", "weigh", "train", "evaluate")
+STAGES = ("tasks", "sample", "score", "weigh", "pair", "reference", "train", "evaluate")
 State = Literal["done", "partial", "missing"]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One artifact of a stage. `job` is None until its inputs are done."""
-
-    stage: str
-    job: Job | None = None
-    artifact: Artifact | None = None
-    name: str | None = None
-    is_preparation: bool = False
-    """True for an artifact that the stage's own is made from."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +23,41 @@ class StageStatus:
     state: State
     key: str | None
     path: Path | None
+    round: int = 1
 
 
 class Project:
     """A recipe together with the store that holds its artifacts."""
 
-    def __init__(self, text: RecipeText, store: Path) -> None:
+    def __init__(self, text: RecipeText, store: Path, followers: tuple[Path, ...] = ()) -> None:
+        """`followers` are the recipes that start from this one's model."""
+        if (path := text.path.resolve()) in followers:
+            raise BadInputError(f"policy.model: {path.name} leads back to itself. Name a model.")
         self.text = text
         self.recipe = text.validate()
         self.store = Store(store)
+        self.warm_start: Project | None = None
+        """The recipe whose model is this one's policy, if there is one."""
+        if earlier := self.recipe.policy.recipe:
+            self.warm_start = Project(RecipeText.read(earlier, {}), store, (*followers, path))
+
+    @property
+    def policy(self) -> Policy | None:
+        """None until the warm start has been trained."""
+        if self.warm_start is None:
+            return self._named_policy
+        last = self.warm_start.steps("train")[-1].artifact
+        return Policy(self.recipe.policy, {}).trained_in(last) if last else None
+
+    @property
+    def nearest_policy(self) -> Policy:
+        """The policy, or else the model that it will be trained from, which has its tokenizer."""
+        if self.warm_start is None:
+            return self._named_policy
+        return self.policy or self.warm_start.nearest_policy
 
     @cached_property
-    def policy(self) -> Policy:
+    def _named_policy(self) -> Policy:
         return Policy.pin(self.recipe.policy, self.store.lookups)
 
     @cached_property
@@ -53,43 +65,32 @@ class Project:
         """Made once, so that a source which grows during a run does not restart it."""
         return tasks.job(self.recipe.tasks, self.store.lookups)
 
-    def steps(self, until: str = STAGES[-1], known_tasks: Artifact | None = None) -> list[Step]:
-        """The steps in running order, as the store stands now."""
+    def possible_steps(self, task_set: Artifact | None) -> list[Step]:
+        return Graph(self.recipe, self.store, task_set, self.policy).steps()
+
+    def steps(self, until: str = STAGES[-1]) -> list[Step]:
+        """What a run up to `until` takes, in order, and whatever else is done before that stage.
+
+        A stage before `train` means that of the first round.
+        """
+        first = Step("tasks", self.tasks_job, self.store.find(self.tasks_job))
+        if until == "tasks":  # these need no policy, which it can take the network to resolve
+            return [first]
         wanted = STAGES[: STAGES.index(until) + 1]
-        steps = self._steps(known_tasks)
-        # The tasks alone need no policy, which it can take the network to resolve.
-        return [next(steps)] if until == "tasks" else [s for s in steps if s.stage in wanted]
-
-    def _steps(self, known_tasks: Artifact | None) -> Iterator[Step]:
-        recipe = self.recipe
-        task_set = known_tasks or self.store.find(self.tasks_job)
-        yield Step("tasks", None if known_tasks else self.tasks_job, task_set)
-
-        sampled = yield from self._step(
-            "sample", lambda t: sample.job(recipe, self.policy, t), task_set
-        )
-        scores = {}
-        for name, verifier in recipe.scorers.items():
-            make = partial(score.job, name, verifier, recipe.score.max_failure_rate)
-            scores[name] = yield from self._step("score", make, task_set, sampled, name=name)
-        make = partial(weigh.job, recipe.weigh)
-        weights = yield from self._step(
-            "weigh", make, task_set, sampled, scores[recipe.reward_scorer]
-        )
-        model = yield from self._step(
-            "train",
-            lambda *inputs: train.job(recipe, self.policy, *inputs),
-            task_set,
-            sampled,
-            weights,
-        )
-        if task_set and model:
-            yield from self._evaluation_steps(task_set, model)
+        steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
+        if not any(step.stage == until for step in steps):
+            raise BadInputError(
+                f"The method {self.recipe.train.method} has no {until} stage. Run it until train."
+            )
+        if until in ("sample", "score", "weigh", "pair"):
+            asked = ("sample", "score", until)  # whether or not the method needs them
+            steps = [step for step in steps if step.stage in asked or step.artifact]
         else:
-            yield Step("evaluate")
+            steps = [step for step in steps if step.is_needed or step.artifact]
+        return [first, *(step for step in steps if step.round == 1 or "train" in wanted)]
 
     def status(self, until: str = STAGES[-1]) -> list[StageStatus]:
-        """One entry for each stage, and for each scorer in the score stage."""
+        """One entry for each artifact: a stage has one for each round, scorer and source."""
         entries = []
         prepared = False
         for step in self.steps(until):
@@ -97,13 +98,14 @@ class Project:
             started = folder is not None and folder.is_dir() and any(folder.iterdir())
             if step.is_preparation:
                 prepared |= started
-            else:
-                state: State = (
-                    "done" if step.artifact else "partial" if started or prepared else "missing"
-                )
-                entries.append(
-                    StageStatus(step.stage, state, folder.name if folder else None, folder)
-                )
+                continue
+            state: State = (
+                "done" if step.artifact else "partial" if started or prepared else "missing"
+            )
+            entries.append(
+                StageStatus(step.stage, state, folder.name if folder else None, folder, step.round)
+            )
+            prepared = False
         return entries
 
     def artifacts(self, until: str = STAGES[-1]) -> list[Artifact]:
@@ -111,29 +113,3 @@ class Project:
         return [
             step.artifact for step in self.steps(until) if step.artifact and not step.is_preparation
         ]
-
-    def _evaluation_steps(self, task_set: Artifact, model: Artifact) -> Iterator[Step]:
-        jobs = evaluate.attempt_jobs(self.recipe, self.policy, task_set, model)
-        attempts = {}
-        for name, job in jobs.items():
-            if found := self.store.find(job):
-                attempts[name] = found
-            yield Step("evaluate", job, found, name, is_preparation=True)
-        if len(attempts) == len(jobs):
-            job = evaluate.job(self.recipe, task_set, model, attempts)
-            yield Step("evaluate", job, self.store.find(job))
-        else:
-            yield Step("evaluate")
-
-    def _step(
-        self,
-        stage: str,
-        make: Callable[..., Job],
-        *inputs: Artifact | None,
-        name: str | None = None,
-    ) -> Generator[Step, None, Artifact | None]:
-        """Yields a step, and returns its artifact for the steps that follow."""
-        job = make(*inputs) if all(inputs) else None
-        artifact = self.store.find(job) if job else None
-        yield Step(stage, job, artifact, name)
-        return artifact

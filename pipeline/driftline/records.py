@@ -2,16 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Any, Final, Literal, TypedDict
 
 Split = Literal["train", "validation", "holdout"]
 StopReason = Literal["stop", "max_tokens", "max_total_tokens", "context_limit"]
 Status = Literal["ok", "no_answer", "truncated", "timeout", "error"]
+ToolStatus = Literal["ok", "error", "timeout", "not_run"]
+
+DEMONSTRATION: Final = "demonstration"
+"""The `end_reason` of a trajectory that was given, not sampled."""
 
 
 class Message(TypedDict):
     role: str
     content: str
+
+
+ToolSchema = dict[str, Any]
+"""A function's description, in the form of OpenAI's API, which chat templates also take."""
+
+
+def without_reasoning(reply: str) -> str:
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def with_preface(messages: Sequence[Message], text: str) -> list[Message]:
+    """Puts text at the start of the first user message, which every template renders."""
+    result = list(messages)
+    if text:
+        first = next(i for i, message in enumerate(result) if message["role"] == "user")
+        result[first] = Message(role="user", content=f"{text}\n\n{result[first]['content']}")
+    return result
 
 
 @dataclass(frozen=True)
@@ -56,6 +77,8 @@ class Turn:
     context_kept: int
     context_added: list[int]
     seed: int
+    tool_status: ToolStatus | None = None
+    """How its tool calls went. A turn that made any is no answer, and gets no score of its own."""
 
     @property
     def cut_off(self) -> bool:
@@ -88,6 +111,35 @@ def replay(turns: Sequence[Turn]) -> TokenSequence:
         ids += turn.context_added + turn.token_ids
         origin += [0] * len(turn.context_added) + [turn.turn] * len(turn.token_ids)
     return TokenSequence(ids, origin)
+
+
+def token_sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
+    """Sequences that mark every turn once, each in the context that it was sampled in.
+
+    Turns share a sequence only where one's context and reply really begin the next one's context.
+    """
+    sequences = [TokenSequence([], [])]
+    for turn in turns:
+        if turn.context_kept < len(sequences[-1].ids):
+            kept = sequences[-1].ids[: turn.context_kept]
+            sequences.append(TokenSequence(kept, [0] * len(kept)))
+        sequences[-1].ids.extend(turn.context_added + turn.token_ids)
+        sequences[-1].turn.extend([0] * len(turn.context_added) + [turn.turn] * len(turn.token_ids))
+    return sequences
+
+
+def mismatched_sequences(own: Sequence[Turn], partner: Sequence[Turn]) -> list[TokenSequence]:
+    """The partner's whole continuation, with its marks, after one's own prompt."""
+    prompt, other_prompt = own[0].context_added, partner[0].context_added
+    sequences = []
+    for sequence in token_sequences(partner):
+        # Where the template rewrote the end of the partner's prompt, it would have rewritten ours.
+        shared = shared_prefix(other_prompt, sequence.ids)
+        start = prompt[: max(1, len(prompt) - (len(other_prompt) - shared))]
+        sequences.append(
+            TokenSequence(start + sequence.ids[shared:], [0] * len(start) + sequence.turn[shared:])
+        )
+    return sequences
 
 
 def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:

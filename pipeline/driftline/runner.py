@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from driftline import checks, progress
-from driftline.plan import STAGES, Project, Step
+from driftline.graph import Step
+from driftline.plan import STAGES, Project
 from driftline.reports.summaries import stage_summary
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import read_tasks
@@ -23,6 +24,11 @@ class Runner:
         task_set.require_whole()
         tasks = read_tasks(task_set)
         checks.check_splits(project.recipe, tasks, stages)
+        if "train" in stages and project.recipe.train.method == "on_policy_sft":
+            stages = [*stages, "sample"]
+        if project.warm_start:
+            earlier = project.store.build(project.warm_start.tasks_job)
+            checks.check_warm_start(tasks, read_tasks(earlier, "train"))
         if {"sample", "score", "evaluate"} & set(stages):
             checks.check_gold_answers(project.recipe, tasks)
         if {"sample", "evaluate"} & set(stages):  # training alone checks itself as it starts
@@ -32,6 +38,11 @@ class Runner:
     def run(self, until: str = STAGES[-1]) -> None:
         project = self.project
         task_set: Artifact | None = None
+        if project.warm_start and until != "tasks" and project.policy is None:
+            task_set = self.check([step.stage for step in project.steps(until)])
+            progress.say(f"{project.warm_start.text.path.name} trains this recipe's policy first")
+            Runner(project.warm_start, self.dispatch).run("train")
+            progress.say(f"{project.text.path.name} goes on from that model")
         announced: set[str] = set()
         built: set[str] = set()
         while True:
@@ -58,4 +69,6 @@ class Runner:
                     announced.add(manifest.key)
                     when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
                     label = f"{step.stage} {step.name}" if step.name else step.stage
+                    if steps[-1].round > 1 and step.stage != "tasks":
+                        label = f"round {step.round}, {label}"
                     progress.say(f"{label}: {stage_summary(manifest)} ({when})")

@@ -46,9 +46,10 @@ class Order:
     def carry_out(self) -> None:
         project = Project(self.text, self.store)
         if self.check:
-            checks.check_models(project.recipe, project.policy, read_tasks(self.tasks), self.check)
+            tasks = read_tasks(self.tasks)
+            checks.check_models(project.recipe, project.nearest_policy, tasks, self.check)
         if self.build:
-            steps = project.steps(known_tasks=self.tasks)
+            steps = project.possible_steps(self.tasks)
             job = next(
                 (step.job for step in steps if step.job and step.job.key == self.build), None
             )

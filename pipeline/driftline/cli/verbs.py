@@ -10,7 +10,7 @@ import driftline
 from driftline.cli import output
 
 app = typer.Typer(
-    help="Offline multi-turn post-training: sample once, score, weigh, train.",
+    help="Offline multi-turn post-training: sample once, score, weigh or pair, train.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -41,7 +41,9 @@ def _common(assignments: list[str] | None, store: Path | None) -> dict[str, Any]
 
 @app.command()
 def init(
-    name: Annotated[str, typer.Argument(help="quickstart or drift-7b.")] = "quickstart",
+    name: Annotated[
+        str, typer.Argument(help="quickstart, or a method's recipe, such as drift-7b or mdpo-7b.")
+    ] = "quickstart",
 ) -> None:
     """Write a shipped recipe here, with comments."""
     print(driftline.init(name))
@@ -60,13 +62,34 @@ def run(
     recipe: RecipePath,
     until: Annotated[
         str | None,
-        typer.Option(metavar="STAGE", help="tasks, sample, score, weigh, train or evaluate."),
+        typer.Option(
+            metavar="STAGE", help="tasks, sample, score, weigh, pair, reference, train or evaluate."
+        ),
     ] = None,
     assignments: Assignments = None,
     store: StorePath = None,
 ) -> None:
     """Run what is missing."""
     print(driftline.run(recipe, until=until, **_common(assignments, store)).report)
+
+
+@app.command()
+def compare(
+    recipe: RecipePath,
+    further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Separated by commas or spaces. Default: all but sft."),
+    ] = None,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Train several methods from one sample, and print their results and costs."""
+    names = " ".join([*(methods or ()), *(further or ())]).replace(",", " ").split()
+    comparison = driftline.compare(recipe, names, **_common(assignments, store))
+    print(comparison)
+    if any(result.error for result in comparison.results):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -78,6 +101,8 @@ def status(
 ) -> None:
     """Say which stages are done, partial or missing."""
     rows = [vars(entry) for entry in driftline.status(recipe, **_common(assignments, store))]
+    if rows[-1]["round"] == 1:
+        rows = [{name: value for name, value in row.items() if name != "round"} for row in rows]
     print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
 
 
@@ -107,7 +132,7 @@ def show(
     assignments: Assignments = None,
     store: StorePath = None,
 ) -> None:
-    """Print one trajectory as the trainer sees it, with its scores and weight."""
+    """Print one trajectory as the trainer sees it, with its scores and its part in training."""
     from rich.console import Console
 
     Console(soft_wrap=True).print(driftline.show(recipe, trajectory, **_common(assignments, store)))

@@ -7,6 +7,10 @@ from pydantic import SerializeAsAny
 from driftline.environments.base import Environment
 from driftline.plugins import by_kind
 
-BUILT_IN = {"retry": "driftline.environments.retry:Retry"}
+BUILT_IN = {
+    "retry": "driftline.environments.retry:Retry",
+    "python": "driftline.environments.python:Python",
+    "tools": "driftline.environments.tools:Tools",
+}
 
 AnyEnvironment = Annotated[SerializeAsAny[Environment], by_kind(Environment, BUILT_IN)]

@@ -4,6 +4,7 @@ Sampled ids are never re-encoded where the chat template only appends. Where it 
 the context is what deployment would render.
 """
 
+import json
 import re
 import uuid
 from collections.abc import Collection, Sequence
@@ -14,7 +15,8 @@ from jinja2 import TemplateError
 
 from driftline.errors import BadInputError, one_line
 from driftline.models.policy import Policy, PolicySpec
-from driftline.records import Message, shared_prefix
+from driftline.models.tool_rendering import ToolRendering
+from driftline.records import Message, ToolSchema, shared_prefix
 
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
@@ -51,7 +53,10 @@ class Chat:
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._mark = uuid.uuid4().hex
         self._disguised = re.compile(rf"{self._mark}(\d+);")
-        stops = {*eos_ids, tokenizer.eos_token_id, self._end_of_turn_id()}
+        self._tool_renderings: dict[str, ToolRendering] = {}
+        closing = self._end_of_turn_id()
+        self.end_of_turn: int = tokenizer.eos_token_id if closing is None else closing
+        stops = {*eos_ids, tokenizer.eos_token_id, closing}
         self.stop_ids: tuple[int, ...] = tuple(sorted(i for i in stops if i is not None))
 
     @classmethod
@@ -85,23 +90,18 @@ class Chat:
 
         return self._control.sub(hide, text)
 
-    def render(self, messages: Sequence[Message], *, prompt_reply: bool = True) -> str:
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    list(messages),
-                    tokenize=False,
-                    add_generation_prompt=prompt_reply,
-                    **self._arguments,
-                )
-            )
-        except TemplateError as error:
-            roles = ", ".join(message["role"] for message in messages)
-            raise BadInputError(
-                f"The chat template refuses a dialogue with the roles {roles} ({one_line(error)}). "
-                "Move tasks.system into tasks.prompt if the model takes no system message, or set "
-                "policy.chat_template."
-            ) from error
+    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        """The text that the next reply follows."""
+        if tools or any(message["role"] == "tool" for message in messages):
+            return self.tool_rendering(tools).render(self._apply_template, messages)
+        return self._apply_template(messages)
+
+    def tool_rendering(self, tools: Sequence[ToolSchema]) -> ToolRendering:
+        text = json.dumps(tools, ensure_ascii=False)
+        if text not in self._tool_renderings:
+            plain = json.loads(self.disguise(text))
+            self._tool_renderings[text] = ToolRendering.probe(self._apply_template, plain)
+        return self._tool_renderings[text]
 
     def encode(self, rendered: str) -> list[int]:
         """Ids of rendered text. The template has written any BOS, so none is added."""
@@ -122,6 +122,27 @@ class Chat:
             return self.encode(rendered)
         return self.encode(next(iter(self._control_ids)) + rendered)[1:]
 
+    def _apply_template(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[ToolSchema] = (),
+        add_generation_prompt: bool = True,
+    ) -> str:
+        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
+        listed = {"tools": list(tools)} if tools else {}
+        try:
+            text = self.tokenizer.apply_chat_template(
+                list(messages), **options, **self._arguments | listed
+            )
+        except TemplateError as error:
+            roles = ", ".join(message["role"] for message in messages)
+            raise BadInputError(
+                f"The chat template refuses a dialogue with the roles {roles} ({one_line(error)}). "
+                "Move tasks.system into tasks.prompt if the model takes no system message, or set "
+                "policy.chat_template."
+            ) from error
+        return str(text)
+
     def _tokenize(self, text: str, split_special_tokens: bool = False) -> list[int]:
         options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens}
         return list(self.tokenizer(text, verbose=False, **options)["input_ids"])
@@ -129,7 +150,9 @@ class Chat:
     def _end_of_turn_id(self) -> int | None:
         """The control token that closes a reply, which some configs forget to list."""
         exchange = [Message(role="user", content="?"), Message(role="assistant", content="REPLY")]
-        _, _, closing = self.render(exchange, prompt_reply=False).rpartition("REPLY")
+        _, _, closing = self._apply_template(exchange, add_generation_prompt=False).rpartition(
+            "REPLY"
+        )
         match = self._control.match(closing.lstrip())
         return self._control_ids[match[0]] if match else None
 
@@ -137,16 +160,24 @@ class Chat:
 class Conversation:
     """One dialogue as it grows. `context` holds the ids that the next reply is sampled after."""
 
-    def __init__(self, chat: Chat, opening: Sequence[Message]) -> None:
-        self._chat = chat
+    def __init__(
+        self, chat: Chat, opening: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> None:
+        self._chat, self._tools = chat, tools
         self.messages = list(opening)
         self._disguised = [self._disguise(message) for message in opening]
-        self._rendered = chat.render(self._disguised)
+        self._rendered = chat.render(self._disguised, tools)
         self.context = chat.encode(self._rendered)
         self.kept = 0
         """How many ids of `context` are shared with the previous context and reply."""
         self._reply: list[int] = []
         self._reply_text = ""
+
+    def spell(self, reply: str) -> list[int]:
+        """The ids that the policy would sample to give a written reply and stop."""
+        if _OPEN_THOUGHT.search(self._rendered):  # the template has already opened the block
+            reply = reply.removeprefix("<think>").lstrip()
+        return [*self._chat.encode_continuation(self._chat.disguise(reply)), self._chat.end_of_turn]
 
     def add_reply(self, ids: Sequence[int]) -> str:
         """Takes the sampled ids and returns their text, without the stop token."""
@@ -165,7 +196,7 @@ class Conversation:
         self.messages += feedback
         self._disguised += map(self._disguise, feedback)
         so_far = self._rendered + self._reply_text
-        self._rendered = self._chat.render(self._disguised)
+        self._rendered = self._chat.render(self._disguised, self._tools)
         if self._rendered.startswith(so_far):
             closing_and_feedback = self._chat.encode_continuation(self._rendered[len(so_far) :])
             context = self.context + self._without_stop() + closing_and_feedback

@@ -14,14 +14,6 @@ def has_bf16_gpu() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def has_fast_bf16() -> bool:
-    """Whether the device that training would use multiplies bfloat16 in hardware."""
-    if torch.cuda.is_available():
-        return has_bf16_gpu()
-    features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
-
-
 def sampling_dtype(policy: Policy) -> str:
     if policy.spec.dtype != "auto":
         return policy.spec.dtype

@@ -2,19 +2,20 @@
 
 import datetime
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from driftline.errors import BadInputError, one_line
 from driftline.hashing import digest
 from driftline.spec import RUNTIME, Spec, locate
-from driftline.store.artifacts import MANIFEST
+from driftline.store.artifacts import MANIFEST, Artifact
 from driftline.store.lookups import Lookups
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_RECIPE_SUFFIXES = (".yaml", ".yml")
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".tiktoken", ".py"}
 
 
@@ -30,10 +31,25 @@ class PolicySpec(Spec):
     template_args: dict[str, JsonValue] = {}
     template_date: datetime.date = datetime.date(2026, 1, 1)
 
+    @property
+    def recipe(self) -> Path | None:
+        """The recipe whose trained model this is, if `model` names one."""
+        return Path(self.model) if self.model.endswith(_RECIPE_SUFFIXES) else None
+
+    @model_validator(mode="after")
+    def _a_recipe_stands_alone(self) -> Self:
+        if self.recipe and (self.adapter or self.revision):
+            raise ValueError("a recipe's model is whole as it is. Remove adapter and revision")
+        return self
+
     @field_validator("model")
     @classmethod
     def _locate_model(cls, written: str, info: ValidationInfo) -> str:
         folder = locate(written, info)
+        if written.endswith(_RECIPE_SUFFIXES):
+            if folder is None:
+                raise ValueError(f"there is no recipe at '{written}'")
+            return str(folder)
         if folder is None and _HUB_NAME.fullmatch(written):
             return written
         if folder is None or not folder.is_dir():
@@ -72,6 +88,8 @@ class Policy:
 
     spec: PolicySpec
     contents: dict[str, str]
+    inputs: dict[str, Artifact] = field(default_factory=dict)
+    """The artifact that holds its weights, if one does. Jobs list it among their own inputs."""
 
     @classmethod
     def pin(cls, spec: PolicySpec, lookups: Lookups) -> "Policy":
@@ -89,6 +107,14 @@ class Policy:
         """This policy's settings around a model that was trained from it."""
         moved = {"model": str(folder), "revision": None, "adapter": None}
         return Policy(self.spec.model_copy(update=moved), {"weights": weights_digest})
+
+    def with_adapter(self, folder: Path, adapter_digest: str) -> "Policy":
+        spec = self.spec.model_copy(update={"adapter": str(folder)})
+        return Policy(spec, self.contents | {"adapter": adapter_digest})
+
+    def trained_in(self, train: Artifact) -> "Policy":
+        moved = self.with_weights(train.path, train.manifest.digest)
+        return replace(moved, inputs={"policy": train})
 
     def identity(self) -> dict[str, Any]:
         return self.spec.identity() | self.contents

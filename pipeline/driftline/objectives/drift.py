@@ -3,19 +3,12 @@
 As in the authors' code, and unlike the paper's figure, a reply's log-probability is a token mean.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 
 def last_turn(turn: Tensor) -> Tensor:
     """Marks the trained tokens, given each token's turn: 0 for context and -1 for padding."""
     return (turn > 0) & (turn == turn.amax(dim=1, keepdim=True))
-
-
-def step_denominator(weights: Sequence[float], self_normalised: bool) -> float:
-    """What a whole optimiser step is divided by: its rows, or the sum of their weights."""
-    return max(sum(weights), 1e-8) if self_normalised else len(weights)
 
 
 def drift_loss(logprobs: Tensor, turn: Tensor, weights: Tensor, denominator: float) -> Tensor:

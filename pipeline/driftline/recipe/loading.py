@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
 from driftline.sources.files import decode
+from driftline.training.settings import TrainSpec
 
 
 class _Loader(yaml.SafeLoader):
@@ -71,7 +72,11 @@ class RecipeText:
         if not isinstance(settings, dict):
             raise BadInputError(f"{path} holds no settings. `driftline init` writes an example.")
         for key, value in overrides.items():
-            _assign(settings, key, value)
+            _assign(settings, key.split("."), value)
+        if own := _settings_of_the_method(settings, path):
+            _amend(settings, [], own)
+            for key, value in overrides.items():  # again, since these win
+                _assign(settings, key.split("."), value)
         return cls(path.absolute(), settings)
 
     def validate(self) -> Recipe:
@@ -104,13 +109,36 @@ def _parse_value(text: str) -> Any:
     return text if not text or "#" in text else value
 
 
-def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
+def _settings_of_the_method(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """What is malformed gives none here, and its error when the recipe is validated."""
+    train, methods = settings.get("train"), settings.get("methods")
+    method = train.get("method") if isinstance(train, dict) else None
+    own = methods.get(str(method or TrainSpec().method)) if isinstance(methods, dict) else None
+    match own:
+        case {"methods": _} | {"train": {"method": _}}:
+            raise BadInputError(f"{path.name}: methods: a method's settings cannot choose a method")
+    return own if isinstance(own, dict) else {}
+
+
+def _amend(settings: dict[str, Any], place: list[str], changes: dict[str, Any]) -> None:
+    """Key by key at any depth. A part that names its `kind` is replaced as a whole."""
+    for key, value in changes.items():
+        if isinstance(value, dict) and value and "kind" not in value:
+            _amend(settings, [*place, key], value)
+        elif place or value not in (None, {}):  # an empty section changes nothing
+            _assign(settings, [*place, key], value)
+
+
+def _assign(settings: dict[str, Any], place: list[str], value: Any) -> None:
+    *sections, name = place
     for section in sections:
         inner = settings.get(section)
         if isinstance(inner, str) and section in ("environment", "verifier", "sampler"):
             inner = {"kind": inner}
+        elif isinstance(inner, int) and section == "rounds":
+            inner = {"count": inner}
         if not isinstance(inner, dict | None):
+            key = ".".join(map(str, place))
             raise BadInputError(f"Cannot set {key}: {section} is {inner!r}. Set all of it at once.")
         settings[section] = dict(inner or {})  # a copy, since a YAML anchor may share it
         settings = settings[section]

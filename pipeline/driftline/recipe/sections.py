@@ -5,15 +5,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from driftline.derive.drift import WeighSpec
+from driftline.derive.pairs import PairSpec
 from driftline.environments import AnyEnvironment
 from driftline.errors import suggest
 from driftline.models.policy import PolicySpec
+from driftline.recipe.rounds import RoundsSpec
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.samplers import AnySampler
 from driftline.scorers import AnyVerifier
 from driftline.sources.tasks import TasksSpec
 from driftline.spec import RUNTIME, Spec
-from driftline.training.settings import TrainSpec
+from driftline.training.settings import Method, TrainSpec
 
 
 class SampleSpec(RolloutSpec):
@@ -52,8 +54,12 @@ class Recipe(Spec):
     sample: SampleSpec = Field(default_factory=SampleSpec)
     score: ScoreSpec = ScoreSpec()
     weigh: WeighSpec = WeighSpec()
+    pair: PairSpec = PairSpec()
     train: TrainSpec = TrainSpec()
+    rounds: RoundsSpec = RoundsSpec()
     evaluate: EvaluateSpec = EvaluateSpec()
+    methods: Annotated[dict[Method, dict[str, Any] | None] | None, RUNTIME] = None
+    """Settings for each method. Those of `train.method` are already in the sections above."""
 
     @property
     def scorers(self) -> dict[str, AnyVerifier]:
@@ -69,6 +75,16 @@ class Recipe(Spec):
     @property
     def metric(self) -> str:
         return self.evaluate.metric or self.reward_scorer
+
+    @property
+    def imitates_demonstrations(self) -> bool:
+        usual = "demonstrations" if self.tasks.demonstration else "successes"
+        data = usual if self.train.data == "auto" else self.train.data
+        return self.train.method == "sft" and data == "demonstrations"
+
+    @property
+    def pairs_with_experts(self) -> bool:
+        return self.train.uses_reference and self.pair.rule == "expert"
 
     @model_validator(mode="before")
     @classmethod
@@ -97,4 +113,23 @@ class Recipe(Spec):
                 raise ValueError(f"{setting}: there is no scorer named '{name}'. {hint}")
         if self.evaluate.sampler and not self.evaluate.sampler.loads_weights:
             raise ValueError("evaluate.sampler: it must load the trained model. Use vllm or auto")
+        return self
+
+    @model_validator(mode="after")
+    def _the_method_has_what_it_needs(self) -> Self:
+        method, rounds = self.train.method, self.rounds
+        if not self.tasks.demonstration and (
+            self.imitates_demonstrations or self.pairs_with_experts
+        ):
+            setting = "train.data" if method == "sft" else "pair.rule"
+            raise ValueError(f"{setting}: this needs demonstrations. Set tasks.demonstration")
+        if (
+            rounds.count > 1 or method == "on_policy_sft"
+        ) and not self.sample.sampler.loads_weights:
+            raise ValueError("sample.sampler: it must load each round's model. Use vllm or auto")
+        if rounds.previous and method in ("drift", "on_policy_sft"):
+            raise ValueError(
+                f"rounds.previous: {method} holds only for samples of the model that it trains. "
+                "Set it to 0"
+            )
         return self

@@ -1,45 +1,81 @@
-"""One line for each finished stage, and the before-and-after table."""
+"""One line for each finished stage, and the before-and-after tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from driftline.store.artifacts import Manifest
 
 
 def stage_summary(manifest: Manifest) -> str:
+    details = manifest.details
     if manifest.stage == "weigh":
-        details = manifest.details
         return (
             f"{_counts(manifest)}; beta {details['beta']:.3g}, effective sample size "
             f"{details['effective_sample_size']:.0f} ({details['effective_share']:.0%}), "
-            f"{_percent(details['never_solved_share'])} of tasks never solved"
+            f"{percent(details['never_solved_share'])} of tasks never solved"
         )
+    if manifest.stage == "evaluate":
+        solved = next(iter(details.values()))["trained"]["solved_by_turn"][-1]
+        return f"{_counts(manifest)}, {percent(solved)} solved"
     return _counts(manifest)
+
+
+def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
+    tables = manifest.spec["tables"]
+    temperature = tables[table or next(iter(tables))]["temperature"]
+    decoding = f"temperature {temperature:g}" if temperature else "greedy"
+    return f"{manifest.counts['tasks']} {manifest.spec['split']} tasks, {decoding}"
 
 
 def evaluation_table(manifest: Manifest) -> str:
     blocks = []
-    for table, settings in manifest.spec["tables"].items():
-        temperature, results = settings["temperature"], manifest.details[table]
-        decoding = f"temperature {temperature:g}" if temperature else "greedy"
-        title = f"{manifest.counts['tasks']} {manifest.spec['split']} tasks, {decoding}"
-        lines = [f"{title:<40}{'reference':>10}{'trained':>10}"]
+    for table, results in manifest.details.items():
+        lines = [f"{evaluation_title(manifest, table):<40}{'reference':>10}{'trained':>10}"]
         columns = (dict(_cells(results[model])) for model in ("reference", "trained"))
         before, after = columns
         lines += [f"  {name:<38}{before[name]:>10}{after[name]:>10}" for name in before]
         if gain := results["gain"]:
-            mean, low, high = (f"{100 * gain[part]:+.1f}" for part in ("mean", "low", "high"))
+            mean, low, high = _points(gain)
             lines.append(f"  gain in success: {mean} points (95% interval {low} to {high})")
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
 
 
+def rounds_table(evaluations: Sequence[Manifest]) -> str:
+    rows = [["round", "solved", "gain (95% interval)", "tokens/attempt"]]
+    for manifest in evaluations:
+        results = next(iter(manifest.details.values()))
+        solved, tokens = results["trained"]["solved_by_turn"][-1], results["trained"]["tokens"]
+        gain = gain_text(results["gain"])
+        rows.append([str(manifest.spec["round"]), percent(solved), gain, f"{tokens:.1f}"])
+    return aligned(rows)
+
+
+def gain_text(gain: Mapping[str, float] | None) -> str:
+    return "{} ({} to {})".format(*_points(gain)) if gain else "-"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, and the figures to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _points(gain: Mapping[str, float]) -> list[str]:
+    return [f"{100 * gain[part]:+.1f}" for part in ("mean", "low", "high")]
+
+
 def _cells(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for turn, share in enumerate(metrics["solved_by_turn"], start=1):
-        yield f"solved by turn {turn}", _percent(share)
-    yield "recovered after a wrong first turn", _percent(metrics["recovery"])
-    yield "repeated answers", _percent(metrics["repeated"])
-    yield "replies cut off", _percent(metrics["cut_off"])
+        yield f"solved by turn {turn}", percent(share)
+    yield "recovered after a wrong first turn", percent(metrics["recovery"])
+    yield "repeated answers", percent(metrics["repeated"])
+    yield "replies cut off", percent(metrics["cut_off"])
     yield "tokens per attempt", f"{metrics['tokens']:.1f}"
     yield "attempts that could not be scored", str(metrics["unscored"])
 
@@ -47,7 +83,3 @@ def _cells(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _counts(manifest: Manifest) -> str:
     counts = manifest.counts.items()
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts if count)
-
-
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"

@@ -9,7 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from driftline.models.chat import Chat
-from driftline.records import Trajectory, replay
+from driftline.records import Trajectory, replay, token_sequences
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -34,7 +34,7 @@ class Transcript:
     total_return: float | None
     weight: float | None
     note: str | None
-    """Why the trajectory is not trained on at its own weight, if it is not."""
+    """Its part in training, unless that is simply to be trained on."""
 
     def __str__(self) -> str:
         return self.__rich__().plain
@@ -56,17 +56,28 @@ class Transcript:
             text.append(f"score {score['scorer']}, {part}: {value} ({score['status']}{answer})\n")
         if self.weight is not None:
             text.append(f"return {self.total_return:.4g}, weight {self.weight:.4g}\n", "bold")
-        text.append(self.note or "")
+        text.append(_printable(self.note or ""))
         text.rstrip()
         return text
 
 
-def spans_of(trajectory: Trajectory, chat: Chat) -> list[Span]:
-    sequence = replay(trajectory.turns)
+def spans_of(trajectory: Trajectory, chat: Chat, *, last_turn_only: bool) -> list[Span]:
+    turns = trajectory.turns
     spans = []
-    for turn, pairs in groupby(zip(sequence.turn, sequence.ids, strict=True), lambda p: p[0]):
-        ids = [token for _, token in pairs]
-        spans.append(Span(chat.decode(ids), ids, turn, trained=turn == len(trajectory.turns)))
+    for place, sequence in enumerate([replay(turns)] if last_turn_only else token_sequences(turns)):
+        if place:
+            spans.append(
+                Span(
+                    "\n\n[The template rewrites the history, so a new row begins.]\n\n",
+                    [],
+                    0,
+                    False,
+                )
+            )
+        for turn, pairs in groupby(zip(sequence.turn, sequence.ids, strict=True), lambda p: p[0]):
+            ids = [token for _, token in pairs]
+            trained = turn == len(turns) if last_turn_only else turn > 0
+            spans.append(Span(chat.decode(ids), ids, turn, trained))
     return spans
 
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from driftline import progress
 from driftline.errors import DriftlineError
-from driftline.hashing import digest
+from driftline.hashing import digest, uniform_from
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.records import Task, Trajectory
@@ -32,6 +32,8 @@ class Rollouts:
     spec: RolloutSpec
     stream: tuple[object, ...]
     tasks_per_shard: int
+    round: int = 1
+    origin: str | None = None
 
     def identity(self) -> dict[str, Any]:
         return self.spec.identity() | {
@@ -39,7 +41,14 @@ class Rollouts:
             "policy": self.policy.identity(),
             "sampler": self.sampler.identity(),
             "seed": list(self.stream),
+            "round": self.round,
+            "origin": self.origin,
         }
+
+
+def in_sampling_order(tasks: Iterable[Task]) -> list[Task]:
+    """Mixed, so that the first shard, or any slice, speaks for the whole source."""
+    return sorted(tasks, key=lambda task: uniform_from("order", task.task_id))
 
 
 def collect(rollouts: Rollouts, tasks: Sequence[Task], draft: Draft, *, watch: bool) -> None:
@@ -69,7 +78,7 @@ class _Collector:
         missing: list[_Shard] = []
         for index, tasks in enumerate(shards):
             if not self._draft.has_shard(index, "turns", "trajectories"):
-                new = [task for task in tasks if self._earlier.get(_group_digest(task)) is None]
+                new = [task for task in tasks if self._earlier.get(group_digest(task)) is None]
                 if new:
                     missing.append(_Shard(index, tasks, new))
                 else:
@@ -93,8 +102,8 @@ class _Collector:
         engine: Engine,
         count_one: Callable[[], object],
     ) -> None:
-        spec = self._rollouts.spec
-        player = Player(spec, chat, engine, self._rollouts.stream)
+        rollouts, spec = self._rollouts, self._rollouts.spec
+        player = Player(spec, chat, engine, rollouts.stream, rollouts.round, rollouts.origin)
         self._draft.details |= {
             "engine": type(engine).__name__,
             "context_limit": player.context_limit,
@@ -106,21 +115,19 @@ class _Collector:
                 f"{chat.context_limit}, and longer dialogues end there. To sample those again, "
                 "give the server a longer context and set policy.max_context to it."
             )
-        seats = asyncio.Semaphore(engine.concurrency)
         waiting = iter(missing)
 
         async def play(task: Task, sample: int) -> Trajectory:
-            async with seats:
-                trajectory = await player.play(task, sample)
+            trajectory = await player.play(task, sample)
             count_one()
             return trajectory
 
         async def group(task: Task) -> list[Trajectory]:
-            return await _together([play(task, i) for i in range(spec.per_task)])
+            return await together([play(task, i) for i in range(spec.per_task)])
 
         async def lane() -> None:
             for shard in waiting:
-                groups = await _together([group(task) for task in shard.new])
+                groups = await together([group(task) for task in shard.new])
                 require_working_verifier(groups, player.verdicts)
                 self._write(shard, groups, player.context_limit < chat.context_limit)
                 if self._watching:
@@ -131,14 +138,14 @@ class _Collector:
 
         # Spare shards keep the engine full while the last trajectories of others finish.
         per_shard = spec.per_task * sum(len(shard.new) for shard in missing) / len(missing)
-        await _together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
+        await together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
 
     def _write(self, shard: _Shard, sampled: list[list[Trajectory]], cramped: bool = False) -> None:
         """`cramped` says that the engine's context is shorter than the policy's."""
         new = dict(zip(shard.new, sampled, strict=True))
         groups = []
         for task in shard.tasks:
-            name = _group_digest(task)
+            name = group_digest(task)
             group = new.get(task) or self._earlier.get(name)
             if group is None:
                 raise DriftlineError("An artifact was deleted while being reused. Run again.")
@@ -146,14 +153,14 @@ class _Collector:
             if cramped and any(trajectory.end_reason == "context_limit" for trajectory in group):
                 name += "-cramped"
             groups.append((name, group))
-        self._draft.write_shard(shard.index, trajectory_tables(groups))
+        self._draft.write_shard(shard.index, trajectory_tables(groups, self._rollouts.round))
 
 
-def _group_digest(task: Task) -> str:
+def group_digest(task: Task) -> str:
     return digest(task.task_id, task.system, task.prompt, task.answer)
 
 
-async def _together(work: Sequence[Awaitable[T]]) -> list[T]:
+async def together(work: Sequence[Awaitable[T]]) -> list[T]:
     """Like `gather`, but the first failure also cancels the rest."""
     running = [asyncio.ensure_future(item) for item in work]
     try:

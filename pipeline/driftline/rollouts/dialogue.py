@@ -1,12 +1,13 @@
 """One trajectory, from its opening messages to a named ending."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from pydantic import Field
 
 from driftline.environments import AnyEnvironment
-from driftline.environments.base import Response
+from driftline.environments.base import Environment, Response
 from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.hashing import seed_from
 from driftline.models.chat import Chat, Conversation
@@ -30,6 +31,9 @@ class Player:
     engine: Engine
     stream: tuple[object, ...]
     """Seeds derive from this, and from the task, sample and turn."""
+    round: int = 1
+    origin: str | None = None
+    """Sets these trajectories' ids and seeds apart from the round's other samples."""
     verdicts: list[Verdict] = field(default_factory=list)
     """The environment's verdicts on recent turns."""
 
@@ -37,17 +41,27 @@ class Player:
     def context_limit(self) -> int:
         return min(self.chat.context_limit, self.engine.context_limit or self.chat.context_limit)
 
+    @cached_property
+    def _seats(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self.engine.concurrency)
+
     async def play(self, task: Task, sample: int) -> Trajectory:
-        name = f"{task.task_id}/{sample}"
-        conversation = Conversation(self.chat, self.spec.environment.opening(task))
+        async with self._seats:
+            return await self._play(task, sample)
+
+    async def _play(self, task: Task, sample: int) -> Trajectory:
+        name = trajectory_name(task, self.round, self.origin, str(sample))
+        stream = self.stream if self.round == 1 else (*self.stream, self.round, self.origin)
+        conversation = open_conversation(self.chat, self.spec.environment, task)
         require_room(task, len(conversation.context), self.context_limit)
         turns: list[Turn] = []
         end_reason = None
         while end_reason is None:
-            seed = seed_from(*self.stream, task.task_id, sample, len(turns) + 1)
+            seed = seed_from(*stream, task.task_id, sample, len(turns) + 1)
             turns.append(await self._take_turn(name, conversation, turns, seed))
             messages = list(conversation.messages)  # feedback that is never read is not recorded
             response = await self._respond(task, turns)
+            turns[-1] = replace(turns[-1], tool_status=response.tool_status)
             end_reason = response.end_reason or self._cap_reached(turns)
             if end_reason is None:
                 conversation.add_feedback(response.feedback)
@@ -97,6 +111,16 @@ class Player:
         if len(turns) == self.spec.environment.max_turns:
             return "max_turns"
         return "max_total_tokens" if _tokens(turns) == self.spec.max_total_tokens else None
+
+
+def open_conversation(chat: Chat, environment: Environment, task: Task) -> Conversation:
+    return Conversation(chat, environment.opening(task), environment.tools())
+
+
+def trajectory_name(task: Task, round_number: int, *parts: str | None) -> str:
+    """Such as `task/3`, or in a later round, `task/r2-previous-3`."""
+    marks = (f"r{round_number}" if round_number > 1 else None, *parts)
+    return f"{task.task_id}/{'-'.join(filter(None, marks))}"
 
 
 def require_room(task: Task, prompt_tokens: int, context_limit: int) -> None:

@@ -1,7 +1,7 @@
 """The default sampler: vLLM where there is a GPU, and transformers elsewhere."""
 
 from driftline.models.policy import Policy
-from driftline.samplers.base import Engine, ExactSampler, Sampler
+from driftline.samplers.base import Engine, ExactSampler, Learner, Sampler
 from driftline.samplers.embedded import EmbeddedSampler
 from driftline.samplers.vllm import VllmSampler
 
@@ -12,6 +12,9 @@ class AutoSampler(ExactSampler):
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
         return await _choose().start(policy, context_limit)
+
+    async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
+        return await _choose().follow(learner, context_limit, engine)
 
 
 def _choose() -> Sampler:

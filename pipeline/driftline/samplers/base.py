@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from pydantic import Field
 
@@ -65,6 +65,16 @@ class Engine(ABC):
         """Frees the engine's memory, processes and connections."""
 
 
+class Learner(Protocol):
+    """A model that is being trained."""
+
+    module: Any
+    """A transformers model that shares its weights."""
+
+    def snapshot(self) -> Policy:
+        """Saves the present weights, and deletes the snapshot before."""
+
+
 class Sampler(Plugin):
     loads_weights: ClassVar[bool] = True
     """False where the weights are out of our hands, so a trained model cannot be sampled."""
@@ -74,6 +84,12 @@ class Sampler(Plugin):
 
     @abstractmethod
     async def start(self, policy: Policy, context_limit: int) -> Engine: ...
+
+    async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
+        """An engine on the learner's present weights. `engine` is what this gave last time."""
+        if engine:
+            await engine.close()
+        return await self.start(learner.snapshot(), context_limit)
 
 
 class ExactSampler(Sampler):

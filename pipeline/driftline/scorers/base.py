@@ -32,8 +32,8 @@ class Verifier(Plugin):
 
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
-    """A cut-off reply is never a success, and a verifier's failure is never a zero."""
-    if turn.cut_off:
+    """An unfinished reply is never a success, and a verifier's failure is never a zero."""
+    if turn.cut_off or turn.tool_status:
         return Verdict(0.0, "truncated")
     try:
         verdict = verifier.verify(task, turn.text)

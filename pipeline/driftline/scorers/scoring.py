@@ -1,4 +1,4 @@
-"""Score rows for trajectories: one for each turn and one for the whole."""
+"""Score rows for trajectories: one for each answer and one for the whole."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from driftline.store.artifacts import Rows
 
 def scored_digest(task: Task, trajectory: Trajectory) -> str:
     """Covers all that a verifier sees, so equal digests mean equal scores."""
-    turns = [(turn.text, turn.stop_reason) for turn in trajectory.turns]
+    turns = [(turn.text, turn.stop_reason, turn.tool_status) for turn in trajectory.turns]
     return digest(task.task_id, task.system, task.prompt, task.answer, turns)
 
 
@@ -25,9 +25,10 @@ def score_trajectories(
             "trajectory_id": trajectory.trajectory_id,
             "scored_digest": scored_digest(task, trajectory),
         }
+        *earlier, last = trajectory.turns
         rows = [
             owner | {"turn": turn.turn} | vars(judge(verifier, task, turn))
-            for turn in trajectory.turns
+            for turn in [*(turn for turn in earlier if not turn.tool_status), last]
         ]
         return [*rows, rows[-1] | {"turn": None}]
 

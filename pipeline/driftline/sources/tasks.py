@@ -9,7 +9,8 @@ from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
 from driftline.errors import BadInputError
 from driftline.hashing import digest
-from driftline.records import Task
+from driftline.records import Message, Task
+from driftline.sources.demonstrations import read_demonstration
 from driftline.sources.files import Row
 from driftline.sources.kinds import AnySource, Source, parse_source
 from driftline.sources.splits import plain_text, split_of
@@ -51,6 +52,7 @@ class TasksSpec(Spec):
     answer: str | None = None
     system: str | None = None
     id: str | None = None
+    demonstration: str | None = None
     holdout: ShareOrSource = 0.1
     validation: ShareOrSource = 0.05
     limit: int | None = Field(default=None, ge=1)
@@ -60,7 +62,7 @@ class TasksSpec(Spec):
     def _is_usable(self) -> Self:
         if _share(self.holdout) + _share(self.validation) >= 1:
             raise ValueError("holdout and validation leave nothing to train on. Lower them")
-        for setting in ("prompt", "answer", "id"):
+        for setting in ("prompt", "answer", "id", "demonstration"):
             if (template := getattr(self, setting)) and not columns_in(template):
                 raise ValueError(f'{setting} names no column. Write "{{{template}}}", with braces')
         return self
@@ -74,6 +76,7 @@ class TasksSpec(Spec):
 class ReadTask:
     task: Task
     place: str
+    demonstration: list[Message]
 
 
 def load_tasks(spec: TasksSpec, lookups: Lookups) -> Iterator[ReadTask]:
@@ -84,7 +87,7 @@ def load_tasks(spec: TasksSpec, lookups: Lookups) -> Iterator[ReadTask]:
             for read in _read(spec, split, source.rows(lookups)):
                 # Separate files often number their rows from the same start.
                 task = replace(read.task, split=split, task_id=f"{split}:{read.task.task_id}")
-                yield ReadTask(task, read.place)
+                yield replace(read, task=task)
 
 
 def _read(spec: TasksSpec, setting: str, rows: Iterator[Row]) -> Iterator[ReadTask]:
@@ -99,7 +102,9 @@ def _read(spec: TasksSpec, setting: str, rows: Iterator[Row]) -> Iterator[ReadTa
         name = given_id or plain_text(prompt)
         split = split_of(name, _share(spec.holdout), _share(spec.validation))
         task_id = given_id or digest(system, prompt, answer)[:16]
-        yield ReadTask(Task(task_id, split, prompt, answer, system), row.place)
+        shown = spec.demonstration if setting != "holdout" else None
+        demonstration = read_demonstration(shown, row) if shown else []
+        yield ReadTask(Task(task_id, split, prompt, answer, system), row.place, demonstration)
 
 
 def _required(spec: TasksSpec, name: str, row: Row) -> str:

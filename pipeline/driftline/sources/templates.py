@@ -41,7 +41,7 @@ def _key(values: Mapping[str, Any], name: str) -> str | None:
     return next((key for key in values if key.strip().lower() == name.strip().lower()), None)
 
 
-def _cell(row: Row, column: str, setting: str) -> str:
+def value_at(row: Row, column: str, setting: str) -> Any:
     value: Any = row.values
     for name in [column] if _key(value, column) else column.split("."):
         if isinstance(value, Mapping) and (key := _key(value, name)):
@@ -54,6 +54,11 @@ def _cell(row: Row, column: str, setting: str) -> str:
                 f"{row.place}: {setting} needs the column '{column}', which is missing. "
                 f"{suggest(name, known)} For a literal brace, write it twice."
             )
+    return value
+
+
+def _cell(row: Row, column: str, setting: str) -> str:
+    value = value_at(row, column, setting)
     if isinstance(value, Mapping | list):
         raise BadInputError(
             f"{row.place}: '{column}' holds a list or an object, and {setting} needs text. Name a "

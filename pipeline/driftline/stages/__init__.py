@@ -1,1 +1,34 @@
-"""One module for each stage. Each turns settings and input artifacts into a job."""
+"""One module for each stage. Each turns a `Context` into a job."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from driftline.models.policy import Policy
+from driftline.recipe.sections import Recipe
+from driftline.records import Task
+from driftline.rollouts.collection import in_sampling_order
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import read_tasks
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a job is made from."""
+
+    recipe: Recipe
+    policy: Policy
+    round: int
+    inputs: Mapping[str, Artifact]
+    """The `tasks`, and the other artifacts that it reads."""
+
+    @property
+    def inputs_and_policy(self) -> dict[str, Artifact]:
+        """The inputs of a job that runs the policy, whose weights may be an artifact too."""
+        return {**self.inputs, **self.policy.inputs}
+
+    def tasks_of_the_round(self) -> list[Task]:
+        """Its training tasks and all validation tasks, in sampling order."""
+        tasks = self.inputs["tasks"]
+        training = in_sampling_order(read_tasks(tasks, "train"))
+        chosen = self.recipe.rounds.tasks_of(self.round, training)
+        return in_sampling_order([*chosen, *read_tasks(tasks, "validation")])

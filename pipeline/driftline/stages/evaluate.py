@@ -5,6 +5,7 @@ Each model's attempts are an artifact of their own, so the reference's serve eve
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import islice
 
 import polars as pl
 
@@ -19,6 +20,7 @@ from driftline.samplers.auto import AutoSampler
 from driftline.samplers.base import Sampler
 from driftline.scorers.base import Verifier
 from driftline.scorers.scoring import score_trajectories
+from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks, read_trajectories
@@ -55,60 +57,70 @@ def decodings(recipe: Recipe) -> dict[str, RolloutSpec]:
     return specs
 
 
-def attempt_jobs(
-    recipe: Recipe, policy: Policy, tasks: Artifact, train: Artifact
-) -> dict[str, Job]:
-    """The sampling jobs that `job` needs, by "table/model"."""
-    models = {
-        "reference": policy,
-        "trained": policy.with_weights(train.path, train.manifest.digest),
+def attempt_jobs(context: Context, *, is_last: bool) -> dict[str, Job]:
+    """The sampling jobs that `job` needs, by "table/model". The policy is the starting one."""
+    trained = context.policy.trained_in(context.inputs["train"])
+    return {
+        f"{table}/{model}": _attempts(context.recipe, context.inputs["tasks"], model, policy, spec)
+        for table, spec in _played(context.recipe, is_last).items()
+        for model, policy in (("reference", context.policy), ("trained", trained))
     }
+
+
+def job(context: Context, *, is_last: bool) -> Job:
+    """Its inputs are the tasks, one round's model and the attempts."""
+    recipe = context.recipe
+    spec = {
+        "split": recipe.evaluate.split,
+        "metric": recipe.scorers[recipe.metric].identity(),
+        "tables": {
+            table: {"temperature": spec.temperature, "max_turns": spec.environment.max_turns}
+            for table, spec in _played(recipe, is_last).items()
+        },
+        "round": context.round,
+        "is_last": is_last,
+    }
+    return Job("evaluate", 1, spec, partial(_build, context, is_last), context.inputs)
+
+
+def _played(recipe: Recipe, is_last: bool) -> dict[str, RolloutSpec]:
+    """Only the last round is also played greedily."""
+    return dict(islice(decodings(recipe).items(), None if is_last else 1))
+
+
+def _attempts(
+    recipe: Recipe, tasks: Artifact, model: str, policy: Policy, spec: RolloutSpec
+) -> Job:
     split, size = recipe.evaluate.split, recipe.sample.tasks_per_shard
-    jobs = {}
-    for table, spec in decodings(recipe).items():
-        for model, weights in models.items():
-            label = f"evaluate {model}{'' if spec.temperature else ', greedy'}"
-            # Both models get the same seeds, which narrows the interval on their difference.
-            rollouts = Rollouts(
-                label, weights, sampler(recipe), spec, (recipe.seed, "evaluate"), size
-            )
-
-            def build(draft: Draft, rollouts: Rollouts = rollouts) -> None:
-                collect(rollouts, read_tasks(tasks, split), draft, watch=False)
-
-            jobs[f"{table}/{model}"] = Job(
-                stage="attempts",
-                version=1,
-                spec=rollouts.identity() | {"split": split, "tasks_per_shard": size},
-                build=build,
-                inputs={"tasks": tasks} | ({"train": train} if model == "trained" else {}),
-                family=digest(rollouts.identity()),
-                holds_model=True,
-            )
-    return jobs
+    label = f"evaluate {model}{'' if spec.temperature else ', greedy'}"
+    # Both models get the same seeds, which narrows the interval on their difference.
+    rollouts = Rollouts(label, policy, sampler(recipe), spec, (recipe.seed, "evaluate"), size)
+    return Job(
+        stage="attempts",
+        version=2,
+        spec=rollouts.identity() | {"split": split, "tasks_per_shard": size},
+        build=lambda draft: collect(rollouts, read_tasks(tasks, split), draft, watch=False),
+        inputs={"tasks": tasks, **policy.inputs},
+        family=digest(rollouts.identity()),
+        holds_model=True,
+    )
 
 
-def job(recipe: Recipe, tasks: Artifact, train: Artifact, attempts: Mapping[str, Artifact]) -> Job:
-    metric = recipe.scorers[recipe.metric]
-    settings = {
-        table: {"temperature": spec.temperature, "max_turns": spec.environment.max_turns}
-        for table, spec in decodings(recipe).items()
-    }
-    spec = {"split": recipe.evaluate.split, "metric": metric.identity(), "tables": settings}
-    build = partial(_build, recipe, tasks, attempts)
-    return Job("evaluate", 1, spec, build, {"tasks": tasks, "train": train, **attempts})
-
-
-def _build(recipe: Recipe, tasks: Artifact, attempts: Mapping[str, Artifact], draft: Draft) -> None:
-    by_id = {task.task_id: task for task in read_tasks(tasks, recipe.evaluate.split)}
+def _build(context: Context, is_last: bool, draft: Draft) -> None:
+    recipe, inputs = context.recipe, context.inputs
+    by_id = {task.task_id: task for task in read_tasks(inputs["tasks"], recipe.evaluate.split)}
     metric = recipe.scorers[recipe.metric]
     draft.counts["tasks"] = len(by_id)
-    for table, spec in decodings(recipe).items():
+    for place, (table, spec) in enumerate(_played(recipe, is_last).items()):
         evaluations = pl.concat(
-            _outcomes(metric, by_id, attempts[f"{table}/{model}"]).with_columns(model=pl.lit(model))
+            _outcomes(metric, by_id, inputs[f"{table}/{model}"]).with_columns(model=pl.lit(model))
             for model in ("reference", "trained")
         )
-        draft.write_shard(0, {table: evaluations.to_arrow()})
+        if is_last:
+            draft.write_shard(0, {table: evaluations.to_arrow()})
+        if place == 0 and (context.round > 1 or not is_last):
+            trained = evaluations.filter(model="trained").with_columns(round=context.round)
+            draft.write_shard(0, {"round_evaluations": trained.to_arrow()})
         draft.details[table] = summarise(evaluations, spec.environment.max_turns)
         if unscored := evaluations["solved"].null_count():
             draft.warn(f"{table}: {unscored} attempt(s) could not be scored and count in no rate.")
@@ -120,7 +132,10 @@ def _outcomes(metric: Verifier, tasks: Mapping[str, Task], attempts: Artifact) -
         trajectories = read_trajectories(shard)
         scores = score_trajectories(metric, tasks, trajectories)
         for trajectory, turn_scores in zip(trajectories, scores, strict=True):
-            for turn, score in zip(trajectory.turns, turn_scores[:-1], strict=True):
+            by_turn = {score["turn"]: score for score in turn_scores}
+            for turn in trajectory.turns:
+                score = by_turn.get(turn.turn, {"value": 0.0})  # a tool call has none
+                place = {"trajectory_id": trajectory.trajectory_id, "turn": turn.turn}
                 sizes = {"tokens": len(turn.token_ids), "cut_off": turn.cut_off}
-                rows.append(score | sizes | {"task_id": trajectory.task_id})
+                rows.append(score | place | sizes | {"task_id": trajectory.task_id})
     return outcomes(pl.DataFrame(rows, schema=_TURN))

@@ -1,31 +1,33 @@
-"""The sample stage: the reference policy plays the training and validation tasks."""
+"""The sample stage: a policy plays one round's training tasks, and the validation tasks."""
 
-from driftline.hashing import digest, uniform_from
-from driftline.models.policy import Policy
-from driftline.recipe.sections import Recipe
+from driftline.hashing import digest
 from driftline.rollouts.collection import Rollouts, collect
-from driftline.store.artifacts import Artifact, Draft
+from driftline.stages import Context
+from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import read_tasks
 
 
-def job(recipe: Recipe, policy: Policy, tasks: Artifact) -> Job:
-    settings = recipe.sample
+def job(context: Context, *, previous: bool = False) -> Job:
+    """With `previous`, the policy is the one that sampled the round before."""
+    recipe, number = context.recipe, context.round
+    settings, rounds = recipe.sample, recipe.rounds
     rollouts = Rollouts(
-        label="sample",
-        policy=policy,
+        label="sample previous" if previous else "sample",
+        policy=context.policy,
         sampler=settings.sampler,
-        spec=settings.rollout_spec(),
+        spec=settings.rollout_spec(per_task=rounds.previous if previous else settings.per_task),
         stream=(recipe.seed, "sample"),
         tasks_per_shard=settings.tasks_per_shard,
+        round=number,
+        origin="previous" if previous else None,
     )
 
     def build(draft: Draft) -> None:
-        chosen = read_tasks(tasks, "train", "validation")
-        # Mixed, so that the first shard's warnings speak for the whole source.
-        chosen.sort(key=lambda task: uniform_from("order", task.task_id))
-        collect(rollouts, chosen, draft, watch=True)
+        collect(rollouts, context.tasks_of_the_round(), draft, watch=number == 1)
 
-    spec = rollouts.identity() | {"tasks_per_shard": settings.tasks_per_shard}
-    family = digest(rollouts.identity())
-    return Job("sample", 1, spec, build, {"tasks": tasks}, family, holds_model=True)
+    spec = rollouts.identity() | {
+        "tasks": rounds.selection(),
+        "tasks_per_shard": settings.tasks_per_shard,
+    }
+    inputs, family = context.inputs_and_policy, digest(rollouts.identity())
+    return Job("sample", 2, spec, build, inputs, family, holds_model=True)

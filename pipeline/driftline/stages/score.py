@@ -11,21 +11,23 @@ from driftline.errors import DriftlineError
 from driftline.hashing import digest
 from driftline.scorers.base import Verifier
 from driftline.scorers.scoring import score_trajectories, scored_digest
+from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_tasks, read_trajectories
 
 
-def job(
-    name: str, verifier: Verifier, max_failure_rate: float, tasks: Artifact, sample: Artifact
-) -> Job:
+def job(context: Context, name: str) -> Job:
+    recipe, inputs = context.recipe, context.inputs
+    verifier, max_failure_rate = recipe.scorers[name], recipe.score.max_failure_rate
+
     def build(draft: Draft) -> None:
-        shards = _score(name, verifier, tasks, sample, draft)
+        shards = _score(name, verifier, inputs["tasks"], inputs["sample"], draft)
         _account(name, pl.scan_parquet(shards, glob=False), max_failure_rate, draft)
 
     spec = {"name": name, "scorer": verifier.identity()}
-    return Job("score", 1, spec, build, {"tasks": tasks, "sample": sample}, digest(spec["scorer"]))
+    return Job("score", 1, spec, build, inputs, digest(spec["scorer"]))
 
 
 def _score(

@@ -68,3 +68,9 @@ def _write(spec: TasksSpec, rows: list[ReadTask], draft: Draft) -> None:
     tasks.sort(key=lambda task: task.task_id)
     left_out = [{"stage": "tasks", "id": task.task_id, "reason": why} for task, why in dropped]
     draft.write_shard(0, {"tasks": [vars(task) for task in tasks], "dropped": left_out})
+    if spec.demonstration:
+        given = {id(row.task): row.demonstration for row in rows}
+        shown = [task for task in tasks if task.split != "holdout" and given[id(task)]]
+        table = [{"task_id": task.task_id, "messages": given[id(task)]} for task in shown]
+        draft.write_shard(0, {"demonstrations": table})
+        draft.counts["demonstrations"] = len(table)

@@ -1,52 +1,61 @@
-"""The train stage: weighted trajectories become a model."""
+"""The train stage: weights, pairs, labels or plain trajectories become a model."""
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from driftline.errors import BadInputError
-from driftline.models.policy import Policy
-from driftline.recipe.sections import Recipe
 from driftline.records import Split
+from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import read_tasks, stream_groups
+from driftline.training.data import TrainingData
 from driftline.training.examples import Examples, as_dataset
 
 
-def job(recipe: Recipe, policy: Policy, tasks: Artifact, sample: Artifact, weigh: Artifact) -> Job:
-    settings = recipe.train
-    tasks_per_step = max(1, settings.batch_size // recipe.sample.per_task)
+def job(context: Context) -> Job:
+    """Its inputs are the tasks, the samples, and what the method has derived from them."""
+    recipe = context.recipe
+    spec = recipe.train.identity() | {
+        "policy": context.policy.identity(),
+        "seed": recipe.seed,
+        "round": context.round,
+    }
+    build = partial(_build, context)
+    return Job("train", 2, spec, build, context.inputs_and_policy, holds_model=True)
 
-    def build(draft: Draft) -> None:
-        if (problem := _no_signal(weigh.manifest.details)) and not settings.allow_no_signal:
-            raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
 
-        from driftline.training.fit import Fit
+def _build(context: Context, draft: Draft) -> None:
+    recipe, inputs = context.recipe, context.inputs
+    settings, weigh = recipe.train, inputs.get("weigh")
+    if weigh and (problem := _no_signal(weigh.manifest.details)) and not settings.allow_no_signal:
+        raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
 
-        table = weigh.read("weights")
-        weights = dict(
-            zip(table["trajectory_id"].to_pylist(), table["weight"].to_pylist(), strict=True)
-        )
+    data = TrainingData(settings, recipe.seed, inputs)
 
-        def dataset(split: Split, thinning: float) -> tuple[Examples, Any]:
-            wanted = {task.task_id for task in read_tasks(tasks, split)}
-            groups = (group for group in stream_groups(sample) if group[0].task_id in wanted)
-            examples = Examples(weights, thinning, settings.max_length, recipe.seed)
-            return examples, as_dataset(examples.items(groups), draft.scratch / f"{split}.arrow")
+    def dataset(split: Split) -> tuple[Examples, Any]:
+        examples = Examples(settings.max_length)
+        return examples, as_dataset(data.by_task(split, examples), draft.scratch / f"{split}.arrow")
 
-        training, train_set = dataset("train", settings.thinning)
-        validation, validation_set = dataset("validation", 0.0)
-        _require_rows(training, weigh)
-        _account(training, validation, draft)
-        if settings.keep_best and not len(validation_set):
-            raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
-        fit = Fit(policy, settings, recipe.seed, tasks_per_step, training.longest)
-        fit.run(train_set, validation_set, draft)
+    training, train_set = dataset("train")
+    validation, validation_set = dataset("validation")
+    _require_rows(training, weigh)
+    _account(training, validation, draft)
+    if settings.keep_best and not len(validation_set):
+        raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
 
-    spec = settings.identity() | {"policy": policy.identity(), "seed": recipe.seed}
-    inputs = {"tasks": tasks, "sample": sample, "weigh": weigh}
-    return Job("train", 1, spec, build, inputs, holds_model=True)
+    from driftline.training.fit import Fit
+
+    if weigh:  # DRIFT's batch is counted before thinning
+        per_task: float = recipe.sample.per_task
+    else:
+        per_task = training.counts["pairs" if settings.uses_pairs else "rows"] / len(train_set)
+    tasks_per_step = max(1, int(settings.batch_size / per_task))
+    fit = Fit(
+        context.policy, settings, recipe.seed, tasks_per_step, training.longest, context.round
+    )
+    fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 
 
 def _no_signal(weighing: Mapping[str, Any]) -> str | None:
@@ -66,12 +75,19 @@ def _no_signal(weighing: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _require_rows(training: Examples, weigh: Artifact) -> None:
+def _require_rows(training: Examples, weigh: Artifact | None) -> None:
     if training.counts["rows"]:
         return
-    if "too_long" in training.dropped.values():
+    reasons = Counter(training.dropped.values())
+    if reasons["too_long"]:
         fix = "Raise train.max_length."
-    elif weigh.manifest.counts.get("dropped_never_solved"):
+    elif reasons["unsolved"] or reasons["cut_off"]:
+        fix = (
+            f"SFT takes successes in which no turn was cut off, and {reasons['cut_off']} "
+            f"trajectories have such a turn and {reasons['unsolved']} more are unsolved. Raise "
+            "sample.max_tokens or sample.per_task, or give tasks.demonstration."
+        )
+    elif weigh and weigh.manifest.counts.get("dropped_never_solved"):
         fix = "No training task was solved: set weigh.drop_unsolved=false to keep them."
     else:
         fix = "The `dropped` table has each row's reason."

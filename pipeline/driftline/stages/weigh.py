@@ -1,5 +1,6 @@
 """The weigh stage: scores become returns and importance weights."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,34 +14,30 @@ from driftline.derive.drift import (
     returns,
     with_weights,
 )
+from driftline.derive.outcomes import first_reason
+from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
+from driftline.store.rows import scan
 
 
-def job(spec: WeighSpec, tasks: Artifact, sample: Artifact, scores: Artifact) -> Job:
-    inputs = {"tasks": tasks, "sample": sample, "score": scores}
-    return Job("weigh", 1, spec.identity(), partial(_build, spec, tasks, sample, scores), inputs)
+def job(context: Context) -> Job:
+    spec, inputs = context.recipe.weigh, context.inputs
+    return Job("weigh", 1, spec.identity(), partial(_build, spec, inputs), inputs)
 
 
-def _build(
-    spec: WeighSpec, tasks: Artifact, sample: Artifact, scores: Artifact, draft: Draft
-) -> None:
+def _build(spec: WeighSpec, inputs: Mapping[str, Artifact], draft: Draft) -> None:
     rows = (
-        _scan(sample, "trajectories")
+        scan("trajectories", inputs)
         .select("trajectory_id", "task_id")
-        .join(_scan(tasks, "tasks").select("task_id", "split"), on="task_id")
-        .join(returns(_scan(scores, "scores").drop_nulls("turn"), spec), on="trajectory_id")
+        .join(scan("tasks", inputs).select("task_id", "split"), on="task_id")
+        .join(returns(scan("scores", inputs).drop_nulls("turn"), spec), on="trajectory_id")
         .sort("trajectory_id")
         .collect()
     )
     failed = pl.col("total_return").is_null()
     never_solved = ~(pl.col("solved") & ~failed).any().over("task_id")
-    reason = (
-        pl.when(failed)
-        .then(pl.lit("failed_score"))
-        .when(never_solved & spec.drop_unsolved)
-        .then(pl.lit("never_solved"))
-    )
+    reason = first_reason(failed_score=failed, never_solved=never_solved & spec.drop_unsolved)
     rows = rows.with_columns(reason=reason)
     kept, dropped = rows.filter(pl.col("reason").is_null()), rows.drop_nulls("reason")
 
@@ -83,7 +80,3 @@ def _describe(scored: pl.DataFrame, weighted: pl.DataFrame) -> dict[str, Any]:
         "successes": scored["solved"].sum(),
         "tasks_with_unequal_returns": spreads.filter(total_return > 1e-12).height,
     }
-
-
-def _scan(artifact: Artifact, table: str) -> pl.LazyFrame:
-    return pl.scan_parquet(artifact.shards(table), glob=False)

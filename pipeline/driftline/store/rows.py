@@ -1,13 +1,21 @@
 """Records to table rows and back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 
+import polars as pl
 import pyarrow.parquet as pq
 
 from driftline.records import Split, Task, Trajectory, Turn
 from driftline.store.artifacts import Artifact, Rows
+
+
+def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
+    """One table, from all of the artifacts that hold it."""
+    shards = [shard for artifact in artifacts.values() for shard in artifact.shards(table)]
+    return pl.scan_parquet(shards, glob=False)
 
 
 def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
@@ -16,13 +24,15 @@ def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
     return [task for task in tasks if not splits or task.split in splits]
 
 
-def trajectory_tables(groups: Iterable[tuple[str, list[Trajectory]]]) -> dict[str, Rows]:
+def trajectory_tables(
+    groups: Iterable[tuple[str, list[Trajectory]]], round_number: int
+) -> dict[str, Rows]:
     """The `turns` and `trajectories` rows of (group digest, group) pairs."""
     tables: dict[str, Rows] = {"turns": [], "trajectories": []}
     for group_digest, group in groups:
         for trajectory in group:
             extra = {"n_turns": len(trajectory.turns), "group_digest": group_digest}
-            tables["trajectories"].append(vars(trajectory) | extra)
+            tables["trajectories"].append(vars(trajectory) | extra | {"round": round_number})
             owner = {"trajectory_id": trajectory.trajectory_id}
             tables["turns"] += [owner | vars(turn) for turn in trajectory.turns]
     return tables
@@ -55,3 +65,21 @@ def read_trajectories(shard: Path) -> list[Trajectory]:
 def stream_groups(artifact: Artifact) -> Iterator[list[Trajectory]]:
     for shard in artifact.shards("trajectories"):
         yield from read_groups(shard).values()
+
+
+class TrajectoryIndex:
+    """The trajectories of several artifacts by id. Only the shards read last stay in memory."""
+
+    def __init__(self, artifacts: Mapping[str, Artifact]) -> None:
+        self._shards = {
+            name: shard
+            for artifact in artifacts.values()
+            for shard in artifact.shards("trajectories")
+            for name in pq.ParquetFile(shard).read(["trajectory_id"])["trajectory_id"].to_pylist()
+        }
+        self._read = lru_cache(maxsize=8)(
+            lambda shard: {one.trajectory_id: one for one in read_trajectories(shard)}
+        )
+
+    def __getitem__(self, name: str) -> Trajectory:
+        return self._read(self._shards[name])[name]

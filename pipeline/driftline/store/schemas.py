@@ -4,6 +4,7 @@ import pyarrow as pa
 
 _TEXT, _COUNT, _REAL = pa.string(), pa.int32(), pa.float64()
 _IDS = pa.list_(pa.int32())
+_MESSAGES = pa.list_(pa.struct({"role": _TEXT, "content": _TEXT}))
 
 _EVALUATIONS = pa.schema(
     {
@@ -25,14 +26,16 @@ SCHEMAS: dict[str, pa.Schema] = {
     "tasks": pa.schema(
         {"task_id": _TEXT, "split": _TEXT, "prompt": _TEXT, "answer": _TEXT, "system": _TEXT}
     ),
+    "demonstrations": pa.schema({"task_id": _TEXT, "messages": _MESSAGES}),
     "trajectories": pa.schema(
         {
             "trajectory_id": _TEXT,
             "task_id": _TEXT,
-            "messages": pa.list_(pa.struct({"role": _TEXT, "content": _TEXT})),
+            "messages": _MESSAGES,
             "n_turns": _COUNT,
             "end_reason": _TEXT,
             "group_digest": _TEXT,
+            "round": _COUNT,
         }
     ),
     "turns": pa.schema(
@@ -46,6 +49,7 @@ SCHEMAS: dict[str, pa.Schema] = {
             "context_kept": _COUNT,
             "context_added": _IDS,
             "seed": pa.int64(),
+            "tool_status": _TEXT,
         }
     ),
     "scores": pa.schema(
@@ -63,10 +67,25 @@ SCHEMAS: dict[str, pa.Schema] = {
     "weights": pa.schema(
         {"trajectory_id": _TEXT, "task_id": _TEXT, "total_return": _REAL, "weight": _REAL}
     ),
+    "pairs": pa.schema(
+        {"task_id": _TEXT, "chosen_id": _TEXT, "rejected_id": _TEXT, "margin": _REAL}
+    ),
+    "labels": pa.schema(
+        {"trajectory_id": _TEXT, "task_id": _TEXT, "desirable": pa.bool_(), "partner_id": _TEXT}
+    ),
+    "reference_logprobs": pa.schema(
+        {
+            "trajectory_id": _TEXT,
+            "partner_id": _TEXT,
+            "logprobs": pa.list_(_REAL),
+            "row_digest": _TEXT,
+        }
+    ),
     "dropped": pa.schema({"stage": _TEXT, "id": _TEXT, "reason": _TEXT}),
-    "training_log": pa.schema({"step": _COUNT, "metric": _TEXT, "value": _REAL}),
+    "training_log": pa.schema({"step": _COUNT, "metric": _TEXT, "value": _REAL, "round": _COUNT}),
     "evaluations": _EVALUATIONS,
     "greedy_evaluations": _EVALUATIONS,
     "validation_evaluations": _EVALUATIONS,
     "greedy_validation_evaluations": _EVALUATIONS,
+    "round_evaluations": _EVALUATIONS.append(pa.field("round", _COUNT)),
 }

@@ -6,17 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, get_scheduler
+from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
-from trl import SFTConfig
+from trl import DPOConfig, KTOConfig, SFTConfig
 
 from driftline.errors import BadInputError, one_line, suggest
-from driftline.models.loading import has_fast_bf16
+from driftline.training.model import uses_bf16
 from driftline.training.settings import TrainSpec
-
-
-def uses_bf16(spec: TrainSpec) -> bool:
-    return has_fast_bf16() if spec.precision == "auto" else spec.precision == "bfloat16"
 
 
 def trl_arguments(
@@ -28,10 +24,13 @@ def trl_arguments(
     validating: bool,
     recompute: bool,
 ) -> Any:
-    known = [field.name for field in dataclasses.fields(SFTConfig) if field.init]
-    for name in sorted(spec.trl.keys() - known):
+    kind, own = _method_arguments(spec)
+    # What DPOConfig and KTOConfig add shapes their own losses, and would have no effect on ours.
+    passed = SFTConfig if kind is SFTConfig else TrainingArguments
+    known = [field.name for field in dataclasses.fields(passed) if field.init]
+    for name in sorted(spec.trl.keys() - {*known, "activation_offloading"}):
         raise BadInputError(
-            f"train.trl.{name}: not an argument of SFTConfig. {suggest(name, known)}"
+            f"train.trl.{name}: not an argument of {passed.__name__}. {suggest(name, known)}"
         )
     validation = "no" if not validating else "steps" if spec.validate_every else "epoch"
     # transformers 5.23 renamed it.
@@ -63,12 +62,11 @@ def trl_arguments(
         "report_to": "none",
         "disable_tqdm": True,
         "max_length": None,
-        "dataset_kwargs": {"skip_prepare_dataset": True},
         "remove_unused_columns": False,
         "dataloader_pin_memory": False,
     }
     try:
-        config = SFTConfig(**arguments | spec.trl)
+        config = kind(**arguments | own | spec.trl)
     except (ValueError, TypeError, ImportError) as error:
         raise BadInputError(
             f"train.trl: TRL refuses these arguments ({one_line(error)})"
@@ -76,6 +74,19 @@ def trl_arguments(
     if config.n_gpu > 1:  # otherwise Trainer reaches for DataParallel, which TRL refuses
         config._n_gpu = 1
     return config
+
+
+def _method_arguments(spec: TrainSpec) -> tuple[Any, dict[str, Any]]:
+    """The config class, and the arguments that only it takes."""
+    # Told that the reference's values are precomputed, TRL loads no second model.
+    preference = {"precompute_ref_log_probs": True, "beta": spec.beta}
+    if spec.uses_pairs:
+        return DPOConfig, preference
+    if spec.method == "mkto":
+        # Our loss replaces it. This type has no KL estimate, for which TRL would forbid shuffling.
+        unpaired = {"loss_type": "apo_zero_unpaired", "train_sampling_strategy": "random"}
+        return KTOConfig, preference | unpaired
+    return SFTConfig, {"dataset_kwargs": {"skip_prepare_dataset": True}}
 
 
 def check_arguments(spec: TrainSpec) -> None:

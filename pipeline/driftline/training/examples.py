@@ -1,18 +1,71 @@
-"""From weighted trajectories to the rows that are trained on."""
+"""From trajectories to the examples that each method trains on."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
 
 from driftline.hashing import uniform_from
-from driftline.records import Trajectory, replay
+from driftline.records import TokenSequence, Trajectory, replay, token_sequences
 
-_TOKENS, _REALS = pa.list_(pa.list_(pa.int32())), pa.list_(pa.float64())
-_ITEM = pa.schema({"ids": _TOKENS, "turn": _TOKENS, "weights": _REALS, "all_weights": _REALS})
+
+class Row(TypedDict):
+    """One trajectory: several sequences where its template rewrote history, and otherwise one."""
+
+    ids: list[list[int]]
+    turn: list[list[int]]
+    """For each token, the turn in which it is trained, or 0."""
+    reference: list[float]
+    """Each turn's log-probability under the reference, for the methods that have one."""
+
+
+class Example(TypedDict):
+    """The rows of one term of a loss. They stay in one micro-batch."""
+
+    rows: list[Row]
+    share: float
+    """What it adds to its step's denominator."""
+    weight: NotRequired[float]
+    desirable: NotRequired[bool]
+    mismatched: NotRequired[Row | None]
+
+
+_TOKENS = pa.list_(pa.list_(pa.int32()))
+_ROW = pa.struct({"ids": _TOKENS, "turn": _TOKENS, "reference": pa.list_(pa.float64())})
+_EXAMPLE = pa.struct(
+    {
+        "rows": pa.list_(_ROW),
+        "share": pa.float64(),
+        "weight": pa.float64(),
+        "desirable": pa.bool_(),
+        "mismatched": _ROW,
+    }
+)
+_ITEM = pa.schema({"examples": pa.list_(_EXAMPLE)})
+
+
+def as_row(sequences: Sequence[TokenSequence], reference: Sequence[float] = ()) -> Row:
+    return Row(
+        ids=[sequence.ids for sequence in sequences],
+        turn=[sequence.turn for sequence in sequences],
+        reference=list(reference),
+    )
+
+
+def length(row: Row) -> int:
+    return max(map(len, row["ids"]))
+
+
+def trained_tokens(row: Row) -> int:
+    return sum(len(turn) - turn.count(0) for turn in row["turn"])
+
+
+def denominator_share(weight: float, self_normalised: bool) -> float:
+    """DRIFT divides a step by its rows, or by the sum of their weights."""
+    return weight if self_normalised else 1.0
 
 
 def thinned_weight(trajectory_id: str, weight: float, threshold: float, seed: int) -> float:
@@ -27,50 +80,74 @@ def thinned_weight(trajectory_id: str, weight: float, threshold: float, seed: in
 
 @dataclass
 class Examples:
-    """Builds one data set item for each task, so that a task's rows stay in one step."""
+    """Makes examples and keeps their accounts. Each method gives None for one that is too long."""
 
-    weights: Mapping[str, float]
-    thinning: float
     max_length: int | None
-    seed: int
     counts: Counter[str] = field(default_factory=Counter)
     dropped: dict[str, str] = field(default_factory=dict)
-    """The reason for each trajectory that has a weight and is not trained on."""
+    """The reason for each trajectory that is not trained on."""
     longest: int = 0
 
-    def items(self, groups: Iterable[list[Trajectory]]) -> Iterator[dict[str, Any]]:
-        for group in groups:
-            # `all_weights` includes the thinned rows, which still count in a step's denominator.
-            item: dict[str, list[Any]] = {"ids": [], "turn": [], "weights": [], "all_weights": []}
-            for trajectory in group:
-                if trajectory.trajectory_id in self.weights:
-                    self._add(item, trajectory)
-            if item["all_weights"]:
-                yield item
+    def weighted(
+        self, trajectory: Trajectory, weight: float, thinned: float, self_normalised: bool
+    ) -> Example | None:
+        """DRIFT's: the last turn alone. A row thinned to 0 still counts in the denominator."""
+        sequence, last = replay(trajectory.turns), len(trajectory.turns)
+        row = as_row([TokenSequence(sequence.ids, [t * (t == last) for t in sequence.turn])])
+        if not self._fits({trajectory.trajectory_id: row}):
+            return None
+        share = denominator_share(weight, self_normalised)
+        if thinned == 0:
+            self.dropped[trajectory.trajectory_id] = "thinned"
+            return Example(rows=[], share=share)
+        return self._count(Example(rows=[row], share=share, weight=thinned))
 
-    def _add(self, item: dict[str, list[Any]], trajectory: Trajectory) -> None:
-        name, sequence = trajectory.trajectory_id, replay(trajectory.turns)
-        if self.max_length is not None and len(sequence.ids) > self.max_length:
-            self.dropped[name] = "too_long"
-            return
-        item["all_weights"].append(self.weights[name])
-        weight = thinned_weight(name, self.weights[name], self.thinning, self.seed)
-        if weight == 0:
-            self.dropped[name] = "thinned"
-            return
-        item["ids"].append(sequence.ids)
-        item["turn"].append(sequence.turn)
-        item["weights"].append(weight)
-        self.longest = max(self.longest, len(sequence.ids))
-        self.counts.update(rows=1, trained_tokens=len(trajectory.turns[-1].token_ids))
+    def imitated(self, trajectory: Trajectory) -> Example | None:
+        row = as_row(token_sequences(trajectory.turns))
+        if not self._fits({trajectory.trajectory_id: row}):
+            return None
+        return self._count(Example(rows=[row], share=trained_tokens(row)))
+
+    def paired(self, rows: dict[str, Row]) -> Example | None:
+        """`rows` holds the chosen and then the rejected side, by trajectory id."""
+        if not self._fits(rows):
+            self.counts["pairs_too_long"] += 1
+            return None
+        self.counts["pairs"] += 1
+        return self._count(Example(rows=list(rows.values()), share=1))
+
+    def labelled(
+        self, name: str, row: Row, desirable: bool, mismatched: Row | None
+    ) -> Example | None:
+        if not self._fits({name: row}):
+            return None
+        self.counts["desirable" if desirable else "undesirable"] += 1
+        self.counts["without_mismatch"] += mismatched is None
+        return self._count(Example(rows=[row], share=1, desirable=desirable, mismatched=mismatched))
+
+    def _fits(self, rows: dict[str, Row]) -> bool:
+        limit = self.max_length
+        too_long = [name for name, row in rows.items() if limit and length(row) > limit]
+        self.dropped |= dict.fromkeys(too_long, "too_long")
+        return not too_long
+
+    def _count(self, example: Example) -> Example:
+        for row in example["rows"]:
+            self.longest = max(self.longest, length(row))
+            self.counts.update(rows=1, trained_tokens=trained_tokens(row))
+        return example
 
 
-def as_dataset(items: Iterable[dict[str, Any]], file: Path) -> Any:
-    """Streams items to an Arrow file and maps it, so memory does not grow with the data."""
+def as_dataset(tasks: Iterable[Iterable[Example | None]], file: Path) -> Any:
+    """One item for each task, so that a task's examples stay in one step and share its prompt.
+
+    Items stream to an Arrow file that is then mapped, so memory does not grow with the data.
+    """
     import datasets
 
     file.parent.mkdir(parents=True, exist_ok=True)
     with pa.ipc.new_stream(str(file), _ITEM) as writer:
-        for item in items:
-            writer.write_batch(pa.RecordBatch.from_pylist([item], schema=_ITEM))
+        for task in tasks:
+            if examples := list(filter(None, task)):
+                writer.write_batch(pa.RecordBatch.from_pylist([{"examples": examples}], _ITEM))
     return datasets.Dataset.from_file(str(file))

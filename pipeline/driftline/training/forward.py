@@ -1,5 +1,6 @@
 """Log-probabilities of chosen tokens, from a prefix tree or from padded rows."""
 
+import bisect
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,9 @@ from driftline.training.tree import PrefixTree
 _LOGITS_PER_CHUNK = 2**25
 _FLEX_BLOCK = 128
 
+Unit = Sequence[list[int]]
+"""Sequences that must go through the model together, such as both sides of a pair."""
+
 
 def pad(rows: Sequence[Sequence[int]], value: int, device: torch.device) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], True, value).to(device)
@@ -40,8 +44,8 @@ class Forward(ABC):
         """[row, token] in float32: each token's log-probability where `scored`, and 0 elsewhere."""
 
     @abstractmethod
-    def split(self, sequences: Sequence[list[int]], budget: int) -> Iterator[tuple[list[int], int]]:
-        """Micro-batches as (row numbers, tokens computed). A row over the budget goes alone."""
+    def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
+        """Micro-batches as (unit numbers, tokens computed). A unit over the budget goes alone."""
 
 
 class TreeForward(Forward):
@@ -68,16 +72,17 @@ class TreeForward(Forward):
         values = _head_logprobs(model.get_output_embeddings(), hidden[nodes], slots, targets)
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
-    def split(self, sequences: Sequence[list[int]], budget: int) -> Iterator[tuple[list[int], int]]:
+    def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
         batch: list[int] = []
+        held: list[list[int]] = []
         tokens = 0
-        for row in sorted(range(len(sequences)), key=sequences.__getitem__):
-            ids = sequences[row][:-1]
-            new = len(ids) - (shared_prefix(sequences[batch[-1]][:-1], ids) if batch else 0)
+        for number in sorted(range(len(units)), key=lambda number: min(units[number])):
+            new = _insert(held, units[number])
             if batch and new and tokens + new > budget:
                 yield batch, tokens
-                batch, tokens, new = [], 0, len(ids)
-            batch.append(row)
+                batch, held, tokens = [], [], 0
+                new = _insert(held, units[number])
+            batch.append(number)
             tokens += new
         if batch:
             yield batch, tokens
@@ -130,13 +135,18 @@ class PaddedForward(Forward):
         values: Tensor = logprobs.gather(1, ids[rows, columns, None])[:, 0]
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
-    def split(self, sequences: Sequence[list[int]], budget: int) -> Iterator[tuple[list[int], int]]:
-        rows = sorted(range(len(sequences)), key=lambda row: -len(sequences[row]))
-        while rows:
-            width = len(sequences[rows[0]])
-            height = max(1, budget // width)
-            batch, rows = rows[:height], rows[height:]
-            yield batch, len(batch) * width
+    def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
+        widths = [max(map(len, unit)) for unit in units]
+        batch: list[int] = []
+        height = 0
+        for number in sorted(range(len(units)), key=lambda number: -widths[number]):
+            if batch and (height + len(units[number])) * widths[batch[0]] > budget:
+                yield batch, height * widths[batch[0]]
+                batch, height = [], 0
+            batch.append(number)
+            height += len(units[number])
+        if batch:
+            yield batch, height * widths[batch[0]]
 
 
 def choose_forward(model: Any) -> Forward:
@@ -171,6 +181,17 @@ def _mismatch(model: Any, forward: Forward, attention: str | None = None) -> str
     except Exception as error:
         return f"the model cannot run that way ({one_line(error)})"
     return disagreement(model, packed.detach(), plain)
+
+
+def _insert(held: list[list[int]], unit: Unit) -> int:
+    """Adds sequences to a sorted list, and returns how many nodes they add to its prefix tree."""
+    new = 0
+    for ids in (sequence[:-1] for sequence in unit):
+        place = bisect.bisect(held, ids)
+        neighbours = held[max(0, place - 1) : place + 1]
+        new += len(ids) - max((shared_prefix(ids, other) for other in neighbours), default=0)
+        held.insert(place, ids)
+    return new
 
 
 def _head_logprobs(head: Any, hidden: Tensor, slots: Tensor, targets: Tensor) -> Tensor:

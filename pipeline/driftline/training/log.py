@@ -10,14 +10,17 @@ from driftline.store.artifacts import Rows
 _TIMINGS = ("runtime", "per_second", "flos")
 
 
-def log_rows(state: Any) -> Rows:
+def log_rows(state: Any, round_number: int) -> Rows:
     """Timings are left out, so that equal training gives an equal artifact."""
-    return [
-        {"step": entry["step"], "metric": metric, "value": value}
-        for entry in state.log_history
-        for metric, value in entry.items()
-        if metric != "step" and not metric.endswith(_TIMINGS)
-    ]
+    rows = []
+    for entry in state.log_history:
+        round_number = int(entry.get("round", round_number))  # on-policy SFT logs its own
+        rows += [
+            {"step": entry["step"], "metric": metric, "value": value, "round": round_number}
+            for metric, value in entry.items()
+            if metric not in ("step", "round") and not metric.endswith(_TIMINGS)
+        ]
+    return rows
 
 
 class ProgressBar(TrainerCallback):  # type: ignore[misc]

@@ -1,11 +1,31 @@
 """The `train` section of a recipe. It validates without torch."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
 from driftline.spec import RUNTIME, Spec
 
+Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft"]
+METHODS: tuple[Method, ...] = get_args(Method)
+
+# Where a method's paper or released code departs from the defaults below, which are DRIFT's.
+_METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mdpo": {"learning_rate": 4e-7, "batch_size": 32},
+    "mkto": {"learning_rate": 2e-7, "batch_size": 32},
+    "dmpo": {"learning_rate": 1e-6, "batch_size": 32, "epochs": 3},
+    "on_policy_sft": {"learning_rate": 1e-6, "batch_size": 256, "weight_decay": 0.01},
+}
+_USED_ONLY_BY = {
+    "self_normalised": ("drift",),
+    "thinning": ("drift",),
+    "beta": ("mdpo", "mkto", "dmpo"),
+    "nll_coef": ("mdpo",),
+    "gamma": ("dmpo",),
+    "desirable_weight": ("mkto",),
+    "undesirable_weight": ("mkto",),
+    "data": ("sft",),
+}
 _NEVER_CUT = "rows are never cut or re-tokenised; train.max_length drops long ones"
 _NOT_PASSED_THROUGH = {
     **{
@@ -29,6 +49,7 @@ _NOT_PASSED_THROUGH = {
             "eval_steps": "validate_every",
             "load_best_model_at_end": "keep_best",
             "metric_for_best_model": "keep_best",
+            **{name: name for name in ("beta", "desirable_weight", "undesirable_weight")},
         }.items()
     },
     **dict.fromkeys(("max_length", "truncation_mode", "packing", "padding_free"), _NEVER_CUT),
@@ -60,16 +81,14 @@ class LoraSpec(Spec):
 
 
 class TrainSpec(Spec):
-    method: Literal["drift"] = "drift"
+    method: Method = "drift"
     learning_rate: float = Field(default=5e-6, gt=0)
     epochs: float = Field(default=1, gt=0)
     max_steps: int | None = Field(default=None, ge=1)
     batch_size: int = Field(default=128, ge=1)
-    warmup: float = Field(default=0.1, ge=0, lt=1)
+    warmup: float = Field(default=0.1, ge=0)
     weight_decay: float = Field(default=0.1, ge=0)
     max_grad_norm: float = Field(default=1.0, ge=0)
-    self_normalised: bool = False
-    thinning: float = Field(default=0.1, ge=0, le=1)
     max_length: int | None = Field(default=None, ge=2)
     lora: LoraSpec | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -77,11 +96,45 @@ class TrainSpec(Spec):
     keep_best: bool = False
     trl: dict[str, JsonValue] = {}
 
+    self_normalised: bool = False
+    thinning: float = Field(default=0.1, ge=0, le=1)
+    beta: float = Field(default=0.1, gt=0)
+    nll_coef: float = Field(default=0.0, ge=0)
+    gamma: float = Field(default=0.7, ge=0, le=1)
+    desirable_weight: float = Field(default=1.0, ge=0)
+    undesirable_weight: float = Field(default=1.0, ge=0)
+    data: Literal["auto", "demonstrations", "successes"] = "auto"
+
     allow_no_signal: Annotated[bool, RUNTIME] = False
     forward: Annotated[Literal["auto", "padded"], RUNTIME] = "auto"
     micro_batch_tokens: Annotated[int | None, RUNTIME] = Field(default=None, ge=1)
     gradient_checkpointing: Annotated[bool | None, RUNTIME] = None
     checkpoint_minutes: Annotated[float, RUNTIME] = Field(default=15, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_methods_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return _METHOD_DEFAULTS.get(str(given.get("method")), {}) | given
+
+    @model_validator(mode="after")
+    def _suits_the_loop(self) -> Self:
+        if self.method == "on_policy_sft" and (
+            self.epochs != 1 or self.max_steps or self.keep_best
+        ):
+            raise ValueError(
+                "on_policy_sft trains once on each round and keeps the last model. Set `rounds` "
+                "instead of epochs, max_steps or keep_best"
+            )
+        return self
+
+    @field_validator("warmup")
+    @classmethod
+    def _a_share_or_steps(cls, warmup: float) -> float:
+        if warmup > 1 and not warmup.is_integer():
+            raise ValueError(f"expected a share below 1 or a whole number of steps, not {warmup:g}")
+        return warmup
 
     @field_validator("trl")
     @classmethod
@@ -90,6 +143,20 @@ class TrainSpec(Spec):
             raise ValueError(f"{name} is not passed to TRL: {_NOT_PASSED_THROUGH[name]}")
         return given
 
+    @property
+    def uses_pairs(self) -> bool:
+        return self.method in ("mdpo", "dmpo")
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.uses_pairs or self.method == "mkto"
+
+    @property
+    def unused(self) -> set[str]:
+        """The settings that belong to other methods."""
+        return {name for name, users in _USED_ONLY_BY.items() if self.method not in users}
+
     def identity(self) -> dict[str, Any]:
         hashed = {k: v for k, v in self.trl.items() if not k.startswith(_RUNTIME_PREFIXES)}
-        return super().identity() | {"trl": hashed}
+        used = {k: v for k, v in super().identity().items() if k not in self.unused}
+        return used | {"trl": hashed}

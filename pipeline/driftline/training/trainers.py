@@ -1,101 +1,86 @@
-"""TRL's SFTTrainer with DRIFT's loss.
-
-A data set item is one task's rows and a batch is one optimiser step. The trainer splits each step
-into micro-batches by a token budget, so the result does not depend on that budget.
-"""
-
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+"""TRL's trainers, each with a loss from `objectives` in place of its own."""
 
 import torch
 from torch import Tensor
-from transformers.trainer_utils import EvalLoopOutput
-from trl import SFTTrainer
+from trl import DPOTrainer, KTOTrainer, SFTTrainer
 
-from driftline.errors import DriftlineError
-from driftline.objectives.drift import drift_loss, last_turn, step_denominator
-from driftline.training.forward import Forward, pad
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A micro-batch, with the denominator of the step that it belongs to."""
-
-    ids: list[list[int]]
-    turn: list[list[int]]
-    weights: list[float]
-    denominator: float
-    tokens: int
+from driftline.objectives.dpo import dmpo_loss, mdpo_loss
+from driftline.objectives.drift import drift_loss
+from driftline.objectives.kto import kl_baseline, mkto_loss
+from driftline.objectives.sft import sft_loss
+from driftline.training.steps import MicroBatch, Step, TreeSteps
 
 
-@dataclass(frozen=True)
-class StepCollator:
-    forward: Forward
-    budget: int
-    self_normalised: bool
+class DriftTrainer(TreeSteps, SFTTrainer):  # type: ignore[misc]
+    def loss(self, batch: MicroBatch) -> Tensor:
+        logprobs, turn = self.row_model.tokens(batch.rows)
+        weights = logprobs.new_tensor([example["weight"] for example in batch.examples])
+        return drift_loss(logprobs, turn, weights, batch.denominator)
 
-    def __call__(self, items: list[dict[str, Any]]) -> dict[str, Any]:
-        ids, turn, weights, all_weights = (
-            [value for item in items for value in item[column]]
-            for column in ("ids", "turn", "weights", "all_weights")
+
+class SftTrainer(TreeSteps, SFTTrainer):  # type: ignore[misc]
+    def loss(self, batch: MicroBatch) -> Tensor:
+        return sft_loss(*self.row_model.tokens(batch.rows), batch.denominator)
+
+
+class PairTrainer(TreeSteps, DPOTrainer):  # type: ignore[misc]
+    """M-DPO and DMPO."""
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        spec, turns = self.spec, self.row_model.turns(batch.rows)
+        chosen, rejected = turns[0::2], turns[1::2]
+        if spec.method == "dmpo":
+            result = dmpo_loss(chosen, rejected, spec.beta, spec.gamma, batch.denominator)
+        else:
+            result = mdpo_loss(chosen, rejected, spec.beta, spec.nll_coef, batch.denominator)
+        margins = result.chosen_rewards - result.rejected_rewards
+        for metric, values in {
+            "rewards/chosen": result.chosen_rewards,
+            "rewards/rejected": result.rejected_rewards,
+            "rewards/margins": margins,
+            "rewards/accuracies": (margins > 0).float(),
+            "logps/chosen": chosen.policy.sum(dim=1),
+            "logps/rejected": rejected.policy.sum(dim=1),
+        }.items():
+            self.record(metric, *values.tolist())
+        return result.loss
+
+
+class MktoTrainer(TreeSteps, KTOTrainer):  # type: ignore[misc]
+    @torch.no_grad()
+    def begin(self, step: Step) -> None:
+        examples = (example for batch in step.micro_batches for example in batch.examples)
+        rows = [row for example in examples if (row := example["mismatched"])]
+        log_ratios = torch.zeros(len(rows), dtype=torch.float64)
+        for batch, _ in self.row_model.split([[row] for row in rows]):
+            turns = self.row_model.turns([rows[i] for i in batch])
+            log_ratios[batch] = turns.log_ratios.sum(dim=1).cpu()
+        self._baseline = kl_baseline(log_ratios)
+        self.record("kl", self._baseline)
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        spec, turns = self.spec, self.row_model.turns(batch.rows)
+        labels = [example["desirable"] for example in batch.examples]
+        desirable = torch.tensor(labels, device=turns.policy.device)
+        loss, rewards = mkto_loss(
+            turns,
+            desirable,
+            self._baseline,
+            beta=spec.beta,
+            desirable_weight=spec.desirable_weight,
+            undesirable_weight=spec.undesirable_weight,
+            denominator=batch.denominator,
         )
-        denominator = step_denominator(all_weights, self.self_normalised)
-        micro_batches = [
-            Rows(
-                [ids[row] for row in rows],
-                [turn[row] for row in rows],
-                [weights[row] for row in rows],
-                denominator,
-                tokens,
-            )
-            for rows, tokens in self.forward.split(ids, self.budget)
-        ]
-        return {"micro_batches": micro_batches, "denominator": denominator}
-
-
-class DriftTrainer(SFTTrainer):  # type: ignore[misc]
-    def __init__(self, *, data_collator: StepCollator, **arguments: Any) -> None:
-        super().__init__(data_collator=data_collator, **arguments)
-        self._forward = data_collator.forward
-        self.loss_is_scaled_for_ga = True  # the denominator already covers the whole step
-
-    def compute_loss(self, model: Any, inputs: dict[str, Rows], **_: Any) -> Tensor:
-        rows, device = inputs["rows"], self.args.device
-        turn = pad(rows.turn, -1, device)
-        plain_model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        with self.accelerator.autocast():
-            logprobs = self._forward.logprobs(plain_model, rows.ids, last_turn(turn))
-        return drift_loss(
-            logprobs, turn, torch.tensor(rows.weights, device=device), rows.denominator
-        )
-
-    def training_step(self, model: Any, inputs: dict[str, Any], *_: Any) -> Tensor:
-        model.train()
-        loss = torch.zeros((), device=self.args.device)
-        for rows in inputs["micro_batches"]:
-            loss += super().training_step(model, {"rows": rows})
-        if not math.isfinite(loss):
-            raise DriftlineError(
-                f"The loss became {loss.item()} in step {self.state.global_step + 1}, so no model "
-                "is saved. Lower train.learning_rate, or set train.precision=float32."
-            )
-        metrics = self._metrics["train"]
-        metrics["computed_tokens"].append(sum(rows.tokens for rows in inputs["micro_batches"]))
-        metrics["plain_tokens"].append(sum(sum(map(len, r.ids)) for r in inputs["micro_batches"]))
+        for side, rows in (("chosen", desirable), ("rejected", ~desirable)):
+            self.record(f"rewards/{side}", *rewards[rows].tolist())
+            self.record(f"logps/{side}", *turns.policy[rows].sum(dim=1).tolist())
         return loss
 
-    @torch.no_grad()
-    def evaluation_loop(
-        self, dataloader: Iterator[dict[str, Any]], *_: Any, metric_key_prefix: str, **__: Any
-    ) -> Any:
-        """The loss of the whole set as one step, which a mean over batches is not."""
-        self.model.eval()
-        total = denominator = 0.0
-        for batch in dataloader:
-            denominator += batch["denominator"]
-            for rows in batch["micro_batches"]:
-                total += self.compute_loss(self.model, {"rows": rows}).item() * rows.denominator
-        metrics = {f"{metric_key_prefix}_loss": total / denominator}
-        return EvalLoopOutput(None, None, metrics, num_samples=len(self.eval_dataset))
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        recorded = self._metrics["train" if self.model.training else "eval"]
+        chosen, rejected = (recorded.get(f"rewards/{side}") for side in ("chosen", "rejected"))
+        if chosen and rejected:
+            self.record(
+                "rewards/margins", sum(chosen) / len(chosen) - sum(rejected) / len(rejected)
+            )
+        super().log(logs, start_time)

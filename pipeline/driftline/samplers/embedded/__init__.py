@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from driftline.models.policy import Policy
-from driftline.samplers.base import Engine, ExactSampler
+from driftline.samplers.base import Engine, ExactSampler, Learner
 
 
 class EmbeddedSampler(ExactSampler):
@@ -14,3 +14,11 @@ class EmbeddedSampler(ExactSampler):
         from driftline.samplers.embedded.engine import EmbeddedEngine
 
         return EmbeddedEngine(load_model(policy, sampling_dtype(policy)), self.concurrency)
+
+    async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
+        from driftline.samplers.embedded.engine import EmbeddedEngine
+
+        if not isinstance(engine, EmbeddedEngine):
+            return EmbeddedEngine(learner.module, self.concurrency)
+        engine.clear()
+        return engine

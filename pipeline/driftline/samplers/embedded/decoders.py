@@ -30,15 +30,21 @@ class Decoder(Protocol):
 
     def forget(self, name: str) -> None: ...
 
+    def clear(self) -> None: ...
+
 
 class SlotDecoder:
     """Computes only tokens that no slot holds, whether from an earlier turn or another rollout."""
 
     def __init__(self, model: Any, slots: int) -> None:
         self._model = model
-        self._cache = SlotCache(slots)
+        self._size = slots
+        self.clear()
+
+    def clear(self) -> None:
+        self._cache = SlotCache(self._size)
         self._slots: dict[str, int] = {}
-        self._free = set(range(slots))
+        self._free = set(range(self._size))
 
     def step(self, sequences: Mapping[str, list[int]]) -> tuple[list[str], Tensor]:
         feeds: dict[str, Feed] = {}
@@ -102,6 +108,9 @@ class PlainDecoder:
 
     def forget(self, name: str) -> None:
         self._held.pop(name, None)
+
+    def clear(self) -> None:
+        self._held.clear()
 
     def _logits(self, name: str, ids: list[int]) -> Tensor:
         held, cache = self._held.pop(name, ([], None))

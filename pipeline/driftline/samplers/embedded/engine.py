@@ -51,6 +51,10 @@ class EmbeddedEngine(Engine):
     def forget(self, trajectory_id: str) -> None:
         self._thread.submit(self._decoder.forget, trajectory_id)
 
+    def clear(self) -> None:
+        """Drops every cached key and value, which a change of the weights makes wrong."""
+        self._thread.submit(self._decoder.clear)
+
     async def close(self) -> None:
         if self._loop is not None:
             self._loop.cancel()

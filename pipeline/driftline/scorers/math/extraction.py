@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Literal
 
+from driftline.records import without_reasoning
+
 Rule = Literal["box", "tag", "hashes", "number"]
 
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
@@ -28,7 +30,7 @@ _DECORATION = re.compile(r"\\[$!,;]|\$|\\[()]")
 
 def extract(reply: str, rules: Iterable[Rule]) -> str | None:
     """The answer found by the first rule that finds one, outside any reasoning block."""
-    visible = reply.rpartition("</think>")[2].partition("<think>")[0].replace("\u2212", "-")
+    visible = without_reasoning(reply).replace("\u2212", "-")
     for rule in rules:
         if found := (_RULES[rule](visible) or "").strip():
             return found

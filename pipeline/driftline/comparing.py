@@ -1,0 +1,59 @@
+"""Running one recipe with each of several methods, on equal terms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from driftline import progress
+from driftline.errors import BadInputError, DriftlineError
+from driftline.plan import Project
+from driftline.reports.comparison import Comparison, MethodResult
+from driftline.reports.summaries import evaluation_title
+from driftline.runner import Runner
+from driftline.stages.evaluate import decodings
+
+
+def compare(runners: Mapping[str, Runner]) -> Comparison:
+    """`runners` has one for each method. A method that fails does not stop the others."""
+    _require_equal_terms({method: runner.project for method, runner in runners.items()})
+    title, results = "No method finished.", []
+    for method, runner in runners.items():
+        progress.say(f"compare: {method}")
+        try:
+            runner.run()
+        except DriftlineError as error:
+            progress.warn(f"{method} failed: {error}")
+            results.append(MethodResult(method, error=str(error)))
+            failure = error
+            continue
+        steps = runner.project.steps()
+        needed = [s.artifact for s in steps if s.artifact and s.is_needed and not s.is_preparation]
+        results.append(MethodResult.of(method, needed))
+        title = evaluation_title(needed[-1].manifest)
+    if all(result.error for result in results):
+        raise failure
+    return Comparison(title, results)
+
+
+def _require_equal_terms(projects: Mapping[str, Project]) -> None:
+    (first, usual), *others = ((method, _terms(project)) for method, project in projects.items())
+    for method, terms in others:
+        for name in (name for name in terms if terms[name] != usual[name]):
+            raise BadInputError(
+                f"The settings under `methods` give {first} and {method} a different {name}, so "
+                "their results cannot be compared. Set it once, outside `methods`."
+            )
+
+
+def _terms(project: Project) -> dict[str, Any]:
+    recipe = project.recipe
+    table, decoding = next(iter(decodings(recipe).items()))
+    return {
+        "policy": recipe.policy,
+        "seed": recipe.seed,
+        "set of tasks": recipe.tasks.model_copy(update={"demonstration": None}),
+        "evaluation (`evaluate` takes what it leaves out from `sample`)": (
+            table,
+            decoding.identity(),
+            recipe.scorers[recipe.metric].identity(),
+        ),
+    }

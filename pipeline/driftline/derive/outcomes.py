@@ -1,0 +1,51 @@
+"""One narrow row for each trajectory, with all that choosing among them takes."""
+
+import polars as pl
+
+from driftline.records import DEMONSTRATION
+
+
+def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame) -> pl.LazyFrame:
+    """From the three stored tables, in the order of the first.
+
+    `score` is null if any of a trajectory's scores failed. `draw` is a random number that every
+    run agrees on, and `content` is equal for trajectories with equal replies.
+    """
+    reply = pl.col("token_ids").list.len()
+    by_turn = turns.group_by("trajectory_id").agg(
+        tokens=reply.sum().cast(pl.Int64),
+        length=(pl.col("context_kept") + pl.col("context_added").list.len() + reply).max(),
+        has_cut_off_turn=(pl.col("stop_reason") != "stop").any(),
+        ends_on_tool_error=pl.col("tool_status").drop_nulls().last().ne("ok").fill_null(False),
+        draw=pl.col("seed").first(),
+        content=pl.col("token_ids").hash().implode().hash().first(),
+    )
+    value, is_whole = pl.col("value"), pl.col("turn").is_null()
+    by_score = scores.group_by("trajectory_id").agg(
+        score=pl.when(value.null_count() == 0).then(value.filter(is_whole).first()),
+        truncated=pl.col("status").filter(is_whole).first() == "truncated",
+    )
+    is_expert = pl.col("end_reason") == DEMONSTRATION
+    return (
+        trajectories.select("trajectory_id", "task_id", "end_reason", is_expert=is_expert)
+        .join(by_turn, on="trajectory_id", maintain_order="left")
+        .join(by_score, on="trajectory_id", maintain_order="left")
+    )
+
+
+def first_reason(**conditions: pl.Expr) -> pl.Expr:
+    """The name of the first condition that holds, or null."""
+    return pl.coalesce(pl.when(holds).then(pl.lit(name)) for name, holds in conditions.items())
+
+
+def not_imitated(*, any_reward: bool) -> pl.Expr:
+    """Why SFT leaves a trajectory out, or null. It takes successes, or with `any_reward`, above 0.
+
+    Every turn is trained on, so one cut-off turn rules a trajectory out, whatever follows it.
+    """
+    score = pl.col("score")
+    return first_reason(
+        failed_score=score.is_null(),
+        cut_off=pl.col("has_cut_off_turn"),
+        unsolved=score <= 0 if any_reward else score < 1,
+    )

@@ -1,0 +1,135 @@
+"""Preference pairs, from a row for each trajectory as `outcomes` gives it, with a `reward`."""
+
+from typing import Literal
+
+import polars as pl
+from pydantic import Field
+
+from driftline.derive.outcomes import first_reason
+from driftline.spec import Spec
+
+
+class PairSpec(Spec):
+    rule: Literal["random", "best_worst", "expert"] = "random"
+    per_task: int = Field(default=1, ge=1)
+    rank_by: Literal["score", "return"] = "score"
+    threshold: float = 1.0
+    margin: float = Field(default=0.0, ge=0)
+    max_length_gap: int | None = Field(default=None, ge=0)
+    max_length: int | None = Field(default=None, ge=2)
+    capped_losers: bool = False
+    labels: Literal["pairs", "threshold"] = "pairs"
+
+
+_ROUNDING = 1e-9
+"""Returns are sums of powers, so rewards that differ by less than this are equal."""
+
+
+def screen(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
+    """Adds `is_winner`, `may_be_chosen`, and a `reason` for the rows that no rule may use."""
+    wins, tool_error = pl.col("reward") >= spec.threshold, pl.col("ends_on_tool_error")
+    out_of_room = pl.col("end_reason").is_in(["context_limit", "max_total_tokens"])
+    unfinished = pl.col("truncated") | (out_of_room & ~wins)
+    too_long = pl.col("length") > spec.max_length if spec.max_length else pl.lit(False)
+    # Of equal trajectories the one that stays is the expert's, or else the first usable one.
+    repeats = ~pl.col("content").is_first_distinct().over("task_id", "reason", order_by="_turn")
+    return (
+        rows.with_columns(
+            is_winner=wins & ~unfinished,
+            may_be_chosen=~unfinished & ~tool_error,
+            reason=first_reason(
+                failed_score=pl.col("reward").is_null(),
+                too_long=too_long,
+                unfinished=unfinished & (not spec.capped_losers),
+                ends_on_tool_error=wins & tool_error,
+            ),
+            _turn=pl.when("is_expert").then(-1).otherwise(pl.int_range(pl.len())),
+        )
+        .with_columns(reason=pl.coalesce("reason", first_reason(duplicate=repeats)))
+        .drop("_turn")
+    )
+
+
+def make_pairs(rows: pl.DataFrame, spec: PairSpec) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The pairs, and the `trajectory_id` and `reason` of each trajectory that is in none."""
+    rows = screen(rows, spec)
+    usable = rows.filter(pl.col("reason").is_null())
+    # Every ordered couple within a task is a candidate, and each condition narrows them down.
+    couples = (
+        _side(usable, "chosen")
+        .join(_side(usable, "rejected"), on="task_id", maintain_order="left_right")
+        .with_columns(margin=pl.col("chosen_reward") - pl.col("rejected_reward"))
+    )
+    rows = _explain(rows, couples.filter(_rule(spec)), _no_counterpart(spec))
+    couples = couples.filter(_rule(spec))
+    for reason, condition in _conditions(spec).items():
+        couples = couples.filter(condition)
+        rows = _explain(rows, couples, pl.lit(reason))
+    pairs = _draw(couples, spec).select("task_id", "chosen_id", "rejected_id", "margin")
+    rows = _explain(rows, pairs, pl.lit("not_drawn"))
+    return pairs, rows.drop_nulls("reason").select("trajectory_id", "reason")
+
+
+def _side(rows: pl.DataFrame, name: str) -> pl.DataFrame:
+    columns = ("reward", "tokens", "draw", "is_winner", "is_expert", "may_be_chosen")
+    return rows.select(
+        "task_id",
+        pl.col("trajectory_id").alias(f"{name}_id"),
+        pl.col(columns).name.prefix(f"{name}_"),
+    )
+
+
+def _rule(spec: PairSpec) -> pl.Expr:
+    return {
+        "random": pl.col("chosen_is_winner") & ~pl.col("rejected_is_winner"),
+        "best_worst": pl.col("chosen_id") != pl.col("rejected_id"),
+        "expert": pl.col("chosen_is_expert") != pl.col("rejected_is_expert"),
+    }[spec.rule]
+
+
+def _no_counterpart(spec: PairSpec) -> pl.Expr:
+    always = pl.lit(True)
+    return {
+        "random": first_reason(no_loser=pl.col("is_winner"), no_winner=always),
+        "best_worst": pl.lit("alone"),
+        "expert": first_reason(no_rollout=pl.col("is_expert"), no_expert=always),
+    }[spec.rule]
+
+
+def _conditions(spec: PairSpec) -> dict[str, pl.Expr]:
+    """What a pair must meet, by the reason that is given when none of a trajectory's does."""
+    margin = pl.col("margin")
+    conditions = {
+        "tie": margin > _ROUNDING,
+        "no_winner": pl.col("chosen_may_be_chosen"),
+        "below_margin": margin >= spec.margin - _ROUNDING,
+    }
+    if spec.max_length_gap is not None:
+        gap = (pl.col("chosen_tokens") - pl.col("rejected_tokens")).abs()
+        conditions["length_gap"] = gap <= spec.max_length_gap
+    return conditions
+
+
+def _explain(rows: pl.DataFrame, pairs: pl.DataFrame, reason: pl.Expr) -> pl.DataFrame:
+    """Gives `reason` to the rows that have none yet and are in none of `pairs`."""
+    paired = pl.concat([pairs["chosen_id"], pairs["rejected_id"]]).unique().implode()
+    unpaired = ~pl.col("trajectory_id").is_in(paired)
+    return rows.with_columns(reason=pl.coalesce("reason", pl.when(unpaired).then(reason)))
+
+
+def _draw(couples: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
+    """Each task's first pairs, in an order that uses every trajectory before it repeats one.
+
+    Both sides are shuffled into a grid, which is read along its diagonals.
+    """
+    row, column = pl.col("row"), pl.col("column")
+    grid = couples.with_columns(
+        row=pl.col("chosen_draw").rank("dense").over("task_id").cast(pl.Int64),
+        column=pl.col("rejected_draw").rank("dense").over("task_id").cast(pl.Int64),
+    )
+    shorter_side = pl.min_horizontal(row.max(), column.max()).over("task_id")
+    order = {"diagonal": (row - column) % shorter_side, "step": pl.max_horizontal(row, column)}
+    if spec.rule == "best_worst":
+        order = {"widest": -pl.col("margin").round(9)} | order
+    place = pl.int_range(pl.len()).over("task_id", order_by=[*order, "row"])
+    return grid.with_columns(**order).filter(place < spec.per_task)

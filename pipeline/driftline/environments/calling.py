@@ -1,0 +1,81 @@
+"""What the tool environments share: calls get their output, and any other reply is the answer."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field
+
+from driftline.environments.base import Environment, Response
+from driftline.errors import suggest
+from driftline.models.tool_calls import ToolCall, read_calls
+from driftline.records import Message, Task, Turn
+from driftline.sandbox.running import Outcome, Sandbox
+from driftline.scorers import AnyVerifier
+from driftline.scorers.base import judge
+from driftline.spec import Spec
+
+_MAX_CALLS = 16
+"""Bounds the time that one reply can take."""
+
+
+class ExampleMessage(Spec):
+    role: str = Field(pattern="^(user|assistant|tool)$")
+    content: str
+
+
+class ToolEnvironment(Environment):
+    feedback_role: ClassVar[str] = "tool"
+
+    max_turns: int = Field(default=6, ge=2)
+    verifier: AnyVerifier = Field(default="math", validate_default=True)
+    examples: list[ExampleMessage] = []
+    sandbox: Sandbox = Sandbox()
+
+    @abstractmethod
+    def run(self, call: ToolCall) -> Outcome:
+        """Carries out a call whose name is among those of `tools`."""
+
+    def calls_in(self, reply: str) -> list[ToolCall]:
+        return read_calls(reply)
+
+    def opening(self, task: Task) -> list[Message]:
+        *system, question = super().opening(task)
+        return [
+            *system,
+            *(Message(role=m.role, content=m.content) for m in self.examples),
+            question,
+        ]
+
+    def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
+        turn, problem = turns[-1], None
+        try:
+            calls = self.calls_in(turn.text)
+        except ValueError as error:
+            calls, problem = [], None if turn.cut_off else f"The call cannot be read: {error}."
+        if not calls and not problem:
+            return self._conclude(task, turn)
+        if len(turns) == self.max_turns:  # nobody would read its output
+            return Response(end_reason="max_turns", tool_status="not_run")
+        if len(calls) > _MAX_CALLS:
+            problem = f"Make at most {_MAX_CALLS} calls in one reply."
+        outcomes = [Outcome("error", problem)] if problem else list(map(self._attempt, calls))
+        feedback = [Message(role="tool", content=o.output or "(no output)") for o in outcomes]
+        failures = (outcome.status for outcome in outcomes if outcome.status != "ok")
+        return Response(feedback, tool_status=next(failures, "ok"))
+
+    def gold_problem(self, task: Task) -> str | None:
+        return self.verifier.gold_problem(task)
+
+    def _attempt(self, call: ToolCall) -> Outcome:
+        names = [tool["function"]["name"] for tool in self.tools()]
+        if names and call.name not in names:
+            return Outcome(
+                "error", f"There is no tool named {call.name!r}. {suggest(call.name, names)}"
+            )
+        return self.run(call)
+
+    def _conclude(self, task: Task, turn: Turn) -> Response:
+        verdict = judge(self.verifier, task, turn)
+        ending = turn.stop_reason if turn.cut_off else "solved" if verdict.correct else "answered"
+        return Response(end_reason=ending, verdict=verdict)

@@ -1,0 +1,66 @@
+"""The `python` environment: the policy writes code, reads its output and goes on to an answer."""
+
+import re
+import textwrap
+from typing import Literal
+
+from driftline.environments.calling import ToolEnvironment
+from driftline.errors import BadInputError
+from driftline.models.tool_calls import ToolCall
+from driftline.records import Message, Task, ToolSchema, with_preface, without_reasoning
+from driftline.sandbox.running import Outcome
+
+_BLOCK = re.compile(
+    r"```(?:python3?|py)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```\s*\Z|(\Z))", re.I | re.M | re.S
+)
+_INSTRUCTIONS = (
+    "You can run Python: write it in a ```python block and end your reply, and you will get its "
+    "output. Nothing is kept between runs. A reply without code is your final answer."
+)
+_TOOL: ToolSchema = {
+    "type": "function",
+    "function": {
+        "name": "python",
+        "description": "Runs Python code and returns its output. Nothing is kept between runs.",
+        "parameters": {
+            "type": "object",
+            "properties": {"code": {"type": "string", "description": "The program to run."}},
+            "required": ["code"],
+        },
+    },
+}
+
+
+class Python(ToolEnvironment):
+    calls: Literal["fenced", "native"] = "fenced"
+    instructions: str | None = None
+
+    def tools(self) -> list[ToolSchema]:
+        return [_TOOL] if self.calls == "native" else []
+
+    def check(self) -> None:
+        outcome = self.sandbox.run("pass")
+        if outcome.status != "ok":
+            raise BadInputError(
+                f"An empty program fails in the sandbox ({outcome.output}). Raise the limits in "
+                "sample.environment.sandbox."
+            )
+
+    def opening(self, task: Task) -> list[Message]:
+        usual = _INSTRUCTIONS if self.calls == "fenced" else ""
+        text = usual if self.instructions is None else self.instructions
+        return with_preface(super().opening(task), text)
+
+    def calls_in(self, reply: str) -> list[ToolCall]:
+        if self.calls == "native":
+            return super().calls_in(reply)
+        blocks = list(_BLOCK.finditer(without_reasoning(reply)))
+        closed = [textwrap.dedent(block[1]) for block in blocks if block[2] is None]
+        if blocks and not closed:
+            raise ValueError("its block has no closing ```")
+        return [ToolCall("python", {"code": "\n".join(closed)})] if closed else []
+
+    def run(self, call: ToolCall) -> Outcome:
+        if not isinstance(code := call.arguments.get("code"), str):
+            return Outcome("error", "The argument `code` must hold the program, as text.")
+        return self.sandbox.run(code)

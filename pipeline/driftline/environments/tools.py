@@ -1,0 +1,76 @@
+"""The `tools` environment: the policy calls the user's own functions, in the sandbox."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from driftline.environments.calling import ToolEnvironment
+from driftline.errors import BadInputError
+from driftline.hashing import file_digest
+from driftline.models.tool_calls import ToolCall
+from driftline.records import ToolSchema
+from driftline.sandbox.running import Outcome, Sandbox
+from driftline.spec import locate
+
+_RUNNER = Path(__file__).parents[1] / "sandbox" / "functions.py"
+
+
+class Tools(ToolEnvironment):
+    functions: list[str] = Field(min_length=1)
+
+    @field_validator("functions")
+    @classmethod
+    def _locate(cls, written: list[str], info: ValidationInfo) -> list[str]:
+        found: dict[str, str] = {}
+        for entry in written:
+            place, _, name = entry.rpartition(":")
+            if not place.endswith(".py") or not name.isidentifier():
+                raise ValueError(f"expected file.py:function, not '{entry}'")
+            if (file := locate(place, info)) is None or not file.is_file():
+                raise ValueError(f"there is no file at '{place}'")
+            if name in found:
+                raise ValueError(f"two functions are named {name}. Rename or remove one")
+            found[name] = f"{file.resolve()}:{name}"
+        return list(found.values())
+
+    def identity(self) -> dict[str, Any]:
+        # A function is known by its file's contents, wherever that lies.
+        contents = [[name, file_digest(Path(file))] for name, file in self._files.items()]
+        return super().identity() | {"functions": contents}
+
+    def tools(self) -> list[ToolSchema]:
+        return self._schemas
+
+    def check(self) -> None:
+        self.tools()
+
+    def run(self, call: ToolCall) -> Outcome:
+        return self._in_sandbox(self.sandbox, call.name, vars(call))
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        return {name: file for file, _, name in (f.rpartition(":") for f in self.functions)}
+
+    @cached_property
+    def _schemas(self) -> list[ToolSchema]:
+        """Read in the sandbox, which shows before any sampling that each function loads there."""
+        roomy = self.sandbox.model_copy(update={"max_output_bytes": 2**20})
+        schemas = []
+        for name, file in self._files.items():
+            outcome = self._in_sandbox(roomy, name, None)
+            if outcome.status != "ok":
+                raise BadInputError(
+                    f"The function {name} of {file} does not load in the sandbox "
+                    f"({outcome.output[-400:]}). List the files that it reads or imports in "
+                    "sample.environment.sandbox.readable."
+                )
+            schemas.append(json.loads(outcome.output.splitlines()[-1]))
+        return schemas
+
+    def _in_sandbox(self, sandbox: Sandbox, name: str, call: dict[str, Any] | None) -> Outcome:
+        file = self._files[name]
+        inputs = {"REQUEST": {"file": file, "name": name, "call": call}}
+        return sandbox.run(_RUNNER.read_text(), inputs, files=[file])

@@ -1,0 +1,50 @@
+# M-DPO (arXiv 2409.02392) on a 7B model that reasons with Python, at the paper's settings.
+# It needs an NVIDIA GPU, the [vllm] extra and bubblewrap. The prompts are our own wording.
+name: mdpo-7b
+
+policy:
+  # The method assumes a model that already uses the tool. To teach one, train `method: sft` on
+  # tasks.demonstration in another recipe, and name that recipe's file here.
+  model: Qwen/Qwen2.5-Math-7B-Instruct
+  max_context: 4096
+
+tasks:
+  source: {hub: nlile/hendrycks-MATH-benchmark, split: train}   # the paper has 60,000 prompts
+  prompt: "{problem}\n\nPut your final answer in \\boxed{}."
+  answer: "{answer}"
+  holdout: {hub: HuggingFaceH4/MATH-500, split: test}
+  validation: 0.02
+
+sample:
+  sampler: vllm
+  environment:
+    kind: python
+    max_turns: 6
+    verifier: {kind: math, extract: [box]}
+  per_task: 20
+  max_tokens: 512
+
+rounds:
+  count: 3
+  tasks: disjoint
+  previous: 10        # further rollouts for each task, from the model that sampled the round before
+
+pair:
+  rule: random        # one winner against one loser
+  max_length: 2048
+
+train:
+  method: mdpo
+  beta: 0.1
+  nll_coef: 0         # it helped only from an under-trained start
+  batch_size: 32      # pairs
+  learning_rate: 4.0e-7
+  warmup: 40
+  validate_every: 50
+  keep_best: true
+  trl: {lr_scheduler_type: cosine}
+  # In full, training holds about 122 GB on one GPU. With an adapter, raise the learning rate:
+  # lora: {rank: 16}
+
+evaluate:
+  temperature: 0      # greedy

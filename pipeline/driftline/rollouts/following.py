@@ -1,0 +1,59 @@
+"""Sampling from a model while it is being trained, with one engine for all rounds."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from driftline.models.chat import Chat
+from driftline.models.policy import Policy
+from driftline.records import Task
+from driftline.rollouts.collection import group_digest, together
+from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.health import early_warnings, require_working_verifier
+from driftline.samplers.base import Engine, Learner, Sampler
+from driftline.store.artifacts import Draft
+from driftline.store.rows import trajectory_tables
+
+
+class Follower:
+    def __init__(
+        self, sampler: Sampler, policy: Policy, learner: Learner, stream: tuple[object, ...]
+    ) -> None:
+        self._sampler, self._learner, self._stream = sampler, learner, stream
+        self._chat = Chat.load(policy)
+        self._loop = asyncio.Runner()  # an engine belongs to the event loop that started it
+        self._engine: Engine | None = None
+        self.seconds = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._loop:
+            if self._engine:
+                self._loop.run(self._engine.close())
+
+    def sample(
+        self, spec: RolloutSpec, rollouts: Mapping[Task, int], number: int, draft: Draft
+    ) -> None:
+        """Plays each task so many times with the present weights, and stores the round's shard."""
+        started = time.monotonic()
+        self._loop.run(self._sample(spec, rollouts, number, draft))
+        self.seconds += time.monotonic() - started
+
+    async def _sample(
+        self, spec: RolloutSpec, rollouts: Mapping[Task, int], number: int, draft: Draft
+    ) -> None:
+        self._engine = await self._sampler.follow(
+            self._learner, self._chat.context_limit, self._engine
+        )
+        player = Player(spec, self._chat, self._engine, self._stream, number)
+        groups = await together(
+            [together([player.play(task, i) for i in range(n)]) for task, n in rollouts.items()]
+        )
+        require_working_verifier(groups, player.verdicts)
+        for warning in early_warnings(groups, player.verdicts, spec) if number == 1 else ():
+            draft.warn(warning)
+        named = zip(map(group_digest, rollouts), groups, strict=True)
+        draft.write_shard(number - 1, trajectory_tables(named, number))

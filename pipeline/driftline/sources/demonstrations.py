@@ -1,0 +1,57 @@
+"""A task's demonstration: one written reply, or an expert's whole dialogue."""
+
+import json
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from driftline.errors import BadInputError
+from driftline.records import Message
+from driftline.sources.files import Row
+from driftline.sources.templates import columns_in, fill, value_at
+
+_SETTING = "tasks.demonstration"
+
+
+def read_demonstration(template: str, row: Row) -> list[Message]:
+    """The messages from its first reply to its last, or none if its columns are empty.
+
+    The environment supplies the opening, so that expert and policy start from the same prompt.
+    """
+    values = [value_at(row, column, _SETTING) for column in columns_in(template)]
+    if len(values) == 1 and (dialogue := _as_list(values[0])) is not None:
+        return _replies_and_feedback(dialogue, row) if dialogue else []
+    if not any(fill(f"{{{column}}}", row, _SETTING) for column in columns_in(template)):
+        return []
+    return [Message(role="assistant", content=fill(template, row, _SETTING))]
+
+
+def _as_list(value: Any) -> list[Any] | None:
+    if isinstance(value, str) and '"role"' in value:  # as a CSV file holds a dialogue
+        with suppress(ValueError):
+            value = json.loads(value)
+    return value if isinstance(value, list) else None
+
+
+def _replies_and_feedback(dialogue: list[Any], row: Row) -> list[Message]:
+    messages = []
+    for number, given in enumerate(dialogue, start=1):
+        match given:
+            case {
+                "role": "system" | "user" | "assistant" | "tool" as role,
+                "content": str(content),
+            } if not given.get("tool_calls"):
+                messages.append(Message(role=role, content=content))
+            case _:
+                raise BadInputError(
+                    f"{row.place}: message {number} of the demonstration needs a `role` (system, "
+                    "user, assistant or tool) and text as its `content`, with any tool call "
+                    "written in that text."
+                )
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies or any(second == first + 1 for first, second in pairwise(replies)):
+        raise BadInputError(
+            f"{row.place}: a demonstration needs an assistant message, and never two in a row. "
+            "Mend or empty it."
+        )
+    return messages[replies[0] : replies[-1] + 1]

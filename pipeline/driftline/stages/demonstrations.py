@@ -1,0 +1,90 @@
+"""The tasks' demonstrations as trajectories, in the context that the policy would have had."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+from driftline.errors import BadInputError
+from driftline.hashing import digest
+from driftline.models.chat import Chat, Conversation
+from driftline.records import DEMONSTRATION, Message, Task, Trajectory, Turn
+from driftline.rollouts.dialogue import open_conversation, trajectory_name
+from driftline.stages import Context
+from driftline.store.artifacts import Draft
+from driftline.store.jobs import Job
+from driftline.store.rows import trajectory_tables
+
+
+def job(context: Context) -> Job:
+    recipe = context.recipe
+    spec = {
+        "demonstrations": recipe.sample.environment.identity(),
+        "policy": context.policy.identity(),
+        "round": context.round,
+        "tasks": recipe.rounds.selection(),
+        "tasks_per_shard": recipe.sample.tasks_per_shard,
+    }
+    return Job("sample", 2, spec, partial(_build, context), context.inputs, holds_model=True)
+
+
+def _build(context: Context, draft: Draft) -> None:
+    settings, chat = context.recipe.sample, Chat.load(context.policy)
+    rows = context.inputs["tasks"].read("demonstrations").to_pylist()
+    given = {row["task_id"]: row["messages"] for row in rows}
+    tasks = context.tasks_of_the_round()
+    shown = [task for task in tasks if task.task_id in given]
+    if not any(task.split == "train" for task in shown):
+        raise BadInputError("No training task has a demonstration. Check tasks.demonstration.")
+    dropped = []
+    for index, start in enumerate(range(0, len(shown), settings.tasks_per_shard)):
+        groups = []
+        for task in shown[start : start + settings.tasks_per_shard]:
+            conversation = open_conversation(chat, settings.environment, task)
+            played = _play_back(conversation, task, given[task.task_id], context.round)
+            if max(map(_length, played.turns)) > chat.context_limit:
+                dropped.append(
+                    {"stage": "sample", "id": played.trajectory_id, "reason": "too_long"}
+                )
+            else:
+                groups.append((digest(played.trajectory_id), [played]))
+        draft.write_shard(index, trajectory_tables(groups, context.round))
+    draft.write_shard(0, {"dropped": dropped})
+    if dropped:
+        draft.warn(f"Left out {len(dropped)} demonstration(s) longer than the model's context.")
+    draft.counts |= {
+        "demonstrations": len(shown) - len(dropped),
+        "tasks_without_one": len(tasks) - len(shown),
+        "dropped_too_long": len(dropped),
+    }
+
+
+def _play_back(
+    conversation: Conversation, task: Task, messages: Sequence[Message], number: int
+) -> Trajectory:
+    """`messages` start and end with a reply, and no two replies are adjacent."""
+    runs = [list(run) for _, run in groupby(messages, lambda m: m["role"] == "assistant")]
+    turns: list[Turn] = []
+    for [reply], feedback in zip(runs[0::2], [*runs[1::2], []], strict=True):
+        ids = conversation.spell(reply["content"])
+        called_a_tool = any(message["role"] == "tool" for message in feedback)
+        turns.append(
+            Turn(
+                turn=len(turns) + 1,
+                text=conversation.add_reply(ids),
+                token_ids=ids,
+                logprobs=[],
+                stop_reason="stop",
+                context_kept=conversation.kept,
+                context_added=conversation.context[conversation.kept :],
+                seed=0,
+                tool_status="ok" if called_a_tool else None,
+            )
+        )
+        if feedback:
+            conversation.add_feedback(feedback)
+    name = trajectory_name(task, number, "expert")
+    return Trajectory(name, task.task_id, conversation.messages, turns, DEMONSTRATION)
+
+
+def _length(turn: Turn) -> int:
+    return turn.context_kept + len(turn.context_added) + len(turn.token_ids)

@@ -1,0 +1,175 @@
+"""The train stage of on-policy SFT, which samples and scores each of its rounds itself.
+
+A round is stored as one shard before it is trained on. A resumed run trains on the stored rounds
+that follow its checkpoint, which leads to the weights that sampled the next one.
+"""
+
+import math
+from collections import Counter
+from functools import partial
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from driftline import progress
+from driftline.derive.outcomes import not_imitated, outcomes
+from driftline.errors import BadInputError, DriftlineError
+from driftline.hashing import uniform_from
+from driftline.models.policy import Policy
+from driftline.recipe.sections import Recipe
+from driftline.records import Task, Trajectory
+from driftline.rollouts.collection import in_sampling_order
+from driftline.rollouts.following import Follower
+from driftline.rollouts.health import count_trajectories
+from driftline.scorers.scoring import score_trajectories
+from driftline.stages import Context
+from driftline.store.artifacts import Artifact, Draft, shard_path
+from driftline.store.jobs import Job
+from driftline.store.rows import read_tasks, read_trajectories
+from driftline.training.examples import Examples
+
+if TYPE_CHECKING:
+    from driftline.training.on_policy import Round
+
+
+def job(context: Context) -> Job:
+    recipe, policy = context.recipe, context.policy
+    spec = recipe.train.identity() | {
+        "policy": policy.identity(),
+        "seed": recipe.seed,
+        "rounds": recipe.rounds.identity(),
+        "sample": recipe.sample.rollout_spec().identity(),
+        "sampler": recipe.sample.sampler.identity(),
+        "scorer": {recipe.reward_scorer: recipe.scorers[recipe.reward_scorer].identity()},
+    }
+    build = partial(_build, recipe, policy, context.inputs["tasks"])
+    return Job("train", 2, spec, build, context.inputs_and_policy, holds_model=True)
+
+
+def _build(recipe: Recipe, policy: Policy, tasks: Artifact, draft: Draft) -> None:
+    from driftline.training.fit import Fit
+    from driftline.training.on_policy import LiveModel, empty_steps
+
+    settings, sample, count = recipe.train, recipe.sample, recipe.rounds.count
+    training = in_sampling_order(read_tasks(tasks, "train"))
+    most_tasks = max(len(recipe.rounds.tasks_of(n, training)) for n in range(1, count + 1))
+    steps_per_round = math.ceil(most_tasks * sample.per_task / settings.batch_size)
+    longest = sample.max_total_tokens or sample.max_tokens * sample.environment.max_turns
+    fit = Fit(policy, settings, recipe.seed, tasks_per_step=1, longest_row=longest)
+    trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
+    model = LiveModel(trainer, policy, draft.scratch / "snapshot")
+    with Follower(sample.sampler, policy, model, (recipe.seed, "sample")) as follower:
+        rounds = _Rounds(recipe, training, read_tasks(tasks, "validation"), follower, draft)
+        trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
+        fit.run(trainer, draft)
+    rounds.account()
+    draft.details["sampling_seconds"] = round(follower.seconds, 3)
+
+
+class _Rounds:
+    def __init__(
+        self,
+        recipe: Recipe,
+        training: list[Task],
+        validation: list[Task],
+        follower: Follower,
+        draft: Draft,
+    ) -> None:
+        self._recipe, self._follower, self._draft = recipe, follower, draft
+        self._training, self._validation = training, validation
+        self._tasks = {task.task_id: task for task in (*training, *validation)}
+
+    def play(self, number: int) -> "Round":
+        from driftline.training.on_policy import Round
+
+        recipe = self._recipe
+        trajectories = self._sample(number)
+        self._score(number, trajectories)
+        rows = self._outcomes(number)
+        examples = Examples(recipe.train.max_length)
+        training = rows.filter(~pl.col("is_validation"))
+        examples.dropped |= training.drop_nulls("reason").select("trajectory_id", "reason").rows()
+        names = set(training["trajectory_id"]) - examples.dropped.keys()
+        kept = [trajectory for trajectory in trajectories if trajectory.trajectory_id in names]
+        kept.sort(key=lambda t: uniform_from("step", recipe.seed, number, t.task_id))
+        made = list(filter(None, map(examples.imitated, kept)))
+        dropped = [{"stage": "train", "id": i, "reason": r} for i, r in examples.dropped.items()]
+        self._draft.write_shard(number - 1, {"dropped": dropped})
+
+        figures = _figures(rows)
+        progress.say(
+            f"train: round {number} of {recipe.rounds.count} solved {figures['solved']:.1%} at "
+            f"{figures['tokens']:.1f} tokens an attempt, and keeps {len(made)} of {training.height}"
+        )
+        return Round(made, {f"sample/{name}": value for name, value in figures.items()})
+
+    def account(self) -> None:
+        """From the stored shards, since a resumed run has not seen every round."""
+        draft = self._draft
+        dropped = pl.read_parquet(sorted((draft.path / "dropped").glob("*.parquet")), glob=False)
+        kept: Counter[str] = Counter()
+        draft.details["rounds"] = []
+        for number in range(1, self._recipe.rounds.count + 1):
+            rows = self._outcomes(number)
+            trained = rows.filter(~pl.col("is_validation")).join(
+                dropped, left_on="trajectory_id", right_on="id", how="anti"
+            )
+            kept.update(rows=trained.height, trained_tokens=int(trained["tokens"].sum()))
+            draft.details["rounds"].append(_figures(rows) | {"kept": trained.height})
+        if not kept["rows"] and not self._recipe.train.allow_no_signal:
+            raise BadInputError(
+                "There is no signal: no round kept a trajectory, so the model did not change. "
+                "Check tasks.answer, raise sample.max_tokens or sample.per_task, or choose a "
+                "stronger policy.model. To go on all the same, set train.allow_no_signal=true."
+            )
+        sampled = count_trajectories(draft.path)
+        draft.counts |= {"trajectories": sampled["trajectories"], "tokens": sampled["tokens"]}
+        draft.counts |= kept
+        for reason, count in dropped["reason"].value_counts().sort("reason").iter_rows():
+            draft.counts[f"dropped_{reason}"] = count
+
+    def _sample(self, number: int) -> list[Trajectory]:
+        recipe, index = self._recipe, number - 1
+        if not self._draft.has_shard(index, "turns", "trajectories"):
+            is_validated = index % (recipe.train.validate_every or 1) == 0
+            rollouts = dict.fromkeys(self._validation if is_validated else (), 1)
+            training = recipe.rounds.tasks_of(number, self._training)
+            rollouts |= dict.fromkeys(training, recipe.sample.per_task)
+            self._follower.sample(recipe.sample.rollout_spec(), rollouts, number, self._draft)
+        return read_trajectories(shard_path(self._draft.path, "trajectories", index))
+
+    def _score(self, number: int, trajectories: list[Trajectory]) -> None:
+        if self._draft.has_shard(number - 1, "scores"):
+            return
+        name, limit = self._recipe.reward_scorer, self._recipe.score.max_failure_rate
+        scores = score_trajectories(self._recipe.scorers[name], self._tasks, trajectories)
+        failures = [[row["detail"] for row in rows if row["value"] is None] for rows in scores]
+        if len(failed := list(filter(None, failures))) > limit * len(scores):
+            raise DriftlineError(
+                f"The scorer {name} failed on {len(failed)} of the {len(scores)} trajectories of "
+                f"round {number}, first with: {failed[0][0]}. They are kept. Run again to retry, "
+                f"or accept the failures by raising score.max_failure_rate (now {limit:g})."
+            )
+        table = [row | {"scorer": name} for rows in scores for row in rows]
+        self._draft.write_shard(number - 1, {"scores": table})
+
+    def _outcomes(self, number: int) -> pl.DataFrame:
+        tables = (
+            pl.scan_parquet(shard_path(self._draft.path, table, number - 1), glob=False)
+            for table in ("trajectories", "turns", "scores")
+        )
+        validation = [task.task_id for task in self._validation]
+        rows = outcomes(*tables).with_columns(
+            reason=not_imitated(any_reward=True), is_validation=pl.col("task_id").is_in(validation)
+        )
+        return rows.collect()
+
+
+def _figures(rows: pl.DataFrame) -> dict[str, float]:
+    """Of the model that sampled the round. A rate is left out if none of its scores is known."""
+    figures: dict[str, float] = {}
+    for prefix, is_validation in (("", False), ("validation_", True)):
+        part = rows.filter(pl.col("is_validation") == is_validation)
+        means = part.select(solved=(pl.col("score") >= 1).mean(), tokens=pl.col("tokens").mean())
+        figures |= {prefix + k: v for k, v in means.row(0, named=True).items() if v is not None}
+    return figures

@@ -1,0 +1,139 @@
+"""The pair stage: scores become preference pairs, and KTO's labels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import polars as pl
+
+from driftline.derive.drift import returns
+from driftline.derive.labels import labels_from_pairs, labels_from_threshold, with_partners
+from driftline.derive.outcomes import outcomes
+from driftline.derive.pairs import PairSpec, make_pairs
+from driftline.errors import BadInputError
+from driftline.recipe.sections import Recipe
+from driftline.stages import Context
+from driftline.store.artifacts import Artifact, Draft
+from driftline.store.jobs import Job
+from driftline.store.rows import scan
+
+Inputs = Mapping[str, Artifact]
+
+_FIXES = {
+    "failed_score": "The `detail` column of `scores` says why they failed.",
+    "too_long": "Raise pair.max_length.",
+    "unfinished": "Raise sample.max_tokens or the other caps, or set pair.capped_losers=true.",
+    "ends_on_tool_error": "Read the tool's output with `driftline show`.",
+    "duplicate": "Raise sample.temperature or sample.per_task.",
+    "no_winner": "Check tasks.answer and pair.threshold, or choose a stronger policy.model.",
+    "no_loser": "Choose harder tasks, or set pair.rule=best_worst and pair.rank_by=return.",
+    "alone": "Raise sample.per_task.",
+    "no_expert": "Give the tasks a demonstration in tasks.demonstration.",
+    "no_rollout": "Raise sample.per_task or sample.max_tokens.",
+    "tie": "Rank by something finer, such as pair.rank_by=return.",
+    "below_margin": "Lower pair.margin.",
+    "length_gap": "Raise pair.max_length_gap.",
+    "on_both_sides": "Lower pair.per_task, or set pair.labels=threshold.",
+}
+
+
+def job(context: Context) -> Job:
+    """Its inputs are the tasks, and each sample with its scores."""
+    recipe, inputs = context.recipe, context.inputs
+
+    def build(draft: Draft) -> None:
+        rows = _ranked(recipe, inputs)
+        pairs, dropped = make_pairs(rows, recipe.pair)
+        training = _with_tasks(pairs, inputs).filter(pl.col("split") == "train")
+        if training.is_empty():
+            raise _nothing_left("pair", _with_tasks(dropped.join(rows, on="trajectory_id"), inputs))
+        draft.counts |= {"pairs": pairs.height, "paired": rows.height - dropped.height}
+        draft.details["tasks_with_pairs"] = training["task_id"].n_unique()
+        _write(draft, "pairs", pairs, dropped, "pair")
+
+    used = PairSpec.model_fields.keys() - {"labels"}
+    return Job("pair", 1, _spec(recipe, *used), build, inputs)
+
+
+def label_job(context: Context) -> Job:
+    """Its inputs are the tasks and the pairs, or with a threshold, those of `job`."""
+    recipe, inputs = context.recipe, context.inputs
+
+    def build(draft: Draft) -> None:
+        if recipe.pair.labels == "pairs":
+            rows = labels_from_pairs(scan("pairs", inputs).collect())
+        else:
+            rows = labels_from_threshold(_ranked(recipe, inputs), recipe.pair)
+        rows = _with_tasks(rows, inputs)
+        labels = with_partners(rows.filter(pl.col("reason").is_null()))
+        training = labels.filter(pl.col("split") == "train")
+        if training.is_empty():
+            raise _nothing_left("label", rows)
+        if training["partner_id"].null_count():
+            raise BadInputError(
+                "M-KTO estimates its baseline by giving each prompt the replies to another, and "
+                "only one training prompt has labels. Add tasks, or set pair.labels=threshold."
+            )
+        desirable = int(labels["desirable"].sum())
+        draft.counts |= {"desirable": desirable, "undesirable": labels.height - desirable}
+        _report_balance(training, draft)
+        _write(draft, "labels", labels, rows.drop_nulls("reason"), "label")
+
+    used = ("rank_by", "threshold", "max_length", "capped_losers")
+    spec = _spec(recipe, *used) if recipe.pair.labels == "threshold" else {}
+    return Job("pair", 1, spec | {"labels": recipe.pair.labels}, build, inputs)
+
+
+def _spec(recipe: Recipe, *names: str) -> dict[str, Any]:
+    spec = {name: value for name, value in recipe.pair.identity().items() if name in names}
+    if recipe.pair.rank_by == "return":
+        spec["return"] = recipe.weigh.model_dump(
+            include={"gamma", "repeat_penalty", "format_penalty"}
+        )
+    return spec
+
+
+def _ranked(recipe: Recipe, inputs: Inputs) -> pl.DataFrame:
+    scores = scan("scores", inputs)
+    rows = outcomes(scan("trajectories", inputs), scan("turns", inputs), scores)
+    if recipe.pair.rank_by == "score":
+        return rows.with_columns(reward="score").collect()
+    totals = returns(scores.drop_nulls("turn"), recipe.weigh)
+    ranked = rows.join(totals, on="trajectory_id", maintain_order="left")
+    return ranked.with_columns(reward="total_return").collect()
+
+
+def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
+    tasks = scan("tasks", inputs).select("task_id", "split", pl.col("prompt").rank("dense"))
+    return rows.join(tasks.collect(), on="task_id", maintain_order="left")
+
+
+def _write(draft: Draft, table: str, rows: pl.DataFrame, dropped: pl.DataFrame, stage: str) -> None:
+    left_out = dropped.select("reason", stage=pl.lit(stage), id="trajectory_id")
+    draft.write_shard(0, {table: rows.to_arrow(), "dropped": left_out.to_arrow()})
+    for reason, count in dropped["reason"].value_counts().sort("reason").iter_rows():
+        draft.counts[f"dropped_{reason}"] = count
+
+
+def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:
+    reasons = dropped.filter(pl.col("split") == "train")["reason"].value_counts()
+    lines = [
+        f"\n  {count} {reason.replace('_', ' ')}. {_FIXES[reason]}"
+        for reason, count in reasons.sort("count", "reason", descending=True).iter_rows()
+    ]
+    return BadInputError(
+        f"The training tasks give no {thing}. Their trajectories, by reason:{''.join(lines)}"
+    )
+
+
+def _report_balance(training: pl.DataFrame, draft: Draft) -> None:
+    desirable = int(training["desirable"].sum())
+    undesirable = training.height - desirable
+    draft.details["desirable_share"] = desirable / training.height
+    if not desirable or not undesirable:
+        kind = "desirable" if desirable else "undesirable"
+        draft.warn(f"Every training label is {kind}. Check tasks.answer and pair.threshold.")
+    elif not 1 / 2 <= desirable / undesirable <= 2:
+        draft.warn(
+            f"The training labels are {desirable} desirable to {undesirable} undesirable. They "
+            f"weigh the same at train.desirable_weight={undesirable / desirable:.2g}."
+        )

@@ -1,0 +1,108 @@
+"""Reading a method's examples out of the artifacts that it trains on."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import polars as pl
+
+from driftline.derive.outcomes import not_imitated, outcomes
+from driftline.records import Split, mismatched_sequences, token_sequences
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import TrajectoryIndex, scan
+from driftline.training.examples import Example, Examples, Row, as_row, thinned_weight
+from driftline.training.settings import TrainSpec
+
+_Records = Iterable[dict[str, Any]]
+_Made = Iterable[Example | None]
+
+
+@dataclass
+class TrainingData:
+    spec: TrainSpec
+    seed: int
+    inputs: Mapping[str, Artifact]
+
+    def by_task(self, split: Split, examples: Examples) -> Iterator[_Made]:
+        table, make = {
+            "drift": (self._weights, self._weighted),
+            "sft": (self._selection, self._imitated),
+            "mdpo": (self._pairs, self._paired),
+            "dmpo": (self._pairs, self._paired),
+            "mkto": (self._labels, self._labelled),
+        }[self.spec.method]
+        # In the order of the sample, so that each of its shards is read once.
+        tasks = scan("trajectories", self.inputs).select("task_id").unique(maintain_order=True)
+        records = (
+            tasks.join(scan("tasks", self.inputs), on="task_id", maintain_order="left")
+            .filter(pl.col("split") == split)
+            .select("task_id", "split")
+            .join(table(), on="task_id", maintain_order="left_right")
+        )
+        for _, task in groupby(records.collect().iter_rows(named=True), itemgetter("task_id")):
+            yield make(task, examples)
+
+    def _weights(self) -> pl.LazyFrame:
+        return scan("weights", self.inputs)
+
+    def _pairs(self) -> pl.LazyFrame:
+        return scan("pairs", self.inputs)
+
+    def _labels(self) -> pl.LazyFrame:
+        return scan("labels", self.inputs)
+
+    def _selection(self) -> pl.LazyFrame:
+        trajectories = scan("trajectories", self.inputs)
+        if "demonstrations" in self.inputs:  # trained on as they were given
+            return trajectories.select("task_id", "trajectory_id", reason=None)
+        rows = outcomes(trajectories, scan("turns", self.inputs), scan("scores", self.inputs))
+        return rows.select("task_id", "trajectory_id", reason=not_imitated(any_reward=False))
+
+    def _weighted(self, records: _Records, examples: Examples) -> _Made:
+        for record in records:
+            name, weight = record["trajectory_id"], record["weight"]
+            threshold = self.spec.thinning if record["split"] == "train" else 0.0
+            thinned = thinned_weight(name, weight, threshold, self.seed)
+            trajectory = self._trajectories[name]
+            yield examples.weighted(trajectory, weight, thinned, self.spec.self_normalised)
+
+    def _imitated(self, records: _Records, examples: Examples) -> _Made:
+        for record in records:
+            if record["reason"]:
+                examples.dropped[record["trajectory_id"]] = record["reason"]
+            else:
+                yield examples.imitated(self._trajectories[record["trajectory_id"]])
+
+    def _paired(self, records: _Records, examples: Examples) -> _Made:
+        pairs = [(record["chosen_id"], record["rejected_id"]) for record in records]
+        made = [examples.paired({name: self._row(name) for name in pair}) for pair in pairs]
+        trained = {name for pair, kept in zip(pairs, made, strict=True) if kept for name in pair}
+        for name in (name for pair in pairs for name in pair if name not in trained):
+            examples.dropped.setdefault(name, "other_side_too_long")
+        return made
+
+    def _labelled(self, records: _Records, examples: Examples) -> _Made:
+        for record in records:
+            name, partner = record["trajectory_id"], record["partner_id"]
+            mismatched = None
+            if partner and (reference := self._reference.get((name, partner))):  # unless too long
+                own, other = (self._trajectories[one].turns for one in (name, partner))
+                mismatched = as_row(mismatched_sequences(own, other), reference)
+            yield examples.labelled(name, self._row(name), record["desirable"], mismatched)
+
+    def _row(self, name: str) -> Row:
+        """Only a row over `max_length`, which is then dropped, has no reference values."""
+        sequences = token_sequences(self._trajectories[name].turns)
+        return as_row(sequences, self._reference.get((name, None), ()))
+
+    @cached_property
+    def _trajectories(self) -> TrajectoryIndex:
+        return TrajectoryIndex(self.inputs)
+
+    @cached_property
+    def _reference(self) -> dict[tuple[str, str | None], list[float]]:
+        rows = scan("reference_logprobs", self.inputs).drop("row_digest").collect()
+        return {(name, partner): values for name, partner, values in rows.iter_rows()}

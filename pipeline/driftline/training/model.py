@@ -1,0 +1,107 @@
+"""The policy as training holds it. The reference's values come from the same code."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from driftline.errors import DriftlineError
+from driftline.models.loading import has_bf16_gpu, load_model, with_adapters
+from driftline.models.policy import Policy
+from driftline.objectives.turns import Turns, turn_sums
+from driftline.training.examples import Row
+from driftline.training.forward import Forward, PaddedForward, choose_forward, pad
+from driftline.training.settings import TrainSpec
+
+
+def uses_bf16(spec: TrainSpec) -> bool:
+    # Rounding to bfloat16 hides a short run's updates from its own forward pass, and blurs every
+    # log-ratio. Only a GPU gains enough speed to make up for that.
+    return has_bf16_gpu() if spec.precision == "auto" else spec.precision == "bfloat16"
+
+
+@dataclass(frozen=True)
+class RowModel:
+    """A model, and the way that it gives the log-probabilities of rows."""
+
+    model: Any
+    """PEFT puts an adapter's layers inside it, so it stays the one to call."""
+    forward: Forward
+    budget: int
+    bf16: bool
+
+    @classmethod
+    def load(cls, policy: Policy, spec: TrainSpec) -> "RowModel":
+        bf16 = uses_bf16(spec)
+        # Weights that are updated stay float32: small steps vanish in bfloat16.
+        model = load_model(policy, "bfloat16" if spec.lora and bf16 else "float32")
+        _turn_off_dropout(model)
+        forward = PaddedForward() if spec.forward == "padded" else choose_forward(model)
+        return cls(model, forward, spec.micro_batch_tokens or forward.default_budget, bf16)
+
+    def split(self, groups: Sequence[Sequence[Row]]) -> Iterator[tuple[list[int], int]]:
+        """Micro-batches of whole groups, as (group numbers, tokens computed)."""
+        units = [[ids for row in group for ids in row["ids"]] for group in groups]
+        return self.forward.split(units, self.budget)
+
+    def tokens(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+        """[sequence, token]: the trained tokens' log-probabilities, and every token's turn."""
+        device = self.model.device
+        turn = pad([turn for row in rows for turn in row["turn"]], -1, device)
+        sequences = [ids for row in rows for ids in row["ids"]]
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
+            return self.forward.logprobs(self.model, sequences, turn > 0), turn
+
+    def turns(self, rows: Sequence[Row]) -> Turns:
+        logprobs, turn = self.tokens(rows)
+        owner = turn.new_tensor([i for i, row in enumerate(rows) for _ in row["ids"]])
+        policy = turn_sums(logprobs, turn, owner)
+        width = policy.shape[1]
+        reference = [row["reference"] + [0.0] * (width - len(row["reference"])) for row in rows]
+        tokens = turn_sums(torch.ones_like(logprobs), turn, owner)
+        return Turns(policy, policy.new_tensor(reference), tokens)
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DriftlineError(
+            "Training ran out of GPU memory. Lower train.micro_batch_tokens, set "
+            "train.gradient_checkpointing=true, or train an adapter with train.lora."
+        ) from error
+
+
+def require_finite(model: Any) -> None:
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise DriftlineError(
+            "The weights are no longer finite, so no model is saved. Lower train.learning_rate."
+        )
+
+
+def save_model(trainer: Any, policy: Policy, folder: Path, scratch: Path) -> None:
+    """Writes a plain model that loads without Driftline, with any new adapter merged in."""
+    model = trainer.model
+    require_finite(model)
+    if trainer.spec.lora:
+        # An adapter on top of another fits no base that exists on disk, so it is not kept.
+        adapter = (scratch if policy.spec.adapter else folder) / "adapter"
+        model.save_pretrained(adapter)
+        model = with_adapters(policy, adapter)
+    model.config.use_cache = True  # Trainer turns it off
+    model.save_pretrained(folder)
+    trainer.processing_class.save_pretrained(folder)
+
+
+def _turn_off_dropout(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in list(vars(module).items()):  # attention keeps its rate as a number
+            if name.endswith("dropout") and isinstance(value, float):
+                setattr(module, name, 0.0)

@@ -1,0 +1,88 @@
+"""On-policy SFT (arXiv 2602.13407) as one training run that samples as it goes.
+
+Each round gets the steps that it would need if every rollout were kept, so the schedule and the
+checkpoints work as in any other run. A step that is left without rows makes no update.
+"""
+
+import copy
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+from torch import Tensor
+
+from driftline.models.policy import Policy
+from driftline.training.examples import Example
+from driftline.training.model import require_finite, save_model
+from driftline.training.steps import Step
+from driftline.training.trainers import SftTrainer
+
+
+@dataclass(frozen=True)
+class Round:
+    examples: list[Example]
+    metrics: dict[str, float]
+
+
+def empty_steps(count: int) -> Any:
+    """A data set that only sets the length of the run."""
+    return datasets.Dataset.from_dict({"examples": [[]] * count})
+
+
+class OnPolicyTrainer(SftTrainer):
+    steps_per_round: int
+    play: Callable[[int], Round]
+    """Gives a round, by its number from 1, sampled with the weights as they are now."""
+    _round: tuple[int, Round] | None = None
+
+    def training_step(self, model: Any, inputs: dict[str, Step], *_: Any) -> Tensor:
+        earlier_rounds, place = divmod(self.state.global_step, self.steps_per_round)
+        number = earlier_rounds + 1
+        if self._round is None or self._round[0] != number:
+            self._round = number, self.play(number)
+        played, size = self._round[1], self.spec.batch_size
+        model.train()
+        if place == 0:
+            for metric, value in played.metrics.items():
+                self.record(metric, value)
+        self.record("round", number)
+        examples = played.examples[place * size : (place + 1) * size]
+        if not examples:
+            return torch.zeros((), device=self.args.device)
+        loss = super().training_step(model, {"step": Step.of(examples, self.row_model)})
+        self.record("loss", loss.item())
+        return loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" not in self._metrics["train"]:  # a step without rows has no loss, not one of 0
+            logs.pop("loss", None)
+            logs.pop("grad_norm", None)
+        super().log(logs, start_time)
+
+
+class LiveModel:
+    """The model that a trainer is updating, in the forms that samplers take."""
+
+    def __init__(self, trainer: OnPolicyTrainer, policy: Policy, folder: Path) -> None:
+        self._trainer, self._policy, self._folder = trainer, policy, folder
+        # A second set of modules around the same parameters, so a sampler may change its attention.
+        model = trainer.row_model.model
+        shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
+        self.module = copy.deepcopy(model, shared).eval()
+        vars(self.module).pop("forward", None)  # TRL's patch, which calls the original model
+
+    def snapshot(self) -> Policy:
+        trainer, policy = self._trainer, self._policy
+        shutil.rmtree(self._folder, ignore_errors=True)
+        name = f"step-{trainer.state.global_step}"
+        folder = self._folder / name
+        if trainer.spec.lora and not policy.spec.adapter:
+            require_finite(trainer.model)
+            trainer.model.save_pretrained(folder)
+            return policy.with_adapter(folder, name)
+        save_model(trainer, policy, folder, self._folder)
+        return policy.with_weights(folder, name)
