@@ -3,7 +3,6 @@ import os
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-pytest.register_assert_rewrite("support")
 
 from support.models import save_tiny
 from support.workspace import Workspace

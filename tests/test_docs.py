@@ -6,6 +6,8 @@ from pathlib import Path
 import yaml
 
 from driftline.store.schemas import SCHEMAS
+from support.models import save_tiny
+from support.sandboxes import needs_bubblewrap
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -26,7 +28,21 @@ def test_the_plug_in_example_runs(workspace):
 def test_every_table_and_column_is_documented():
     page = (DOCS / "commands.md").read_text()
     for table, schema in SCHEMAS.items():
-        name = "evaluations" if table.endswith("evaluations") else table
-        row = next(line for line in page.splitlines() if line.startswith(f"| `{name}` |"))
+        is_variant = table.endswith("evaluations")
+        starts = (f"| `{table}` |", "| `evaluations` |") if is_variant else f"| `{table}` |"
+        rows = "".join(line for line in page.splitlines() if line.startswith(starts))
         assert f"`{table}`" in page
-        assert [column for column in schema.names if column not in row] == []
+        assert [column for column in schema.names if column not in rows] == []
+
+
+@needs_bubblewrap
+def test_the_tool_examples_pass_check(workspace, tmp_path):
+    roomy = save_tiny(tmp_path / "model", max_position_embeddings=2048)
+    page = (DOCS / "tools.md").read_text()
+    (workspace.folder / "shop.py").write_text(re.search(r"(?s)# shop.py\n(.*?)```", page)[1])
+    examples = re.findall(r"(?ms)^```yaml\n(.*?)^```", page)
+    assert len(examples) == 2
+    for example in examples:
+        environment = yaml.safe_load(example)["sample"]["environment"]
+        overrides = {"sample.environment": environment}
+        assert workspace.check(overrides | {"policy.model": str(roomy)})

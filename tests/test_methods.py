@@ -202,8 +202,8 @@ def test_sft_on_successes_leaves_out_failures_and_cut_off_turns(workspace):
     counts = workspace.run("train", overrides).manifest.counts
     [kept] = workspace.sql(
         """SELECT count(*) AS rows, sum(2 * n_turns)::INT AS trained_tokens FROM trajectories
-        WHERE end_reason = 'solved'
-            AND trajectory_id NOT IN (SELECT trajectory_id FROM turns WHERE stop_reason != 'stop')""",
+        WHERE end_reason = 'solved' AND trajectory_id NOT IN
+            (SELECT trajectory_id FROM turns WHERE stop_reason != 'stop')""",
         overrides,
     )
     assert kept.items() <= counts.items()

@@ -6,16 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
 
 import driftline
-from driftline import BadInputError, DriftlineError, Verdict, Verifier
+from driftline import BadInputError, DriftlineError
 from driftline.models import loading
 from driftline.recipe.rounds import RoundsSpec
-from driftline.records import replay
-from driftline.store.rows import read_trajectories
 from driftline.training.trainers import PairTrainer, SftTrainer
-from support.models import reference_logprobs, save_adapter, tiny_model
+from support.models import save_adapter, tiny_model
+from support.on_policy import ONE_STEP_A_ROUND, largest_gap
 from support.training import logged
 
 MDPO = {"train.method": "mdpo", "pair.rule": "best_worst", "pair.rank_by": "return"}
@@ -146,36 +144,18 @@ def test_rounds_that_cannot_run_are_refused(workspace, overrides, message):
         workspace.run(overrides=overrides)
 
 
-class Anything(Verifier):
-    """A random model's one way to succeed is to stop."""
-
-    def verify(self, task, reply):
-        return Verdict(0.25)
-
-
 @pytest.mark.parametrize("lora", [None, {"rank": 4}])
 def test_on_policy_rounds_sample_the_weights_being_trained_and_load_them_once(
-    workspace, tmp_path, monkeypatch, lora
+    workspace, model_folder, monkeypatch, lora
 ):
     loads, load = [], loading._load_base
     monkeypatch.setattr(loading, "_load_base", lambda *a: loads.append(1) or load(*a))
-    overrides = ON_POLICY | {"rounds.tasks": "same", "train.lora": lora, "train.batch_size": 999}
-    overrides |= {"sample.sampler": "transformers", "sample.per_task": 16, "sample.max_tokens": 12}
-    overrides |= {"sample.environment": {"max_turns": 1, "verifier": "test_rounds:Anything"}}
+    overrides = ONE_STEP_A_ROUND | {"train.lora": lora, "sample.sampler": "transformers"}
     three = workspace.run("train", overrides)
     assert len(loads) == (2 if lora else 1)  # an adapter is merged into a fresh copy at the end
-    two = workspace.run("train", overrides | {"rounds": 2})
-
-    def largest_gap(model):
-        gaps = []
-        for trajectory in read_trajectories(three.shards("trajectories")[2])[:20]:
-            [turn] = trajectory.turns
-            plain = reference_logprobs(model, replay([turn]).ids)[-len(turn.token_ids) :]
-            gaps.append((plain - torch.tensor(turn.logprobs)).abs().max().item())
-        return max(gaps)
-
-    assert largest_gap(AutoModelForCausalLM.from_pretrained(two.path)) < 1e-3
-    assert largest_gap(tiny_model()) > 0.1
+    two = workspace.run("train", overrides | {"rounds.count": 2})
+    assert largest_gap(three, 3, two.path) < 1e-3
+    assert largest_gap(three, 3, model_folder) > 0.1
     first, _, last = three.manifest.details["rounds"]
     assert last["kept"] > first["kept"] > 0 and last["tokens"] < first["tokens"]
 

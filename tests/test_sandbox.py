@@ -155,11 +155,10 @@ def test_no_child_or_zombie_outlives_its_call(isolation, ending):
 @EITHER_ISOLATION
 def test_the_code_ends_when_its_caller_is_killed(isolation):
     code, running = sleeper()
+    code = f"DETACH = False\n{code}while True: pass"
     call = "import sys\nfrom driftline.sandbox.running import Sandbox\n"
-    call += "Sandbox(isolation=sys.argv[1], timeout=2).run(input().replace('|', '\\n'), {'DETACH': False})"
-    with subprocess.Popen([sys.executable, "-c", call, isolation], stdin=subprocess.PIPE) as caller:
-        caller.stdin.write(f"{code}while True: pass".replace("\n", "|").encode())
-        caller.stdin.close()
+    call += "Sandbox(isolation=sys.argv[1], timeout=2).run(sys.argv[2])"
+    with subprocess.Popen([sys.executable, "-c", call, isolation, code]) as caller:
         assert eventually(running)
         caller.kill()
     assert eventually(lambda: not running())

@@ -1,11 +1,13 @@
 """Both vLLM samplers against a real engine, with transformers as the yardstick.
 
-An engine is slow to start, so each runs once: in process with a LoRA adapter, and as a server with
-a model that Driftline trained and whose generation config would spoil the sample if it had a say.
+An engine is slow to start, so the real model runs twice: in process with a LoRA adapter, and as a
+server after training, with a generation config that would spoil the sample if it had a say.
 """
 
 import importlib.util
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,7 +22,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from driftline.records import replay
 from driftline.store.rows import stream_groups
-from support.models import reference_logprobs, save_adapter
+from support.models import reference_logprobs, save_adapter, save_tiny
+from support.on_policy import ONE_STEP_A_ROUND, largest_gap
 from support.workspace import Workspace, sums
 
 pytestmark = pytest.mark.vllm
@@ -33,6 +36,13 @@ ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+ENGINE_ARGS = {
+    "enforce_eager": True,
+    "enable_chunked_prefill": False,  # on CPU, a seeded request that is chunked kills the engine
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 256,  # the warm-up runs a batch of this size
+}
+IN_PROCESS = {"kind": "vllm", "engine_args": ENGINE_ARGS}
 SETTINGS = {
     "policy.dtype": "float32" if torch.cuda.device_count() else "auto",
     "policy.max_context": 256,
@@ -68,11 +78,7 @@ def in_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("in-process")
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     adapted = save_adapter(base, folder / "adapter")
-    # On CPU, a seeded request whose prefill is chunked kills the engine.
-    engine_args = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 16}
-    engine_args["max_num_batched_tokens"] = 256  # the warm-up runs a batch of this size
-    sampler = {"kind": "vllm", "engine_args": engine_args}
-    overrides = {"sample.sampler": sampler, "policy.adapter": str(folder / "adapter")}
+    overrides = {"sample.sampler": IN_PROCESS, "policy.adapter": str(folder / "adapter")}
     return sample(folder, MODEL, overrides), adapted
 
 
@@ -150,3 +156,25 @@ def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
 def test_the_rollouts_of_a_task_differ(run):
     for group in run[0]:
         assert len({trajectory.turns[0].text for trajectory in group}) > 1
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["weight reload", "new adapter"])
+def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
+    model = save_tiny(tmp_path / "model", head_dim=32)  # the smallest that vLLM's kernels take
+    workspace = Workspace(tmp_path / "work", model)
+    overrides = SETTINGS | ONE_STEP_A_ROUND | {"sample.sampler": IN_PROCESS, "train.lora": lora}
+    arguments = [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
+    result = workspace.cli("run", "--until=train", *arguments)
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert result.stderr.count("Initializing a V1 LLM engine") == 1
+    trained = workspace.project(overrides).artifacts("train")[-1]
+
+    # Training again on the stored first two rounds gives the weights that sampled the third.
+    shorter = overrides | {"rounds.count": 2}
+    folder = workspace.project(shorter).status("train")[-1].path
+    for table in ("trajectories", "turns"):
+        (folder / table).mkdir(parents=True)
+        for shard in trained.shards(table)[:2]:
+            shutil.copy(shard, folder / table)
+    assert largest_gap(trained, 3, workspace.run("train", shorter).path) < 2e-3
+    assert largest_gap(trained, 3, model) > 0.1

@@ -1,1 +1,1 @@
-"""Returns, weights and evaluation metrics: frames in, frames out."""
+"""Returns, weights, pairs, labels and evaluation metrics: frames in, frames out."""

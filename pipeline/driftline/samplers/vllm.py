@@ -11,9 +11,11 @@ from pydantic import Field, JsonValue, field_validator
 from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.models.chat import NO_LIMIT
 from driftline.models.policy import Policy
-from driftline.samplers.base import Completion, Engine, ExactSampler, Request
+from driftline.samplers.base import Completion, Engine, ExactSampler, Learner, Request
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MEMORY_BESIDE_TRAINING = 0.3
+"""Its share of a GPU that it is not alone on. Left unset, vLLM would take all of it."""
 _CHANGE_THE_RESULT = (
     *("quantization", "kv_cache_dtype", "hf_overrides", "load_format", "model_weights"),
     *("logits_processors", "logprobs_mode", "override_generation_config"),
@@ -65,6 +67,14 @@ class VllmSampler(ExactSampler):
             ) from error
         return VllmEngine(llm, policy, self.concurrency)
 
+    async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
+        if isinstance(engine, VllmEngine):
+            await engine.switch_to(learner.snapshot())
+            return engine
+        sharing = {"gpu_memory_utilization": _MEMORY_BESIDE_TRAINING} | self.engine_args
+        sampler = self.model_copy(update={"engine_args": sharing})
+        return await sampler.start(learner.snapshot(), context_limit)
+
     def arguments(self, policy: Policy, context_limit: int) -> dict[str, Any]:
         arguments = {
             "model": policy.spec.model,
@@ -95,16 +105,36 @@ def _best_dtype() -> str:
     return "bfloat16" if fast else "float32"
 
 
+def _lora_request(policy: Policy, number: int) -> Any:
+    from vllm.lora.request import LoRARequest
+
+    # vLLM's prefix cache knows an adapter by its name, so the name is its digest.
+    return LoRARequest(policy.contents["adapter"], number, policy.spec.adapter)
+
+
 class VllmEngine(Engine):
     def __init__(self, llm: Any, policy: Policy, concurrency: int) -> None:
-        from vllm.lora.request import LoRARequest
-
         self._llm = llm
         self.concurrency = concurrency
-        self._adapter = None
-        if policy.spec.adapter:
-            # vLLM's prefix cache knows an adapter by its name, so the name is its digest.
-            self._adapter = LoRARequest(policy.contents["adapter"], 1, policy.spec.adapter)
+        self._adapter = _lora_request(policy, 1) if policy.spec.adapter else None
+
+    async def switch_to(self, policy: Policy) -> None:
+        """Takes newer weights of the same model, or a newer adapter, between requests."""
+        try:
+            if old := self._adapter:
+                # Under the old id, vLLM would keep the old weights.
+                self._adapter = _lora_request(policy, old.lora_int_id + 1)
+                await self._llm.remove_lora(old.lora_int_id)
+            else:
+                path = {"weights_path": policy.spec.model}
+                await self._llm.collective_rpc("reload_weights", kwargs=path)
+            if not await self._llm.reset_prefix_cache():
+                raise RuntimeError("its prefix cache still holds values of the old ones")
+        except Exception as error:
+            raise DriftlineError(
+                f"vLLM did not take the new weights ({one_line(error)}). Finished rounds are kept: "
+                "mend the cause in its log above, or set sample.sampler=transformers."
+            ) from error
 
     async def generate(self, request: Request) -> Completion:
         from vllm.inputs import tokens_input

@@ -1,1 +1,1 @@
-"""Packing and the TRL trainer. No other package imports TRL."""
+"""Packing and the TRL trainers. No other package imports TRL."""
