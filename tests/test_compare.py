@@ -58,6 +58,7 @@ def test_a_method_that_fails_is_reported_and_does_not_stop_the_others(workspace)
     [
         (["drift", "dpo"], {}, "no method named 'dpo'"),
         (["drift", "mdpo"], {"sample": {"max_tokens": 4}}, "different evaluation"),
+        (["drift", "mdpo"], {"sample": {"sampler": {"skill": 1}}}, "different evaluation"),
         (["drift", "mdpo"], {"tasks": {"holdout": 0.5}}, "different set of tasks"),
         (["drift", "mdpo"], {"train": {"bta": 1}}, "train.bta: unknown key"),
     ],

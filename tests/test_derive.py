@@ -54,9 +54,8 @@ def evaluations(model, *dialogues):
         for turn, answer in enumerate(answers, start=1)
     ]
     names = ["task_id", "trajectory_id", "turn", "value", "answer", "tokens", "cut_off"]
-    return outcomes(pl.DataFrame(rows, schema=names, orient="row")).with_columns(
-        model=pl.lit(model)
-    )
+    turns = pl.DataFrame(rows, schema=names, orient="row").with_columns(is_call=False)
+    return outcomes(turns).with_columns(model=pl.lit(model))
 
 
 def test_the_metrics_of_an_evaluation():

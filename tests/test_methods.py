@@ -12,6 +12,7 @@ from driftline import BadInputError
 from driftline.records import token_sequences
 from driftline.stages import reference as reference_stage
 from driftline.store.rows import stream_groups
+from driftline.training import model as training_model
 from driftline.training import reference
 from support.models import reference_logprobs, tiny_chat, tiny_model, trl_template
 from support.training import logged
@@ -309,3 +310,44 @@ def test_a_warm_start_that_trains_on_the_holdout_gets_a_warning(workspace, capsy
 def test_recipes_that_start_from_each_other_are_refused(workspace):
     with pytest.raises(BadInputError, match="leads back to itself"):
         workspace.check(write_warm_start(workspace, policy={"model": "r.yaml"}))
+
+
+def test_a_warm_starts_policy_settings_hold_and_the_recipes_own_are_checked(workspace):
+    overrides = write_warm_start(workspace, policy={"template_args": {"a": 1}, "max_context": 300})
+    with pytest.raises(BadInputError, match="has only 512 positions"):
+        workspace.check(overrides | {"policy.max_context": 9999})
+    policy = workspace.run("sample", overrides | {"policy.max_context": 400}).manifest.spec[
+        "policy"
+    ]
+    assert (policy["template_args"], policy["max_context"]) == ({"a": 1}, 400)
+
+
+def test_a_run_of_one_step_is_not_spent_on_warming_up(workspace):
+    trained = workspace.run("train", MDPO | {"train.batch_size": 999})
+    assert logged(trained, "learning_rate") == {1: 0.01}
+
+
+def test_experts_that_the_scorer_cannot_read_get_a_warning(workspace):
+    workspace.write_tasks([row | {"solution": "It is obvious"} for row in sums(20)])
+    manifest = workspace.run("pair", SHOWN | {"pair.rule": "expert"}).manifest
+    assert manifest.counts["pairs_against_the_expert"] == manifest.counts["pairs"]
+    assert "The expert is the rejected side" in manifest.warnings[0]
+
+
+def test_a_duplicate_row_can_supply_a_demonstration(workspace):
+    workspace.write_tasks([row | {"solution": text} for text in ("", "Five") for row in sums(20)])
+    assert workspace.run("tasks", SHOWN).manifest.counts["demonstrations"] == 18
+
+
+def test_reference_values_of_another_machines_precision_are_not_trained_on(workspace, monkeypatch):
+    overrides = MDPO | {"train.precision": "auto"}
+    bf16 = workspace.run("reference", overrides).manifest.details["bf16"]
+    monkeypatch.setattr(training_model, "has_bf16_gpu", lambda: not bf16)
+    with pytest.raises(BadInputError, match="Name the precision"):
+        workspace.run("train", overrides)
+
+
+def test_check_warns_of_a_typo_under_another_method(workspace, capsys):
+    overrides = {"methods.dmpo.trian.epochs": 1}
+    driftline.check(workspace.recipe, overrides=overrides, store=workspace.store)
+    assert "dmpo, the recipe would be refused. r.yaml: trian" in capsys.readouterr().err

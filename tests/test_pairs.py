@@ -25,9 +25,15 @@ def frame(rows):
     records = []
     for place, (name, given) in enumerate(rows.items()):
         reward, more = given if isinstance(given, tuple) else (given, {})
-        own = {"trajectory_id": name, "reward": reward, "draw": place, "content": place}
+        own = {
+            "trajectory_id": name,
+            "reward": reward,
+            "score": reward,
+            "draw": place,
+            "content": place,
+        }
         records.append(USUAL | own | more)
-    return pl.DataFrame(records, schema_overrides={"reward": pl.Float64})
+    return pl.DataFrame(records, schema_overrides=dict.fromkeys(("reward", "score"), pl.Float64))
 
 
 def pairs_of(rows, **settings):
@@ -66,6 +72,11 @@ def test_several_pairs_use_every_rollout_before_one_is_repeated():
 )
 def test_a_task_with_one_kind_of_outcome_gives_no_pair(rows, reason):
     assert pairs_of(rows) == (set(), {"a": reason, "b": reason})
+
+
+def test_a_success_is_a_winner_however_much_its_return_is_discounted():
+    rows = {"at_once": 1, "after_a_call": (0.9, {"score": 1})}
+    assert set(pairs_of(rows)[1].values()) == {"no_loser"}
 
 
 def test_the_threshold_decides_who_wins():

@@ -94,6 +94,7 @@ def test_a_methods_own_settings_amend_the_recipe_and_set_wins_over_them(tmp_path
     assert settings("train.method=mdpo", "methods.mdpo.pair.per_task=4") == (1e-4, 7, 4)
     rounds = read(tmp_path, BY_METHOD, "train.method=mdpo", "rounds.tasks=same").rounds
     assert (rounds.count, rounds.tasks) == (2, "same")
+    assert read(tmp_path, MINIMAL + "rounds: {tasks: 32}", "rounds=2").rounds.tasks == 32
     assert read(tmp_path, BY_METHOD, "train.method=mkto").sample.environment.max_turns == 6
 
 

@@ -157,8 +157,8 @@ class TestPython:
         assert all(map(str.endswith, outputs(trajectory), endings))
         assert trajectory.end_reason == "answered"
 
-    def test_code_that_is_cut_off_is_not_run(self):
-        trajectory, _ = dialogue(fenced("print(5); print(5)"), sample={"max_tokens": 32})
+    def test_code_in_a_reply_that_was_cut_off_is_not_run(self):
+        trajectory, _ = dialogue(fenced("5") + "\nOr perhaps not", sample={"max_tokens": 32})
         assert (trajectory.end_reason, statuses(trajectory)) == ("max_tokens", [None])
 
     def test_sampled_ids_survive_a_tool_turn_and_its_output_stays_plain_unscored_text(self):
@@ -270,6 +270,7 @@ def test_tool_rollouts_reach_an_mdpo_step_through_a_template_that_drops_tool_mes
     details = workspace.run("evaluate", overrides).manifest.details["evaluations"]["trained"]
     assert "drops or refuses tool messages" in capsys.readouterr().err
     assert details["solved_by_turn"][0] == 0 < details["solved_by_turn"][1]
+    assert details["recovery"] is None  # a call is no wrong answer
     trained = workspace.run("train", overrides)
     assert logged(trained, "loss")[1] == pytest.approx(math.log(2), abs=1e-5)
     chosen = "SELECT DISTINCT tool_status FROM pairs JOIN turns ON chosen_id = trajectory_id"

@@ -77,6 +77,11 @@ def check(
         if known := project.store.find(project.tasks_job):  # a new one warns as it is built
             for warning in known.manifest.warnings:
                 progress.warn(warning)
+        for method in (project.recipe.methods or {}).keys() - {project.recipe.train.method}:
+            try:
+                RecipeText.read(Path(recipe), _with_method(overrides, method)).validate()
+            except BadInputError as error:
+                progress.warn(f"With the method {method}, the recipe would be refused. {error}")
         return Runner(project).check().manifest.counts
 
 
@@ -123,8 +128,7 @@ def compare(
     for method in methods or (method for method in METHODS if method != "sft"):
         if method not in METHODS:
             raise BadInputError(f"There is no method named '{method}'. {suggest(method, METHODS)}")
-        others = {key: value for key, value in (overrides or {}).items() if key != "train.method"}
-        with _project(recipe, others | {"train.method": method}, store) as project:
+        with _project(recipe, _with_method(overrides, method), store) as project:
             runners[method] = Runner(project)
     with _explaining_storage_errors():
         return comparing.compare(runners)
@@ -160,6 +164,12 @@ def show(
 
     with _project(recipe, overrides, store) as project:
         return transcript(project, trajectory_id)
+
+
+def _with_method(overrides: Overrides, method: str) -> dict[str, Any]:
+    """The method comes last, so that no override of the whole `train` section undoes it."""
+    others = {key: value for key, value in (overrides or {}).items() if key != "train.method"}
+    return others | {"train.method": method}
 
 
 @contextmanager

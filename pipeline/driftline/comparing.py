@@ -9,7 +9,7 @@ from driftline.plan import Project
 from driftline.reports.comparison import Comparison, MethodResult
 from driftline.reports.summaries import evaluation_title
 from driftline.runner import Runner
-from driftline.stages.evaluate import decodings
+from driftline.stages.evaluate import decodings, sampler
 
 
 def compare(runners: Mapping[str, Runner]) -> Comparison:
@@ -50,10 +50,11 @@ def _terms(project: Project) -> dict[str, Any]:
     return {
         "policy": recipe.policy,
         "seed": recipe.seed,
-        "set of tasks": recipe.tasks.model_copy(update={"demonstration": None}),
+        "set of tasks": recipe.tasks,
         "evaluation (`evaluate` takes what it leaves out from `sample`)": (
             table,
             decoding.identity(),
+            sampler(recipe).identity(),
             recipe.scorers[recipe.metric].identity(),
         ),
     }

@@ -1,9 +1,10 @@
 """The artifacts that a recipe stands for, and which of them each is made from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
@@ -41,6 +42,15 @@ class Step:
     """False where the recipe's method does without it, so that it runs only when asked for."""
 
 
+class _Source(NamedTuple):
+    """Where some of a round's trajectories come from."""
+
+    name: str
+    make: Callable[[Context], Job]
+    policy: Policy | None
+    is_needed: bool
+
+
 @dataclass
 class Graph:
     recipe: Recipe
@@ -59,37 +69,37 @@ class Graph:
         policy, previous, count = self.start, None, self.recipe.rounds.count
         for number in range(1, count + 1):
             self._round = number
-            samples = self._samples(policy, previous)
-            inputs = self._derive(policy, samples, self._scores(samples))
-            model = self._add("train", train.job, policy, inputs)
+            samples, scores = self._sample_and_score(list(self._sources(policy, previous)))
+            model = self._add("train", train.job, policy, self._derive(policy, samples, scores))
             self._evaluate(model, is_last=number == count)
             previous, policy = policy, policy.trained_in(model) if policy and model else None
         return self._steps
 
-    def _samples(self, policy: Policy | None, previous: Policy | None) -> _Inputs:
-        recipe, needed = self.recipe, not self.recipe.imitates_demonstrations
-        samples = {"sample": self._add("sample", sample.job, policy, needed=needed)}
+    def _sources(self, policy: Policy | None, previous: Policy | None) -> Iterator[_Source]:
+        recipe = self.recipe
+        plays = not recipe.imitates_demonstrations
+        yield _Source("sample", sample.job, policy, plays)
         if recipe.rounds.previous and self._round > 1:
-            make = partial(sample.job, previous=True)
-            samples["previous"] = self._add(
-                "sample", make, previous, name="previous", needed=needed
-            )
-        if recipe.imitates_demonstrations or recipe.pairs_with_experts:
-            name = "demonstrations"
-            samples[name] = self._add("sample", demonstrations.job, self.start, name=name)
-        return samples
+            yield _Source("previous", partial(sample.job, previous=True), previous, plays)
+        meets_experts = recipe.pair.rule == "expert" and recipe.train.method != "sft"
+        if recipe.tasks.demonstration and (meets_experts or not plays):
+            needed = not plays or recipe.pairs_with_experts
+            yield _Source("demonstrations", demonstrations.job, self.start, needed)
 
-    def _scores(self, samples: _Inputs) -> _Inputs:
-        """Adds every scorer on every sample, and returns those that give the reward."""
-        recipe, needed = self.recipe, not self.recipe.imitates_demonstrations
-        rewards = {}
-        for (source, artifact), scorer in product(samples.items(), recipe.scorers):
-            suffix = "" if source == "sample" else f" of {source}"
-            make, inputs = partial(score.job, name=scorer), {"sample": artifact}
-            scores = self._add("score", make, self.start, inputs, scorer + suffix, needed=needed)
+    def _sample_and_score(self, sources: list[_Source]) -> tuple[_Inputs, _Inputs]:
+        """Adds each source and its scores. Returns the samples, and the scores of the reward."""
+        recipe, samples, rewards = self.recipe, {}, {}
+        for name, make, policy, needed in sources:
+            label = None if name == "sample" else name
+            samples[name] = self._add("sample", make, policy, name=label, needed=needed)
+        for (name, _, policy, needed), scorer in product(sources, recipe.scorers):
+            suffix = "" if name == "sample" else f" of {name}"
+            make, inputs = partial(score.job, name=scorer), {"sample": samples[name]}
+            needed &= not recipe.imitates_demonstrations  # those are trained on as they are
+            scores = self._add("score", make, policy, inputs, scorer + suffix, needed=needed)
             if scorer == recipe.reward_scorer:
                 rewards[f"score{suffix}"] = scores
-        return rewards
+        return samples, rewards
 
     def _derive(self, policy: Policy | None, samples: _Inputs, scores: _Inputs) -> _Inputs:
         """Adds what lies between scoring and training, and returns the inputs of training."""

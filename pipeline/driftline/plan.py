@@ -1,6 +1,6 @@
 """A recipe in a store: what is done, and what a run would do next. Planning loads no model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -46,15 +46,21 @@ class Project:
         """None until the warm start has been trained."""
         if self.warm_start is None:
             return self._named_policy
-        last = self.warm_start.steps("train")[-1].artifact
-        return Policy(self.recipe.policy, {}).trained_in(last) if last else None
+        model = self.warm_start.steps("train")[-1].artifact
+        return self._before_warm_start(self.warm_start).trained_in(model) if model else None
 
     @property
     def nearest_policy(self) -> Policy:
         """The policy, or else the model that it will be trained from, which has its tokenizer."""
         if self.warm_start is None:
             return self._named_policy
-        return self.policy or self.warm_start.nearest_policy
+        return self.policy or self._before_warm_start(self.warm_start)
+
+    def _before_warm_start(self, warm_start: "Project") -> Policy:
+        """Its settings hold, such as the template's, except those that this recipe sets."""
+        own, earlier = self.recipe.policy, warm_start.nearest_policy
+        changes = {name: getattr(own, name) for name in own.model_fields_set - {"model"}}
+        return replace(earlier, spec=earlier.spec.model_copy(update=changes))
 
     @cached_property
     def _named_policy(self) -> Policy:

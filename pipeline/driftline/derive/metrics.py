@@ -11,16 +11,18 @@ _RESAMPLES = 10_000
 
 
 def outcomes(turns: pl.DataFrame) -> pl.DataFrame:
-    """A row per trajectory, from a row per turn with its score, `tokens` and `cut_off`.
+    """A row per trajectory, from one per turn with its score, `tokens`, `cut_off` and `is_call`.
 
     `solved` and `reward` are those of the last turn, and null where its score failed.
     """
     value, answer = pl.col("value"), normalised_answer().drop_nulls()
+    tries = value.filter(~pl.col("is_call"))
     return turns.group_by("task_id", "trajectory_id", maintain_order=True).agg(
         solved=value.last() >= 1,
         turns_used=pl.len(),
         reward=value.last(),
         solved_at=pl.col("turn").filter(value >= 1).min(),
+        was_retried=(tries.len() > 1) & (tries.first() < 1),
         answers=answer.len(),
         repeats=answer.len() - answer.n_unique(),
         cut_off=pl.col("cut_off").sum(),
@@ -69,7 +71,7 @@ def _metrics(rows: pl.DataFrame, max_turns: int) -> dict[str, Any]:
     turns = range(1, max_turns + 1)
     return {
         "solved_by_turn": [scored.select(solved_by(turn).mean()).item() for turn in turns],
-        "recovery": scored.filter(~solved_by(1))["solved"].mean(),
+        "recovery": scored.filter("was_retried")["solved"].mean(),
         "repeated": ratio("repeats", "answers"),
         "cut_off": ratio("cut_off", "turns_used"),
         "tokens": rows["tokens"].mean(),

@@ -27,7 +27,7 @@ _ROUNDING = 1e-9
 
 def screen(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
     """Adds `is_winner`, `may_be_chosen`, and a `reason` for the rows that no rule may use."""
-    wins, tool_error = pl.col("reward") >= spec.threshold, pl.col("ends_on_tool_error")
+    wins, tool_error = pl.col("score") >= spec.threshold, pl.col("ends_on_tool_error")
     out_of_room = pl.col("end_reason").is_in(["context_limit", "max_total_tokens"])
     unfinished = pl.col("truncated") | (out_of_room & ~wins)
     too_long = pl.col("length") > spec.max_length if spec.max_length else pl.lit(False)

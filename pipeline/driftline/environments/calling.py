@@ -50,9 +50,10 @@ class ToolEnvironment(Environment):
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
         turn, problem = turns[-1], None
         try:
-            calls = self.calls_in(turn.text)
+            # A block in a reply that was cut off may be a draft inside its reasoning.
+            calls = [] if turn.cut_off else self.calls_in(turn.text)
         except ValueError as error:
-            calls, problem = [], None if turn.cut_off else f"The call cannot be read: {error}."
+            calls, problem = [], f"The call cannot be read: {error}."
         if not calls and not problem:
             return self._conclude(task, turn)
         if len(turns) == self.max_turns:  # nobody would read its output

@@ -67,7 +67,7 @@ class RecipeText:
             raise BadInputError(
                 f"{path}{f', line {mark.line + 1}' if mark else ''}: not valid YAML "
                 f"({getattr(error, 'problem', error)}). Check the indentation, and quote text that "
-                "holds braces or a colon."
+                "holds braces, a colon or a question mark."
             ) from error
         if not isinstance(settings, dict):
             raise BadInputError(f"{path} holds no settings. `driftline init` writes an example.")
@@ -130,6 +130,8 @@ def _amend(settings: dict[str, Any], place: list[str], changes: dict[str, Any]) 
 
 
 def _assign(settings: dict[str, Any], place: list[str], value: Any) -> None:
+    if place == ["rounds"] and isinstance(value, int):  # the section's other settings stay
+        place = ["rounds", "count"]
     *sections, name = place
     for section in sections:
         inner = settings.get(section)

@@ -41,3 +41,23 @@ train:
   batch_size: 32      # trajectories in an optimiser step
   trl:                # any further arguments of TRL's SFTConfig
     lr_scheduler_type: linear   # at a constant rate, so short a run hangs on its last few tasks
+
+# `--set train.method=mdpo`, or `driftline compare quickstart.yaml`, trains another method, with its
+# settings below in place of those above.
+methods:
+  mdpo:
+    pair: &pairs
+      per_task: 2
+      capped_losers: true   # running into the cap is how most rollouts fail here
+    train: {learning_rate: 2.0e-5, batch_size: 6}
+  dmpo:
+    pair: *pairs
+    train: {learning_rate: 2.0e-5, batch_size: 6, epochs: 1}
+  mkto:
+    pair: *pairs
+    train: {learning_rate: 2.0e-5, batch_size: 12}
+  on_policy_sft:
+    rounds: 4               # each on a quarter of the tasks
+    train: {learning_rate: 2.0e-5, batch_size: 104}   # one step a round
+  sft:
+    train: {learning_rate: 2.0e-5, batch_size: 12}

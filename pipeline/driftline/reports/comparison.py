@@ -8,6 +8,8 @@ from typing import Any
 from driftline.reports.summaries import aligned, gain_text, percent
 from driftline.store.artifacts import Artifact
 
+_COSTS = ("tokens trained", "train s", "sample s", "sample")
+
 
 @dataclass(frozen=True)
 class MethodResult:
@@ -52,16 +54,13 @@ class Comparison:
     results: list[MethodResult]
 
     def __str__(self) -> str:
-        rows = [
-            ["method", "solved", "gain (95% interval)", "tokens/attempt", "tokens trained"],
-        ]
-        rows[0] += ["train s", "sample s", "sample"]
+        rows = [["method", "solved", "gain (95% interval)", "tokens/attempt", *_COSTS]]
         finished = [(result, result.evaluation) for result in self.results if result.evaluation]
         for _, evaluation in finished[:1]:
-            rows.append(["reference", *_outcome(evaluation["reference"], ""), "", "", "", ""])
+            rows.append(["reference", *_outcome(evaluation["reference"], ""), *[""] * len(_COSTS)])
         for result, evaluation in finished:
             others = {key for other, _ in finished if other is not result for key in other.samples}
-            shared = [key in others for key in result.samples]
+            origins = {"shared" if key in others else "own" for key in result.samples}
             rows.append(
                 [
                     result.method,
@@ -69,7 +68,7 @@ class Comparison:
                     f"{result.tokens_trained:,}",
                     f"{result.training_seconds:.0f}",
                     f"{result.sampling_seconds:.0f}",
-                    "shared" if all(shared) else "shared and own" if any(shared) else "own",
+                    " and ".join(sorted(origins, reverse=True)) or "none",
                 ]
             )
         failures = [f"\n{r.method} failed: {r.error}" for r in self.results if r.error]

@@ -13,6 +13,11 @@ def plain_text(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
+def content_of(task: Task) -> tuple[str, str | None, str]:
+    """Equal for tasks that are duplicates of each other."""
+    return plain_text(task.prompt), task.system, task.answer
+
+
 def split_of(name: str, holdout: float, validation: float) -> Split:
     # The two shares grow from opposite ends, so changing one leaves the other as it was.
     point = uniform_from("split", name)
@@ -29,7 +34,7 @@ def separate(tasks: Iterable[Task]) -> tuple[list[Task], list[tuple[Task, str]]]
     seen: set[tuple[str, str | None, str]] = set()
     for task in sorted(tasks, key=lambda task: _PRECEDENCE[task.split]):
         prompt = plain_text(task.prompt)
-        content = (prompt, task.system, task.answer)
+        content = content_of(task)
         if homes.setdefault(prompt, task.split) != task.split:
             dropped.append((task, f"prompt_also_in_{homes[prompt]}"))
         elif content in seen:

@@ -69,7 +69,10 @@ class TasksSpec(Spec):
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         sources = {name: value for name, value in self if isinstance(value, Source)}
-        return self.identity() | {name: s.contents(lookups) for name, s in sources.items()}
+        settings = self.identity()
+        if self.demonstration is None:  # tasks without any keep their key
+            del settings["demonstration"]
+        return settings | {name: s.contents(lookups) for name, s in sources.items()}
 
 
 @dataclass(frozen=True)

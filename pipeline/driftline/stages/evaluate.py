@@ -34,6 +34,7 @@ _TURN = pl.Schema(
         "answer": pl.String,
         "tokens": pl.Int32,
         "cut_off": pl.Boolean,
+        "is_call": pl.Boolean,
     }
 )
 
@@ -134,8 +135,13 @@ def _outcomes(metric: Verifier, tasks: Mapping[str, Task], attempts: Artifact) -
         for trajectory, turn_scores in zip(trajectories, scores, strict=True):
             by_turn = {score["turn"]: score for score in turn_scores}
             for turn in trajectory.turns:
-                score = by_turn.get(turn.turn, {"value": 0.0})  # a tool call has none
-                place = {"trajectory_id": trajectory.trajectory_id, "turn": turn.turn}
-                sizes = {"tokens": len(turn.token_ids), "cut_off": turn.cut_off}
-                rows.append(score | place | sizes | {"task_id": trajectory.task_id})
+                facts = {
+                    "task_id": trajectory.task_id,
+                    "trajectory_id": trajectory.trajectory_id,
+                    "turn": turn.turn,
+                    "tokens": len(turn.token_ids),
+                    "cut_off": turn.cut_off,
+                    "is_call": turn.tool_status is not None,
+                }
+                rows.append(by_turn.get(turn.turn, {"value": 0.0}) | facts)  # a call has no score
     return outcomes(pl.DataFrame(rows, schema=_TURN))

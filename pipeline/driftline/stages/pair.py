@@ -27,9 +27,9 @@ _FIXES = {
     "no_winner": "Check tasks.answer and pair.threshold, or choose a stronger policy.model.",
     "no_loser": "Choose harder tasks, or set pair.rule=best_worst and pair.rank_by=return.",
     "alone": "Raise sample.per_task.",
-    "no_expert": "Give the tasks a demonstration in tasks.demonstration.",
+    "no_expert": "Give these tasks a tasks.demonstration that fits the model's context.",
     "no_rollout": "Raise sample.per_task or sample.max_tokens.",
-    "tie": "Rank by something finer, such as pair.rank_by=return.",
+    "tie": "Rank by a finer score, or choose harder tasks.",
     "below_margin": "Lower pair.margin.",
     "length_gap": "Raise pair.max_length_gap.",
     "on_both_sides": "Lower pair.per_task, or set pair.labels=threshold.",
@@ -48,6 +48,7 @@ def job(context: Context) -> Job:
             raise _nothing_left("pair", _with_tasks(dropped.join(rows, on="trajectory_id"), inputs))
         draft.counts |= {"pairs": pairs.height, "paired": rows.height - dropped.height}
         draft.details["tasks_with_pairs"] = training["task_id"].n_unique()
+        _report_experts(pairs, rows, draft)
         _write(draft, "pairs", pairs, dropped, "pair")
 
     used = PairSpec.model_fields.keys() - {"labels"}
@@ -78,14 +79,14 @@ def label_job(context: Context) -> Job:
         _report_balance(training, draft)
         _write(draft, "labels", labels, rows.drop_nulls("reason"), "label")
 
-    used = ("rank_by", "threshold", "max_length", "capped_losers")
+    used = ("threshold", "max_length", "capped_losers")
     spec = _spec(recipe, *used) if recipe.pair.labels == "threshold" else {}
     return Job("pair", 1, spec | {"labels": recipe.pair.labels}, build, inputs)
 
 
 def _spec(recipe: Recipe, *names: str) -> dict[str, Any]:
     spec = {name: value for name, value in recipe.pair.identity().items() if name in names}
-    if recipe.pair.rank_by == "return":
+    if spec.get("rank_by") == "return":
         spec["return"] = recipe.weigh.model_dump(
             include={"gamma", "repeat_penalty", "format_penalty"}
         )
@@ -123,6 +124,19 @@ def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:
     return BadInputError(
         f"The training tasks give no {thing}. Their trajectories, by reason:{''.join(lines)}"
     )
+
+
+def _report_experts(pairs: pl.DataFrame, rows: pl.DataFrame, draft: Draft) -> None:
+    experts = rows.filter("is_expert")
+    if experts.is_empty():
+        return
+    beaten = pairs.join(experts, left_on="rejected_id", right_on="trajectory_id").height
+    draft.counts["pairs_against_the_expert"] = beaten
+    if beaten > pairs.height / 10:
+        draft.warn(
+            f"The expert is the rejected side of {beaten} of the {pairs.height} pairs. Check in "
+            "`scores` that the scorer can read the answers in tasks.demonstration."
+        )
 
 
 def _report_balance(training: pl.DataFrame, draft: Draft) -> None:

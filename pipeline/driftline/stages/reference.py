@@ -36,10 +36,11 @@ def job(context: Context, part: Part) -> Job:
     scoring = {"policy": policy.identity(), "precision": settings.precision, "frozen": frozen}
 
     def build(draft: Draft) -> None:
-        from driftline.training.model import RowModel
+        from driftline.training.model import RowModel, uses_bf16
         from driftline.training.reference import turn_logprobs
 
         model = cache(lambda: RowModel.load(policy, settings))  # not at all if every row is known
+        bf16 = draft.details["bf16"] = uses_bf16(settings)
         context_limit = Chat.load(policy).context_limit
         limit = min(settings.max_length or context_limit, context_limit)
         wanted, trajectories = _wanted(part, inputs), TrajectoryIndex(inputs)
@@ -50,7 +51,7 @@ def job(context: Context, part: Part) -> Job:
                 if not draft.has_shard(index, "reference_logprobs"):
                     rows = {key: _row(key, trajectories) for key in keys}
                     rows = {key: row for key, row in rows.items() if length(row) <= limit}
-                    values = _values(rows, earlier, lambda new: turn_logprobs(model(), new))
+                    values = _values(rows, bf16, earlier, lambda new: turn_logprobs(model(), new))
                     draft.write_shard(index, {"reference_logprobs": list(values)})
                 bar.update(len(keys))
         shards = shard_path(draft.path, "reference_logprobs", 0).parent.glob("*.parquet")
@@ -85,11 +86,12 @@ def _row(key: _Key, trajectories: TrajectoryIndex) -> Row:
 
 def _values(
     rows: Mapping[_Key, Row],
+    bf16: bool,
     earlier: Reusable[list[float]],
     compute: Callable[[list[Row]], list[list[float]]],
 ) -> Iterator[dict[str, Any]]:
     # The digest covers the mask as well as the ids, so a changed mask finds no old value.
-    digests = {key: digest(row["ids"], row["turn"]) for key, row in rows.items()}
+    digests = {key: digest(row["ids"], row["turn"], bf16) for key, row in rows.items()}
     values = {name: earlier.get(name) for name in digests.values()}
     if new := {digests[key]: row for key, row in rows.items() if values[digests[key]] is None}:
         values |= zip(new, compute(list(new.values())), strict=True)

@@ -4,7 +4,7 @@ from collections import Counter
 
 from driftline.errors import BadInputError, DriftlineError
 from driftline.records import Task
-from driftline.sources.splits import plain_text, separate
+from driftline.sources.splits import content_of, plain_text, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
@@ -69,8 +69,11 @@ def _write(spec: TasksSpec, rows: list[ReadTask], draft: Draft) -> None:
     left_out = [{"stage": "tasks", "id": task.task_id, "reason": why} for task, why in dropped]
     draft.write_shard(0, {"tasks": [vars(task) for task in tasks], "dropped": left_out})
     if spec.demonstration:
-        given = {id(row.task): row.demonstration for row in rows}
-        shown = [task for task in tasks if task.split != "holdout" and given[id(task)]]
-        table = [{"task_id": task.task_id, "messages": given[id(task)]} for task in shown]
+        # By content, so that a duplicate row can supply what the kept one lacks.
+        given = {
+            content_of(row.task): row.demonstration for row in reversed(rows) if row.demonstration
+        }
+        shown = [task for task in tasks if task.split != "holdout" and content_of(task) in given]
+        table = [{"task_id": task.task_id, "messages": given[content_of(task)]} for task in shown]
         draft.write_shard(0, {"demonstrations": table})
         draft.counts["demonstrations"] = len(table)

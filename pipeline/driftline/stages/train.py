@@ -46,7 +46,14 @@ def _build(context: Context, draft: Draft) -> None:
         raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
 
     from driftline.training.fit import Fit
+    from driftline.training.model import uses_bf16
 
+    for artifact in inputs.values():
+        if artifact.manifest.details.get("bf16") not in (None, uses_bf16(settings)):
+            raise BadInputError(
+                f"{artifact.path} was computed on a machine where train.precision=auto means "
+                "another precision, which would shift every log-ratio. Name the precision."
+            )
     if weigh:  # DRIFT's batch is counted before thinning
         per_task: float = recipe.sample.per_task
     else:

@@ -14,7 +14,7 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "mdpo": {"learning_rate": 4e-7, "batch_size": 32},
     "mkto": {"learning_rate": 2e-7, "batch_size": 32},
     "dmpo": {"learning_rate": 1e-6, "batch_size": 32, "epochs": 3},
-    "on_policy_sft": {"learning_rate": 1e-6, "batch_size": 256, "weight_decay": 0.01},
+    "on_policy_sft": {"learning_rate": 1e-6, "batch_size": 256, "weight_decay": 0.01, "warmup": 0},
 }
 _USED_ONLY_BY = {
     "self_normalised": ("drift",),

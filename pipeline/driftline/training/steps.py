@@ -109,6 +109,11 @@ class TreeSteps:
         metrics = {f"{metric_key_prefix}_loss": total / denominator}
         return EvalLoopOutput(None, None, metrics, num_samples=len(self.eval_dataset))
 
+    def create_scheduler(self, num_training_steps: int, *others: Any, **named: Any) -> Any:
+        if num_training_steps == 1:  # a warm-up starts at rate 0, so this run would learn nothing
+            self.args.warmup_steps = 0
+        return super().create_scheduler(num_training_steps, *others, **named)  # type: ignore[misc]
+
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset  # TRL would tokenise it again, and cut it
 
