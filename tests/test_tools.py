@@ -178,6 +178,10 @@ class TestPython:
         trajectory, engine = dialogue(fenced("'x' * 500"), chat=chat, instructions="")
         assert (trajectory.end_reason, len(engine.requests)) == ("context_limit", 1)
 
+    def test_it_runs_on_the_embedded_sampler(self, workspace):
+        overrides = {"sample.sampler": "transformers", "sample.environment": "python"}
+        assert workspace.run("sample", overrides).manifest.counts["trajectories"] == 72
+
     def test_examples_come_before_the_task_and_carry_no_loss(self):
         examples = [{"role": "user", "content": "1+1?"}, {"role": "assistant", "content": "2"}]
         trajectory, _ = dialogue("5", examples=examples, instructions="Hint.")

@@ -42,6 +42,11 @@ class Player:
         return min(self.chat.context_limit, self.engine.context_limit or self.chat.context_limit)
 
     @cached_property
+    def _distribution(self) -> Distribution:
+        """Without the environment, whose settings need not be hashable."""
+        return Distribution(**self.spec.model_dump(include=set(Distribution.model_fields)))
+
+    @cached_property
     def _seats(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self.engine.concurrency)
 
@@ -80,7 +85,7 @@ class Player:
         caps["max_tokens"] = self.spec.max_tokens
         tightest = min(caps, key=caps.__getitem__)
         context, stop_ids = conversation.context, self.chat.stop_ids
-        request = Request(name, context, caps[tightest], stop_ids, seed, self.spec)
+        request = Request(name, context, caps[tightest], stop_ids, seed, self._distribution)
         completion = await self.engine.generate(request)
         return Turn(
             turn=len(earlier) + 1,
