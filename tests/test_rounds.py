@@ -153,6 +153,7 @@ def test_on_policy_rounds_sample_the_weights_being_trained_and_load_them_once(
     overrides = ONE_STEP_A_ROUND | {"train.lora": lora, "sample.sampler": "transformers"}
     three = workspace.run("train", overrides)
     assert len(loads) == (2 if lora else 1)  # an adapter is merged into a fresh copy at the end
+    assert three.manifest.details["engines_started"] == 1
     two = workspace.run("train", overrides | {"rounds.count": 2})
     assert largest_gap(three, 3, two.path) < 1e-3
     assert largest_gap(three, 3, model_folder) > 0.1

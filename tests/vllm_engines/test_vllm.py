@@ -166,8 +166,8 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
     arguments = [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
     result = workspace.cli("run", "--until=train", *arguments)
     assert result.returncode == 0, result.stderr[-6000:]
-    assert result.stderr.count("Initializing a V1 LLM engine") == 1
     trained = workspace.project(overrides).artifacts("train")[-1]
+    assert trained.manifest.details["engines_started"] == 1
 
     # Training again on the stored first two rounds gives the weights that sampled the third.
     shorter = overrides | {"rounds.count": 2}

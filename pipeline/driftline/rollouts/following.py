@@ -25,6 +25,7 @@ class Follower:
         self._loop = asyncio.Runner()  # an engine belongs to the event loop that started it
         self._engine: Engine | None = None
         self.seconds = 0.0
+        self.engines_started = 0
 
     def __enter__(self) -> Self:
         return self
@@ -45,9 +46,9 @@ class Follower:
     async def _sample(
         self, spec: RolloutSpec, rollouts: Mapping[Task, int], number: int, draft: Draft
     ) -> None:
-        self._engine = await self._sampler.follow(
-            self._learner, self._chat.context_limit, self._engine
-        )
+        last = self._engine
+        self._engine = await self._sampler.follow(self._learner, self._chat.context_limit, last)
+        self.engines_started += self._engine is not last
         player = Player(spec, self._chat, self._engine, self._stream, number)
         groups = await together(
             [together([player.play(task, i) for i in range(n)]) for task, n in rollouts.items()]

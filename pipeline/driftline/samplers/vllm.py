@@ -170,3 +170,4 @@ class VllmEngine(Engine):
 
     async def close(self) -> None:
         self._llm.shutdown()
+        del self._llm  # its finaliser raises if it is left until the interpreter exits

@@ -64,6 +64,7 @@ def _build(recipe: Recipe, policy: Policy, tasks: Artifact, draft: Draft) -> Non
         fit.run(trainer, draft)
     rounds.account()
     draft.details["sampling_seconds"] = round(follower.seconds, 3)
+    draft.details["engines_started"] = follower.engines_started
 
 
 class _Rounds:
@@ -97,8 +98,9 @@ class _Rounds:
         self._draft.write_shard(number - 1, {"dropped": dropped})
 
         figures = _figures(rows)
+        rate = f"{figures['solved']:.1%}" if "solved" in figures else "an unknown share"
         progress.say(
-            f"train: round {number} of {recipe.rounds.count} solved {figures['solved']:.1%} at "
+            f"train: round {number} of {recipe.rounds.count} solved {rate} at "
             f"{figures['tokens']:.1f} tokens an attempt, and keeps {len(made)} of {training.height}"
         )
         return Round(made, {f"sample/{name}": value for name, value in figures.items()})
