@@ -220,10 +220,11 @@ def demonstrated(count=20):
     forms = [
         dialogue,
         lambda r: json.dumps(dialogue(r)),
+        lambda r: str(dialogue(r)).replace("assistant", "Assistant"),
         lambda r: f"It is {r['answer']}",
         lambda r: None,
     ]
-    return [row | {"solution": forms[i % 4](row)} for i, row in enumerate(sums(count))]
+    return [row | {"solution": forms[i % 5](row)} for i, row in enumerate(sums(count))]
 
 
 def test_sft_on_demonstrations_samples_nothing_and_trains_on_their_replies(workspace):
@@ -235,6 +236,7 @@ def test_sft_on_demonstrations_samples_nothing_and_trains_on_their_replies(works
     rows = workspace.sql("FROM trajectories JOIN tasks USING (task_id)", overrides)
     assert counts["rows"] + counts["validation_rows"] == len(rows) > 10
     assert {row["split"] for row in rows} == {"train", "validation"}
+    assert all(row["n_turns"] == 2 or row["messages"][1]["content"][:5] == "It is" for row in rows)
     assert {row["n_turns"] for row in rows} == {1, 2}
 
     row = next(row for row in rows if row["n_turns"] == 2)
@@ -271,6 +273,7 @@ def test_dmpo_pairs_the_expert_with_a_greedy_rollout_that_failed(workspace):
         ([{"role": "assistant", "content": None}], "line 1: message 1 of the demonstration"),
         ([{"role": "assistant", "content": "1", "tool_calls": [{}]}], "written in that text"),
         ([{"role": "assistant", "content": "1"}] * 2, "never two in a row"),
+        ('[{"role": "assistant", "content": "cut sh', "is not valid JSON"),
         ("", "No training task has a demonstration"),
     ],
 )

@@ -17,7 +17,7 @@ class RoundsSpec(Spec):
     @model_validator(mode="before")
     @classmethod
     def _a_number_is_the_count(cls, given: Any) -> Any:
-        return {"count": given} if isinstance(given, int) else given
+        return {"count": given} if isinstance(given, int | str) else given
 
     @field_validator("tasks", mode="before")
     @classmethod
