@@ -54,6 +54,17 @@ def test_one_sample_and_one_reference_pass_feed_every_method(workspace, scored_r
     assert workspace.take_calls() == []
 
 
+@pytest.mark.parametrize("method", ["mdpo", "mkto"])
+def test_the_published_schedule_runs_with_lora_in_bfloat16_and_keeps_the_best(workspace, method):
+    settings = {"method": method, "warmup": 2, "epochs": 3, "validate_every": 1, "keep_best": True}
+    settings |= {"lora": {}, "precision": "bfloat16", "gradient_checkpointing": True}
+    trained = workspace.run("train", {f"train.{name}": value for name, value in settings.items()})
+    assert list(logged(trained, "learning_rate").values())[:3] == [0, 0.005, 0.01]
+    losses = logged(trained, "eval_loss")
+    assert trained.manifest.details["kept_step"] == min(losses, key=losses.get)
+    assert list(logged(trained, "rewards/margins").values())[-1] > 0.1
+
+
 def test_a_recipe_lists_its_methods_stages_and_builds_others_on_request(workspace):
     assert stages(workspace) == ["tasks", "sample", "score", "weigh", "train", "evaluate"]
     assert stages(workspace, MDPO)[3:] == ["pair", "reference", "train", "evaluate"]

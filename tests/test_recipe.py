@@ -14,6 +14,7 @@ from driftline.samplers.server import ServerSampler
 from driftline.samplers.vllm import VllmSampler
 from driftline.sandbox.running import Sandbox
 from driftline.scorers.math.verifier import MathVerifier
+from driftline.training.arguments import check_arguments
 from driftline.training.settings import LoraSpec
 
 SHIPPED = sorted((Path(driftline.__file__).parent / "recipes").glob("*.yaml"))
@@ -29,7 +30,10 @@ def read(folder, text, *assignments):
 @pytest.mark.parametrize("shipped", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_recipes_are_written_out_and_load(shipped, tmp_path):
     path = driftline.init(shipped.stem, folder=tmp_path)
-    assert RecipeText.read(path, {}).validate().name == shipped.stem
+    recipe = RecipeText.read(path, {}).validate()
+    assert recipe.name == shipped.stem
+    for method in recipe.methods or [recipe.train.method]:
+        check_arguments(RecipeText.read(path, {"train.method": method}).validate().train)
     with pytest.raises(BadInputError, match="already exists"):
         driftline.init(shipped.stem, folder=tmp_path)
 

@@ -25,7 +25,7 @@ _FIXES = {
     "ends_on_tool_error": "Read the tool's output with `driftline show`.",
     "duplicate": "Raise sample.temperature or sample.per_task.",
     "no_winner": "Check tasks.answer and pair.threshold, or choose a stronger policy.model.",
-    "no_loser": "Choose harder tasks, or set pair.rule=best_worst and pair.rank_by=return.",
+    "no_loser": "Choose harder tasks, or raise sample.per_task.",
     "alone": "Raise sample.per_task.",
     "no_expert": "Give these tasks a tasks.demonstration that fits the model's context.",
     "no_rollout": "Raise sample.per_task or sample.max_tokens.",
