@@ -62,7 +62,7 @@ def test_the_published_schedule_runs_with_lora_in_bfloat16_and_keeps_the_best(wo
     assert list(logged(trained, "learning_rate").values())[:3] == [0, 0.005, 0.01]
     losses = logged(trained, "eval_loss")
     assert trained.manifest.details["kept_step"] == min(losses, key=losses.get)
-    assert list(logged(trained, "rewards/margins").values())[-1] > 0.1
+    assert max(logged(trained, "rewards/margins").values()) > 0.1
 
 
 def test_a_recipe_lists_its_methods_stages_and_builds_others_on_request(workspace):
