@@ -76,7 +76,7 @@ def run(
 @app.command()
 def compare(
     recipe: RecipePath,
-    further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="METHOD")] = None,
     methods: Annotated[
         list[str] | None,
         typer.Option(metavar="NAMES", help="Separated by commas or spaces. Default: all but sft."),
