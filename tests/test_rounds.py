@@ -224,3 +224,8 @@ def test_failed_scores_stop_the_loop_and_are_never_trained_on(workspace):
         overrides,
     )
     assert counts["dropped_failed_score"] == len(failed) > 0
+
+
+def test_the_loop_warns_of_rows_that_are_too_long(workspace):
+    manifest = workspace.run("train", ON_POLICY | {"train.max_length": 100}).manifest
+    assert f"Left out {manifest.counts['dropped_too_long']} row(s)" in manifest.warnings[0]

@@ -42,20 +42,18 @@ def _build(context: Context, draft: Draft) -> None:
             conversation = open_conversation(chat, settings.environment, task)
             played = _play_back(conversation, task, given[task.task_id], context.round)
             if max(map(_length, played.turns)) > chat.context_limit:
-                dropped.append(
-                    {"stage": "sample", "id": played.trajectory_id, "reason": "too_long"}
-                )
+                dropped.append((played.trajectory_id, "too_long"))
             else:
                 groups.append((digest(played.trajectory_id), [played]))
         draft.write_shard(index, trajectory_tables(groups, context.round))
-    draft.write_shard(0, {"dropped": dropped})
+    draft.write_dropped("sample", dropped)
     if dropped:
         draft.warn(f"Left out {len(dropped)} demonstration(s) longer than the model's context.")
     draft.counts |= {
         "demonstrations": len(shown) - len(dropped),
         "tasks_without_one": len(tasks) - len(shown),
-        "dropped_too_long": len(dropped),
     }
+    draft.count_dropped()
 
 
 def _play_back(

@@ -26,7 +26,7 @@ from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks, read_trajectories
-from driftline.training.examples import Examples
+from driftline.training.examples import Examples, warn_of_long_rows
 
 if TYPE_CHECKING:
     from driftline.training.on_policy import Round
@@ -94,8 +94,7 @@ class _Rounds:
         kept = [trajectory for trajectory in trajectories if trajectory.trajectory_id in names]
         kept.sort(key=lambda t: uniform_from("step", recipe.seed, number, t.task_id))
         made = list(filter(None, map(examples.imitated, kept)))
-        dropped = [{"stage": "train", "id": i, "reason": r} for i, r in examples.dropped.items()]
-        self._draft.write_shard(number - 1, {"dropped": dropped})
+        self._draft.write_dropped("train", examples.dropped.items(), number - 1)
 
         figures = _figures(rows)
         rate = f"{figures['solved']:.1%}" if "solved" in figures else "an unknown share"
@@ -127,8 +126,8 @@ class _Rounds:
         sampled = count_trajectories(draft.path)
         draft.counts |= {"trajectories": sampled["trajectories"], "tokens": sampled["tokens"]}
         draft.counts |= kept
-        for reason, count in dropped["reason"].value_counts().sort("reason").iter_rows():
-            draft.counts[f"dropped_{reason}"] = count
+        draft.count_dropped()
+        warn_of_long_rows(draft)
 
     def _sample(self, number: int) -> list[Trajectory]:
         recipe, index = self._recipe, number - 1

@@ -109,10 +109,9 @@ def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
 
 
 def _write(draft: Draft, table: str, rows: pl.DataFrame, dropped: pl.DataFrame, stage: str) -> None:
-    left_out = dropped.select("reason", stage=pl.lit(stage), id="trajectory_id")
-    draft.write_shard(0, {table: rows.to_arrow(), "dropped": left_out.to_arrow()})
-    for reason, count in dropped["reason"].value_counts().sort("reason").iter_rows():
-        draft.counts[f"dropped_{reason}"] = count
+    draft.write_shard(0, {table: rows.to_arrow()})
+    draft.write_dropped(stage, dropped.select("trajectory_id", "reason").iter_rows())
+    draft.count_dropped()
 
 
 def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:

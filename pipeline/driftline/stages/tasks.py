@@ -63,11 +63,11 @@ def _write(spec: TasksSpec, rows: list[ReadTask], draft: Draft) -> None:
         )
     draft.counts |= {"rows": len(rows)}
     draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
-    draft.counts |= {f"dropped_{reason}": count for reason, count in reasons.items()}
     # Sorted by id, so that the order of the source's rows changes nothing downstream.
     tasks.sort(key=lambda task: task.task_id)
-    left_out = [{"stage": "tasks", "id": task.task_id, "reason": why} for task, why in dropped]
-    draft.write_shard(0, {"tasks": [vars(task) for task in tasks], "dropped": left_out})
+    draft.write_shard(0, {"tasks": [vars(task) for task in tasks]})
+    draft.write_dropped("tasks", ((task.task_id, reason) for task, reason in dropped))
+    draft.count_dropped()
     if spec.demonstration:
         # By content, so that a duplicate row can supply what the kept one lacks.
         given = {

@@ -11,7 +11,7 @@ from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.training.data import TrainingData
-from driftline.training.examples import Examples, as_dataset
+from driftline.training.examples import Examples, as_dataset, warn_of_long_rows
 
 
 def job(context: Context) -> Job:
@@ -102,12 +102,8 @@ def _require_rows(training: Examples, weigh: Artifact | None) -> None:
 
 
 def _account(training: Examples, validation: Examples, draft: Draft) -> None:
-    dropped = training.dropped | validation.dropped
-    reasons = Counter(dropped.values())
-    if reasons["too_long"]:
-        draft.warn(f"Left out {reasons['too_long']} row(s) that are longer than train.max_length.")
     draft.counts |= training.counts
     draft.counts["validation_rows"] = validation.counts["rows"]
-    draft.counts |= {f"dropped_{reason}": count for reason, count in reasons.items()}
-    rows = [{"stage": "train", "id": name, "reason": reason} for name, reason in dropped.items()]
-    draft.write_shard(0, {"dropped": rows})
+    draft.write_dropped("train", (training.dropped | validation.dropped).items())
+    draft.count_dropped()
+    warn_of_long_rows(draft)

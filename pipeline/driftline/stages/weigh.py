@@ -44,11 +44,10 @@ def _build(spec: WeighSpec, inputs: Mapping[str, Artifact], draft: Draft) -> Non
     is_train = pl.col("split") == "train"
     beta = _choose_beta(spec, kept.filter(is_train), draft)
     weighted = with_weights(kept, beta)
-    left_out = dropped.select("reason", stage=pl.lit("weigh"), id="trajectory_id")
-    draft.write_shard(0, {"weights": weighted.to_arrow(), "dropped": left_out.to_arrow()})
+    draft.write_shard(0, {"weights": weighted.to_arrow()})
+    draft.write_dropped("weigh", dropped.select("trajectory_id", "reason").iter_rows())
     draft.counts["weighted"] = weighted.height
-    for why, count in dropped["reason"].value_counts().sort("reason").iter_rows():
-        draft.counts[f"dropped_{why}"] = count
+    draft.count_dropped()
     draft.details |= {"beta": beta} | _describe(
         rows.filter(is_train & ~failed), weighted.filter(is_train)
     )

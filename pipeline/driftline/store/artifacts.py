@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,6 +125,18 @@ class Draft:
                 rows = pa.Table.from_pylist(rows, schema=schema)
             with written_aside(shard_path(self.path, table, index)) as aside:
                 pq.write_table(rows.select(schema.names).cast(schema), aside, compression="zstd")
+
+    def write_dropped(self, stage: str, reasons: Iterable[tuple[str, str]], index: int = 0) -> None:
+        """Writes one shard of `dropped`, from (id, reason) pairs."""
+        rows = [{"stage": stage, "id": name, "reason": reason} for name, reason in reasons]
+        self.write_shard(index, {"dropped": rows})
+
+    def count_dropped(self) -> None:
+        """Counts by reason what all shards of `dropped` hold, an earlier run's included."""
+        reasons: Counter[str] = Counter()
+        for shard in (self.path / "dropped").glob("*.parquet"):
+            reasons.update(pq.ParquetFile(shard).read(["reason"])["reason"].to_pylist())
+        self.counts |= {f"dropped_{reason}": count for reason, count in sorted(reasons.items())}
 
     def seal(self) -> dict[str, FileRecord]:
         """Syncs and digests every file that will belong to the artifact."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from driftline.hashing import uniform_from
 from driftline.records import TokenSequence, Trajectory, replay, token_sequences
+from driftline.store.artifacts import Draft
 
 
 class Row(TypedDict):
@@ -136,6 +137,11 @@ class Examples:
             self.longest = max(self.longest, length(row))
             self.counts.update(rows=1, trained_tokens=trained_tokens(row))
         return example
+
+
+def warn_of_long_rows(draft: Draft) -> None:
+    if count := draft.counts.get("dropped_too_long"):
+        draft.warn(f"Left out {count} row(s) that are longer than train.max_length.")
 
 
 def as_dataset(tasks: Iterable[Iterable[Example | None]], file: Path) -> Any:
