@@ -12,7 +12,7 @@ from driftline.derive.drift import (
     returns,
     with_weights,
 )
-from driftline.derive.metrics import outcomes, paired_interval, summarise
+from driftline.derive.metrics import by_attempt, paired_interval, summarise
 
 
 def group(*total_returns):
@@ -55,7 +55,7 @@ def evaluations(model, *dialogues):
     ]
     names = ["task_id", "trajectory_id", "turn", "value", "answer", "tokens", "cut_off"]
     turns = pl.DataFrame(rows, schema=names, orient="row").with_columns(is_call=False)
-    return outcomes(turns).with_columns(model=pl.lit(model))
+    return by_attempt(turns).with_columns(model=pl.lit(model))
 
 
 def test_the_metrics_of_an_evaluation():

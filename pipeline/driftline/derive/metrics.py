@@ -10,7 +10,7 @@ from driftline.derive.drift import normalised_answer
 _RESAMPLES = 10_000
 
 
-def outcomes(turns: pl.DataFrame) -> pl.DataFrame:
+def by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
     """A row per trajectory, from one per turn with its score, `tokens`, `cut_off` and `is_call`.
 
     `solved` and `reward` are those of the last turn, and null where its score failed.

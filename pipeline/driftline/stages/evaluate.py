@@ -9,7 +9,7 @@ from itertools import islice
 
 import polars as pl
 
-from driftline.derive.metrics import outcomes, summarise
+from driftline.derive.metrics import by_attempt, summarise
 from driftline.hashing import digest
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
@@ -144,4 +144,4 @@ def _outcomes(metric: Verifier, tasks: Mapping[str, Task], attempts: Artifact) -
                     "is_call": turn.tool_status is not None,
                 }
                 rows.append(by_turn.get(turn.turn, {"value": 0.0}) | facts)  # a call has no score
-    return outcomes(pl.DataFrame(rows, schema=_TURN))
+    return by_attempt(pl.DataFrame(rows, schema=_TURN))
