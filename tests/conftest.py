@@ -4,6 +4,8 @@ import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+from support.judges import scripted_judge
+from support.logs import Logs
 from support.models import save_tiny
 from support.workspace import Workspace
 
@@ -16,3 +18,20 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def workspace(tmp_path, model_folder):
     return Workspace(tmp_path / "work", model_folder)
+
+
+@pytest.fixture(scope="session")
+def roomy_model(tmp_path_factory):
+    """With a context that holds a judge's prompt, or a long log, at one token a byte."""
+    return save_tiny(tmp_path_factory.mktemp("roomy-llama"), max_position_embeddings=12_000)
+
+
+@pytest.fixture
+def logs(tmp_path):
+    return Logs(tmp_path / "logs")
+
+
+@pytest.fixture
+def server():
+    with scripted_judge() as server:
+        yield server

@@ -1,4 +1,4 @@
-"""Returns, weights and metrics, on cases worked out by hand."""
+"""Weights and metrics, on cases worked out by hand."""
 
 import numpy as np
 import polars as pl
@@ -6,10 +6,8 @@ import pytest
 
 from driftline.derive.drift import (
     BETA_RANGE,
-    WeighSpec,
     beta_for,
     effective_share,
-    returns,
     with_weights,
 )
 from driftline.derive.metrics import by_attempt, paired_interval, summarise
@@ -17,13 +15,6 @@ from driftline.derive.metrics import by_attempt, paired_interval, summarise
 
 def group(*total_returns):
     return pl.DataFrame({"total_return": total_returns}).with_columns(task_id=pl.lit("t"))
-
-
-def test_a_failed_score_gives_no_return_and_not_a_zero():
-    turns = {"trajectory_id": list("abbc"), "turn": [1, 1, 2, 1], "value": [None, 0.0, None, 0.0]}
-    scores = pl.LazyFrame(turns).with_columns(answer=pl.lit("1"))
-    found = returns(scores, WeighSpec()).sort("trajectory_id").collect()
-    assert found["total_return"].to_list() == [None, None, 0.0]
 
 
 def test_a_tiny_beta_does_not_overflow():
@@ -54,7 +45,9 @@ def evaluations(model, *dialogues):
         for turn, answer in enumerate(answers, start=1)
     ]
     names = ["task_id", "trajectory_id", "turn", "value", "answer", "tokens", "cut_off"]
-    turns = pl.DataFrame(rows, schema=names, orient="row").with_columns(is_call=False)
+    turns = pl.DataFrame(rows, schema=names, orient="row").with_columns(
+        is_call=False, passes=pl.col("value") >= 1
+    )
     return by_attempt(turns).with_columns(model=pl.lit(model))
 
 
@@ -64,6 +57,7 @@ def test_the_metrics_of_an_evaluation():
     summary = summarise(pl.concat([reference, trained]), max_turns=3)
     assert summary["reference"] == {
         "solved_by_turn": [1 / 4, 2 / 4, 2 / 4],
+        "score": 0.5,
         "recovery": pytest.approx(1 / 3),
         "repeated": 1 / 7,
         "cut_off": 2 / 9,

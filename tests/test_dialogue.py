@@ -201,7 +201,7 @@ def test_todays_date_stays_out_of_the_prompt():
 
 
 def test_a_template_that_refuses_a_system_message_says_what_to_change():
-    with pytest.raises(BadInputError, match=r"tasks\.system"):
+    with pytest.raises(BadInputError, match=r"move that text into the prompt"):
         Conversation(
             tiny_chat(trl_template("gemma")), [{"role": "system", "content": "x"}, user("y")]
         )

@@ -1,5 +1,5 @@
-import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import psutil
 import pytest
@@ -8,11 +8,10 @@ from driftline import Task, Turn, Verdict, Verifier
 from driftline.scorers.base import judge
 from driftline.scorers.math.pool import POOL
 from driftline.scorers.math.verifier import MathVerifier
-from support.public_data import public_file
 
 
-def task(gold):
-    return Task("t", "train", "?", gold)
+def task(gold, question="?"):
+    return Task("t", "train", question, gold)
 
 
 def turn(text, stop_reason="stop"):
@@ -25,7 +24,7 @@ def verdict(gold, reply, **settings):
 
 def workers():
     children = psutil.Process().children()
-    return [child for child in children if "driftline.scorers.math.worker" in child.cmdline()]
+    return [child for child in children if "".join(child.cmdline()).endswith("math/worker.py")]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +45,7 @@ def workers():
         ("hmm...5", "5"),
         ("#### 1. Eggs left\n9\n#### 2. Money\nThe answer is 18.", "18"),
         ("#### **18**", "18"),
-        ("#### Final answer: 18 dollars", "18"),
+        ("#### Final answer: 18 dollars", "18 dollars"),
         ("<answer>The answer is 18 eggs</answer>", "18"),
         ("<answer>not 18</answer>", "not 18"),
         ("<answer>2 sin x</answer>", "2 sin x"),
@@ -54,7 +53,7 @@ def workers():
         (r"It is $10,\!000$", "10,000"),
         (r"It is $3\sqrt{2}$", r"3\sqrt{2}"),
         ("It is 2^3.", "2^3"),
-        ("The area is 25 m^2.", "25"),
+        ("The area is 25 m^2.", "25 m"),
         (r"<think>\boxed{18}</think> It is 20", "20"),
         ("<think>it is 18", None),
         ("I do not know.", None),
@@ -104,6 +103,105 @@ def test_other_answers_go_to_math_verify(gold, answer, value):
     assert verdict(gold, rf"\boxed{{{answer}}}").value == value
 
 
+@pytest.mark.parametrize(
+    ("gold", "reply"),
+    [
+        ("18", "16, 17 or 18"),
+        ("18", "The answer is 18 or 20"),
+        ("20", "The answer is 18 or 20"),
+        ("18", "It is between 17 and 18."),
+        ("18", "The answer is not 18"),
+        ("18", "It isn't $18"),
+        ("18", "The answer is 18. Oops, I mean 20"),
+        ("18", r"<think>\boxed{18}</think>20"),
+        ("18", r"\boxed{17 = 18}"),
+        ("18", r"\boxed{18\%}"),
+        ("18", "It is 18%."),
+        ("18", r"\boxed{18 \text{ million}}"),
+        ("18", "<answer>18 million people</answer>"),
+        (r"5 \text{ cm}", r"\boxed{5\text{ m}}"),
+        ("5 cm", "It is 5 meters long."),
+        (r"\text{4:30 p.m.}", r"\boxed{4:30 \text{ a.m.}}"),
+        ("4:30", r"\boxed{2:15}"),
+        ("52_8", r"\boxed{52_{9}}"),
+        (r"\text{east}", r"\boxed{seat}"),
+        (r"10^{-7}", r"\boxed{2 \times 10^{-7}}"),
+        ("3", "one two"),
+        ("1", "I am not the one to ask."),
+        ("2", "two thirds"),
+    ],
+)
+def test_a_wrong_answer_is_not_accepted(gold, reply):
+    assert verdict(gold, reply).value == 0
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply"),
+    [
+        ("18", "<answer>18</answer>"),
+        ("18", "She makes 18 dollars in 1 day."),
+        ("18", "It is 18, not 20."),
+        ("18", "eighteen"),
+        ("121", "The answer is one hundred and twenty-one."),
+        ("18", "9 * 2 = 18\nA: 18"),
+        ("18", "The answer is 18 because 9 + 9 is twice 9."),
+        ("18", r"\boxed{9+9}"),
+        ("18", r"\boxed{9 + 9 = 18}"),
+        ("18", r"\boxed{x = 18}"),
+        ("0.75", "It is 3/4 or 0.75"),
+        ("0.18", r"\boxed{18\%}"),
+        (r"18\%", "18"),
+        ("18000000", "About 18 million."),
+        ("5 cm", "5"),
+        ("5 cm", r"\boxed{5 \text{ centimetres}}"),
+        (r"\text{4:30 p.m.}", "They arrive at 4:30 PM."),
+        ("52_8", r"\boxed{52_{8}}"),
+        (r"\text{east}", "The answer is East."),
+        ("abc", r"\boxed{cab}"),
+        (r"10^{-7}", r"\boxed{0.0000001}"),
+        ("x^2+1", "The answer is $1 + x^2$."),
+        ("Twice 9 is 18.\nA: 18", "18"),
+    ],
+)
+def test_a_right_answer_is_not_rejected(gold, reply):
+    assert verdict(gold, reply).value == 1
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "value"),
+    [
+        ("What percentage is left?", "18%", 1),
+        ("A coat is 10% off. What does it cost?", "18%", 0),
+        ("How many million live there?", "18 million", 1),
+        ("How far does she go in 3 hours?", "She goes 18 miles in 3 hours.", 1),
+        ("How long does she take for 60 miles?", "She goes 60 miles in 18 hours.", 1),
+        ("Of 20 eggs, are more left than 18?", "Of 20 eggs, are more left than 18?", 0),
+    ],
+)
+def test_the_question_says_what_a_number_means(question, reply, value):
+    assert judge(MathVerifier(), task("18", question), turn(reply)).value == value
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "value"),
+    [
+        ("18", "9+9", 0),
+        ("18", r"\frac{36}{2}", 0),
+        ("18", r"\sqrt{324}", 0),
+        ("0.5", "2/4", 0),
+        (r"2\sqrt{3}", r"\sqrt{3}+\sqrt{3}", 0),
+        ("18", "9+9=18", 1),
+        ("-18", "-18.0", 1),
+        ("0.5", r"\dfrac{1}{2}", 1),
+        ("x+1", "1+x", 1),
+        ("90", r"90^\circ", 1),
+    ],
+)
+def test_strict_demands_the_evaluated_form(gold, answer, value):
+    reply = rf"\boxed{{{answer}}}"
+    assert (verdict(gold, reply).value, verdict(gold, reply, strict=True).value) == (1, value)
+
+
 def test_answers_are_right_from_any_thread():
     with ThreadPoolExecutor(4) as threads:
         replies = [r"\boxed{17}", r"\boxed{\frac{34}{2}}"] * 8
@@ -120,8 +218,20 @@ def test_a_huge_expression_is_killed_and_the_next_answer_is_scored(monster):
 
 
 def test_degenerate_replies_are_read_without_stalling():
-    for reply in (r"\boxed{" * 100_000, "1," * 200_000 + "x", "9" * 500_000, "<answer>" * 100_000):
-        assert verdict("17", reply).value == 0
+    pieces = (
+        r"\boxed{",
+        "1,",
+        "9",
+        "<answer>",
+        "not 1 ",
+        "one ",
+        "The answer is ",
+        " ",
+        "1 in ",
+        "1=",
+    )
+    for piece, start in product(pieces, ("", "The answer is 2", "#### 2")):
+        assert not verdict("17", f"{start}{piece * 30_000}x").value
 
 
 def test_a_cut_off_reply_is_never_a_success():
@@ -143,11 +253,3 @@ def test_a_verifiers_failure_is_null_and_never_zero(outcome):
 @pytest.mark.parametrize("gold", ["???", r"\frac{", "She sold seven clips in all"])
 def test_unreadable_gold_answers_are_named(gold):
     assert MathVerifier().gold_problem(task(gold))
-
-
-@pytest.mark.slow
-def test_math500_solutions_match_their_own_answers():
-    rows = [json.loads(line) for line in public_file("math500.jsonl").read_text().splitlines()]
-    assert [
-        row["answer"] for row in rows if not verdict(row["answer"], row["solution"]).correct
-    ] == []

@@ -101,7 +101,7 @@ def test_every_trajectory_is_paired_or_counted(workspace):
     ("overrides", "message"),
     [
         ({"sample.sampler.skill": 1}, r"45 duplicate\. .*\n  15 no loser\. "),
-        ({"sample.sampler.skill": 0}, r"\d+ no winner\. Check tasks\.answer"),
+        ({"sample.sampler.skill": 0}, r"\d+ no winner\. Check the gold answers"),
         ({"sample.max_tokens": 1}, r"60 unfinished\. .*pair\.capped_losers"),
         ({"pair.margin": 2}, r"below margin\. Lower pair\.margin"),
     ],
@@ -282,9 +282,9 @@ def test_dmpo_pairs_the_expert_with_a_greedy_rollout_that_failed(workspace):
     ("solution", "message"),
     [
         ([{"role": "assistant", "content": None}], "line 1: message 1 of the demonstration"),
-        ([{"role": "assistant", "content": "1", "tool_calls": [{}]}], "written in that text"),
+        ([{"role": "assistant", "content": "1", "tool_calls": [{"name": "f"}]}], "in its message"),
         ([{"role": "assistant", "content": "1"}] * 2, "never two in a row"),
-        ('[{"role": "assistant", "content": "cut sh', "is not valid JSON"),
+        ('[{"role": "assistant", "content": "cut sh', "in valid JSON"),
         ("", "No training task has a demonstration"),
     ],
 )
@@ -318,7 +318,7 @@ def test_another_recipes_model_can_be_the_policy_and_is_trained_first(workspace)
 
 def test_a_warm_start_that_trains_on_the_holdout_gets_a_warning(workspace, capsys):
     workspace.check(write_warm_start(workspace, tasks={"holdout": 0}))
-    assert "trains on 2 of this one's holdout prompts" in capsys.readouterr().err
+    assert "trains on 2 of the held-out prompts" in capsys.readouterr().err
 
 
 def test_recipes_that_start_from_each_other_are_refused(workspace):

@@ -41,7 +41,12 @@ def test_shipped_recipes_are_written_out_and_load(shipped, tmp_path):
 def test_the_7b_recipe_has_the_published_settings(tmp_path):
     recipe = RecipeText.read(driftline.init("drift-7b", folder=tmp_path), {}).validate()
     sample, weigh, train = recipe.sample, recipe.weigh, recipe.train
-    assert (weigh.gamma, weigh.beta, weigh.repeat_penalty, weigh.format_penalty) == (
+    assert (
+        recipe.reward.gamma,
+        weigh.beta,
+        recipe.reward.repeat_penalty,
+        recipe.reward.format_penalty,
+    ) == (
         0.9,
         0.1,
         0.5,

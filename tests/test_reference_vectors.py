@@ -9,13 +9,16 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from driftline.derive.drift import WeighSpec, returns, with_weights
+from driftline.derive.drift import with_weights
 from driftline.derive.outcomes import not_imitated
+from driftline.derive.reward import RewardSpec, returns
 from driftline.objectives.dpo import dmpo_loss, mdpo_loss, turn_weights
 from driftline.objectives.drift import drift_loss
 from driftline.objectives.kto import kl_baseline, mkto_loss
 from driftline.objectives.sft import sft_loss
 from driftline.objectives.turns import Turns, turn_sums
+from driftline.recipe.scoring import resolve_reward
+from driftline.scorers.math.verifier import MathVerifier
 from driftline.training.examples import denominator_share
 from driftline.training.forward import pad
 
@@ -59,7 +62,8 @@ class Batch:
 def test_drift_weights(case):
     settings = dict(case["inputs"])
     trajectories = settings.pop("trajectories")
-    spec = WeighSpec(**settings)
+    beta = settings.pop("beta")
+    reward = resolve_reward(RewardSpec(**settings), {"correct": MathVerifier()}, None)
     turns = pl.LazyFrame(
         [
             (number, turn, value, answer)
@@ -72,8 +76,14 @@ def test_drift_weights(case):
         orient="row",
     )
     tasks = pl.Series([row["prompt_id"] for row in trajectories])
-    rows = returns(turns, spec).sort("trajectory_id").collect().with_columns(task_id=tasks)
-    weighted = with_weights(rows, spec.beta)
+    scores = turns.with_columns(scorer=pl.lit("correct"), status=pl.lit("ok"))
+    rows = (
+        returns(scores, pl.LazyFrame(), reward)
+        .sort("trajectory_id")
+        .collect()
+        .with_columns(task_id=tasks)
+    )
+    weighted = with_weights(rows, beta)
     assert weighted["total_return"].to_list() == close_to(case["expected"]["returns"])
     assert weighted["weight"].to_list() == close_to(case["expected"]["weights"])
 
@@ -139,7 +149,7 @@ def test_mkto(case):
 def test_on_policy_sft(case):
     batch, expected = Batch(case["inputs"]["sequences"]), case["expected"]
     rows = pl.DataFrame({"score": [float(s["reward"]) for s in batch.sequences]})
-    reasons = rows.with_columns(has_cut_off_turn=False).select(not_imitated(any_reward=True))
+    reasons = rows.with_columns(has_cut_off_turn=False).select(not_imitated(None))
     kept = reasons.to_series().is_null().arg_true().to_list()
     assert kept == expected["kept"]
     if not kept:  # such a step makes no update

@@ -214,7 +214,7 @@ def test_the_loop_resumes_mid_round_and_samples_nothing_twice(
 
 def test_failed_scores_stop_the_loop_and_are_never_trained_on(workspace):
     overrides = ON_POLICY | {"score.scorers.correct": "test_guards:FailsOnFives"}
-    with pytest.raises(DriftlineError, match=r"round \d, first with: .*the judge is down"):
+    with pytest.raises(DriftlineError, match=r"trajectories, first with: .*the judge is down"):
         workspace.run("train", overrides)
     overrides["score.max_failure_rate"] = 1
     counts = workspace.run("train", overrides).manifest.counts

@@ -42,7 +42,7 @@ def tasks_of(calls):
 def test_the_encoding_of_keys_and_seeds_is_pinned(workspace):
     assert digest("a", {"y": 1, "x": [0.5, None]}) == "f21a076fa3ea1232c204fb5f"
     assert seed_from(0, "sample", "task", 1, 2) == 6453715413475460917
-    assert keys(workspace)["tasks"] == "23786459aa1ef68e9713fe81"
+    assert keys(workspace)["tasks"] == "bb9d4c4cec25384ca1070dab"
 
 
 def test_a_second_run_does_nothing(workspace):

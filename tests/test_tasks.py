@@ -110,7 +110,7 @@ def test_templates_join_columns_and_leave_a_rows_own_braces_alone(workspace):
         ("t.jsonl", JSONL + "7", "line 4: expected an object"),
         ("t.jsonl", '{"question": ["a"], "answer": "1"}', "holds a list or an object"),
         ("t.jsonl", r'{"question": "\ud83d", "answer": "1"}', "half of a Unicode pair"),
-        ("t.jsonl", JSONL.encode() + b"\xff", "line 4: broken text"),
+        ("t.jsonl", JSONL.encode() + b'{"question": "\xff"}', "line 4: broken text"),
         ("t.csv", CSV + "a,b,1\n", "line 5: 3 cells under a header of 2"),
         ("t.csv", CSV + '"open,1\n', "Mend its quotes"),
         ("t.parquet", "text", "cannot be read"),

@@ -14,7 +14,7 @@ from driftline.environments.tools import Tools
 from driftline.models.chat import Chat
 from driftline.models.tool_calls import read_calls
 from driftline.records import token_sequences
-from driftline.scorers.scoring import score_trajectories
+from driftline.scorers.cases import Case
 from support.models import CHATML, EOS, tiny_chat, trl_template
 from support.sandboxes import needs_bubblewrap
 from support.scripted import TASK, Replies, play
@@ -127,7 +127,7 @@ def test_every_template_that_renders_a_dialogue_shows_tools_and_their_output(too
     assert len(renderings) > 100
     assert not any(renderings[name].has_tool_role for name in ("gemma", "cohere2", "phi3"))
     for name in ("qwen2_5", "qwen3", "llama3_1", "glm4moe", "qwen3_6"):
-        assert renderings[name].has_tool_role and renderings[name].has_native_calls == bool(tools)
+        assert renderings[name].has_tool_role and renderings[name].has_native_calls
 
 
 @needs_bubblewrap
@@ -140,14 +140,14 @@ class TestPython:
         assert (outputs(trajectory), statuses(trajectory)) == (["5"], ["ok", None])
         assert trajectory.end_reason == "solved"
         assert "Nothing is kept between runs" in tiny_chat().decode(engine.requests[0].prompt_ids)
-        [rows] = score_trajectories(Python().verifier, {"t": TASK}, [trajectory])
-        assert [(row["turn"], row["value"]) for row in rows] == [(2, 1), (None, 1)]
+        verdicts = Python().verifier.verdicts_on(Case(TASK, trajectory))
+        assert [(turn, one.value) for turn, one in verdicts.items()] == [(2, 1), (None, 1)]
 
     def test_a_rollout_that_is_still_calling_at_its_last_turn_is_unfinished(self):
         trajectory, _ = dialogue(fenced("print(5)"), max_turns=2)
         assert (trajectory.end_reason, statuses(trajectory)) == ("max_turns", ["ok", "not_run"])
-        [rows] = score_trajectories(Python().verifier, {"t": TASK}, [trajectory])
-        assert (rows[-1]["value"], rows[-1]["status"]) == (0, "truncated")
+        whole = Python().verifier.verdicts_on(Case(TASK, trajectory))[None]
+        assert (whole.value, whole.status) == (0, "truncated")
 
     def test_a_timeout_and_errors_are_observations_and_the_dialogue_goes_on(self):
         replies = [fenced("while True: pass"), fenced("print(3)"), fenced("1/0"), "```python\n1"]

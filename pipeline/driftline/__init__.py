@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from driftline.api import check, compare, init, run, show, sql, status
+    from driftline.api import agree, check, compare, export, init, run, show, sql, status
     from driftline.environments.base import Environment, Response
     from driftline.errors import BadInputError, DriftlineError
     from driftline.records import Task, Turn, Verdict
@@ -27,8 +27,10 @@ __all__ = [
     "Turn",
     "Verdict",
     "Verifier",
+    "agree",
     "check",
     "compare",
+    "export",
     "init",
     "run",
     "show",

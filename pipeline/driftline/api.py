@@ -24,6 +24,8 @@ from driftline.worker import storage_failure
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from driftline.exporting import Export
+    from driftline.reports.agreement import Agreement
     from driftline.reports.comparison import Comparison
     from driftline.reports.transcript import Transcript
 
@@ -103,6 +105,8 @@ def run(
     done = {artifact.manifest.stage: artifact for artifact in artifacts}  # of the last round
     model, evaluation = done.get("train"), done.get("evaluate")
     outcome = f"model: {model.path}" if model else f"{last}: {done[last].path}"
+    if last == "evaluate" and not evaluation:
+        progress.say("evaluate: skipped, since the logs come with no evaluate.tasks")
     rounds = [artifact.manifest for artifact in artifacts if artifact.manifest.stage == "evaluate"]
     tables = [rounds_table(rounds)] if len(rounds) > 1 else []
     tables += [evaluation_table(evaluation.manifest)] if evaluation else []
@@ -164,6 +168,39 @@ def show(
 
     with _project(recipe, overrides, store) as project:
         return transcript(project, trajectory_id)
+
+
+def agree(
+    recipe: Location,
+    first: str,
+    second: str | None = None,
+    *,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Agreement":
+    """How far two finished scorers agree. The second defaults to the logs' own labels."""
+    from driftline.reports.agreement import measure
+
+    with _project(recipe, overrides, store) as project:
+        return measure(project.settled(), project.data(), first, second)
+
+
+def export(
+    recipe: Location,
+    output: Location,
+    *,
+    format: str = "trl",
+    table: str | None = None,
+    split: str | None = None,
+    plain: bool = False,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Export":
+    """Writes trajectories, pairs or labels, by default what the method trains on, to a new file."""
+    from driftline import exporting
+
+    with _project(recipe, overrides, store) as project:
+        return exporting.export(project, Path(output), format, table, split, plain=plain)
 
 
 def _with_method(overrides: Overrides, method: str) -> dict[str, Any]:

@@ -1,52 +1,106 @@
 """Everything that can be found wrong before weights load."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from driftline import progress
+from driftline.concurrency import in_threads
 from driftline.environments.base import Environment
 from driftline.errors import BadInputError
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
-from driftline.records import Message, Task
+from driftline.records import Task
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
-from driftline.scorers.base import in_threads
+from driftline.scorers.base import NO_GOLD, Scorer
+from driftline.scorers.given import Given
 from driftline.sources.splits import plain_text
 from driftline.sources.templates import columns_in
 from driftline.stages import evaluate
+from driftline.store.lookups import Lookups
 
 _SHOWN = 5
+_THREADS = 4
 
 
-def check_gold_answers(recipe: Recipe, tasks: Sequence[Task]) -> None:
-    askers: list[Callable[[Task], str | None]] = [recipe.sample.environment.gold_problem]
-    askers += [verifier.gold_problem for verifier in recipe.scorers.values()]
-    if recipe.evaluate.environment:
-        askers.append(recipe.evaluate.environment.gold_problem)
-
-    def problem(task: Task) -> str | None:
-        found = next(filter(None, (ask(task) for ask in askers)), None)
-        return found and f"\n  task {task.task_id}, answer {task.answer[:80]!r}: {found}"
-
-    threads = recipe.scorers[recipe.reward_scorer].threads
-    if problems := list(filter(None, in_threads(threads, problem, tasks))):
+def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
+    reads_rewards = any(isinstance(scorer, Given) for scorer in recipe.scorers.values())
+    is_scored = "score" in stages and not ("train" in stages and recipe.imitates_demonstrations)
+    if is_scored and reads_rewards and not counts["given_rewards"]:
         raise BadInputError(
-            f"{len(problems)} of {len(tasks)} gold answers are unreadable. Point tasks.answer at "
-            f"the final answer, or mend these rows:{''.join(problems[:_SHOWN])}"
+            "The logs come with no reward, label, pair or gold answer. Name its column under "
+            "`trajectories`, add a scorer, or imitate them all with train.method=sft."
+        )
+    if "train" in stages and not counts["train"]:
+        raise BadInputError(
+            "None of the logs' tasks is in the training split. Lower trajectories.validation and "
+            "trajectories.holdout."
+        )
+    if "train" in stages and recipe.train.method == "on_policy_sft" and reads_rewards:
+        raise BadInputError(
+            "on_policy_sft plays the logs' prompts itself, so their rewards are of no use to it. "
+            "Name a scorer in score.scorers."
+        )
+
+
+def check_scoring(
+    recipe: Recipe,
+    lookups: Lookups,
+    tasks: Sequence[Task],
+    played: Sequence[Task],
+    stages: Collection[str],
+) -> None:
+    """Each scorer's own needs, and every gold answer. `played` holds the evaluation's tasks."""
+    readers: list[Scorer | Environment] = [recipe.sample.environment] if "sample" in stages else []
+    readers += recipe.scorers.values() if {"sample", "score"} & set(stages) else ()
+    evaluators: list[Scorer | Environment] = []
+    if "evaluate" in stages:
+        evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
+    for part in (*readers, *evaluators):
+        if isinstance(scorer := getattr(part, "verifier", part), Scorer):
+            scorer.check_setup(lookups)
+    _check_gold(tasks, [part.gold_problem for part in readers])
+    held_out = [task for task in played if task.split == recipe.evaluate.split]
+    _check_gold(held_out, [part.gold_problem for part in evaluators])
+
+
+def _check_gold(tasks: Sequence[Task], askers: Sequence[Callable[[Task], str | None]]) -> None:
+    def problem(task: Task) -> str | None:
+        return next(filter(None, (ask(task) for ask in askers)), None)
+
+    found = zip(tasks, in_threads(_THREADS, problem, tasks), strict=True)
+    problems = [(task, problem) for task, problem in found if problem]
+    if (
+        problems
+        and all(problem == NO_GOLD for _, problem in problems)
+        and not any(t.answer for t in tasks)
+    ):
+        raise BadInputError(
+            f"No column holds the gold answer. The rows have {', '.join(tasks[0].columns)}. Name "
+            "it in the source's `answer` setting. Where there is none, name a judge in "
+            "score.scorers and set sample.environment=single."
+        )
+    if problems:
+        lines = (
+            f"\n  task {t.task_id}, answer {t.answer[:80]!r}: {why}" for t, why in problems[:_SHOWN]
+        )
+        raise BadInputError(
+            f"{len(problems)} of {len(tasks)} gold answers are unreadable. Point the source's "
+            f"`answer` setting at the final answer, or mend these rows:{''.join(lines)}"
         )
 
 
 def check_splits(recipe: Recipe, tasks: Sequence[Task], stages: Collection[str]) -> None:
     splits = {task.split for task in tasks}
-    if "evaluate" in stages and (split := recipe.evaluate.split) not in splits:
+    section, split = "trajectories" if recipe.trajectories else "tasks", recipe.evaluate.split
+    if "evaluate" in stages and not recipe.evaluate.tasks and split not in splits:
         raise BadInputError(
             f"None of the {len(tasks)} tasks is in the {split} split, so there is nothing to "
-            f"evaluate on. Raise tasks.{split}, add tasks, or run with --until train."
+            f"evaluate on. Raise {section}.{split}, set evaluate.tasks, or run with --until train."
         )
     if "train" in stages and recipe.train.keep_best and "validation" not in splits:
-        raise BadInputError("train.keep_best needs validation tasks. Raise tasks.validation.")
+        raise BadInputError(f"train.keep_best needs validation tasks. Raise {section}.validation.")
     training, rounds = [task for task in tasks if task.split == "train"], recipe.rounds
-    if rounds.tasks == "disjoint" and rounds.count > len(training):
+    if rounds.tasks == "disjoint" and rounds.count > max(1, len(training)):
         raise BadInputError(
             f"{len(training)} training task(s) cannot fill {rounds.count} disjoint rounds. Lower "
             "rounds.count, or set rounds.tasks=same."
@@ -58,12 +112,12 @@ def check_splits(recipe: Recipe, tasks: Sequence[Task], stages: Collection[str])
         )
 
 
-def check_warm_start(tasks: Sequence[Task], trained_on: Sequence[Task]) -> None:
+def check_unseen(tasks: Sequence[Task], trained_on: Sequence[Task], trainer: str) -> None:
     seen = {plain_text(task.prompt) for task in trained_on}
     if leaked := sum(task.split == "holdout" and plain_text(task.prompt) in seen for task in tasks):
         progress.warn(
-            f"The recipe in policy.model trains on {leaked} of this one's holdout prompts, which "
-            "flatters both models. Give the two recipes the same tasks.holdout."
+            f"{trainer} trains on {leaked} of the held-out prompts, which flatters the result. "
+            "Hold out the same tasks in both places."
         )
 
 
@@ -79,8 +133,9 @@ def check_models(
         evaluate.sampler(recipe).check(policy)
         (recipe.evaluate.environment or recipe.sample.environment).check()
     chat = Chat.load(policy)
-    _check_prompts(recipe.sample, chat, tasks)
-    _check_template(recipe.sample.environment, chat, tasks[0])
+    if "sample" in stages or not recipe.trajectories:
+        _check_prompts(recipe.sample, chat, tasks)
+        _check_template(recipe.sample.environment, chat, tasks[0])
     if "train" in stages:
         from driftline.training.arguments import check_arguments
         from driftline.training.lora import check_lora
@@ -106,7 +161,6 @@ def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None
 
 
 def _check_template(environment: Environment, chat: Chat, task: Task) -> None:
-    """A template can drop a message without a word, and the policy would never see it."""
     tools = environment.tools()
     roles = [message["role"] for message in environment.opening(task)]
     roles += ["assistant", environment.feedback_role] if environment.max_turns > 1 else []
@@ -120,14 +174,7 @@ def _check_template(environment: Environment, chat: Chat, task: Task) -> None:
             "The chat template teaches no tool call that Driftline can read, so the first user "
             "message lists the tools and asks for JSON inside <tool_call> tags."
         )
-    probe = [Message(role=role, content=f"probe-{i}-text") for i, role in enumerate(roles)]
-    rendered = chat.render(probe, tools)
-    for message in probe:
-        if message["content"] not in rendered:
-            raise BadInputError(
-                f"The chat template leaves out a {message['role']} message. Set "
-                "policy.chat_template to one that renders it."
-            )
+    chat.require_rendered(roles, tools)
 
 
 def _check_sampling(recipe: Recipe) -> None:
@@ -149,6 +196,8 @@ def _check_sampling(recipe: Recipe) -> None:
         )
     if method == "on_policy_sft" and recipe.rounds.count == 1:
         progress.warn("One round of on_policy_sft is rejection-sampling SFT. Set `rounds` higher.")
+    if recipe.tasks is None:
+        return
     shown = columns_in(f"{recipe.tasks.prompt or ''} {recipe.tasks.system or ''}")
     gold = columns_in(recipe.tasks.answer or "{answer}")
     if leaked := {name.lower() for name in shown} & {name.lower() for name in gold}:

@@ -46,15 +46,18 @@ def _require_equal_terms(projects: Mapping[str, Project]) -> None:
 
 def _terms(project: Project) -> dict[str, Any]:
     recipe = project.recipe
+    if not recipe.evaluates:
+        raise BadInputError("Methods are compared by their evaluations. Set evaluate.tasks.")
     table, decoding = next(iter(decodings(recipe).items()))
     return {
         "policy": recipe.policy,
         "seed": recipe.seed,
-        "set of tasks": recipe.tasks,
+        "set of tasks": (recipe.tasks, recipe.trajectories, recipe.evaluate.tasks),
         "evaluation (`evaluate` takes what it leaves out from `sample`)": (
             table,
             decoding.identity(),
             sampler(recipe).identity(),
-            recipe.scorers[recipe.metric].identity(),
+            recipe.metric.contents(project.store.lookups),
+            recipe.metric.passing,
         ),
     }

@@ -1,10 +1,10 @@
 """The artifacts that a recipe stands for, and which of them each is made from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
@@ -12,11 +12,14 @@ from driftline.stages import (
     Context,
     demonstrations,
     evaluate,
+    logs,
     on_policy,
     pair,
     reference,
     sample,
     score,
+    tasks,
+    tokenize,
     train,
     weigh,
 )
@@ -25,6 +28,11 @@ from driftline.store.jobs import Job, Store
 
 _Inputs = dict[str, Artifact | None]
 """None stands for an artifact that is not done yet."""
+_Scores = dict[tuple[str, str], Artifact | None]
+"""By sample and scorer."""
+_Needed = Policy | Literal[False] | None
+"""The policy that a job runs: None if that is not known yet, and False if it runs none."""
+_Make = Callable[[Context], Job]
 
 
 @dataclass(frozen=True)
@@ -42,12 +50,10 @@ class Step:
     """False where the recipe's method does without it, so that it runs only when asked for."""
 
 
-class _Source(NamedTuple):
-    """Where some of a round's trajectories come from."""
+class _Sample(NamedTuple):
+    """Some of a round's trajectories."""
 
-    name: str
-    make: Callable[[Context], Job]
-    policy: Policy | None
+    artifact: Artifact | None
     is_needed: bool
 
 
@@ -57,114 +63,162 @@ class Graph:
     store: Store
     tasks: Artifact | None
     start: Policy | None
-    """None while the recipe that trains it has not run."""
+    """None while the recipe that trains it has not run, or while nothing has needed it."""
     _steps: list[Step] = field(default_factory=list)
     _round: int = 1
 
     def steps(self) -> list[Step]:
         """All that follows the tasks, in running order, as the store stands now."""
         if self.recipe.train.method == "on_policy_sft":  # its rounds are inside one stage
-            self._evaluate(self._add("train", on_policy.job, self.start), is_last=True)
+            self._evaluate(self._add("train", on_policy.job, policy=self.start), is_last=True)
             return self._steps
         policy, previous, count = self.start, None, self.recipe.rounds.count
         for number in range(1, count + 1):
             self._round = number
-            samples, scores = self._sample_and_score(list(self._sources(policy, previous)))
-            model = self._add("train", train.job, policy, self._derive(policy, samples, scores))
+            samples = self._import() if self.recipe.trajectories else self._sample(policy, previous)
+            inputs = self._derive(policy, samples)
+            model = self._add("train", train.job, inputs, policy=policy)
             self._evaluate(model, is_last=number == count)
             previous, policy = policy, policy.trained_in(model) if policy and model else None
         return self._steps
 
-    def _sources(self, policy: Policy | None, previous: Policy | None) -> Iterator[_Source]:
-        recipe = self.recipe
-        plays = not recipe.imitates_demonstrations
-        yield _Source("sample", sample.job, policy, plays)
-        if recipe.rounds.previous and self._round > 1:
-            yield _Source("previous", partial(sample.job, previous=True), previous, plays)
-        meets_experts = recipe.pair.rule == "expert" and recipe.train.method != "sft"
-        if recipe.tasks.demonstration and (meets_experts or not plays):
-            needed = not plays or recipe.pairs_with_experts
-            yield _Source("demonstrations", demonstrations.job, self.start, needed)
+    def _import(self) -> dict[str, _Sample]:
+        return {"sample": _Sample(self._add("sample", logs.sample_job), is_needed=True)}
 
-    def _sample_and_score(self, sources: list[_Source]) -> tuple[_Inputs, _Inputs]:
-        """Adds each source and its scores. Returns the samples, and the scores of the reward."""
-        recipe, samples, rewards = self.recipe, {}, {}
-        for name, make, policy, needed in sources:
+    def _sample(self, policy: Policy | None, previous: Policy | None) -> dict[str, _Sample]:
+        recipe, samples = self.recipe, {}
+
+        def add(name: str, make: _Make, player: Policy | None, needed: bool) -> None:
             label = None if name == "sample" else name
-            samples[name] = self._add("sample", make, policy, name=label, needed=needed)
-        for (name, _, policy, needed), scorer in product(sources, recipe.scorers):
-            suffix = "" if name == "sample" else f" of {name}"
-            make, inputs = partial(score.job, name=scorer), {"sample": samples[name]}
-            needed &= not recipe.imitates_demonstrations  # those are trained on as they are
-            scores = self._add("score", make, policy, inputs, scorer + suffix, needed=needed)
-            if scorer == recipe.reward_scorer:
-                rewards[f"score{suffix}"] = scores
-        return samples, rewards
+            artifact = self._add("sample", make, name=label, policy=player, needed=needed)
+            samples[name] = _Sample(artifact, needed)
 
-    def _derive(self, policy: Policy | None, samples: _Inputs, scores: _Inputs) -> _Inputs:
-        """Adds what lies between scoring and training, and returns the inputs of training."""
+        plays = not recipe.imitates_demonstrations
+        add("sample", sample.job, policy, plays)
+        if recipe.rounds.previous and self._round > 1:
+            add("previous", partial(sample.job, previous=True), previous, plays)
+        meets_experts = recipe.pair.rule == "expert" and recipe.train.method != "sft"
+        if recipe.has_demonstrations and (meets_experts or not plays):
+            add(
+                "demonstrations",
+                demonstrations.job,
+                self.start,
+                not plays or recipe.pairs_with_experts,
+            )
+        return samples
+
+    def _score(self, samples: dict[str, _Sample]) -> _Scores:
+        recipe, scores = self.recipe, {}
+        for (source, (artifact, needed)), scorer in product(samples.items(), recipe.scorers):
+            name = scorer if source == "sample" else f"{scorer} of {source}"
+            needed &= not recipe.imitates_demonstrations  # those are trained on as they are
+            make, inputs = partial(score.job, name=scorer), {"sample": artifact}
+            scores[source, scorer] = self._add("score", make, inputs, name, needed=needed)
+        return scores
+
+    def _derive(self, policy: Policy | None, sources: dict[str, _Sample]) -> _Inputs:
+        """Adds what lies between sampling and training, and returns the inputs of training."""
         recipe, method = self.recipe, self.recipe.train.method
-        own = {"sample": samples["sample"]}
-        scored = own | {"score": scores["score"]}
-        weights = self._add("weigh", weigh.job, policy, scored, needed=method == "drift")
-        if method == "mkto" and recipe.pair.labels == "threshold":
-            labelled = self._labels(policy, samples, samples | scores)
+        scores = self._score(sources)
+        samples: _Inputs = {name: source.artifact for name, source in sources.items()}
+        spelled = samples
+        if recipe.trajectories:
+            spelled = {"sample": self._add("tokenize", tokenize.job, samples, policy=policy)}
+            samples = spelled if recipe.derives_from_tokens else samples
+
+        rewarding = recipe.resolved_reward.passing.keys()
+        scored = {"sample": samples["sample"]} | _pick(scores, rewarding, only="sample")
+        weights = self._add("weigh", weigh.job, scored, needed=method == "drift")
+        ranking = {recipe.pair_scorer, *(rewarding if recipe.pair.rank_by == "return" else ())}
+        ranked = samples | _pick(scores, ranking)
+        if method == "mkto" and recipe.pair.labels != "pairs":
+            labelled = spelled | self._labels({} if recipe.pair.labels == "given" else ranked)
             return labelled | self._reference(policy, labelled, "labels", "mismatches")
 
-        needed = recipe.train.uses_reference
-        pairs = {"pair": self._add("pair", pair.job, policy, samples | scores, needed=needed)}
+        source = {} if recipe.pair.rule == "given" else ranked
+        pairs = {"pair": self._add("pair", pair.job, source, needed=recipe.train.uses_reference)}
         if method == "drift":
-            return own | {"weigh": weights}
+            return {"sample": spelled["sample"], "weigh": weights}
         if recipe.imitates_demonstrations:
-            return {"demonstrations": samples["demonstrations"]}
+            return {
+                "demonstrations": spelled["sample" if recipe.trajectories else "demonstrations"]
+            }
         if method == "sft":
-            return samples | scores
+            return spelled | _pick(scores, [recipe.reward_scorer])
         if recipe.train.uses_pairs:
-            return samples | pairs | self._reference(policy, samples | pairs, "pairs")
-        labelled = self._labels(policy, samples, pairs)
-        shared = self._reference(policy, samples | pairs, "pairs")  # M-DPO's and DMPO's own
+            return spelled | pairs | self._reference(policy, spelled | pairs, "pairs")
+        labelled = spelled | self._labels(pairs)
+        shared = self._reference(policy, spelled | pairs, "pairs")  # M-DPO's and DMPO's own
         return labelled | shared | self._reference(policy, labelled, "mismatches")
 
-    def _labels(self, policy: Policy | None, samples: _Inputs, source: _Inputs) -> _Inputs:
-        return samples | {"labels": self._add("pair", pair.label_job, policy, source, "labels")}
+    def _labels(self, source: _Inputs) -> _Inputs:
+        return {"labels": self._add("pair", pair.label_job, source, "labels")}
 
     def _reference(self, policy: Policy | None, inputs: _Inputs, *parts: reference.Part) -> _Inputs:
         return {
             f"reference of {part}": self._add(
-                "reference", partial(reference.job, part=part), policy, inputs, part
+                "reference", partial(reference.job, part=part), inputs, part, policy=policy
             )
             for part in parts
         }
 
     def _evaluate(self, model: Artifact | None, *, is_last: bool) -> None:
+        if not self.recipe.evaluates:
+            return
         inputs = {"train": model}
-        if context := self._context(self.start, inputs):
+
+        def prepare(name: str, job: Job) -> None:
+            inputs[name] = found = self.store.find(job)
+            self._steps.append(Step("evaluate", job, found, name, self._round, is_preparation=True))
+
+        if own := evaluation_tasks(self.recipe, self.store):
+            prepare("tasks", own)
+        if context := self._context(inputs, self.start):
             for name, job in evaluate.attempt_jobs(context, is_last=is_last).items():
-                inputs[name] = found = self.store.find(job)
-                self._steps.append(
-                    Step("evaluate", job, found, name, self._round, is_preparation=True)
-                )
-        self._add("evaluate", partial(evaluate.job, is_last=is_last), self.start, inputs)
+                prepare(name, job)
+        self._add("evaluate", partial(evaluate.job, is_last=is_last), inputs, policy=self.start)
 
     def _add(
         self,
         stage: str,
-        make: Callable[[Context], Job],
-        policy: Policy | None,
+        make: _Make,
         inputs: _Inputs | None = None,
         name: str | None = None,
         *,
+        policy: _Needed = False,
         needed: bool = True,
     ) -> Artifact | None:
         """Adds a step, and returns its artifact if that is done."""
-        context = self._context(policy, inputs or {})
+        context = self._context(inputs or {}, policy)
         job = make(context) if context else None
         artifact = self.store.find(job) if job else None
         self._steps.append(Step(stage, job, artifact, name, self._round, is_needed=needed))
         return artifact
 
-    def _context(self, policy: Policy | None, inputs: _Inputs) -> Context | None:
+    def _context(self, inputs: _Inputs, policy: _Needed) -> Context | None:
         wanted = {"tasks": self.tasks} | inputs
         done = {name: artifact for name, artifact in wanted.items() if artifact}
-        is_ready = len(done) == len(wanted)
-        return Context(self.recipe, policy, self._round, done) if policy and is_ready else None
+        if len(done) < len(wanted) or policy is None:
+            return None
+        return Context(self.recipe, self.store, self._round, done, policy or None)
+
+
+def first_job(recipe: Recipe, store: Store) -> Job:
+    """The one that reads the recipe's source."""
+    if recipe.trajectories:
+        return logs.tasks_job(recipe.trajectories, store.lookups)
+    assert recipe.tasks
+    return tasks.job(recipe.tasks, store.lookups)
+
+
+def evaluation_tasks(recipe: Recipe, store: Store) -> Job | None:
+    own = recipe.evaluate.tasks
+    return tasks.job(own, store.lookups, only=recipe.evaluate.split) if own else None
+
+
+def _pick(scores: _Scores, scorers: Collection[str], only: str | None = None) -> _Inputs:
+    return {
+        f"score {scorer} of {source}": artifact
+        for (source, scorer), artifact in scores.items()
+        if scorer in scorers and only in (None, source)
+    }

@@ -13,10 +13,13 @@ from driftline.training.examples import thinned_weight
 
 def transcript(project: Project, wanted: str | None) -> Transcript:
     """A trajectory by its id or its task's. Among several, one with many turns that is trained."""
+    recipe = project.settled()
     steps = [step for step in project.steps() if step.is_needed and not step.is_preparation]
     tables = Tables(step.artifact for step in steps if step.artifact)
     if "trajectories" not in tables.names:
         raise BadInputError("Nothing has been sampled yet. Run `driftline run --until sample`.")
+    if recipe.trajectories and not any(s.stage == "tokenize" and s.artifact for s in steps):
+        raise BadInputError("The logs have no tokens yet. Run `driftline run --until tokenize`.")
     weighed = "weights" in tables.names
     joined = "LEFT JOIN weights USING (trajectory_id, task_id)" if weighed else ""
     order = "weight >= 1 DESC," if weighed else ""
@@ -58,11 +61,11 @@ def transcript(project: Project, wanted: str | None) -> Transcript:
     ]
     labels = rows("labels", "SELECT desirable FROM labels WHERE trajectory_id = ?")
     notes += [f"labelled {'' if label['desirable'] else 'un'}desirable" for label in labels]
-    is_drift = project.recipe.train.method == "drift"
+    is_drift = recipe.train.method == "drift"
     if dropped := rows("dropped", "SELECT reason FROM dropped WHERE id = ? AND stage != 'tasks'"):
         notes.append(f"left out of training: {dropped[0]['reason']}")
     elif row["split"] != "train":
-        notes.append("a validation trajectory: it is measured on and is not trained on")
+        notes.append(f"a {row['split']} trajectory, which is not trained on")
     elif is_drift and (note := _weight_note(project, row)):
         notes.append(note)
     return Transcript(

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Literal
 
 from driftline.errors import BadInputError
-from driftline.graph import Graph, Step
+from driftline.graph import Graph, Step, first_job
 from driftline.models.policy import Policy
+from driftline.recipe.defaults import settled
 from driftline.recipe.loading import RecipeText
-from driftline.stages import tasks
+from driftline.recipe.sections import Recipe
 from driftline.store.artifacts import Artifact
 from driftline.store.jobs import Job, Store
 
-STAGES = ("tasks", "sample", "score", "weigh", "pair", "reference", "train", "evaluate")
+STAGES = ("tasks", "sample", "score", "tokenize", "weigh", "pair", "reference", "train", "evaluate")
 State = Literal["done", "partial", "missing"]
 
 
@@ -36,6 +37,7 @@ class Project:
         self.text = text
         self.recipe = text.validate()
         self.store = Store(store)
+        self._pinned: Policy | None = None
         self.warm_start: Project | None = None
         """The recipe whose model is this one's policy, if there is one."""
         if earlier := self.recipe.policy.recipe:
@@ -43,9 +45,12 @@ class Project:
 
     @property
     def policy(self) -> Policy | None:
-        """None until the warm start has been trained."""
+        """None until the warm start has been trained, or for logs, until a run has needed it."""
         if self.warm_start is None:
-            return self._named_policy
+            can_wait = self.recipe.trajectories and self._pinned is None
+            if can_wait and Policy.needs_the_hub(self.recipe.policy, self.store.lookups):
+                return None
+            return self.pin_policy()
         model = self.warm_start.steps("train")[-1].artifact
         return self._before_warm_start(self.warm_start).trained_in(model) if model else None
 
@@ -53,7 +58,7 @@ class Project:
     def nearest_policy(self) -> Policy:
         """The policy, or else the model that it will be trained from, which has its tokenizer."""
         if self.warm_start is None:
-            return self._named_policy
+            return self.pin_policy()
         return self.policy or self._before_warm_start(self.warm_start)
 
     def _before_warm_start(self, warm_start: "Project") -> Policy:
@@ -62,17 +67,30 @@ class Project:
         changes = {name: getattr(own, name) for name in own.model_fields_set - {"model"}}
         return replace(earlier, spec=earlier.spec.model_copy(update=changes))
 
-    @cached_property
-    def _named_policy(self) -> Policy:
-        return Policy.pin(self.recipe.policy, self.store.lookups)
+    def pin_policy(self) -> Policy:
+        """The model that the recipe names, resolved once."""
+        self._pinned = self._pinned or Policy.pin(self.recipe.policy, self.store.lookups)
+        return self._pinned
+
+    def needs_policy(self, until: str) -> bool:
+        """Imported logs are scored, weighed and paired without one."""
+        if not self.recipe.trajectories:
+            return until != "tasks"
+        derives = until in ("weigh", "pair") and not self.recipe.derives_from_tokens
+        return until not in ("tasks", "sample", "score") and not derives
 
     @cached_property
     def tasks_job(self) -> Job:
         """Made once, so that a source which grows during a run does not restart it."""
-        return tasks.job(self.recipe.tasks, self.store.lookups)
+        return first_job(self.recipe, self.store)
+
+    def settled(self, task_set: Artifact | None = None) -> Recipe:
+        """The recipe with the defaults that depend on its data."""
+        task_set = task_set or self.store.find(self.tasks_job)
+        return settled(self.recipe, task_set.manifest.counts if task_set else {})
 
     def possible_steps(self, task_set: Artifact | None) -> list[Step]:
-        return Graph(self.recipe, self.store, task_set, self.policy).steps()
+        return Graph(self.settled(task_set), self.store, task_set, self.policy).steps()
 
     def steps(self, until: str = STAGES[-1]) -> list[Step]:
         """What a run up to `until` takes, in order, and whatever else is done before that stage.
@@ -84,12 +102,13 @@ class Project:
             return [first]
         wanted = STAGES[: STAGES.index(until) + 1]
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
-        if not any(step.stage == until for step in steps):
+        if until != "evaluate" and not any(step.stage == until for step in steps):
             raise BadInputError(
-                f"The method {self.recipe.train.method} has no {until} stage. Run it until train."
+                f"Here, {self.recipe.train.method} has no {until} stage. Run it until train."
             )
         if until in ("sample", "score", "weigh", "pair"):
-            asked = ("sample", "score", until)  # whether or not the method needs them
+            asked = ["sample", "score", until]  # whether or not the method needs them
+            asked += ["tokenize"] if self.recipe.derives_from_tokens else []
             steps = [step for step in steps if step.stage in asked or step.artifact]
         else:
             steps = [step for step in steps if step.is_needed or step.artifact]
@@ -113,6 +132,10 @@ class Project:
             )
             prepared = False
         return entries
+
+    def data(self) -> dict[str, Artifact]:
+        """The finished artifacts by key, without the second copy of imports that has token ids."""
+        return {a.manifest.key: a for a in self.artifacts() if a.manifest.stage != "tokenize"}
 
     def artifacts(self, until: str = STAGES[-1]) -> list[Artifact]:
         """The finished artifacts of the stages themselves."""

@@ -1,4 +1,4 @@
-"""Finding an environment, verifier or sampler by its `kind`."""
+"""Finding an environment, scorer or sampler by its `kind`."""
 
 import importlib
 import inspect
@@ -21,8 +21,12 @@ class Plugin(Spec):
     kind: str = ""
     _source_digest: str | None = PrivateAttr(default=None)
 
+    @property
+    def is_users_own(self) -> bool:
+        return self._source_digest is not None
+
     def identity(self) -> dict[str, Any]:
-        if self._source_digest is None:
+        if not self.is_users_own:
             return super().identity()
         # A user's class is known by its code, wherever the file lies.
         return super().identity() | {"kind": type(self).__name__, "source": self._source_digest}
@@ -38,17 +42,18 @@ def by_kind(base: type[Plugin], built_in: Mapping[str, str]) -> BeforeValidator:
             raise ValueError(f"expected a mapping such as {{kind: {next(iter(built_in))}}}")
         settings = {"kind": given} if isinstance(given, str) else given
         kind = str(settings.get("kind", next(iter(built_in))))
-        place, colon, name = built_in.get(kind, kind).rpartition(":")
-        if not colon:
+        if kind not in built_in and ":" not in kind:
             raise ValueError(
                 f"unknown kind '{kind}'. {suggest(kind, built_in)} "
                 "Name a class of your own as module:Class or file.py:Class."
             )
-        if place.endswith(".py"):
-            place = str(locate(place, info) or place)
-            kind = f"{place}:{name}"
-        found = _load_class(place, name, base)
-        plugin = found.model_validate(settings | {"kind": kind}, context=info.context)
+        kind = located(kind, info)
+        found = load_member(built_in.get(kind, kind))
+        if inspect.isfunction(found) and "function" in built_in:
+            return validate(settings | {"kind": "function", "function": kind}, info)
+        plugin = _subclass(found, kind, base).model_validate(
+            settings | {"kind": kind}, context=info.context
+        )
         if kind not in built_in:
             plugin._source_digest = file_digest(Path(inspect.getfile(found)))
         return plugin
@@ -56,14 +61,27 @@ def by_kind(base: type[Plugin], built_in: Mapping[str, str]) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-def _load_class(place: str, name: str, base: type[Plugin]) -> type[Plugin]:
+def located(name: str, info: ValidationInfo) -> str:
+    """`file.py:member` with the file's whole path. Any other name stays as it is."""
+    place, _, member = name.rpartition(":")
+    return f"{locate(place, info) or place}:{member}" if place.endswith(".py") else name
+
+
+def load_member(name: str) -> Any:
+    """What `module:member` or `file.py:member` names, or None if the module lacks it."""
+    place, _, member = name.rpartition(":")
     try:
         module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:
         raise ValueError(f"cannot import {place} ({one_line(error)})") from error
-    found = getattr(module, name, None)
+    return getattr(module, member, None)
+
+
+def _subclass(found: Any, kind: str, base: type[Plugin]) -> type[Plugin]:
+    place, _, name = kind.rpartition(":")
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise ValueError(f"{place} has no class {name} that extends driftline.{base.__name__}")
+        public = "Verifier" if base.__name__ == "Scorer" else base.__name__
+        raise ValueError(f"{place} has no class {name} that extends driftline.{public}")
     if inspect.isabstract(found):
         raise ValueError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}")
     return found

@@ -19,6 +19,9 @@ class Tables:
         self._connection = duckdb.connect()
         self.names: list[str] = []
         finished = list(artifacts)
+        if any(artifact.manifest.stage == "tokenize" for artifact in finished):
+            # It repeats the import's tables, with token ids.
+            finished = [artifact for artifact in finished if artifact.manifest.stage != "sample"]
         for table in SCHEMAS:
             if shards := [str(shard) for artifact in finished for shard in artifact.shards(table)]:
                 # DuckDB reads these as globs, and folders named like a=b as columns.

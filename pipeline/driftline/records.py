@@ -1,16 +1,17 @@
 """The records that the stages exchange: tasks, turns, trajectories and verdicts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Final, Literal, TypedDict
 
 Split = Literal["train", "validation", "holdout"]
 StopReason = Literal["stop", "max_tokens", "max_total_tokens", "context_limit"]
 Status = Literal["ok", "no_answer", "truncated", "timeout", "error"]
-ToolStatus = Literal["ok", "error", "timeout", "not_run"]
+ToolStatus = Literal["ok", "error", "timeout", "not_run", "logged"]
 
 DEMONSTRATION: Final = "demonstration"
-"""The `end_reason` of a trajectory that was given, not sampled."""
+IMPORTED: Final = "imported"
+"""The `end_reason`s of trajectories that were given, not sampled."""
 
 
 class Message(TypedDict):
@@ -44,6 +45,13 @@ class Task:
     prompt: str
     answer: str
     system: str | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The row that it was read from."""
+
+    @property
+    def opening(self) -> list[Message]:
+        system = [Message(role="system", content=self.system)] if self.system else []
+        return [*system, Message(role="user", content=self.prompt)]
 
 
 @dataclass(frozen=True)

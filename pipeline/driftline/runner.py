@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from driftline import checks, progress
-from driftline.graph import Step
+from driftline.graph import Step, evaluation_tasks
 from driftline.plan import STAGES, Project
 from driftline.reports.summaries import stage_summary
 from driftline.store.artifacts import Artifact
@@ -19,30 +19,39 @@ class Runner:
 
     def check(self, stages: Sequence[str] = STAGES) -> Artifact:
         """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
-        project = self.project
-        task_set = project.store.build(project.tasks_job)
+        project, store = self.project, self.project.store
+        task_set = store.build(project.tasks_job)
         task_set.require_whole()
-        tasks = read_tasks(task_set)
-        checks.check_splits(project.recipe, tasks, stages)
-        if "train" in stages and project.recipe.train.method == "on_policy_sft":
-            stages = [*stages, "sample"]
+        recipe, tasks = project.settled(task_set), read_tasks(task_set)
+        due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
+        if recipe.trajectories:
+            checks.check_logs(recipe, task_set.manifest.counts, due)
+            due.discard("sample")
+        if "train" in due and recipe.train.method == "on_policy_sft":
+            due |= {"sample", "score"}
+        checks.check_splits(recipe, tasks, due)
         if project.warm_start:
-            earlier = project.store.build(project.warm_start.tasks_job)
-            checks.check_warm_start(tasks, read_tasks(earlier, "train"))
-        if {"sample", "score", "evaluate"} & set(stages):
-            checks.check_gold_answers(project.recipe, tasks)
-        if {"sample", "evaluate"} & set(stages):  # training alone checks itself as it starts
-            self.dispatch(Order(project.text, project.store.root, task_set, check=stages))
+            earlier = store.build(project.warm_start.tasks_job)
+            checks.check_unseen(tasks, read_tasks(earlier, "train"), "The recipe in policy.model")
+        played = tasks
+        if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
+            played = read_tasks(store.build(own))
+            checks.check_unseen(played, read_tasks(task_set, "train"), "This recipe")
+        checks.check_scoring(recipe, store.lookups, tasks, played, due)
+        if {"sample", "evaluate"} & due:  # training alone checks itself as it starts
+            self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
     def run(self, until: str = STAGES[-1]) -> None:
         project = self.project
         task_set: Artifact | None = None
-        if project.warm_start and until != "tasks" and project.policy is None:
+        if project.warm_start and project.needs_policy(until) and project.policy is None:
             task_set = self.check([step.stage for step in project.steps(until)])
             progress.say(f"{project.warm_start.text.path.name} trains this recipe's policy first")
             Runner(project.warm_start, self.dispatch).run("train")
             progress.say(f"{project.text.path.name} goes on from that model")
+        elif project.needs_policy(until) and not project.warm_start:
+            project.pin_policy()
         announced: set[str] = set()
         built: set[str] = set()
         while True:

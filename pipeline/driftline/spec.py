@@ -25,9 +25,10 @@ class Spec(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         if given is None:  # a YAML section with every line commented out
             return {}
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                context = {"key": str(key), "hint": suggest(str(key), cls.model_fields)}
+            if key not in known:
+                context = {"key": str(key), "hint": suggest(str(key), known)}
                 raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
         return given
 

@@ -46,8 +46,8 @@ class Order:
     def carry_out(self) -> None:
         project = Project(self.text, self.store)
         if self.check:
-            tasks = read_tasks(self.tasks)
-            checks.check_models(project.recipe, project.nearest_policy, tasks, self.check)
+            recipe, tasks = project.settled(self.tasks), read_tasks(self.tasks)
+            checks.check_models(recipe, project.nearest_policy, tasks, self.check)
         if self.build:
             steps = project.possible_steps(self.tasks)
             job = next(

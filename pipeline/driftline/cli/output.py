@@ -20,7 +20,7 @@ def distinct(names: Sequence[str]) -> list[str]:
     return result
 
 
-def as_json(rows: Rows) -> str:
+def as_json(rows: Rows | Mapping[str, Any]) -> str:
     return json.dumps(_plain(rows), indent=1, default=str)
 
 

@@ -63,7 +63,8 @@ def run(
     until: Annotated[
         str | None,
         typer.Option(
-            metavar="STAGE", help="tasks, sample, score, weigh, pair, reference, train or evaluate."
+            metavar="STAGE",
+            help="tasks, sample, score, tokenize, weigh, pair, reference, train or evaluate.",
         ),
     ] = None,
     assignments: Assignments = None,
@@ -136,3 +137,40 @@ def show(
     from rich.console import Console
 
     Console(soft_wrap=True).print(driftline.show(recipe, trajectory, **_common(assignments, store)))
+
+
+@app.command()
+def agree(
+    recipe: RecipePath,
+    first: Annotated[str, typer.Argument(metavar="SCORER", help="A scorer's name.")],
+    second: Annotated[
+        str | None, typer.Argument(metavar="[OTHER]", help="Default: the logs' own labels.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object.")] = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Measure how far two scorers agree, and their biases."""
+    found = driftline.agree(recipe, first, second, **_common(assignments, store))
+    print(output.as_json(vars(found)) if as_json else found)
+
+
+@app.command()
+def export(
+    recipe: RecipePath,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A new .jsonl or .json file.")],
+    form: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="trl, openai or sharegpt.")
+    ] = "trl",
+    table: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="trajectories, pairs or labels. Default: the method's."),
+    ] = None,
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all.")] = None,
+    plain: Annotated[bool, typer.Option("--plain", help="No ids, scores or weights.")] = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Write the recipe's data for another trainer."""
+    choices: dict[str, Any] = {"format": form, "table": table, "split": split, "plain": plain}
+    print(driftline.export(recipe, file, **choices, **_common(assignments, store)))

@@ -1,7 +1,4 @@
-"""The return and the importance weights of DRIFT (arXiv 2605.31455).
-
-The penalty for malformed turns follows the authors' code; the paper's figure leaves it out.
-"""
+"""The importance weights of DRIFT (arXiv 2605.31455)."""
 
 import math
 from typing import Literal
@@ -16,11 +13,8 @@ BETA_RANGE = (1e-3, 1e3)
 
 class WeighSpec(Spec):
     scorer: str | None = None
-    gamma: float = Field(default=0.9, ge=0, le=1)
     beta: float | Literal["auto"] = 0.1
     target_ess: float = Field(default=0.5, gt=0, lt=1)
-    repeat_penalty: float = Field(default=0.5, ge=0)
-    format_penalty: float = Field(default=0.1, ge=0)
     drop_unsolved: bool = False
 
     @field_validator("beta", mode="before")
@@ -29,38 +23,6 @@ class WeighSpec(Spec):
         if beta != "auto" and not (isinstance(beta, int | float) and 0 < beta < math.inf):
             raise ValueError(f"expected a number above 0 or `auto`, not {beta!r}")
         return beta
-
-
-def normalised_answer() -> pl.Expr:
-    return pl.col("answer").str.to_lowercase().str.replace_all(r"\s", "")
-
-
-def returns(turn_scores: pl.LazyFrame, spec: WeighSpec) -> pl.LazyFrame:
-    """R = sum_t gamma^(t-1) r_t - lambda (1 - u/m) - kappa f, for each trajectory.
-
-    Takes a row per turn: `trajectory_id`, `turn`, `value`, and `answer`, which is null for a
-    malformed turn. Gives `total_return` and `solved`; the first is null if any `value` is.
-    """
-    totals = (
-        turn_scores.with_columns(
-            reward=pl.lit(spec.gamma).pow(pl.col("turn") - 1) * pl.col("value"),
-            answer=normalised_answer(),
-        )
-        .group_by("trajectory_id")
-        .agg(
-            pl.col("reward").sum(),
-            failed=pl.col("value").is_null().any(),  # the sum above reads null as zero
-            solved=(pl.col("value") >= 1).any(),
-            parsed=pl.col("answer").count(),
-            distinct=pl.col("answer").drop_nulls().n_unique(),
-            malformed=pl.col("answer").null_count(),
-        )
-    )
-    parsed = pl.col("parsed")
-    repetition = pl.when(parsed > 0).then(1 - pl.col("distinct") / parsed).otherwise(0.0)
-    penalties = spec.repeat_penalty * repetition + spec.format_penalty * pl.col("malformed")
-    total_return = pl.when(~pl.col("failed")).then(pl.col("reward") - penalties)
-    return totals.select("trajectory_id", "solved", total_return=total_return)
 
 
 def with_weights(trajectories: pl.DataFrame, beta: float) -> pl.DataFrame:

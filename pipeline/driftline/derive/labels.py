@@ -21,6 +21,12 @@ def labels_from_threshold(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
     return screen(rows, spec).select("task_id", "trajectory_id", "reason", desirable="is_winner")
 
 
+def given_labels(logs: pl.DataFrame) -> pl.DataFrame:
+    """From the `logs` table. Nothing is screened."""
+    reason = pl.when(pl.col("label").is_null()).then(pl.lit("not_given"))
+    return logs.select("task_id", "trajectory_id", reason=reason, desirable="label")
+
+
 def with_partners(labels: pl.DataFrame) -> pl.DataFrame:
     """Adds `partner_id`: a row of the next `prompt` in the same `split`, by a cyclic shift.
 

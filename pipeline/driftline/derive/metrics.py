@@ -5,24 +5,27 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from driftline.derive.drift import normalised_answer
+from driftline.derive.reward import normalised_answer
 
 _RESAMPLES = 10_000
+_AT_ONCE = 500
+"""Bounds the memory where a graded score gives each task a value of its own."""
 
 
 def by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
-    """A row per trajectory, from one per turn with its score, `tokens`, `cut_off` and `is_call`.
+    """A row per trajectory, from one per turn.
 
-    `solved` and `reward` are those of the last turn, and null where its score failed.
+    That has the turn's `value`, `passes`, `answer`, `tokens`, `cut_off` and `is_call`. `solved` and
+    `reward` are those of the last turn, and null where its score failed.
     """
-    value, answer = pl.col("value"), normalised_answer().drop_nulls()
-    tries = value.filter(~pl.col("is_call"))
+    passes, answer = pl.col("passes"), normalised_answer().drop_nulls()
+    tries = passes.filter(~pl.col("is_call"))
     return turns.group_by("task_id", "trajectory_id", maintain_order=True).agg(
-        solved=value.last() >= 1,
+        solved=passes.last(),
         turns_used=pl.len(),
-        reward=value.last(),
-        solved_at=pl.col("turn").filter(value >= 1).min(),
-        was_retried=(tries.len() > 1) & (tries.first() < 1),
+        reward=pl.col("value").last(),
+        solved_at=pl.col("turn").filter(passes).min(),
+        was_retried=(tries.len() > 1) & ~tries.first(),
         answers=answer.len(),
         repeats=answer.len() - answer.n_unique(),
         cut_off=pl.col("cut_off").sum(),
@@ -31,16 +34,21 @@ def by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
 
 
 def summarise(evaluations: pl.DataFrame, max_turns: int) -> dict[str, Any]:
-    """Each model's metrics, and the paired gain in success. Failed scores are counted apart."""
+    """Each model's metrics, and the paired gains. Failed scores are counted apart."""
     models = {
         model: _metrics(evaluations.filter(pl.col("model") == model), max_turns)
         for model in ("reference", "trained")
     }
-    solved, model = pl.col("solved").cast(pl.Float64), pl.col("model")
-    by_task = evaluations.group_by("task_id", maintain_order=True).agg(
-        gain=solved.filter(model == "trained").mean() - solved.filter(model == "reference").mean()
-    )
-    return models | {"gain": paired_interval(by_task["gain"].drop_nulls().to_numpy())}
+    model = pl.col("model")
+
+    def gain(column: str) -> dict[str, float] | None:
+        value = pl.col(column).cast(pl.Float64)
+        by_task = evaluations.group_by("task_id", maintain_order=True).agg(
+            gain=value.filter(model == "trained").mean() - value.filter(model == "reference").mean()
+        )
+        return paired_interval(by_task["gain"].drop_nulls().to_numpy())
+
+    return models | {"gain": gain("solved"), "score_gain": gain("reward")}
 
 
 def paired_interval(gains: np.ndarray) -> dict[str, float] | None:
@@ -49,8 +57,9 @@ def paired_interval(gains: np.ndarray) -> dict[str, float] | None:
         return None
     # Resampling counts of the few distinct values costs the same for any number of tasks.
     values, counts = np.unique(gains, return_counts=True)
-    resampled = np.random.default_rng(0).multinomial(len(gains), counts / len(gains), _RESAMPLES)
-    low, high = np.quantile(resampled @ values / len(gains), [0.025, 0.975])
+    draw, shares = np.random.default_rng(0).multinomial, counts / len(gains)
+    sums = [draw(len(gains), shares, _AT_ONCE) @ values for _ in range(_RESAMPLES // _AT_ONCE)]
+    low, high = np.quantile(np.concatenate(sums) / len(gains), [0.025, 0.975])
     return {
         "mean": float(gains.mean()),
         "low": float(low),
@@ -71,6 +80,7 @@ def _metrics(rows: pl.DataFrame, max_turns: int) -> dict[str, Any]:
     turns = range(1, max_turns + 1)
     return {
         "solved_by_turn": [scored.select(solved_by(turn).mean()).item() for turn in turns],
+        "score": scored["reward"].mean(),
         "recovery": scored.filter("was_retried")["solved"].mean(),
         "repeated": ratio("repeats", "answers"),
         "cut_off": ratio("cut_off", "turns_used"),

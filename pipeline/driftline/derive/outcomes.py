@@ -2,21 +2,21 @@
 
 import polars as pl
 
-from driftline.records import DEMONSTRATION
+from driftline.records import DEMONSTRATION, IMPORTED
 
 
 def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame) -> pl.LazyFrame:
-    """From the three stored tables, in the order of the first.
+    """From the three stored tables, in the order of the first. `scores` are one scorer's.
 
     `score` is null if any of a trajectory's scores failed. `draw` is a random number that every
     run agrees on, and `content` is equal for trajectories with equal replies.
     """
-    reply = pl.col("token_ids").list.len()
+    reply, last_call = pl.col("token_ids").list.len(), pl.col("tool_status").drop_nulls().last()
     by_turn = turns.group_by("trajectory_id").agg(
         tokens=reply.sum().cast(pl.Int64),
         length=(pl.col("context_kept") + pl.col("context_added").list.len() + reply).max(),
         has_cut_off_turn=(pl.col("stop_reason") != "stop").any(),
-        ends_on_tool_error=pl.col("tool_status").drop_nulls().last().ne("ok").fill_null(False),
+        ends_on_tool_error=last_call.is_in(["error", "timeout", "not_run"]).fill_null(False),
         draw=pl.col("seed").first(),
         content=pl.col("token_ids").hash().implode().hash().first(),
     )
@@ -26,10 +26,13 @@ def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFra
         truncated=pl.col("status").filter(is_whole).first() == "truncated",
     )
     is_expert = pl.col("end_reason") == DEMONSTRATION
+    # Imports may have no token ids yet, and their seeds are hashes of their messages.
+    is_imported = pl.col("end_reason") == IMPORTED
     return (
         trajectories.select("trajectory_id", "task_id", "end_reason", is_expert=is_expert)
         .join(by_turn, on="trajectory_id", maintain_order="left")
         .join(by_score, on="trajectory_id", maintain_order="left")
+        .with_columns(content=pl.when(is_imported).then(pl.col("draw").hash()).otherwise("content"))
     )
 
 
@@ -38,8 +41,8 @@ def first_reason(**conditions: pl.Expr) -> pl.Expr:
     return pl.coalesce(pl.when(holds).then(pl.lit(name)) for name, holds in conditions.items())
 
 
-def not_imitated(*, any_reward: bool) -> pl.Expr:
-    """Why SFT leaves a trajectory out, or null. It takes successes, or with `any_reward`, above 0.
+def not_imitated(passing: float | None) -> pl.Expr:
+    """Why SFT leaves a trajectory out, or null. It takes scores from `passing`, or any above 0.
 
     Every turn is trained on, so one cut-off turn rules a trajectory out, whatever follows it.
     """
@@ -47,5 +50,5 @@ def not_imitated(*, any_reward: bool) -> pl.Expr:
     return first_reason(
         failed_score=score.is_null(),
         cut_off=pl.col("has_cut_off_turn"),
-        unsolved=score <= 0 if any_reward else score < 1,
+        unsolved=score <= 0 if passing is None else (score < passing) | pl.col("truncated"),
     )

@@ -10,7 +10,7 @@ from driftline.spec import Spec
 
 
 class PairSpec(Spec):
-    rule: Literal["random", "best_worst", "expert"] = "random"
+    rule: Literal["random", "best_worst", "expert", "judge", "given"] = "random"
     per_task: int = Field(default=1, ge=1)
     rank_by: Literal["score", "return"] = "score"
     threshold: float = 1.0
@@ -18,7 +18,7 @@ class PairSpec(Spec):
     max_length_gap: int | None = Field(default=None, ge=0)
     max_length: int | None = Field(default=None, ge=2)
     capped_losers: bool = False
-    labels: Literal["pairs", "threshold"] = "pairs"
+    labels: Literal["pairs", "threshold", "given"] = "pairs"
 
 
 _ROUNDING = 1e-9
@@ -50,8 +50,22 @@ def screen(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
     )
 
 
-def make_pairs(rows: pl.DataFrame, spec: PairSpec) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The pairs, and the `trajectory_id` and `reason` of each trajectory that is in none."""
+def given_pairs(logs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Like `make_pairs`, from the `logs` table. Nothing is screened."""
+    pairs = logs.drop_nulls("rejected_id").select(
+        "task_id", "rejected_id", chosen_id="trajectory_id", margin=1.0
+    )
+    rows = _explain(logs.with_columns(reason=None), pairs, pl.lit("not_given"))
+    return pairs, rows.drop_nulls("reason").select("trajectory_id", "reason")
+
+
+def make_pairs(
+    rows: pl.DataFrame, spec: PairSpec, comparisons: pl.DataFrame | None = None
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The pairs, and the `trajectory_id` and `reason` of each trajectory that is in none.
+
+    With a judge's `comparisons`, only those that have a winner are candidates, at a margin of 1.
+    """
     rows = screen(rows, spec)
     usable = rows.filter(pl.col("reason").is_null())
     # Every ordered couple within a task is a candidate, and each condition narrows them down.
@@ -60,6 +74,12 @@ def make_pairs(rows: pl.DataFrame, spec: PairSpec) -> tuple[pl.DataFrame, pl.Dat
         .join(_side(usable, "rejected"), on="task_id", maintain_order="left_right")
         .with_columns(margin=pl.col("chosen_reward") - pl.col("rejected_reward"))
     )
+    if comparisons is not None:
+        first, second, winner = map(pl.col, ("first_id", "second_id", "winner_id"))
+        loser = pl.when(winner == first).then(second).otherwise(first)
+        decided = comparisons.select(chosen_id=winner, rejected_id=loser)
+        couples = couples.join(decided, on=decided.columns, how="semi", maintain_order="left")
+        couples = couples.with_columns(margin=1.0)
     rows = _explain(rows, couples.filter(_rule(spec)), _no_counterpart(spec))
     couples = couples.filter(_rule(spec))
     for reason, condition in _conditions(spec).items():
@@ -83,6 +103,7 @@ def _rule(spec: PairSpec) -> pl.Expr:
     return {
         "random": pl.col("chosen_is_winner") & ~pl.col("rejected_is_winner"),
         "best_worst": pl.col("chosen_id") != pl.col("rejected_id"),
+        "judge": pl.col("chosen_id") != pl.col("rejected_id"),
         "expert": pl.col("chosen_is_expert") != pl.col("rejected_is_expert"),
     }[spec.rule]
 
@@ -92,6 +113,7 @@ def _no_counterpart(spec: PairSpec) -> pl.Expr:
     return {
         "random": first_reason(no_loser=pl.col("is_winner"), no_winner=always),
         "best_worst": pl.lit("alone"),
+        "judge": pl.lit("no_agreed_winner"),
         "expert": first_reason(no_rollout=pl.col("is_expert"), no_expert=always),
     }[spec.rule]
 

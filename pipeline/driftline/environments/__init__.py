@@ -9,6 +9,7 @@ from driftline.plugins import by_kind
 
 BUILT_IN = {
     "retry": "driftline.environments.retry:Retry",
+    "single": "driftline.environments.single:Single",
     "python": "driftline.environments.python:Python",
     "tools": "driftline.environments.tools:Tools",
 }

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -37,8 +37,7 @@ class Environment(Plugin):
 
     def opening(self, task: Task) -> list[Message]:
         """The messages that the first turn replies to."""
-        system = [Message(role="system", content=task.system)] if task.system else []
-        return [*system, Message(role="user", content=task.prompt)]
+        return task.opening
 
     @abstractmethod
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
@@ -54,3 +53,10 @@ class Environment(Plugin):
     def gold_problem(self, task: Task) -> str | None:
         """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
         return None
+
+    def columns_read(self, task: Task) -> Any:
+        """What it takes from the task's row, so that a change to the rest resamples nothing."""
+        if self.is_users_own:
+            return task.columns
+        verifier = getattr(self, "verifier", None)
+        return verifier.columns_read(task) if verifier else None

@@ -28,7 +28,7 @@ class ToolEnvironment(Environment):
     feedback_role: ClassVar[str] = "tool"
 
     max_turns: int = Field(default=6, ge=2)
-    verifier: AnyVerifier = Field(default="math", validate_default=True)
+    verifier: AnyVerifier | None = Field(default="math", validate_default=True)
     examples: list[ExampleMessage] = []
     sandbox: Sandbox = Sandbox()
 
@@ -66,7 +66,7 @@ class ToolEnvironment(Environment):
         return Response(feedback, tool_status=next(failures, "ok"))
 
     def gold_problem(self, task: Task) -> str | None:
-        return self.verifier.gold_problem(task)
+        return self.verifier.gold_problem(task) if self.verifier else None
 
     def _attempt(self, call: ToolCall) -> Outcome:
         names = [tool["function"]["name"] for tool in self.tools()]
@@ -77,6 +77,8 @@ class ToolEnvironment(Environment):
         return self.run(call)
 
     def _conclude(self, task: Task, turn: Turn) -> Response:
+        if self.verifier is None:
+            return Response(end_reason=turn.stop_reason if turn.cut_off else "answered")
         verdict = judge(self.verifier, task, turn)
-        ending = turn.stop_reason if turn.cut_off else "solved" if verdict.correct else "answered"
-        return Response(end_reason=ending, verdict=verdict)
+        ending = "solved" if self.verifier.passes(verdict) else "answered"
+        return Response(end_reason=turn.stop_reason if turn.cut_off else ending, verdict=verdict)

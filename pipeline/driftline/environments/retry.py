@@ -18,7 +18,7 @@ class Retry(Environment):
         verdict = judge(self.verifier, task, turns[-1])
         if verdict.value is None:  # the reply may be right, so the policy is not told otherwise
             return Response(end_reason="verifier_failed", verdict=verdict)
-        if verdict.correct:
+        if self.verifier.passes(verdict):
             return Response(end_reason="solved", verdict=verdict)
         return Response([Message(role="user", content=self.feedback)], verdict=verdict)
 

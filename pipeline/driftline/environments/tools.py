@@ -12,10 +12,9 @@ from driftline.errors import BadInputError
 from driftline.hashing import file_digest
 from driftline.models.tool_calls import ToolCall
 from driftline.records import ToolSchema
-from driftline.sandbox.running import Outcome, Sandbox
+from driftline.sandbox import functions
+from driftline.sandbox.running import Outcome, Sandbox, source_of
 from driftline.spec import locate
-
-_RUNNER = Path(__file__).parents[1] / "sandbox" / "functions.py"
 
 
 class Tools(ToolEnvironment):
@@ -73,4 +72,4 @@ class Tools(ToolEnvironment):
     def _in_sandbox(self, sandbox: Sandbox, name: str, call: dict[str, Any] | None) -> Outcome:
         file = self._files[name]
         inputs = {"REQUEST": {"file": file, "name": name, "call": call}}
-        return sandbox.run(_RUNNER.read_text(), inputs, files=[file])
+        return sandbox.run(source_of(functions), inputs, files=[file])

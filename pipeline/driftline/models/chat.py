@@ -9,11 +9,14 @@ import re
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
 
+from driftline import exact_json
 from driftline.errors import BadInputError, one_line
+from driftline.logs import as_message
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.tool_rendering import ToolRendering
 from driftline.records import Message, ToolSchema, shared_prefix
@@ -37,7 +40,7 @@ class Chat:
             tokenizer.chat_template = spec.chat_template
         if not tokenizer.chat_template:
             raise BadInputError(
-                f"policy.model: {spec.model} has no chat template. Use an instruction-tuned "
+                f"{spec.model} has no chat template. Use an instruction-tuned "
                 "model, or set policy.chat_template to a Jinja file."
             )
         self.tokenizer = tokenizer
@@ -68,7 +71,7 @@ class Chat:
         positions = getattr(config, "max_position_embeddings", None) or NO_LIMIT
         if (policy.spec.max_context or 0) > positions:
             raise BadInputError(
-                f"policy.max_context is {policy.spec.max_context}, but {policy.spec.model} has "
+                f"max_context is {policy.spec.max_context}, but {policy.spec.model} has "
                 f"only {positions} positions. Lower it or leave it out."
             )
         eos = getattr(config, "eos_token_id", None)
@@ -95,6 +98,30 @@ class Chat:
         if tools or any(message["role"] == "tool" for message in messages):
             return self.tool_rendering(tools).render(self._apply_template, messages)
         return self._apply_template(messages)
+
+    def render_finished(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+        """The text of a dialogue that no reply follows."""
+        template = partial(self._apply_template, add_generation_prompt=False)
+        plain = [Message(role=m["role"], content=self.disguise(m["content"])) for m in messages]
+        return self.tool_rendering(tools).render(template, plain)
+
+    def require_rendered(self, roles: Sequence[str], tools: Sequence[ToolSchema] = ()) -> None:
+        """A template can drop a message without a word, and the policy would never see it."""
+        probe = [
+            as_message({"role": role, "content": f"probe-{i}-text"}) for i, role in enumerate(roles)
+        ]
+        rendered = self.render(probe, tools)
+        for message in probe:
+            if message["content"] not in rendered:
+                raise BadInputError(
+                    f"The chat template leaves out a {message['role']} message. Set "
+                    "policy.chat_template to one that renders it."
+                )
+
+    def write_calls(self, calls: Sequence[dict[str, Any]], tools: Sequence[ToolSchema]) -> str:
+        """In the template's own form where it has one. Control tokens in the result are its own."""
+        plain = exact_json.loads(self.disguise(exact_json.dumps(calls)))
+        return self.tool_rendering(tools).write_calls(self._apply_template, plain)
 
     def tool_rendering(self, tools: Sequence[ToolSchema]) -> ToolRendering:
         text = json.dumps(tools, ensure_ascii=False)
@@ -135,11 +162,11 @@ class Chat:
                 list(messages), **options, **self._arguments | listed
             )
         except TemplateError as error:
-            roles = ", ".join(message["role"] for message in messages)
+            roles = ", ".join(message["role"] for message in messages[:20])
             raise BadInputError(
                 f"The chat template refuses a dialogue with the roles {roles} ({one_line(error)}). "
-                "Move tasks.system into tasks.prompt if the model takes no system message, or set "
-                "policy.chat_template."
+                "If the model takes no system message, move that text into the prompt. Otherwise "
+                "set policy.chat_template."
             ) from error
         return str(text)
 
@@ -173,11 +200,18 @@ class Conversation:
         self._reply: list[int] = []
         self._reply_text = ""
 
-    def spell(self, reply: str) -> list[int]:
-        """The ids that the policy would sample to give a written reply and stop."""
+    def spell(self, reply: str, calls: Sequence[dict[str, Any]] = ()) -> list[int]:
+        """The ids that the policy would sample to give a written reply, make `calls` and stop."""
         if _OPEN_THOUGHT.search(self._rendered):  # the template has already opened the block
             reply = reply.removeprefix("<think>").lstrip()
-        return [*self._chat.encode_continuation(self._chat.disguise(reply)), self._chat.end_of_turn]
+        parts = [self._chat.disguise(reply), calls and self._chat.write_calls(calls, self._tools)]
+        text = "\n".join(part for part in parts if part)
+        return [*self._chat.encode_continuation(text), self._chat.end_of_turn]
+
+    def begin_with(self, lead: str) -> list[int]:
+        """The ids that start a reply with these words, without any reasoning before them."""
+        closing = "</think>\n\n" if lead and _OPEN_THOUGHT.search(self._rendered) else ""
+        return self._chat.encode_continuation(closing + lead) if lead else []
 
     def add_reply(self, ids: Sequence[int]) -> str:
         """Takes the sampled ids and returns their text, without the stop token."""

@@ -51,7 +51,7 @@ def _load_base(policy: Policy, dtype: torch.dtype) -> Any:
     model, report = policy.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise BadInputError(
-            f"policy.model: {policy.spec.model} lacks {len(missing)} weight(s), such as "
+            f"{policy.setting}: {policy.spec.model} lacks {len(missing)} weight(s), such as "
             f"{missing[0]}. Name a complete causal language model."
         )
     try:

@@ -19,6 +19,21 @@ _RECIPE_SUFFIXES = (".yaml", ".yml")
 _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".tiktoken", ".py"}
 
 
+def model_location(written: str, info: ValidationInfo) -> str:
+    """A Hub name as it is, or the whole path of a model's folder."""
+    folder = locate(written, info)
+    if folder is None and _HUB_NAME.fullmatch(written):
+        return written
+    if folder is None or not folder.is_dir():
+        raise ValueError(f"'{written}' is neither a folder nor a Hub name such as owner/model")
+    if not (folder / "config.json").is_file():
+        raise ValueError(
+            f"{folder} has no config.json. Name a folder written by save_pretrained; "
+            "a LoRA adapter goes in policy.adapter, with its base here"
+        )
+    return str(folder)
+
+
 class PolicySpec(Spec):
     # Locations are not hashed: `Policy.contents` stands in for them.
     model: Annotated[str, RUNTIME] = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,21 +60,11 @@ class PolicySpec(Spec):
     @field_validator("model")
     @classmethod
     def _locate_model(cls, written: str, info: ValidationInfo) -> str:
-        folder = locate(written, info)
-        if written.endswith(_RECIPE_SUFFIXES):
-            if folder is None:
-                raise ValueError(f"there is no recipe at '{written}'")
-            return str(folder)
-        if folder is None and _HUB_NAME.fullmatch(written):
-            return written
-        if folder is None or not folder.is_dir():
-            raise ValueError(f"'{written}' is neither a folder nor a Hub name such as owner/model")
-        if not (folder / "config.json").is_file():
-            raise ValueError(
-                f"{folder} has no config.json. Name a folder written by save_pretrained; "
-                "a LoRA adapter goes in policy.adapter, with its base here"
-            )
-        return str(folder)
+        if not written.endswith(_RECIPE_SUFFIXES):
+            return model_location(written, info)
+        if (recipe := locate(written, info)) is None:
+            raise ValueError(f"there is no recipe at '{written}'")
+        return str(recipe)
 
     @field_validator("adapter")
     @classmethod
@@ -90,18 +95,25 @@ class Policy:
     contents: dict[str, str]
     inputs: dict[str, Artifact] = field(default_factory=dict)
     """The artifact that holds its weights, if one does. Jobs list it among their own inputs."""
+    setting: str = "policy.model"
+    """What named it, for error messages."""
+
+    @staticmethod
+    def needs_the_hub(spec: PolicySpec, lookups: Lookups) -> bool:
+        """Whether `pin` would have to ask."""
+        return not Path(spec.model).is_absolute() and not lookups.knows(_question(spec))
 
     @classmethod
-    def pin(cls, spec: PolicySpec, lookups: Lookups) -> "Policy":
+    def pin(cls, spec: PolicySpec, lookups: Lookups, setting: str = "policy.model") -> "Policy":
         if Path(spec.model).is_absolute():
             contents = {"weights": _folder_digest(Path(spec.model), lookups)}
         else:
-            commit = lookups.remember(("model", spec.model, spec.revision), lambda: _commit(spec))
+            commit = lookups.remember(_question(spec), lambda: _commit(spec, setting))
             spec = spec.model_copy(update={"revision": commit})
             contents = {"model": spec.model, "revision": commit}
         if spec.adapter:
             contents["adapter"] = _folder_digest(Path(spec.adapter), lookups)
-        return cls(spec, contents)
+        return cls(spec, contents, setting=setting)
 
     def with_weights(self, folder: Path, weights_digest: str) -> "Policy":
         """This policy's settings around a model that was trained from it."""
@@ -132,7 +144,7 @@ class Policy:
             )
         except (OSError, ValueError, SafetensorError) as error:
             raise BadInputError(
-                f"policy.model: {loader.__name__} cannot load {self.spec.model} "
+                f"{self.setting}: {loader.__name__} cannot load {self.spec.model} "
                 f"({one_line(error)}). Name a complete transformers model."
             ) from error
 
@@ -142,7 +154,11 @@ def _folder_digest(folder: Path, lookups: Lookups) -> str:
     return digest({file.name: lookups.file_digest(file) for file in files if file.is_file()})
 
 
-def _commit(spec: PolicySpec) -> str:
+def _question(spec: PolicySpec) -> object:
+    return "model", spec.model, spec.revision
+
+
+def _commit(spec: PolicySpec, setting: str) -> str:
     from huggingface_hub import hf_hub_download
 
     try:
@@ -150,8 +166,8 @@ def _commit(spec: PolicySpec) -> str:
         config = hf_hub_download(spec.model, "config.json", revision=spec.revision)
     except Exception as error:
         raise BadInputError(
-            f"policy.model: '{spec.model}' is not a folder, and the Hub did not serve it "
-            f"({one_line(error)}). Check the name and policy.revision. "
+            f"{setting}: '{spec.model}' is not a folder, and the Hub did not serve it "
+            f"({one_line(error)}). Check the name and its revision. "
             "A gated model needs HF_TOKEN."
         ) from error
     return Path(config).parent.name

@@ -9,6 +9,7 @@ from typing import Any
 from driftline.records import without_reasoning
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.DOTALL)
+_FIRST_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]")
 _FUNCTION = re.compile(r"\s*<function=([^>]+)>")
 _PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _KEY_AND_VALUE = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
@@ -34,6 +35,13 @@ def read_calls(reply: str) -> list[ToolCall]:
         return [call for part in text.split("[TOOL_CALLS]")[1:] for call in _mistral(part)]
     bare = text.strip().removeprefix("<|python_tag|>")  # Llama 3
     return list(_from_json(bare)) if _BARE_CALL.match(bare) else []
+
+
+def text_before_calls(reply: str) -> str:
+    """Of a reply that makes calls: its reasoning, and what it says before the first."""
+    reasoning, closing, rest = reply.rpartition("</think>")
+    start = _FIRST_CALL.search(rest)
+    return (reasoning + closing + rest[: start.start() if start else 0]).strip()
 
 
 def _tagged(block: str, is_closed: bool) -> Iterator[ToolCall]:

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from driftline.logs import tagged
 from driftline.models.tool_calls import read_calls
 from driftline.records import Message, ToolSchema, with_preface
 
 Template = Callable[..., str]
 """Renders messages, and takes `tools` and `add_generation_prompt`."""
 
+_QUESTION = {"role": "user", "content": "probe-question"}
 _DESCRIPTION = """You can call these tools:
 {tools}
 
@@ -34,8 +36,18 @@ class ToolRendering:
 
     @classmethod
     def probe(cls, template: Template, tools: Sequence[ToolSchema]) -> "ToolRendering":
-        native = bool(tools) and _teaches_readable_calls(template)
+        native = _teaches_readable_calls(template)
         return cls(tools, native, _shows_tool_messages(template, tools if native else ()))
+
+    def write_calls(self, template: Template, calls: Sequence[dict[str, Any]]) -> str:
+        """`calls` hold a `name` and `arguments` each."""
+        if self.has_native_calls and all(isinstance(call["arguments"], dict) for call in calls):
+            # Some templates take one call in a message.
+            written = [_written(template, calls)]
+            written = written if all(written) else [_written(template, [call]) for call in calls]
+            if all(written):
+                return "\n".join(written)
+        return "\n".join(map(tagged, calls))
 
     def render(self, template: Template, messages: Sequence[Message]) -> str:
         if not self.has_tool_role:
@@ -73,23 +85,30 @@ def _teaches_readable_calls(template: Template) -> bool:
     parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "A"}}}
     function = {"name": "probe_tool", "description": "probe-purpose", "parameters": parameters}
     tools = [{"type": "function", "function": function}]
-    question = {"role": "user", "content": "probe-question"}
-    calls = [{"type": "function", "id": "123456789", "function": call}]
-    reply = {"role": "assistant", "content": "", "tool_calls": calls}
-    if "probe-purpose" not in _attempt(template, [question], tools=tools):
+    if "probe-purpose" not in _attempt(template, [_QUESTION], tools=tools):
         return False
-    # What the template writes around a plain reply is not part of a call.
-    plain, called = (
-        _attempt(template, [question, message], add_generation_prompt=False)
-        for message in ({"role": "assistant", "content": "probe-reply"}, reply)
-    )
-    before, _, after = plain.partition("probe-reply")
-    written = called.rpartition("probe-question")[2].removesuffix(after)
     try:
-        found = read_calls(written.removeprefix(before.rpartition("probe-question")[2]))
+        found = read_calls(_written(template, [call]))
     except ValueError:
         return False
     return [{"name": one.name, "arguments": one.arguments} for one in found] == [call]
+
+
+def _written(template: Template, calls: Sequence[dict[str, Any]]) -> str:
+    """The template's text for a reply that only makes these calls, or "" if it refuses them."""
+    listed = [
+        {"type": "function", "id": f"call{number:05d}", "function": call}
+        for number, call in enumerate(calls)
+    ]
+    plain, called = (
+        _attempt(
+            template, [_QUESTION, {"role": "assistant"} | reply], add_generation_prompt=False
+        ).partition(_QUESTION["content"])[2]
+        for reply in ({"content": "probe-reply"}, {"content": "", "tool_calls": listed})
+    )
+    # What the template writes around a plain reply is not part of a call.
+    before, _, after = plain.partition("probe-reply")
+    return called.removesuffix(after).removeprefix(before).strip()
 
 
 def _attempt(template: Template, messages: Sequence[Any], **options: Any) -> str:

@@ -1,9 +1,9 @@
 """Reading a recipe file, with overrides, into validated settings."""
 
 import copy
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +12,19 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from driftline.errors import BadInputError
+from driftline.recipe.dialect import Loader
 from driftline.recipe.sections import Recipe
-from driftline.sources.files import decode
+from driftline.sources.text import read_text
 from driftline.training.settings import TrainSpec
 
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would resolve silently."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"'{key.value}' is set twice", key.start_mark
-                    )
-                seen.add(key.value)
-            elif isinstance(key, yaml.MappingNode):
-                raise yaml.MarkedYAMLError(None, None, "braces inside braces", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-# As in YAML 1.2: `5e-5` is a number, and `no`, `off` and dates are text.
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith(("bool", "timestamp"))]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+_SHORT_FOR = {
+    **dict.fromkeys(("environment", "verifier", "sampler"), "kind"),
+    **dict.fromkeys(("trajectories", "tasks"), "source"),
+    "reward": "preset",
+    "rounds": "count",
 }
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:bool", re.compile(r"(?i)(true|false)$"), list("tTfF")
-)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+"""The key that one value stands for, where it takes the place of a section."""
+_ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight"}
 
 
 @dataclass(frozen=True)
@@ -57,10 +37,11 @@ class RecipeText:
     @classmethod
     def read(cls, path: Path, overrides: Mapping[str, Any]) -> "RecipeText":
         try:
-            settings = yaml.load(decode(path.read_bytes(), path), _Loader)
-        except OSError as error:
+            settings = yaml.load(next(read_text(path), ""), Loader)  # a piece is over its limit
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
             raise BadInputError(
-                f"Cannot read the recipe {path} ({error.strerror}). `driftline init` writes one."
+                f"Cannot read the recipe {path} ({cause}). `driftline init` writes one."
             ) from error
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
@@ -100,7 +81,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
 
 def _parse_value(text: str) -> Any:
     try:
-        value = yaml.load(text, _Loader)
+        value = yaml.load(text, Loader)
     except yaml.YAMLError:
         return text
     if isinstance(value, dict | list | str):
@@ -133,12 +114,12 @@ def _assign(settings: dict[str, Any], place: list[str], value: Any) -> None:
     if place == ["rounds"] and isinstance(value, int):  # the section's other settings stay
         place = ["rounds", "count"]
     *sections, name = place
-    for section in sections:
+    for parent, section in pairwise(["", *sections]):
         inner = settings.get(section)
-        if isinstance(inner, str) and section in ("environment", "verifier", "sampler"):
-            inner = {"kind": inner}
-        elif isinstance(inner, int) and section == "rounds":
-            inner = {"count": inner}
+        if isinstance(inner, str | int | float) and (
+            key := _SHORT_FOR.get(section) or _ENTRIES_SHORT_FOR.get(parent)
+        ):
+            inner = {key: inner}
         if not isinstance(inner, dict | None):
             key = ".".join(map(str, place))
             raise BadInputError(f"Cannot set {key}: {section} is {inner!r}. Set all of it at once.")

@@ -2,20 +2,35 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from driftline.derive.drift import WeighSpec
 from driftline.derive.pairs import PairSpec
+from driftline.derive.reward import Reward, RewardSpec
 from driftline.environments import AnyEnvironment
 from driftline.errors import suggest
 from driftline.models.policy import PolicySpec
 from driftline.recipe.rounds import RoundsSpec
+from driftline.recipe.scoring import ScoreSpec, resolve_reward
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.samplers import AnySampler
-from driftline.scorers import AnyVerifier
+from driftline.scorers import SCORERS, AnyScorer
+from driftline.scorers.base import Scorer
+from driftline.scorers.given import Given
+from driftline.scorers.math.verifier import MathVerifier
+from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
 from driftline.spec import RUNTIME, Spec
 from driftline.training.settings import Method, TrainSpec
+
+_ALSO_UNDER_WEIGH = ("gamma", "repeat_penalty", "format_penalty")
 
 
 class SampleSpec(RolloutSpec):
@@ -28,16 +43,19 @@ class SampleSpec(RolloutSpec):
         )
 
 
-class ScoreSpec(Spec):
-    scorers: dict[str, AnyVerifier] = {}
-    max_failure_rate: Annotated[float, RUNTIME] = Field(default=0.1, ge=0, le=1)
+def _a_name_or_a_scorer(given: Any, info: ValidationInfo) -> str | Scorer | None:
+    if given is None or isinstance(given, str):
+        return given
+    scorer: Scorer = TypeAdapter(AnyScorer).validate_python(given, context=info.context)
+    return scorer
 
 
 class EvaluateSpec(Spec):
     """Settings left as None are those of `sample`."""
 
     split: Literal["holdout", "validation"] = "holdout"
-    metric: str | None = None
+    tasks: TasksSpec | None = None
+    metric: Annotated[str | Scorer | None, PlainValidator(_a_name_or_a_scorer)] = None
     per_task: int = Field(default=1, ge=1)
     greedy: bool = True
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -45,14 +63,23 @@ class EvaluateSpec(Spec):
     environment: AnyEnvironment | None = None
     sampler: AnySampler | None = None
 
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _a_name_is_the_source(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (names := {"holdout", "validation"} & given.keys()):
+            raise ValueError(f"all of these tasks are played. Remove {min(names)}")
+        return {"source": given} if isinstance(given, str) else given
+
 
 class Recipe(Spec):
     name: Annotated[str, RUNTIME] = Field(min_length=1)
     seed: int = 0
     policy: PolicySpec = PolicySpec()
-    tasks: TasksSpec
+    tasks: TasksSpec | None = None
+    trajectories: LogsSpec | None = None
     sample: SampleSpec = Field(default_factory=SampleSpec)
     score: ScoreSpec = ScoreSpec()
+    reward: RewardSpec = RewardSpec()
     weigh: WeighSpec = WeighSpec()
     pair: PairSpec = PairSpec()
     train: TrainSpec = TrainSpec()
@@ -62,25 +89,60 @@ class Recipe(Spec):
     """Settings for each method. Those of `train.method` are already in the sections above."""
 
     @property
-    def scorers(self) -> dict[str, AnyVerifier]:
-        """The recipe's scorers, or else the environment's own verifier under the name `correct`."""
+    def scorers(self) -> dict[str, Scorer]:
+        """Without any, one named `correct`: the logs' rewards, or the environment's verifier."""
         own = getattr(self.sample.environment, "verifier", None)
-        return self.score.scorers or ({"correct": own} if own else {})
+        usual = Given(kind="given") if self.trajectories else own
+        return self.score.scorers or ({"correct": usual} if usual else {})
+
+    @property
+    def resolved_reward(self) -> Reward:
+        return resolve_reward(self.reward, self.scorers, self.weigh.scorer)
 
     @property
     def reward_scorer(self) -> str:
-        usual = "correct" if "correct" in self.scorers else next(iter(self.scorers))
-        return self.weigh.scorer or usual
+        """The one that decides success."""
+        return self.resolved_reward.outcome
 
     @property
-    def metric(self) -> str:
-        return self.evaluate.metric or self.reward_scorer
+    def pairwise_judge(self) -> str | None:
+        names = (self.reward_scorer, *self.scorers)
+        return next((name for name in names if self.scorers[name].compares), None)
+
+    @property
+    def pair_scorer(self) -> str:
+        """The one whose scores pairs and labels are drawn by."""
+        return (self.pair.rule == "judge" and self.pairwise_judge) or self.reward_scorer
+
+    @property
+    def metric(self) -> Scorer:
+        """New attempts come with no rewards, so a verifier stands in for `given`."""
+        metric = self.evaluate.metric or self.reward_scorer
+        named = self.scorers[metric] if isinstance(metric, str) else metric
+        if not isinstance(named, Given):
+            return named
+        environment = self.evaluate.environment or self.sample.environment
+        return getattr(environment, "verifier", None) or MathVerifier(kind="math")
+
+    @property
+    def evaluates(self) -> bool:
+        return not self.trajectories or bool(self.evaluate.tasks or self.evaluate.environment)
+
+    @property
+    def has_demonstrations(self) -> bool:
+        return bool(self.tasks and self.tasks.demonstration)
 
     @property
     def imitates_demonstrations(self) -> bool:
-        usual = "demonstrations" if self.tasks.demonstration else "successes"
+        usual = "demonstrations" if self.has_demonstrations else "successes"
         data = usual if self.train.data == "auto" else self.train.data
         return self.train.method == "sft" and data == "demonstrations"
+
+    @property
+    def derives_from_tokens(self) -> bool:
+        """Whether imported logs need their token ids before they are weighed or paired."""
+        limits = (self.pair.max_length, self.pair.max_length_gap)
+        return bool(self.reward.length_penalty) or limits != (None, None)
 
     @property
     def pairs_with_experts(self) -> bool:
@@ -100,17 +162,41 @@ class Recipe(Spec):
                     return given | {"evaluate": given["evaluate"] | {"environment": usual | own}}
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _put_settings_in_their_places(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        weigh, reward = given.get("weigh"), given.get("reward") or {}
+        reward = {"preset": reward} if isinstance(reward, str) else reward
+        if isinstance(weigh, dict) and isinstance(reward, dict):
+            moved = {name: weigh[name] for name in _ALSO_UNDER_WEIGH if name in weigh}
+            for name in moved.keys() & reward.keys():
+                raise ValueError(f"weigh.{name} is another name for reward.{name}. Set only one")
+            given["weigh"] = {name: value for name, value in weigh.items() if name not in moved}
+            given["reward"] = reward | moved
+        if given.get("trajectories") and isinstance(sample := given.get("sample") or {}, dict):
+            given["sample"] = {"environment": "single"} | sample  # for evaluation alone
+        return given
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if (self.tasks is None) == (self.trajectories is None):
+            raise ValueError(
+                "tasks.source: a recipe needs either this, to sample, or trajectories.source, to "
+                "import logs. Tasks for evaluating an import go in evaluate.tasks"
+            )
         if not self.scorers:
             raise ValueError("score.scorers: this environment has no verifier, so name a scorer")
-        for setting, name in (
-            ("weigh.scorer", self.reward_scorer),
-            ("evaluate.metric", self.metric),
-        ):
-            if name not in self.scorers:
-                hint = suggest(name, self.scorers)
-                raise ValueError(f"{setting}: there is no scorer named '{name}'. {hint}")
+        if not self.trajectories and any(isinstance(s, Given) for s in self.scorers.values()):
+            raise ValueError("score.scorers: `given` reads imported logs, and this recipe samples")
+        outcome = self.reward_scorer  # which also checks the reward against the scorers
+        if isinstance(name := self.evaluate.metric or outcome, str) and name not in self.scorers:
+            hint = f"Write {{kind: {name}}}." if name in SCORERS else suggest(name, self.scorers)
+            raise ValueError(f"evaluate.metric: there is no scorer named '{name}'. {hint}")
+        if self.pair.rule == "judge" and not self.pairwise_judge:
+            raise ValueError("pair.rule: `judge` needs a scorer of the kind pairwise")
         if self.evaluate.sampler and not self.evaluate.sampler.loads_weights:
             raise ValueError("evaluate.sampler: it must load the trained model. Use vllm or auto")
         return self
@@ -118,15 +204,21 @@ class Recipe(Spec):
     @model_validator(mode="after")
     def _the_method_has_what_it_needs(self) -> Self:
         method, rounds = self.train.method, self.rounds
-        if not self.tasks.demonstration and (
-            self.imitates_demonstrations or self.pairs_with_experts
-        ):
+        imitates = self.imitates_demonstrations and not self.trajectories
+        if not self.has_demonstrations and (imitates or self.pairs_with_experts):
             setting = "train.data" if method == "sft" else "pair.rule"
             raise ValueError(f"{setting}: this needs demonstrations. Set tasks.demonstration")
         if (
             rounds.count > 1 or method == "on_policy_sft"
         ) and not self.sample.sampler.loads_weights:
             raise ValueError("sample.sampler: it must load each round's model. Use vllm or auto")
+        if self.trajectories and rounds.count > 1 and method != "on_policy_sft":
+            raise ValueError("rounds: a later round samples, so it needs `tasks` and not logs")
+        for name in ("rule", "labels"):
+            if getattr(self.pair, name) == "given" and not self.trajectories:
+                raise ValueError(
+                    f"pair.{name}: `given` reads imported logs, and this recipe samples"
+                )
         if rounds.previous and method in ("drift", "on_policy_sft"):
             raise ValueError(
                 f"rounds.previous: {method} holds only for samples of the model that it trains. "

@@ -34,11 +34,13 @@ score:
   scorers:
     correct: {kind: math}
 
-weigh:
+reward:
   gamma: 0.9
-  beta: 0.1
   repeat_penalty: 0.5
   format_penalty: 0.1
+
+weigh:
+  beta: 0.1
 
 train:
   method: drift

@@ -43,8 +43,11 @@ class MethodResult:
                 sum(m.counts.get("trained_tokens", 0) * m.details["epochs"] for m in trained)
             ),
             sampling_seconds=seconds("sample", "score") + in_the_loop,
-            training_seconds=seconds("weigh", "pair", "reference", "train") - in_the_loop,
-            samples=tuple(m.key for m in manifests if m.counts.get("trajectories")),
+            training_seconds=seconds("tokenize", "weigh", "pair", "reference", "train")
+            - in_the_loop,
+            samples=tuple(
+                m.key for m in manifests if m.counts.keys() & {"trajectories", "imported"}
+            ),
         )
 
 

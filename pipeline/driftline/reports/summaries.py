@@ -31,12 +31,19 @@ def evaluation_table(manifest: Manifest) -> str:
     blocks = []
     for table, results in manifest.details.items():
         lines = [f"{evaluation_title(manifest, table):<40}{'reference':>10}{'trained':>10}"]
-        columns = (dict(_cells(results[model])) for model in ("reference", "trained"))
+        is_graded = manifest.spec["is_graded"]
+        columns = (dict(_cells(results[model], is_graded)) for model in ("reference", "trained"))
         before, after = columns
         lines += [f"  {name:<38}{before[name]:>10}{after[name]:>10}" for name in before]
         if gain := results["gain"]:
             mean, low, high = _points(gain)
             lines.append(f"  gain in success: {mean} points (95% interval {low} to {high})")
+        if is_graded and (gain := results["score_gain"]):
+            lines.append(
+                "  gain in score: {mean:+.3g} (95% interval {low:+.3g} to {high:+.3g})".format(
+                    **gain
+                )
+            )
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
 
@@ -70,7 +77,9 @@ def _points(gain: Mapping[str, float]) -> list[str]:
     return [f"{100 * gain[part]:+.1f}" for part in ("mean", "low", "high")]
 
 
-def _cells(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _cells(metrics: Mapping[str, Any], is_graded: bool) -> Iterator[tuple[str, str]]:
+    if is_graded:
+        yield "mean score", "-" if metrics["score"] is None else f"{metrics['score']:.3g}"
     for turn, share in enumerate(metrics["solved_by_turn"], start=1):
         yield f"solved by turn {turn}", percent(share)
     yield "recovered after a wrong first turn", percent(metrics["recovery"])

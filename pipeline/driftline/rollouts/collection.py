@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
-from driftline import progress
+from driftline import exact_json, progress
+from driftline.concurrency import together
 from driftline.errors import DriftlineError
 from driftline.hashing import digest, uniform_from
 from driftline.models.chat import Chat
@@ -18,8 +19,6 @@ from driftline.samplers.base import Engine, Sampler
 from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, trajectory_tables
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class _Collector:
         missing: list[_Shard] = []
         for index, tasks in enumerate(shards):
             if not self._draft.has_shard(index, "turns", "trajectories"):
-                new = [task for task in tasks if self._earlier.get(group_digest(task)) is None]
+                new = [task for task in tasks if self._earlier.get(self._name(task)) is None]
                 if new:
                     missing.append(_Shard(index, tasks, new))
                 else:
@@ -140,12 +139,15 @@ class _Collector:
         per_shard = spec.per_task * sum(len(shard.new) for shard in missing) / len(missing)
         await together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
 
+    def _name(self, task: Task) -> str:
+        return group_digest(task, self._rollouts.spec)
+
     def _write(self, shard: _Shard, sampled: list[list[Trajectory]], cramped: bool = False) -> None:
         """`cramped` says that the engine's context is shorter than the policy's."""
         new = dict(zip(shard.new, sampled, strict=True))
         groups = []
         for task in shard.tasks:
-            name = group_digest(task)
+            name = self._name(task)
             group = new.get(task) or self._earlier.get(name)
             if group is None:
                 raise DriftlineError("An artifact was deleted while being reused. Run again.")
@@ -156,17 +158,6 @@ class _Collector:
         self._draft.write_shard(shard.index, trajectory_tables(groups, self._rollouts.round))
 
 
-def group_digest(task: Task) -> str:
-    return digest(task.task_id, task.system, task.prompt, task.answer)
-
-
-async def together(work: Sequence[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first failure also cancels the rest."""
-    running = [asyncio.ensure_future(item) for item in work]
-    try:
-        return await asyncio.gather(*running)
-    except BaseException:
-        for item in running:
-            item.cancel()
-        await asyncio.wait(running)
-        raise
+def group_digest(task: Task, spec: RolloutSpec) -> str:
+    read = exact_json.dumps(spec.environment.columns_read(task))
+    return digest(task.task_id, task.system, task.prompt, task.answer, read)

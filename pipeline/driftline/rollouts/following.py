@@ -5,10 +5,11 @@ import time
 from collections.abc import Mapping
 from typing import Self
 
+from driftline.concurrency import together
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.records import Task
-from driftline.rollouts.collection import group_digest, together
+from driftline.rollouts.collection import group_digest
 from driftline.rollouts.dialogue import Player, RolloutSpec
 from driftline.rollouts.health import early_warnings, require_working_verifier
 from driftline.samplers.base import Engine, Learner, Sampler
@@ -56,5 +57,5 @@ class Follower:
         require_working_verifier(groups, player.verdicts)
         for warning in early_warnings(groups, player.verdicts, spec) if number == 1 else ():
             draft.warn(warning)
-        named = zip(map(group_digest, rollouts), groups, strict=True)
+        named = zip((group_digest(task, spec) for task in rollouts), groups, strict=True)
         draft.write_shard(number - 1, trajectory_tables(named, number))

@@ -1,7 +1,7 @@
 """The sampler interface: a `Sampler` holds settings and starts an `Engine`."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 
 from pydantic import Field
@@ -34,6 +34,8 @@ class Request:
     stop_ids: tuple[int, ...]
     seed: int
     distribution: Distribution
+    alternatives: int = 0
+    """How many of the likeliest tokens a judge would like to know of at each step."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Completion:
 
     token_ids: list[int]
     logprobs: list[float]
+    alternatives: list[dict[int, float]] = field(default_factory=list)
+    """For each step, log-probabilities by token id. An engine may leave them out."""
 
 
 class Engine(ABC):

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
-from typing import Any, ClassVar
+import re
+from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field
 
 from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.models.policy import Policy
@@ -14,25 +15,28 @@ from driftline.samplers.base import Completion, Engine, ExactSampler, Request
 _GREETING_SECONDS = 15
 
 
+def _complete_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected a URL such as http://127.0.0.1:8000/v1")
+    if parts.username or parts.password or re.search("key|token|secret", parts.query, re.I):
+        raise ValueError("put the key in the variable that api_key_env names, not in the URL")
+    url = url.rstrip("/").removesuffix("/chat/completions")
+    return url if urlsplit(url).path else f"{url}/v1"
+
+
+BaseUrl = Annotated[str, AfterValidator(_complete_url)]
+
+
 class ServerSampler(ExactSampler):
     loads_weights: ClassVar[bool] = False
 
-    base_url: str
+    base_url: BaseUrl
     served_model: str | None = None
     api_key_env: str = "VLLM_API_KEY"
     concurrency: int = Field(default=256, ge=1)
     retries: int = Field(default=5, ge=0)
     timeout: float = Field(default=600, gt=0)
-
-    @field_validator("base_url")
-    @classmethod
-    def _complete_url(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("expected a URL such as http://127.0.0.1:8000/v1")
-        if parts.username or parts.password:
-            raise ValueError("put the key in the variable that api_key_env names, not in the URL")
-        return url if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
 
     def identity(self) -> dict[str, Any]:
         return {"served_model": self.served_model} if self.served_model else {}
@@ -104,7 +108,8 @@ class ServerEngine(Engine):
             "stop_token_ids": list(request.stop_ids),
             "seed": request.seed,
             "n": 1,
-            "logprobs": 0,
+            "logprobs": request.alternatives,
+            "return_tokens_as_token_ids": True,
             "return_token_ids": True,
         }
         try:
@@ -119,7 +124,9 @@ class ServerEngine(Engine):
             raise self._failure(request, cause) from error
         if (ending := choice.get("finish_reason")) not in ("stop", "length"):
             raise self._failure(request, f"the request ended with '{ending}'")
-        return Completion(ids, logprobs)
+        steps = choice["logprobs"].get("top_logprobs") or () if request.alternatives else ()
+        others = [{int(k.removeprefix("token_id:")): v for k, v in s.items()} for s in steps]
+        return Completion(ids, logprobs, others)
 
     async def close(self) -> None:
         await self._client.close()

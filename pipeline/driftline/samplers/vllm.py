@@ -145,7 +145,7 @@ class VllmEngine(Engine):
             max_tokens=request.max_tokens,
             stop_token_ids=list(request.stop_ids),
             seed=request.seed,
-            logprobs=0,
+            logprobs=request.alternatives,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
@@ -166,7 +166,9 @@ class VllmEngine(Engine):
             ) from error
         ids = list(output.token_ids)
         steps = zip(ids, output.logprobs, strict=True)
-        return Completion(ids, [step[token].logprob for token, step in steps])
+        listed = output.logprobs if request.alternatives else ()
+        others = [{token: odds.logprob for token, odds in step.items()} for step in listed]
+        return Completion(ids, [step[token].logprob for token, step in steps], others)
 
     async def close(self) -> None:
         self._llm.shutdown()

@@ -9,7 +9,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -105,8 +107,7 @@ class Sandbox(Spec):
     def _start(
         self, request: IO[bytes], files: Sequence[str], stack: ExitStack
     ) -> tuple["subprocess.Popen[bytes]", int | None]:
-        source = Path(launcher.__file__).read_text()
-        command = [str(bubblewrap.interpreter()), "-sPBu", "-Xutf8", "-c", source]
+        command = [str(bubblewrap.interpreter()), "-sPBu", "-Xutf8", "-c", source_of(launcher)]
         environment = _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(bubblewrap.package_folders())}
         environment |= {name: os.environ[name] for name in self.variables if name in os.environ}
         options: dict[str, Any] = {"stdin": request, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -121,12 +122,18 @@ class Sandbox(Spec):
 
     def _refusal(self, cause: str) -> BadInputError:
         if self.isolation == "process":
-            return BadInputError(f"Python did not start for the tool ({cause}).")
+            return BadInputError(f"Python did not start for the sandbox ({cause}).")
         return BadInputError(
             f"bubblewrap cannot run here ({cause}). Install version 0.8 or later (`apt install "
             "bubblewrap`), and allow user namespaces. To run the model's code with your own files "
-            "and network open to it, set sample.environment.sandbox.isolation=process."
+            "and network open to it, set its sandbox.isolation=process."
         )
+
+
+@cache
+def source_of(module: ModuleType) -> str:
+    """The text of a module that runs inside a sandbox, where this package need not be readable."""
+    return Path(str(module.__file__)).read_text()
 
 
 def _end(process: "subprocess.Popen[bytes]", first: int | None) -> None:

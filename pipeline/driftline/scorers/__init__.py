@@ -1,12 +1,29 @@
-"""Verifiers: what decides whether a reply is right."""
+"""Scorers: what gives a turn or a trajectory its value. `judges` holds those with a model."""
 
 from typing import Annotated
 
 from pydantic import SerializeAsAny
 
 from driftline.plugins import by_kind
-from driftline.scorers.base import Verifier
+from driftline.scorers.base import Scorer, Verifier
 
-BUILT_IN = {"math": "driftline.scorers.math.verifier:MathVerifier"}
+VERIFIERS = {
+    "math": "driftline.scorers.math.verifier:MathVerifier",
+    "exact": "driftline.scorers.exact:Exact",
+    "choice": "driftline.scorers.choice:Choice",
+    "regex": "driftline.scorers.pattern:Pattern",
+    "json_schema": "driftline.scorers.json_schema:JsonSchema",
+    "code_tests": "driftline.scorers.code_tests:CodeTests",
+    "function": "driftline.scorers.function:Function",
+}
+SCORERS = VERIFIERS | {
+    "tool_match": "driftline.scorers.tool_match:ToolMatch",
+    "given": "driftline.scorers.given:Given",
+    "rubric": "driftline.judges.rubric:Rubric",
+    "checklist": "driftline.judges.checklist:Checklist",
+    "pairwise": "driftline.judges.pairwise:Pairwise",
+    "reward_model": "driftline.judges.reward_model:RewardModel",
+}
 
-AnyVerifier = Annotated[SerializeAsAny[Verifier], by_kind(Verifier, BUILT_IN)]
+AnyVerifier = Annotated[SerializeAsAny[Verifier], by_kind(Verifier, VERIFIERS)]
+AnyScorer = Annotated[SerializeAsAny[Scorer], by_kind(Scorer, SCORERS)]

@@ -1,42 +1,155 @@
-"""The verifier interface, and the rules that hold for every verifier."""
+"""The scorer and verifier interfaces, and the rules that hold for all of them."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from driftline.errors import one_line
+from driftline import exact_json
+from driftline.concurrency import in_threads
+from driftline.errors import BadInputError, one_line
+from driftline.hashing import digest
 from driftline.plugins import Plugin
 from driftline.records import Task, Turn, Verdict
+from driftline.scorers.cases import Case
+from driftline.sources.rows import Row
+from driftline.sources.templates import as_template, columns_in, pick, usual_template
 from driftline.spec import RUNTIME
+from driftline.store.artifacts import Rows
+from driftline.store.jobs import Store
+from driftline.store.lookups import Lookups
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+Verdicts = dict[int | None, Verdict]
+"""By turn, and last under None, for the whole trajectory."""
+TRUNCATED = Verdict(0.0, "truncated")
+NO_ANSWER = Verdict(0.0, "no_answer")
+NO_GOLD = "the task has no gold answer"
 
 
-class Verifier(Plugin):
-    """Decides whether a reply is right. Its methods are called from several threads."""
+@dataclass(frozen=True)
+class Scored:
+    verdicts: list[Verdicts]
+    comparisons: Rows = field(default_factory=list)
 
-    threads: Annotated[int, RUNTIME] = Field(default=4, ge=1)
+
+Scoring = Callable[[Sequence[Case]], Scored]
+"""Takes all of a task's cases in one call."""
+
+
+class Scorer(Plugin):
+    is_graded: ClassVar[bool] = True
+    """Its values rank trajectories, whether or not any of them passes."""
+    compares: ClassVar[bool] = False
+    """A trajectory's value depends on the others of its task."""
+
+    pass_at: float | None = None
 
     @abstractmethod
-    def verify(self, task: Task, reply: str) -> Verdict:
-        """Judges a reply that the policy finished. A value of 1 or more is a success."""
+    def scoring(self, store: Store, usage: Counter[str]) -> AbstractContextManager[Scoring]:
+        """Holds whatever scoring takes, such as a model. What is paid for is added to `usage`."""
+
+    @property
+    def passing(self) -> float:
+        """The least value that is a success."""
+        return self._usual_pass() if self.pass_at is None else self.pass_at
+
+    @property
+    def scores_turns(self) -> bool:
+        return False
+
+    @property
+    def holds_model(self) -> bool:
+        return False
+
+    def passes(self, verdict: Verdict) -> bool:
+        return verdict.status == "ok" and (verdict.value or 0) >= self.passing
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        """All that changes its values."""
+        return {name: value for name, value in self.identity().items() if name != "pass_at"}
+
+    def check_setup(self, lookups: Lookups) -> None:
+        """Raises BadInputError if it is bound to fail on every task. Loads no weights."""
 
     def gold_problem(self, task: Task) -> str | None:
         """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
         return None
 
+    def columns_read(self, task: Task) -> Any:
+        """What it takes from the task's row, so that a change to the rest repeats no work."""
+        return task.columns if self.is_users_own else None
+
+    def digest_of(self, case: Case) -> str:
+        """Covers all that it sees, so equal digests mean equal scores."""
+        task, trajectory = case.task, case.trajectory
+        turns = [(turn.text, turn.stop_reason, turn.tool_status) for turn in trajectory.turns]
+        given = (case.log.reward, case.log.tools) if case.log else None
+        read = exact_json.dumps([self.columns_read(task), given])
+        dialogue = (trajectory.messages, case.places, turns)
+        return digest(task.task_id, task.system, task.prompt, task.answer, read, dialogue)
+
+    def _usual_pass(self) -> float:
+        return 1.0
+
+
+class DirectScorer(Scorer):
+    """Needs no model, and takes each trajectory alone. It is called from several threads."""
+
+    threads: Annotated[int, RUNTIME] = Field(default=4, ge=1)
+
+    @abstractmethod
+    def verdicts_on(self, case: Case) -> Verdicts: ...
+
+    @contextmanager
+    def scoring(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:
+        yield lambda cases: Scored(in_threads(self.threads, self.verdicts_on, cases))
+
+
+class Verifier(DirectScorer):
+    """Decides whether a reply is right. Its methods are called from several threads."""
+
+    is_graded: ClassVar[bool] = False
+
+    per: Literal["turn", "trajectory"] = "turn"
+
+    @abstractmethod
+    def verify(self, task: Task, reply: str) -> Verdict:
+        """Judges a reply that the policy finished. A value of 1 or more is a success."""
+
+    @property
+    def scores_turns(self) -> bool:
+        return self.per == "turn"
+
+    def verdicts_on(self, case: Case) -> Verdicts:
+        """As a whole, a trajectory scores what its last turn does."""
+        *earlier, last = case.trajectory.turns
+        whole = self._verdict_at(case, last)
+        if not self.scores_turns:
+            return {None: whole}
+        answers = (turn for turn in earlier if not turn.tool_status)
+        by_turn: Verdicts = {turn.turn: self._verdict_at(case, turn) for turn in answers}
+        return by_turn | {last.turn: whole, None: whole}
+
+    def _verdict_at(self, case: Case, turn: Turn) -> Verdict:
+        return judge(self, case.task, turn)
+
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
+    return guarded(turn, lambda: verifier.verify(task, turn.text))
+
+
+def guarded(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:
     """An unfinished reply is never a success, and a verifier's failure is never a zero."""
     if turn.cut_off or turn.tool_status:
-        return Verdict(0.0, "truncated")
+        return TRUNCATED
     try:
-        verdict = verifier.verify(task, turn.text)
+        verdict = verify()
         if verdict.status in ("timeout", "error"):
             return Verdict(None, verdict.status, verdict.answer, verdict.detail)
         if verdict.status != "ok":
@@ -49,6 +162,43 @@ def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
         return Verdict(None, "error", detail=one_line(error))
 
 
-def in_threads(count: int, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(work, items))
+def mean_of_turns(case: Case, by_turn: Mapping[int, Verdict]) -> Verdicts:
+    """The turns' verdicts with one for the whole, which fails if any of them did."""
+    failure = next((verdict for verdict in by_turn.values() if verdict.value is None), None)
+    whole = failure or Verdict(fmean(verdict.value or 0.0 for verdict in by_turn.values()))
+    verdicts: Verdicts = dict(by_turn.items())
+    return verdicts | {None: TRUNCATED if case.is_unfinished else whole}
+
+
+def column(task: Task, setting: str, template: str | None, *usual_names: str) -> Any:
+    """What a scorer's template gives for a task. Without one, the first usual column, or None."""
+    row = Row(f"task {task.task_id}", {**task.columns})
+    template = usual_template(row, usual_names) if template is None else as_template(template)
+    if template and columns_in(template) == ["answer"] and task.answer:
+        row = Row(row.place, {"answer": task.answer})  # whatever its column was named
+    return pick(template, row, setting) if template else None
+
+
+def problem_in(read: Callable[[], object]) -> str | None:
+    """The complaint of a function that reads a task's gold data, if it has one."""
+    try:
+        read()
+    except (BadInputError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
+    owner = {
+        "trajectory_id": case.trajectory.trajectory_id,
+        "scored_digest": scorer.digest_of(case),
+    }
+    return [
+        owner | {"turn": turn} | {name: storable(value) for name, value in vars(verdict).items()}
+        for turn, verdict in verdicts.items()
+    ]
+
+
+def storable(value: Any) -> Any:
+    """JSON, from a judge or from a reply, can spell half of a Unicode pair, and Parquet cannot."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

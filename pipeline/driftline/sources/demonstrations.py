@@ -1,20 +1,17 @@
 """A task's demonstration: one written reply, or an expert's whole dialogue."""
 
-import ast
-import json
 import re
-from contextlib import suppress
 from itertools import pairwise
-from typing import Any
 
-from driftline.errors import BadInputError
+from driftline.logs import as_message
 from driftline.records import Message
-from driftline.sources.files import Row
-from driftline.sources.templates import columns_in, fill, value_at
+from driftline.sources.messages import read_messages
+from driftline.sources.rows import Row
+from driftline.sources.templates import fill, pick
+from driftline.sources.usual import is_blank
 
 _SETTING = "tasks.demonstration"
-_ROLES = ("system", "user", "assistant", "tool")
-_DIALOGUE = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_DIALOGUE = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def read_demonstration(template: str, row: Row) -> list[Message]:
@@ -22,43 +19,22 @@ def read_demonstration(template: str, row: Row) -> list[Message]:
 
     The environment supplies the opening, so that expert and policy start from the same prompt.
     """
-    values = [value_at(row, column, _SETTING) for column in columns_in(template)]
-    if len(values) == 1 and (dialogue := _as_list(values[0], row)) is not None:
-        return _replies_and_feedback(dialogue, row) if dialogue else []
-    if not any(fill(f"{{{column}}}", row, _SETTING) for column in columns_in(template)):
+    if is_blank(template, row, _SETTING):
         return []
-    return [Message(role="assistant", content=fill(template, row, _SETTING))]
-
-
-def _as_list(value: Any, row: Row) -> list[Any] | None:
-    """A CSV file holds a dialogue as text: in JSON, or from pandas, in Python's notation."""
-    if not (isinstance(value, str) and _DIALOGUE.match(value)):
-        return value if isinstance(value, list) else None
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError):
-            return list(parse(value.strip()))
-    raise BadInputError(
-        f"{row.place}: the demonstration starts as a list of messages and is not valid JSON. Mend "
-        "or empty it."
-    )
-
-
-def _replies_and_feedback(dialogue: list[Any], row: Row) -> list[Message]:
-    messages = []
-    for number, given in enumerate(dialogue, start=1):
-        fields = given if isinstance(given, dict) else {}
-        role, content = str(fields.get("role")).strip().lower(), fields.get("content")
-        if role not in _ROLES or not isinstance(content, str) or fields.get("tool_calls"):
-            raise BadInputError(
-                f"{row.place}: message {number} of the demonstration needs a `role` "
-                f"({', '.join(_ROLES)}) and text as its `content`, with any tool call written in "
-                "that text."
-            )
-        messages.append(Message(role=role, content=content))
+    value = pick(template, row, _SETTING)
+    if not (isinstance(value, list) or (isinstance(value, str) and _DIALOGUE.match(value))):
+        return [Message(role="assistant", content=fill(template, row, _SETTING))]
+    messages = read_messages(value, row, "the demonstration")
+    if any("tool_calls" in message for message in messages):
+        raise row.error(
+            "the demonstration has `tool_calls`. Write each call in its message's text, as the "
+            "environment reads it, or import the dialogues with `trajectories`."
+        )
+    for number in (n for n, message in enumerate(messages, start=1) if message["content"] is None):
+        raise row.error(f"message {number} of the demonstration has no content. Mend or empty it.")
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies or any(second == first + 1 for first, second in pairwise(replies)):
-        raise BadInputError(
-            f"{row.place}: a demonstration needs an assistant message, and never two in a row. "
-            "Mend or empty it."
+        raise row.error(
+            "a demonstration needs an assistant message, and never two in a row. Mend or empty it."
         )
-    return messages[replies[0] : replies[-1] + 1]
+    return list(map(as_message, messages[replies[0] : replies[-1] + 1]))

@@ -3,7 +3,7 @@
 import glob
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 
 from driftline.errors import BadInputError, one_line
 from driftline.sources.arithmetic import Operation, arithmetic_tasks
-from driftline.sources.files import SUFFIXES, Row, read_file
+from driftline.sources.files import SUFFIXES, read_file
+from driftline.sources.rows import Row
 from driftline.spec import Spec, locate
 from driftline.store.lookups import Lookups
 
@@ -24,7 +25,8 @@ class Source(Spec):
         """What goes into the key: it changes when the rows can have changed."""
 
     @abstractmethod
-    def rows(self, lookups: Lookups) -> Iterator[Row]: ...
+    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+        """`wanted` holds names that the columns may have."""
 
 
 class Files(Source):
@@ -46,9 +48,9 @@ class Files(Source):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return {"files": [[path.name, lookups.file_digest(path)] for path in self._paths()]}
 
-    def rows(self, lookups: Lookups) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
         for path in self._paths():
-            yield from read_file(path)
+            yield from read_file(path, wanted)
 
     def _paths(self) -> list[Path]:
         pattern = Path(self.files)
@@ -69,7 +71,7 @@ class HubDataset(Source):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return self.identity() | {"revision": self._commit(lookups)}
 
-    def rows(self, lookups: Lookups) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
         import datasets
 
         revision = self._commit(lookups)
@@ -109,7 +111,7 @@ class Arithmetic(Source):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return self.identity()
 
-    def rows(self, lookups: Lookups) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
         tasks = arithmetic_tasks(self.count, self.largest, self.operations, self.seed)
         for number, values in enumerate(tasks, start=1):
             yield Row(f"arithmetic, row {number}", values)

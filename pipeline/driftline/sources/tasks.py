@@ -2,35 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from functools import partial
+from itertools import islice
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
 from driftline.errors import BadInputError
 from driftline.hashing import digest
+from driftline.logs import as_message
 from driftline.records import Message, Task
+from driftline.sources import usual
 from driftline.sources.demonstrations import read_demonstration
-from driftline.sources.files import Row
 from driftline.sources.kinds import AnySource, Source, parse_source
+from driftline.sources.rows import Row, Sieve
 from driftline.sources.splits import plain_text, split_of
-from driftline.sources.templates import columns_in, fill, usual_template
+from driftline.sources.templates import as_text, columns_in, fill, pick, usual_template
 from driftline.spec import Spec
 from driftline.store.lookups import Lookups
 
-_USUAL_COLUMNS = {
-    "prompt": ("prompt", "question", "problem", "query", "instruction", "input"),
-    "answer": (
-        "answer",
-        "final_answer",
-        "ground_truth",
-        "target",
-        "solution",
-        "response",
-        "output",
-    ),
-    "id": ("task_id", "id", "unique_id"),
-}
+_ANSWER = (*usual.GOLD, "solution", "response", "output")
+_ID = ("task_id", "id", "unique_id")
 
 
 def _share_or_source(given: Any, info: ValidationInfo) -> float | Source:
@@ -57,6 +49,7 @@ class TasksSpec(Spec):
     validation: ShareOrSource = 0.05
     limit: int | None = Field(default=None, ge=1)
     max_prompt_chars: int | None = Field(default=None, ge=1)
+    skip_bad_rows: bool = False
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -69,10 +62,7 @@ class TasksSpec(Spec):
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         sources = {name: value for name, value in self if isinstance(value, Source)}
-        settings = self.identity()
-        if self.demonstration is None:  # tasks without any keep their key
-            del settings["demonstration"]
-        return settings | {name: s.contents(lookups) for name, s in sources.items()}
+        return self.identity() | {name: s.contents(lookups) for name, s in sources.items()}
 
 
 @dataclass(frozen=True)
@@ -82,46 +72,73 @@ class ReadTask:
     demonstration: list[Message]
 
 
-def load_tasks(spec: TasksSpec, lookups: Lookups) -> Iterator[ReadTask]:
+def load_tasks(spec: TasksSpec, lookups: Lookups, sieve: Sieve) -> Iterator[ReadTask]:
     """Every row of every source, duplicates included."""
-    yield from _read(spec, "source", islice(spec.source.rows(lookups), spec.limit))
+    templates = f"{spec.prompt} {spec.answer} {spec.id} {spec.system} {spec.demonstration}"
+    wanted = (*usual.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
+
+    def read(setting: str, source: Source, limit: int | None = None) -> list[ReadTask]:
+        rows = list(islice(source.rows(lookups, wanted), limit))
+        if not rows:
+            raise BadInputError(
+                f"{sieve.setting}.{setting} has no rows. Point it at a source that holds tasks."
+            )
+        has_answers = spec.answer != "" and bool(spec.answer or any(map(_names_an_answer, rows)))
+        make = partial(_read, spec, sieve.setting, has_answers, setting != "holdout")
+        return list(sieve.apply(make, rows))
+
+    yield from read("source", spec.source, spec.limit)
     for split in ("holdout", "validation"):
         if isinstance(source := getattr(spec, split), Source):
-            for read in _read(spec, split, source.rows(lookups)):
+            for found in read(split, source):
                 # Separate files often number their rows from the same start.
-                task = replace(read.task, split=split, task_id=f"{split}:{read.task.task_id}")
-                yield replace(read, task=task)
+                task = replace(found.task, split=split, task_id=f"{split}:{found.task.task_id}")
+                yield replace(found, task=task)
 
 
-def _read(spec: TasksSpec, setting: str, rows: Iterator[Row]) -> Iterator[ReadTask]:
-    first = next(rows, None)
-    if first is None:
-        raise BadInputError(f"tasks.{setting} has no rows. Point it at a source that holds tasks.")
-    for row in chain([first], rows):
-        prompt, answer = (_required(spec, name, row) for name in ("prompt", "answer"))
-        system = fill(spec.system or "", row, "tasks.system") or None
-        id_template = usual_template(row, _USUAL_COLUMNS["id"]) if spec.id is None else spec.id
-        given_id = fill(id_template or "", row, "tasks.id")
-        name = given_id or plain_text(prompt)
-        split = split_of(name, _share(spec.holdout), _share(spec.validation))
-        task_id = given_id or digest(system, prompt, answer)[:16]
-        shown = spec.demonstration if setting != "holdout" else None
-        demonstration = read_demonstration(shown, row) if shown else []
-        yield ReadTask(Task(task_id, split, prompt, answer, system), row.place, demonstration)
+def _names_an_answer(row: Row) -> bool:
+    try:
+        return usual_template(row, _ANSWER) is not None
+    except BadInputError:  # it names two, and is refused in its turn
+        return True
 
 
-def _required(spec: TasksSpec, name: str, row: Row) -> str:
-    template = getattr(spec, name) or usual_template(row, _USUAL_COLUMNS[name])
-    if template is None:
-        raise BadInputError(
-            f"{row.place}: no column holds the {name}. The row has {', '.join(row.values)}. "
-            f'Set tasks.{name} to a template, such as "{{{next(iter(row.values), "column")}}}".'
-        )
-    if not any(fill(f"{{{column}}}", row, f"tasks.{name}") for column in columns_in(template)):
-        raise BadInputError(
-            f"{row.place}: the {name} ({template}) is empty. Mend or remove the row."
-        )
-    return fill(template, row, f"tasks.{name}")
+def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: Row) -> ReadTask:
+    template = spec.prompt or usual.prompt_template(row) or _missing("prompt", section, row)
+    system, prompt = _opening(template, row, section)
+    system = fill(spec.system or "", row, f"{section}.system") or system
+    answer = ""
+    if has_answer:
+        template = spec.answer or usual_template(row, _ANSWER) or _missing("answer", section, row)
+        if usual.is_blank(template, row, f"{section}.answer"):
+            raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
+        answer = as_text(pick(template, row, f"{section}.answer")).strip()
+    id_template = usual_template(row, _ID) if spec.id is None else spec.id
+    given_id = fill(id_template or "", row, f"{section}.id")
+    split = split_of(given_id or plain_text(prompt), _share(spec.holdout), _share(spec.validation))
+    task_id = given_id or digest(system, prompt, answer)[:16]
+    shown = read_demonstration(spec.demonstration, row) if spec.demonstration and is_shown else []
+    return ReadTask(Task(task_id, split, prompt, answer, system, row.values), row.place, shown)
+
+
+def _opening(template: str, row: Row, section: str) -> tuple[str | None, str]:
+    """The system message and the prompt."""
+    match list(map(as_message, usual.read_prompt(template, row, f"{section}.prompt"))):
+        case [{"role": "user", "content": prompt}]:
+            return None, str(prompt).strip()
+        case [{"role": "system", "content": system}, {"role": "user", "content": prompt}]:
+            return str(system).strip() or None, str(prompt).strip()
+    raise row.error(
+        "a task's prompt is one user message, with at most a system message before it. Name one "
+        f"in {section}.prompt, as in {{prompt.0.content}}, or import dialogues with `trajectories`."
+    )
+
+
+def _missing(name: str, section: str, row: Row) -> str:
+    raise row.error(
+        f"no column holds the {name}. The row has {', '.join(row.values)}. Set {section}.{name} "
+        f'to a template, such as "{{{next(iter(row.values), "column")}}}".'
+    )
 
 
 def _share(setting: float | Source) -> float:

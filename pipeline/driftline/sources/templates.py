@@ -1,67 +1,117 @@
 """Column templates such as "{Body} {Question}". A row's own text is never read as a template."""
 
+import ast
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
-from driftline.errors import BadInputError, suggest
-from driftline.sources.files import Row
+from driftline import exact_json
+from driftline.errors import suggest
+from driftline.sources.rows import Row
 
 # Braces with nothing in them stay as they are, so that "\boxed{}" needs no escaping.
 _PART = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_NAME_BREAK = re.compile(r"[\s_\ufeff\u200b-]+")
+_MISSING = object()
 
 
 def columns_in(template: str) -> list[str]:
     return [name for name in _PART.findall(template) if name]
 
 
+def as_template(written: str) -> str:
+    """Where only a column makes sense, its name needs no braces."""
+    return written if columns_in(written) or not written else f"{{{written}}}"
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """The form in which column names are compared: `Task ID ` is `task_id`."""
+    return _NAME_BREAK.sub("", name).casefold()
+
+
 def fill(template: str, row: Row, setting: str) -> str:
     """`{a}` is a column, `{a.b}` a field inside it, and `{{` and `}}` are literal braces."""
 
     def replace(match: re.Match[str]) -> str:
-        return _cell(row, match[1], setting) if match[1] else match[0][0]
-
-    text = _PART.sub(replace, template).strip()
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise BadInputError(f"{row.place}: half of a Unicode pair. Mend that row.") from error
-    return text
-
-
-def usual_template(row: Row, usual_names: Sequence[str]) -> str | None:
-    """A template for the first of `usual_names` that the row has."""
-    return next((f"{{{name}}}" for name in usual_names if _key(row.values, name)), None)
-
-
-def _key(values: Mapping[str, Any], name: str) -> str | None:
-    if name in values:
-        return name
-    return next((key for key in values if key.strip().lower() == name.strip().lower()), None)
-
-
-def value_at(row: Row, column: str, setting: str) -> Any:
-    value: Any = row.values
-    for name in [column] if _key(value, column) else column.split("."):
-        if isinstance(value, Mapping) and (key := _key(value, name)):
-            value = value[key]
-        elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
-            value = value[int(name)]
-        else:
-            known = value if isinstance(value, Mapping) else row.values
-            raise BadInputError(
-                f"{row.place}: {setting} needs the column '{column}', which is missing. "
-                f"{suggest(name, known)} For a literal brace, write it twice."
+        if not match[1]:
+            return match[0][0]
+        value = value_at(row, match[1], setting)
+        if isinstance(value, Mapping | list):
+            raise row.error(
+                f"'{match[1]}' holds a list or an object, and {setting} needs text. Name a part of "
+                f"it, as in {{{match[1]}.0.content}} or {{{match[1]}.text}}."
             )
+        return as_text(value)
+
+    return _PART.sub(replace, template).strip()
+
+
+def pick(template: str, row: Row, setting: str) -> Any:
+    """The value, of any type, of a template that is one column. Any other template gives text."""
+    whole = _PART.fullmatch(template)
+    return value_at(row, whole[1], setting) if whole and whole[1] else fill(template, row, setting)
+
+
+def as_text(value: Any) -> str:
+    """As it was typed. A gap is "", and a list or an object is JSON."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return exact_json.dumps(value) if isinstance(value, bool | Mapping | list) else str(value)
+
+
+def unpacked(value: Any) -> Any:
+    """A CSV file holds a list or an object as text: in JSON, or from pandas, as Python's."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (exact_json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if isinstance(parsed := parse(value.strip()), list | dict):
+                    return parsed
     return value
 
 
-def _cell(row: Row, column: str, setting: str) -> str:
-    value = value_at(row, column, setting)
-    if isinstance(value, Mapping | list):
-        raise BadInputError(
-            f"{row.place}: '{column}' holds a list or an object, and {setting} needs text. Name a "
-            f"part of it, as in {{{column}.0.content}} or {{{column}.text}}."
+def usual_template(row: Row, usual_names: Iterable[str]) -> str | None:
+    """A template for the first of `usual_names` that the row has."""
+    return next((f"{{{name}}}" for name in usual_names if has_column(row, name)), None)
+
+
+def has_column(row: Row, column: str) -> bool:
+    return _find(row, column) is not _MISSING
+
+
+def value_at(row: Row, column: str, setting: str) -> Any:
+    if (value := _find(row, column)) is _MISSING:
+        outer, _, name = column.rpartition(".")
+        around = _find(row, outer) if outer else None
+        raise row.error(
+            f"{setting} needs the column '{column}', which is missing. "
+            f"{suggest(name, around if isinstance(around, Mapping) else row.values)} "
+            "For a literal brace, write it twice."
         )
-    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
+    return value
+
+
+def _find(row: Row, column: str) -> Any:
+    if (value := _member(row, row.values, column)) is not _MISSING or "." not in column:
+        return value
+    value = row.values
+    for name in column.split("."):
+        value = _member(row, unpacked(value), name)
+    return value
+
+
+def _member(row: Row, value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return value[int(name)] if name.isdecimal() and int(name) < len(value) else _MISSING
+    if not isinstance(value, Mapping):
+        return _MISSING
+    if name in value:
+        return value[name]
+    wanted = plain_name(name)
+    keys = [key for key in value if plain_name(str(key)) == wanted]
+    if len(keys) > 1:
+        raise row.error(f"both '{keys[0]}' and '{keys[1]}' could be '{name}'. Rename one.")
+    return value[keys[0]] if keys else _MISSING

@@ -8,6 +8,7 @@ from driftline.recipe.sections import Recipe
 from driftline.records import Task
 from driftline.rollouts.collection import in_sampling_order
 from driftline.store.artifacts import Artifact
+from driftline.store.jobs import Store
 from driftline.store.rows import read_tasks
 
 
@@ -16,10 +17,16 @@ class Context:
     """All that a job is made from."""
 
     recipe: Recipe
-    policy: Policy
+    store: Store
     round: int
     inputs: Mapping[str, Artifact]
     """The `tasks`, and the other artifacts that it reads."""
+    given_policy: Policy | None = None
+
+    @property
+    def policy(self) -> Policy:
+        assert self.given_policy, "this job was planned without one"
+        return self.given_policy
 
     @property
     def inputs_and_policy(self) -> dict[str, Artifact]:

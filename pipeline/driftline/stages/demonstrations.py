@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import groupby
 
 from driftline.errors import BadInputError
 from driftline.hashing import digest
 from driftline.models.chat import Chat, Conversation
 from driftline.records import DEMONSTRATION, Message, Task, Trajectory, Turn
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
+from driftline.rollouts.playback import play_back
 from driftline.stages import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
@@ -60,26 +60,13 @@ def _play_back(
     conversation: Conversation, task: Task, messages: Sequence[Message], number: int
 ) -> Trajectory:
     """`messages` start and end with a reply, and no two replies are adjacent."""
-    runs = [list(run) for _, run in groupby(messages, lambda m: m["role"] == "assistant")]
-    turns: list[Turn] = []
-    for [reply], feedback in zip(runs[0::2], [*runs[1::2], []], strict=True):
-        ids = conversation.spell(reply["content"])
-        called_a_tool = any(message["role"] == "tool" for message in feedback)
-        turns.append(
-            Turn(
-                turn=len(turns) + 1,
-                text=conversation.add_reply(ids),
-                token_ids=ids,
-                logprobs=[],
-                stop_reason="stop",
-                context_kept=conversation.kept,
-                context_added=conversation.context[conversation.kept :],
-                seed=0,
-                tool_status="ok" if called_a_tool else None,
-            )
-        )
-        if feedback:
-            conversation.add_feedback(feedback)
+    roles = [*(message["role"] for message in messages), None]
+    places = [place for place, role in enumerate(roles) if role == "assistant"]
+    unspelled = {
+        place: Turn(n, "", [], [], "stop", 0, [], 0, "ok" if roles[place + 1] == "tool" else None)
+        for n, place in enumerate(places, start=1)
+    }
+    turns = play_back(conversation, list(map(dict, messages)), unspelled)
     name = trajectory_name(task, number, "expert")
     return Trajectory(name, task.task_id, conversation.messages, turns, DEMONSTRATION)
 

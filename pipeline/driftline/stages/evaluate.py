@@ -3,9 +3,11 @@
 Each model's attempts are an artifact of their own, so the reference's serve every later model.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import polars as pl
 
@@ -13,24 +15,27 @@ from driftline.derive.metrics import by_attempt, summarise
 from driftline.hashing import digest
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
-from driftline.records import Task
 from driftline.rollouts.collection import Rollouts, collect
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.samplers.auto import AutoSampler
 from driftline.samplers.base import Sampler
-from driftline.scorers.base import Verifier
-from driftline.scorers.scoring import score_trajectories
+from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier, storable
+from driftline.scorers.cases import Case, CaseReader
+from driftline.scorers.failures import causes_of_failure, summary_of_failures
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import read_tasks, read_trajectories
+from driftline.store.rows import read_tasks
 
+_MODELS = ("reference", "trained")
 _TURN = pl.Schema(
     {
+        "model": pl.String,
         "task_id": pl.String,
         "trajectory_id": pl.String,
         "turn": pl.Int32,
         "value": pl.Float64,
+        "passes": pl.Boolean,
         "answer": pl.String,
         "tokens": pl.Int32,
         "cut_off": pl.Boolean,
@@ -73,7 +78,9 @@ def job(context: Context, *, is_last: bool) -> Job:
     recipe = context.recipe
     spec = {
         "split": recipe.evaluate.split,
-        "metric": recipe.scorers[recipe.metric].identity(),
+        "metric": recipe.metric.contents(context.store.lookups),
+        "passing": recipe.metric.passing,
+        "is_graded": recipe.metric.is_graded,
         "tables": {
             table: {"temperature": spec.temperature, "max_turns": spec.environment.max_turns}
             for table, spec in _played(recipe, is_last).items()
@@ -81,7 +88,8 @@ def job(context: Context, *, is_last: bool) -> Job:
         "round": context.round,
         "is_last": is_last,
     }
-    return Job("evaluate", 1, spec, partial(_build, context, is_last), context.inputs)
+    build = partial(_build, context, is_last)
+    return Job("evaluate", 2, spec, build, context.inputs, holds_model=recipe.metric.holds_model)
 
 
 def _played(recipe: Recipe, is_last: bool) -> dict[str, RolloutSpec]:
@@ -108,15 +116,16 @@ def _attempts(
 
 
 def _build(context: Context, is_last: bool, draft: Draft) -> None:
-    recipe, inputs = context.recipe, context.inputs
-    by_id = {task.task_id: task for task in read_tasks(inputs["tasks"], recipe.evaluate.split)}
-    metric = recipe.scorers[recipe.metric]
-    draft.counts["tasks"] = len(by_id)
+    recipe, usage = context.recipe, Counter[str]()
+    tasks = read_tasks(context.inputs["tasks"], recipe.evaluate.split)
+    draft.counts["tasks"] = len(tasks)
+    with recipe.metric.scoring(context.store, usage) as scoring:
+        scored = {table: _scored(context, table, scoring) for table in _played(recipe, is_last)}
+    draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
+    if recipe.evaluate.tasks and is_last:
+        draft.write_shard(0, {"evaluation_tasks": list(map(vars, tasks))})
     for place, (table, spec) in enumerate(_played(recipe, is_last).items()):
-        evaluations = pl.concat(
-            _outcomes(metric, by_id, inputs[f"{table}/{model}"]).with_columns(model=pl.lit(model))
-            for model in ("reference", "trained")
-        )
+        evaluations = scored[table]
         if is_last:
             draft.write_shard(0, {table: evaluations.to_arrow()})
         if place == 0 and (context.round > 1 or not is_last):
@@ -127,21 +136,40 @@ def _build(context: Context, is_last: bool, draft: Draft) -> None:
             draft.warn(f"{table}: {unscored} attempt(s) could not be scored and count in no rate.")
 
 
-def _outcomes(metric: Verifier, tasks: Mapping[str, Task], attempts: Artifact) -> pl.DataFrame:
-    rows = []
-    for shard in attempts.shards("trajectories"):
-        trajectories = read_trajectories(shard)
-        scores = score_trajectories(metric, tasks, trajectories)
-        for trajectory, turn_scores in zip(trajectories, scores, strict=True):
-            by_turn = {score["turn"]: score for score in turn_scores}
-            for turn in trajectory.turns:
-                facts = {
-                    "task_id": trajectory.task_id,
-                    "trajectory_id": trajectory.trajectory_id,
-                    "turn": turn.turn,
-                    "tokens": len(turn.token_ids),
-                    "cut_off": turn.cut_off,
-                    "is_call": turn.tool_status is not None,
-                }
-                rows.append(by_turn.get(turn.turn, {"value": 0.0}) | facts)  # a call has no score
-    return by_attempt(pl.DataFrame(rows, schema=_TURN))
+def _scored(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
+    """Both models' attempts are scored together, so a pairwise judge plays them off."""
+    recipe, reader = context.recipe, CaseReader(context.inputs["tasks"])
+    shards = (context.inputs[f"{table}/{model}"].shards("trajectories") for model in _MODELS)
+    rows, causes, total = [], list[str | None](), 0
+    for both in zip(*shards, strict=True):
+        attempts = [
+            (m, case) for m, s in zip(_MODELS, both, strict=True) for case in reader.sampled(s)
+        ]
+        verdicts = scoring([case for _, case in attempts]).verdicts
+        causes, total = causes + causes_of_failure(verdicts), total + len(attempts)
+        for (model, case), own in zip(attempts, verdicts, strict=True):
+            rows += [row | {"model": model} for row in _turn_rows(recipe.metric, case, own)]
+    summary_of_failures("of evaluate.metric", causes, total, recipe.score.max_failure_rate)
+    turns = pl.DataFrame(rows, schema=_TURN)
+    return pl.concat(
+        by_attempt(turns.filter(model=m)).with_columns(model=pl.lit(m)) for m in _MODELS
+    )
+
+
+def _turn_rows(metric: Scorer, case: Case, verdicts: Verdicts) -> Iterator[dict[str, Any]]:
+    """The last turn stands for the whole. Before it, only a verifier's verdicts count."""
+    is_verifier, turns = isinstance(metric, Verifier), case.trajectory.turns
+    for turn in turns:
+        earlier = verdicts.get(turn.turn, NO_ANSWER) if is_verifier else NO_ANSWER
+        verdict = verdicts[None] if turn is turns[-1] else earlier
+        yield {
+            "task_id": case.task.task_id,
+            "trajectory_id": case.trajectory.trajectory_id,
+            "turn": turn.turn,
+            "value": verdict.value,
+            "passes": None if verdict.value is None else metric.passes(verdict),
+            "answer": storable(verdict.answer) if is_verifier else None,
+            "tokens": len(turn.token_ids),
+            "cut_off": turn.cut_off,
+            "is_call": turn.tool_status is not None,
+        }

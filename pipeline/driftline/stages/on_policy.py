@@ -13,19 +13,20 @@ import polars as pl
 
 from driftline import progress
 from driftline.derive.outcomes import not_imitated, outcomes
-from driftline.errors import BadInputError, DriftlineError
+from driftline.errors import BadInputError
 from driftline.hashing import uniform_from
-from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.records import Task, Trajectory
 from driftline.rollouts.collection import in_sampling_order
 from driftline.rollouts.following import Follower
 from driftline.rollouts.health import count_trajectories
-from driftline.scorers.scoring import score_trajectories
+from driftline.scorers.base import Scorer, Scoring, score_rows
+from driftline.scorers.cases import Case
+from driftline.scorers.failures import causes_of_failure, summary_of_failures
 from driftline.stages import Context
-from driftline.store.artifacts import Artifact, Draft, shard_path
+from driftline.store.artifacts import Draft, shard_path
 from driftline.store.jobs import Job
-from driftline.store.rows import read_tasks, read_trajectories
+from driftline.store.rows import read_tasks, read_trajectories, scan_shards
 from driftline.training.examples import Examples, warn_of_long_rows
 
 if TYPE_CHECKING:
@@ -34,22 +35,30 @@ if TYPE_CHECKING:
 
 def job(context: Context) -> Job:
     recipe, policy = context.recipe, context.policy
+    scorer = recipe.scorers[recipe.reward_scorer]
     spec = recipe.train.identity() | {
         "policy": policy.identity(),
         "seed": recipe.seed,
         "rounds": recipe.rounds.identity(),
         "sample": recipe.sample.rollout_spec().identity(),
         "sampler": recipe.sample.sampler.identity(),
-        "scorer": {recipe.reward_scorer: recipe.scorers[recipe.reward_scorer].identity()},
+        "scorer": {recipe.reward_scorer: scorer.contents(context.store.lookups)},
+        "passing": _passing(scorer),
     }
-    build = partial(_build, recipe, policy, context.inputs["tasks"])
+    build = partial(_build, context)
     return Job("train", 2, spec, build, context.inputs_and_policy, holds_model=True)
 
 
-def _build(recipe: Recipe, policy: Policy, tasks: Artifact, draft: Draft) -> None:
+def _passing(scorer: Scorer) -> float | None:
+    """The method keeps any reward above 0, which on a judge's scale would be every rollout."""
+    return scorer.passing if scorer.is_graded else scorer.pass_at
+
+
+def _build(context: Context, draft: Draft) -> None:
     from driftline.training.fit import Fit
     from driftline.training.on_policy import LiveModel, empty_steps
 
+    recipe, policy, tasks = context.recipe, context.policy, context.inputs["tasks"]
     settings, sample, count = recipe.train, recipe.sample, recipe.rounds.count
     training = in_sampling_order(read_tasks(tasks, "train"))
     most_tasks = max(len(recipe.rounds.tasks_of(n, training)) for n in range(1, count + 1))
@@ -58,11 +67,18 @@ def _build(recipe: Recipe, policy: Policy, tasks: Artifact, draft: Draft) -> Non
     fit = Fit(policy, settings, recipe.seed, tasks_per_step=1, longest_row=longest)
     trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
     model = LiveModel(trainer, policy, draft.scratch / "snapshot")
-    with Follower(sample.sampler, policy, model, (recipe.seed, "sample")) as follower:
-        rounds = _Rounds(recipe, training, read_tasks(tasks, "validation"), follower, draft)
+    usage: Counter[str] = Counter()
+    with (
+        Follower(sample.sampler, policy, model, (recipe.seed, "sample")) as follower,
+        recipe.scorers[recipe.reward_scorer].scoring(context.store, usage) as scoring,
+    ):
+        rounds = _Rounds(
+            recipe, training, read_tasks(tasks, "validation"), follower, scoring, draft
+        )
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
         fit.run(trainer, draft)
     rounds.account()
+    draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
     draft.details["sampling_seconds"] = round(follower.seconds, 3)
     draft.details["engines_started"] = follower.engines_started
 
@@ -74,9 +90,11 @@ class _Rounds:
         training: list[Task],
         validation: list[Task],
         follower: Follower,
+        scoring: Scoring,
         draft: Draft,
     ) -> None:
         self._recipe, self._follower, self._draft = recipe, follower, draft
+        self._scorer, self._scoring = recipe.scorers[recipe.reward_scorer], scoring
         self._training, self._validation = training, validation
         self._tasks = {task.task_id: task for task in (*training, *validation)}
 
@@ -107,7 +125,7 @@ class _Rounds:
     def account(self) -> None:
         """From the stored shards, since a resumed run has not seen every round."""
         draft = self._draft
-        dropped = pl.read_parquet(sorted((draft.path / "dropped").glob("*.parquet")), glob=False)
+        dropped = scan_shards(draft.path, "dropped").collect()
         kept: Counter[str] = Counter()
         draft.details["rounds"] = []
         for number in range(1, self._recipe.rounds.count + 1):
@@ -143,14 +161,10 @@ class _Rounds:
         if self._draft.has_shard(number - 1, "scores"):
             return
         name, limit = self._recipe.reward_scorer, self._recipe.score.max_failure_rate
-        scores = score_trajectories(self._recipe.scorers[name], self._tasks, trajectories)
-        failures = [[row["detail"] for row in rows if row["value"] is None] for rows in scores]
-        if len(failed := list(filter(None, failures))) > limit * len(scores):
-            raise DriftlineError(
-                f"The scorer {name} failed on {len(failed)} of the {len(scores)} trajectories of "
-                f"round {number}, first with: {failed[0][0]}. They are kept. Run again to retry, "
-                f"or accept the failures by raising score.max_failure_rate (now {limit:g})."
-            )
+        cases = [Case(self._tasks[one.task_id], one) for one in trajectories]
+        verdicts = self._scoring(cases).verdicts
+        summary_of_failures(name, causes_of_failure(verdicts), len(cases), limit)
+        scores = map(partial(score_rows, self._scorer), cases, verdicts)
         table = [row | {"scorer": name} for rows in scores for row in rows]
         self._draft.write_shard(number - 1, {"scores": table})
 
@@ -161,7 +175,9 @@ class _Rounds:
         )
         validation = [task.task_id for task in self._validation]
         rows = outcomes(*tables).with_columns(
-            reason=not_imitated(any_reward=True), is_validation=pl.col("task_id").is_in(validation)
+            reason=not_imitated(_passing(self._scorer)),
+            passes=(pl.col("score") >= self._scorer.passing) & ~pl.col("truncated"),
+            is_validation=pl.col("task_id").is_in(validation),
         )
         return rows.collect()
 
@@ -171,6 +187,9 @@ def _figures(rows: pl.DataFrame) -> dict[str, float]:
     figures: dict[str, float] = {}
     for prefix, is_validation in (("", False), ("validation_", True)):
         part = rows.filter(pl.col("is_validation") == is_validation)
-        means = part.select(solved=(pl.col("score") >= 1).mean(), tokens=pl.col("tokens").mean())
+        means = part.select(
+            solved=pl.col("passes").filter(pl.col("score").is_not_null()).mean(),
+            tokens=pl.col("tokens").mean(),
+        )
         figures |= {prefix + k: v for k, v in means.row(0, named=True).items() if v is not None}
     return figures

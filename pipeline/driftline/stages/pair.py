@@ -5,10 +5,15 @@ from typing import Any
 
 import polars as pl
 
-from driftline.derive.drift import returns
-from driftline.derive.labels import labels_from_pairs, labels_from_threshold, with_partners
+from driftline.derive.labels import (
+    given_labels,
+    labels_from_pairs,
+    labels_from_threshold,
+    with_partners,
+)
 from driftline.derive.outcomes import outcomes
-from driftline.derive.pairs import PairSpec, make_pairs
+from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
+from driftline.derive.reward import returns
 from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
 from driftline.stages import Context
@@ -24,14 +29,16 @@ _FIXES = {
     "unfinished": "Raise sample.max_tokens or the other caps, or set pair.capped_losers=true.",
     "ends_on_tool_error": "Read the tool's output with `driftline show`.",
     "duplicate": "Raise sample.temperature or sample.per_task.",
-    "no_winner": "Check tasks.answer and pair.threshold, or choose a stronger policy.model.",
+    "no_winner": "Check the gold answers and pair.threshold, or set pair.rule=best_worst.",
     "no_loser": "Choose harder tasks, or raise sample.per_task.",
-    "alone": "Raise sample.per_task.",
+    "alone": "Raise sample.per_task, or in logs, give the attempts at one task the same task_id.",
     "no_expert": "Give these tasks a tasks.demonstration that fits the model's context.",
     "no_rollout": "Raise sample.per_task or sample.max_tokens.",
     "tie": "Rank by a finer score, or choose harder tasks.",
     "below_margin": "Lower pair.margin.",
     "length_gap": "Raise pair.max_length_gap.",
+    "no_agreed_winner": "The judge tied or contradicted itself. Check it with `driftline agree`.",
+    "not_given": "The logs give these no pair or label. Choose another pair.rule or pair.labels.",
     "on_both_sides": "Lower pair.per_task, or set pair.labels=threshold.",
 }
 
@@ -41,27 +48,35 @@ def job(context: Context) -> Job:
     recipe, inputs = context.recipe, context.inputs
 
     def build(draft: Draft) -> None:
-        rows = _ranked(recipe, inputs)
-        pairs, dropped = make_pairs(rows, recipe.pair)
+        if recipe.pair.rule == "given":
+            rows = _given(inputs)
+            pairs, dropped = given_pairs(rows)
+        else:
+            rows = _ranked(recipe, inputs)
+            pairs, dropped = make_pairs(rows, recipe.pair, _comparisons(recipe, inputs))
         training = _with_tasks(pairs, inputs).filter(pl.col("split") == "train")
         if training.is_empty():
             raise _nothing_left("pair", _with_tasks(dropped.join(rows, on="trajectory_id"), inputs))
         draft.counts |= {"pairs": pairs.height, "paired": rows.height - dropped.height}
         draft.details["tasks_with_pairs"] = training["task_id"].n_unique()
-        _report_experts(pairs, rows, draft)
+        if recipe.pair.rule == "expert":
+            _report_experts(pairs, rows, draft)
         _write(draft, "pairs", pairs, dropped, "pair")
 
     used = PairSpec.model_fields.keys() - {"labels"}
-    return Job("pair", 1, _spec(recipe, *used), build, inputs)
+    spec = {"rule": "given"} if recipe.pair.rule == "given" else _spec(recipe, *used)
+    return Job("pair", 2, spec, build, inputs)
 
 
 def label_job(context: Context) -> Job:
-    """Its inputs are the tasks and the pairs, or with a threshold, those of `job`."""
+    """Its inputs are the tasks and the pairs, or where it needs none, those of `job`."""
     recipe, inputs = context.recipe, context.inputs
 
     def build(draft: Draft) -> None:
         if recipe.pair.labels == "pairs":
             rows = labels_from_pairs(scan("pairs", inputs).collect())
+        elif recipe.pair.labels == "given":
+            rows = given_labels(_given(inputs))
         else:
             rows = labels_from_threshold(_ranked(recipe, inputs), recipe.pair)
         rows = _with_tasks(rows, inputs)
@@ -81,26 +96,35 @@ def label_job(context: Context) -> Job:
 
     used = ("threshold", "max_length", "capped_losers")
     spec = _spec(recipe, *used) if recipe.pair.labels == "threshold" else {}
-    return Job("pair", 1, spec | {"labels": recipe.pair.labels}, build, inputs)
+    return Job("pair", 2, spec | {"labels": recipe.pair.labels}, build, inputs)
 
 
 def _spec(recipe: Recipe, *names: str) -> dict[str, Any]:
     spec = {name: value for name, value in recipe.pair.identity().items() if name in names}
-    if spec.get("rank_by") == "return":
-        spec["return"] = recipe.weigh.model_dump(
-            include={"gamma", "repeat_penalty", "format_penalty"}
-        )
-    return spec
+    if recipe.pair.rank_by == "return":
+        spec["return"] = recipe.resolved_reward.identity()
+    return spec | {"scorer": recipe.pair_scorer}
+
+
+def _given(inputs: Inputs) -> pl.DataFrame:
+    return scan("logs", inputs).select("trajectory_id", "task_id", "label", "rejected_id").collect()
 
 
 def _ranked(recipe: Recipe, inputs: Inputs) -> pl.DataFrame:
-    scores = scan("scores", inputs)
-    rows = outcomes(scan("trajectories", inputs), scan("turns", inputs), scores)
+    scores, turns = scan("scores", inputs), scan("turns", inputs)
+    deciding = scores.filter(pl.col("scorer") == recipe.pair_scorer)
+    rows = outcomes(scan("trajectories", inputs), turns, deciding)
     if recipe.pair.rank_by == "score":
         return rows.with_columns(reward="score").collect()
-    totals = returns(scores.drop_nulls("turn"), recipe.weigh)
+    totals = returns(scores, turns, recipe.resolved_reward)
     ranked = rows.join(totals, on="trajectory_id", maintain_order="left")
     return ranked.with_columns(reward="total_return").collect()
+
+
+def _comparisons(recipe: Recipe, inputs: Inputs) -> pl.DataFrame | None:
+    if recipe.pair.rule != "judge":
+        return None
+    return scan("comparisons", inputs).filter(pl.col("scorer") == recipe.pair_scorer).collect()
 
 
 def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
@@ -127,8 +151,6 @@ def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:
 
 def _report_experts(pairs: pl.DataFrame, rows: pl.DataFrame, draft: Draft) -> None:
     experts = rows.filter("is_expert")
-    if experts.is_empty():
-        return
     beaten = pairs.join(experts, left_on="rejected_id", right_on="trajectory_id").height
     draft.counts["pairs_against_the_expert"] = beaten
     if beaten > pairs.height / 10:

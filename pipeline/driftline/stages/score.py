@@ -1,61 +1,105 @@
 """The score stage: one artifact for each scorer, shard for shard with the sample."""
 
-from collections import defaultdict
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from driftline import progress
-from driftline.errors import DriftlineError
 from driftline.hashing import digest
-from driftline.scorers.base import Verifier
-from driftline.scorers.scoring import score_trajectories, scored_digest
+from driftline.scorers.base import Scorer, Scoring, score_rows
+from driftline.scorers.cases import Case, CaseReader
+from driftline.scorers.failures import summary_of_failures
 from driftline.stages import Context
-from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
+from driftline.store.artifacts import Draft, Rows, shard_path
+from driftline.store.files import write_text
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
-from driftline.store.rows import read_tasks, read_trajectories
+from driftline.store.rows import scan, scan_shards
+
+_OUTAGE = 512
+"""After so many failures in a row, a stage that is over its limit does not go on."""
 
 
 def job(context: Context, name: str) -> Job:
-    recipe, inputs = context.recipe, context.inputs
-    verifier, max_failure_rate = recipe.scorers[name], recipe.score.max_failure_rate
+    scorer = context.recipe.scorers[name]
+    contents = scorer.contents(context.store.lookups)
+    spec, build = {"name": name, "scorer": contents}, partial(_build, context, name)
+    return Job("score", 2, spec, build, context.inputs, digest(contents), scorer.holds_model)
 
-    def build(draft: Draft) -> None:
-        shards = _score(name, verifier, inputs["tasks"], inputs["sample"], draft)
-        _account(name, pl.scan_parquet(shards, glob=False), max_failure_rate, draft)
 
-    spec = {"name": name, "scorer": verifier.identity()}
-    return Job("score", 1, spec, build, inputs, digest(spec["scorer"]))
+def _build(context: Context, name: str, draft: Draft) -> None:
+    scorer, limit = context.recipe.scorers[name], context.recipe.score.max_failure_rate
+    reader, sources = (
+        CaseReader(context.inputs["tasks"]),
+        context.inputs["sample"].shards("trajectories"),
+    )
+    total = scan("trajectories", context.inputs).select(pl.len()).collect().item()
+    folders = [] if scorer.compares else [draft.path, *draft.relatives]
+    earlier = Reusable(folders, "scores", "scored_digest", _settled_scores)
+    tables = ("scores", "comparisons") if scorer.compares else ("scores",)
+    causes, in_a_row = list[str | None](), 0
+    with (
+        _usage_of_all_runs(draft) as usage,
+        scorer.scoring(context.store, usage) as scoring,
+        progress.bar(f"score {name}", len(sources), "shard") as bar,
+    ):
+        for index, source in enumerate(sources):
+            shard = shard_path(draft.path, "scores", index)
+            if not draft.has_shard(index, *tables) or _causes(shard):
+                rows = _score(scorer, scoring, reader.of(source), earlier)
+                named = {table: [row | {"scorer": name} for row in rows[table]] for table in tables}
+                draft.write_shard(index, named)
+            causes += (failed := _causes(shard))
+            in_a_row = (
+                in_a_row + len(failed) if len(failed) == pq.read_metadata(source).num_rows else 0
+            )
+            if in_a_row >= _OUTAGE:
+                summary_of_failures(name, causes, total, limit)
+            bar.update()
+    if summary := summary_of_failures(name, causes, total, limit):
+        draft.warn(f"{summary} Those scores are null, and give no weight and no pair.")
+    _count(scorer, draft)
 
 
 def _score(
-    name: str, verifier: Verifier, tasks: Artifact, sample: Artifact, draft: Draft
-) -> list[Path]:
-    by_id = {task.task_id: task for task in read_tasks(tasks)}
-    earlier = Reusable([draft.path, *draft.relatives], "scores", "scored_digest", _settled_scores)
-    sources = sample.shards("trajectories")
-    shards = [shard_path(draft.path, "scores", index) for index in range(len(sources))]
-    with progress.bar(f"score {name}", len(shards), "shard") as bar:
-        for index, source in enumerate(sources):
-            if not draft.has_shard(index, "scores") or _has_failures(shards[index]):
-                trajectories = read_trajectories(source)
-                known = [earlier.get(scored_digest(by_id[t.task_id], t)) for t in trajectories]
-                unknown = [t for t, rows in zip(trajectories, known, strict=True) if rows is None]
-                fresh = iter(score_trajectories(verifier, by_id, unknown))
-                rows = [
-                    row | {"trajectory_id": trajectory.trajectory_id, "scorer": name}
-                    for trajectory, found in zip(trajectories, known, strict=True)
-                    for row in found or next(fresh)
-                ]
-                draft.write_shard(index, {"scores": rows})
-            bar.update()
-    return shards
+    scorer: Scorer, scoring: Scoring, cases: Sequence[Case], earlier: Reusable[Rows]
+) -> dict[str, Rows]:
+    known = [earlier.get(scorer.digest_of(case)) for case in cases]
+    scored = scoring([case for case, rows in zip(cases, known, strict=True) if rows is None])
+    fresh = iter(scored.verdicts)
+    scores = [
+        row | {"trajectory_id": case.trajectory.trajectory_id}
+        for case, found in zip(cases, known, strict=True)
+        for row in found or score_rows(scorer, case, next(fresh))
+    ]
+    return {"scores": scores, "comparisons": scored.comparisons}
 
 
-def _has_failures(shard: Path) -> bool:
-    return bool(pq.ParquetFile(shard).read(["value"])["value"].null_count)
+@contextmanager
+def _usage_of_all_runs(draft: Draft) -> Iterator[Counter[str]]:
+    """A run that failed was paid for too."""
+    note, usage = draft.scratch / "usage.json", Counter[str]()
+    with suppress(OSError, ValueError):
+        usage.update(json.loads(note.read_bytes()))
+    try:
+        yield usage
+    finally:
+        if usage:
+            write_text(note, json.dumps(usage))
+    draft.counts |= usage
+
+
+def _causes(shard: Path) -> list[str | None]:
+    """Why each trajectory that has a null score has it."""
+    failed = pl.scan_parquet(shard, glob=False).filter(pl.col("value").is_null())
+    causes = failed.group_by("trajectory_id", maintain_order=True).agg(pl.col("detail").first())
+    return causes.collect()["detail"].to_list()
 
 
 def _settled_scores(shard: Path) -> dict[str, Rows]:
@@ -67,21 +111,11 @@ def _settled_scores(shard: Path) -> dict[str, Rows]:
     return {rows[0]["scored_digest"]: rows for rows in settled}
 
 
-def _account(name: str, scores: pl.LazyFrame, max_failure_rate: float, draft: Draft) -> None:
-    statuses = scores.drop_nulls("turn").group_by("status").len().sort("status").collect()
-    draft.counts |= {f"turns_{status}": count for status, count in statuses.iter_rows()}
-    is_failure, trajectory = pl.col("value").is_null(), pl.col("trajectory_id")
-    totals = scores.select(
-        total=trajectory.n_unique(),
-        failed=trajectory.filter(is_failure).n_unique(),
-        cause=pl.col("detail").filter(is_failure).first(),
-    )
-    total, failed, cause = totals.collect().row(0)
-    summary = f"The scorer {name} failed on {failed} of {total} trajectories, first with: {cause}."
-    if failed > max_failure_rate * total:
-        raise DriftlineError(
-            f"{summary} The other scores are kept. Run again to retry the failures, or accept them "
-            f"by raising score.max_failure_rate (now {max_failure_rate:g})."
-        )
-    if failed:
-        draft.warn(f"{summary} Those scores are null, and give no weight.")
+def _count(scorer: Scorer, draft: Draft) -> None:
+    unit = "turns" if scorer.scores_turns else "trajectories"
+    rows = scan_shards(draft.path, "scores").filter(pl.col("turn").is_null() != scorer.scores_turns)
+    statuses = rows.group_by("status").len().sort("status").collect()
+    draft.counts |= {f"{unit}_{status}": count for status, count in statuses.iter_rows()}
+    if scorer.compares:
+        winners = scan_shards(draft.path, "comparisons").select("winner_id").collect().to_series()
+        draft.counts |= {"comparisons": len(winners), "with_a_winner": winners.count()}

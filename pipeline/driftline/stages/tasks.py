@@ -1,14 +1,17 @@
 """The tasks stage: rows become tasks with stable ids and splits."""
 
 from collections import Counter
+from dataclasses import replace
 
 from driftline.errors import BadInputError, DriftlineError
-from driftline.records import Task
+from driftline.records import Split, Task
+from driftline.sources.rows import Sieve
 from driftline.sources.splits import content_of, plain_text, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 from driftline.store.lookups import Lookups
+from driftline.store.rows import task_tables
 
 _EXPLANATIONS = {
     "duplicate": "as duplicates of an earlier row",
@@ -18,19 +21,29 @@ _EXPLANATIONS = {
 }
 
 
-def job(spec: TasksSpec, lookups: Lookups) -> Job:
+def job(spec: TasksSpec, lookups: Lookups, only: Split | None = None) -> Job:
+    """With `only`, every row goes to that split: these are the tasks of `evaluate`."""
     contents = spec.contents(lookups)
 
     def build(draft: Draft) -> None:
-        rows = list(load_tasks(spec, lookups))
+        sieve = Sieve("evaluate.tasks" if only else "tasks", spec.skip_bad_rows)
+        rows = list(load_tasks(spec, lookups, sieve))
+        if only:
+            rows = [replace(row, task=replace(row.task, split=only)) for row in rows]
         if spec.contents(lookups) != contents:  # the key would stand for other rows
             raise DriftlineError("A task file changed while it was being read. Run again.")
-        _write(spec, rows, draft)
+        _write(spec, rows, sieve.report(draft), only or "train", draft)
 
-    return Job("tasks", 1, contents, build)
+    return Job("tasks", 2, contents | ({"only": only} if only else {}), build)
 
 
-def _write(spec: TasksSpec, rows: list[ReadTask], draft: Draft) -> None:
+def _write(
+    spec: TasksSpec,
+    rows: list[ReadTask],
+    skipped: list[tuple[str, str]],
+    needed: Split,
+    draft: Draft,
+) -> None:
     places = {id(row.task): row.place for row in rows}
     tasks, dropped = separate(row.task for row in rows)
     if limit := spec.max_prompt_chars:
@@ -56,17 +69,17 @@ def _write(spec: TasksSpec, rows: list[ReadTask], draft: Draft) -> None:
         )
 
     splits = Counter(task.split for task in tasks)
-    if not splits["train"]:
+    if not splits[needed]:
         raise BadInputError(
-            f"None of the {len(rows)} row(s) is left to train on. Add tasks, or lower "
+            f"None of the {len(rows)} row(s) is left for the {needed} split. Add tasks, or lower "
             "tasks.holdout and tasks.validation."
         )
-    draft.counts |= {"rows": len(rows)}
+    draft.counts |= {"rows": len(rows) + len(skipped)}
     draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
     # Sorted by id, so that the order of the source's rows changes nothing downstream.
     tasks.sort(key=lambda task: task.task_id)
-    draft.write_shard(0, {"tasks": [vars(task) for task in tasks]})
-    draft.write_dropped("tasks", ((task.task_id, reason) for task, reason in dropped))
+    draft.write_shard(0, task_tables(tasks))
+    draft.write_dropped("tasks", [*skipped, *((task.task_id, why) for task, why in dropped)])
     draft.count_dropped()
     if spec.demonstration:
         # By content, so that a duplicate row can supply what the kept one lacks.

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from driftline.errors import BadInputError
+from driftline.models.chat import Chat
 from driftline.records import Split
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
@@ -22,6 +23,8 @@ def job(context: Context) -> Job:
         "seed": recipe.seed,
         "round": context.round,
     }
+    if recipe.train.method == "sft" and not recipe.imitates_demonstrations:
+        spec["passing"] = recipe.scorers[recipe.reward_scorer].passing
     build = partial(_build, context)
     return Job("train", 2, spec, build, context.inputs_and_policy, holds_model=True)
 
@@ -29,13 +32,23 @@ def job(context: Context) -> Job:
 def _build(context: Context, draft: Draft) -> None:
     recipe, inputs = context.recipe, context.inputs
     settings, weigh = recipe.train, inputs.get("weigh")
-    if weigh and (problem := _no_signal(weigh.manifest.details)) and not settings.allow_no_signal:
+    outcome = recipe.scorers[recipe.reward_scorer]
+    is_graded = outcome.is_graded or len(recipe.reward.terms) > 1
+    problem = weigh and _no_signal(weigh.manifest.details, is_graded, bool(recipe.trajectories))
+    if problem and not settings.allow_no_signal:
         raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
 
-    data = TrainingData(settings, recipe.seed, inputs)
+    if weigh and recipe.trajectories:
+        draft.warn(
+            "DRIFT's weights assume plain samples from the policy. On logs from another model or "
+            "sampler, this is reward-weighted SFT on their last turns."
+        )
+
+    data = TrainingData(settings, recipe.seed, inputs, outcome.passing)
+    context_limit = Chat.load(context.policy).context_limit  # which an imported row may exceed
 
     def dataset(split: Split) -> tuple[Examples, Any]:
-        examples = Examples(settings.max_length)
+        examples = Examples(min(settings.max_length or context_limit, context_limit))
         return examples, as_dataset(data.by_task(split, examples), draft.scratch / f"{split}.arrow")
 
     training, train_set = dataset("train")
@@ -55,7 +68,8 @@ def _build(context: Context, draft: Draft) -> None:
                 "another precision, which would shift every log-ratio. Name the precision."
             )
     if weigh:  # DRIFT's batch is counted before thinning
-        per_task: float = recipe.sample.per_task
+        imported = (training.counts["rows"] + len(training.dropped)) / len(train_set)
+        per_task = imported if recipe.trajectories else recipe.sample.per_task
     else:
         per_task = training.counts["pairs" if settings.uses_pairs else "rows"] / len(train_set)
     tasks_per_step = max(1, int(settings.batch_size / per_task))
@@ -65,19 +79,22 @@ def _build(context: Context, draft: Draft) -> None:
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 
 
-def _no_signal(weighing: Mapping[str, Any]) -> str | None:
+def _no_signal(weighing: Mapping[str, Any], is_graded: bool, is_imported: bool) -> str | None:
     if not weighing["scored"]:
         return "There is no signal: every score failed. The `detail` column of `scores` says why."
-    if not weighing["successes"]:
+    if not weighing["successes"] and not is_graded:
         return (
             f"There is no signal: none of the {weighing['scored']} training trajectories is a "
             "success, so DRIFT would imitate wrong answers. Check tasks.answer, raise "
             "sample.max_tokens or sample.per_task, or choose a stronger policy.model."
         )
     if not weighing["tasks_with_unequal_returns"]:
+        fix = "Raise sample.per_task or sample.temperature, or choose harder tasks."
+        if is_imported:
+            fix = "Give the attempts at one task the same task_id, or train with mkto or sft."
         return (
             "There is no signal: the returns are equal within every task, so every weight is 1. "
-            "Raise sample.per_task or sample.temperature, or choose harder tasks."
+            + fix
         )
     return None
 
@@ -87,12 +104,13 @@ def _require_rows(training: Examples, weigh: Artifact | None) -> None:
         return
     reasons = Counter(training.dropped.values())
     if reasons["too_long"]:
-        fix = "Raise train.max_length."
+        fix = "They are longer than train.max_length or the policy's context. Raise that."
     elif reasons["unsolved"] or reasons["cut_off"]:
         fix = (
             f"SFT takes successes in which no turn was cut off, and {reasons['cut_off']} "
             f"trajectories have such a turn and {reasons['unsolved']} more are unsolved. Raise "
-            "sample.max_tokens or sample.per_task, or give tasks.demonstration."
+            "sample.max_tokens or sample.per_task, lower the scorer's pass_at, or train on "
+            "demonstrations (train.data)."
         )
     elif weigh and weigh.manifest.counts.get("dropped_never_solved"):
         fix = "No training task was solved: set weigh.drop_unsolved=false to keep them."

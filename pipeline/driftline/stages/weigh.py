@@ -11,10 +11,10 @@ from driftline.derive.drift import (
     WeighSpec,
     beta_for,
     effective_share,
-    returns,
     with_weights,
 )
 from driftline.derive.outcomes import first_reason
+from driftline.derive.reward import Reward, returns
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
@@ -22,16 +22,17 @@ from driftline.store.rows import scan
 
 
 def job(context: Context) -> Job:
-    spec, inputs = context.recipe.weigh, context.inputs
-    return Job("weigh", 1, spec.identity(), partial(_build, spec, inputs), inputs)
+    spec, reward, inputs = context.recipe.weigh, context.recipe.resolved_reward, context.inputs
+    identity = spec.identity() | {"reward": reward.identity()}
+    return Job("weigh", 2, identity, partial(_build, spec, reward, inputs), inputs)
 
 
-def _build(spec: WeighSpec, inputs: Mapping[str, Artifact], draft: Draft) -> None:
+def _build(spec: WeighSpec, reward: Reward, inputs: Mapping[str, Artifact], draft: Draft) -> None:
     rows = (
         scan("trajectories", inputs)
         .select("trajectory_id", "task_id")
         .join(scan("tasks", inputs).select("task_id", "split"), on="task_id")
-        .join(returns(scan("scores", inputs).drop_nulls("turn"), spec), on="trajectory_id")
+        .join(returns(scan("scores", inputs), scan("turns", inputs), reward), on="trajectory_id")
         .sort("trajectory_id")
         .collect()
     )

@@ -15,6 +15,9 @@ class Lookups:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    def knows(self, question: object) -> bool:
+        return (self._folder / digest(question)).is_file()
+
     def remember(self, question: object, answer: Callable[[], str]) -> str:
         note = self._folder / digest(question)
         with suppress(OSError):

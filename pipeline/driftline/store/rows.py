@@ -1,15 +1,25 @@
 """Records to table rows and back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow.parquet as pq
 
+from driftline import exact_json
+from driftline.logs import Log
 from driftline.records import Split, Task, Trajectory, Turn
 from driftline.store.artifacts import Artifact, Rows
+
+_JSON_IN_LOGS = ("messages", "tools", "columns")
+
+
+def scan_shards(folder: Path, table: str) -> pl.LazyFrame:
+    """One table of a draft, as far as it has been written."""
+    return pl.scan_parquet(sorted((folder / table).glob("*.parquet")), glob=False)
 
 
 def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
@@ -20,8 +30,28 @@ def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
 
 def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
     """The tasks of the given splits, or all of them, in their stored order."""
-    tasks = (Task(**row) for row in artifact.read("tasks").to_pylist())
-    return [task for task in tasks if not splits or task.split in splits]
+    rows, columns = artifact.read("tasks").to_pylist(), artifact.read("task_columns").to_pylist()
+    return [
+        Task(**row, columns=exact_json.loads(more["columns"]))
+        for row, more in zip(rows, columns, strict=True)
+        if not splits or row["split"] in splits
+    ]
+
+
+def task_tables(tasks: Sequence[Task]) -> dict[str, Rows]:
+    columns = [{"task_id": t.task_id, "columns": exact_json.dumps(t.columns)} for t in tasks]
+    return {"tasks": list(map(vars, tasks)), "task_columns": columns}
+
+
+def log_row(log: Log) -> dict[str, Any]:
+    return vars(log) | {name: exact_json.dumps(getattr(log, name)) for name in _JSON_IN_LOGS}
+
+
+def read_logs(shard: Path) -> list[Log]:
+    return [
+        Log(**row | {name: exact_json.loads(row[name]) for name in _JSON_IN_LOGS})
+        for row in pq.ParquetFile(shard).read().to_pylist()
+    ]
 
 
 def trajectory_tables(
@@ -67,16 +97,20 @@ def stream_groups(artifact: Artifact) -> Iterator[list[Trajectory]]:
         yield from read_groups(shard).values()
 
 
+def shards_by_trajectory(artifacts: Mapping[str, Artifact]) -> dict[str, Path]:
+    return {
+        name: shard
+        for artifact in artifacts.values()
+        for shard in artifact.shards("trajectories")
+        for name in pq.ParquetFile(shard).read(["trajectory_id"])["trajectory_id"].to_pylist()
+    }
+
+
 class TrajectoryIndex:
     """The trajectories of several artifacts by id. Only the shards read last stay in memory."""
 
     def __init__(self, artifacts: Mapping[str, Artifact]) -> None:
-        self._shards = {
-            name: shard
-            for artifact in artifacts.values()
-            for shard in artifact.shards("trajectories")
-            for name in pq.ParquetFile(shard).read(["trajectory_id"])["trajectory_id"].to_pylist()
-        }
+        self._shards = shards_by_trajectory(artifacts)
         self._read = lru_cache(maxsize=8)(
             lambda shard: {one.trajectory_id: one for one in read_trajectories(shard)}
         )

@@ -6,6 +6,9 @@ _TEXT, _COUNT, _REAL = pa.string(), pa.int32(), pa.float64()
 _IDS = pa.list_(pa.int32())
 _MESSAGES = pa.list_(pa.struct({"role": _TEXT, "content": _TEXT}))
 
+_TASKS = pa.schema(
+    {"task_id": _TEXT, "split": _TEXT, "prompt": _TEXT, "answer": _TEXT, "system": _TEXT}
+)
 _EVALUATIONS = pa.schema(
     {
         "model": _TEXT,
@@ -23,8 +26,19 @@ _EVALUATIONS = pa.schema(
 )
 
 SCHEMAS: dict[str, pa.Schema] = {
-    "tasks": pa.schema(
-        {"task_id": _TEXT, "split": _TEXT, "prompt": _TEXT, "answer": _TEXT, "system": _TEXT}
+    "tasks": _TASKS,
+    "task_columns": pa.schema({"task_id": _TEXT, "columns": _TEXT}),
+    "logs": pa.schema(
+        {
+            "trajectory_id": _TEXT,
+            "task_id": _TEXT,
+            "messages": _TEXT,
+            "tools": _TEXT,
+            "reward": _REAL,
+            "label": pa.bool_(),
+            "rejected_id": _TEXT,
+            "columns": _TEXT,
+        }
     ),
     "demonstrations": pa.schema({"task_id": _TEXT, "messages": _MESSAGES}),
     "trajectories": pa.schema(
@@ -64,6 +78,18 @@ SCHEMAS: dict[str, pa.Schema] = {
             "scored_digest": _TEXT,
         }
     ),
+    "comparisons": pa.schema(
+        {
+            "scorer": _TEXT,
+            "task_id": _TEXT,
+            "first_id": _TEXT,
+            "second_id": _TEXT,
+            "forward": _TEXT,
+            "backward": _TEXT,
+            "winner_id": _TEXT,
+            "detail": _TEXT,
+        }
+    ),
     "weights": pa.schema(
         {"trajectory_id": _TEXT, "task_id": _TEXT, "total_return": _REAL, "weight": _REAL}
     ),
@@ -83,6 +109,7 @@ SCHEMAS: dict[str, pa.Schema] = {
     ),
     "dropped": pa.schema({"stage": _TEXT, "id": _TEXT, "reason": _TEXT}),
     "training_log": pa.schema({"step": _COUNT, "metric": _TEXT, "value": _REAL, "round": _COUNT}),
+    "evaluation_tasks": _TASKS,
     "evaluations": _EVALUATIONS,
     "greedy_evaluations": _EVALUATIONS,
     "validation_evaluations": _EVALUATIONS,

@@ -25,6 +25,8 @@ class TrainingData:
     spec: TrainSpec
     seed: int
     inputs: Mapping[str, Artifact]
+    passing: float
+    """The score from which SFT takes a trajectory."""
 
     def by_task(self, split: Split, examples: Examples) -> Iterator[_Made]:
         table, make = {
@@ -59,7 +61,7 @@ class TrainingData:
         if "demonstrations" in self.inputs:  # trained on as they were given
             return trajectories.select("task_id", "trajectory_id", reason=None)
         rows = outcomes(trajectories, scan("turns", self.inputs), scan("scores", self.inputs))
-        return rows.select("task_id", "trajectory_id", reason=not_imitated(any_reward=False))
+        return rows.select("task_id", "trajectory_id", reason=not_imitated(self.passing))
 
     def _weighted(self, records: _Records, examples: Examples) -> _Made:
         for record in records:

@@ -141,7 +141,7 @@ class Examples:
 
 def warn_of_long_rows(draft: Draft) -> None:
     if count := draft.counts.get("dropped_too_long"):
-        draft.warn(f"Left out {count} row(s) that are longer than train.max_length.")
+        draft.warn(f"Left out {count} row(s) that are longer than train.max_length or the context.")
 
 
 def as_dataset(tasks: Iterable[Iterable[Example | None]], file: Path) -> Any:

@@ -22,6 +22,12 @@ def draw(
     return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
 
 
+def likeliest(logits: Tensor, count: int) -> dict[int, float]:
+    """The log-probabilities of one row's likeliest tokens, by id."""
+    top = logits.float().log_softmax(-1).topk(min(count, len(logits)))
+    return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+
+
 def _draw_alike(logprobs: Tensor, distribution: Distribution, points: Tensor) -> Tensor:
     if distribution.temperature == 0:
         return logprobs.argmax(-1)

@@ -12,7 +12,7 @@ import torch
 from driftline.errors import DriftlineError
 from driftline.samplers.base import Completion, Engine, Request
 from driftline.samplers.embedded.decoders import choose_decoder
-from driftline.samplers.embedded.drawing import draw
+from driftline.samplers.embedded.drawing import draw, likeliest
 
 
 @dataclass
@@ -23,6 +23,7 @@ class _Reply:
     """The prompt, and what has been sampled so far."""
     randomness: random.Random
     logprobs: list[float] = field(default_factory=list)
+    alternatives: list[dict[int, float]] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
@@ -67,7 +68,9 @@ class EmbeddedEngine(Engine):
                     reply = self._open.pop(name)
                     sampled = reply.ids[len(reply.request.prompt_ids) :]
                     if not reply.done.cancelled():
-                        reply.done.set_result(Completion(sampled, reply.logprobs))
+                        reply.done.set_result(
+                            Completion(sampled, reply.logprobs, reply.alternatives)
+                        )
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
                 error = DriftlineError(
@@ -92,7 +95,9 @@ class EmbeddedEngine(Engine):
             raise DriftlineError(
                 "The model's logits are not finite. Check its weights, or set policy.dtype=float32."
             )
-        for reply, token, logprob in zip(served, tokens, logprobs, strict=True):
+        for row, (reply, token, logprob) in enumerate(zip(served, tokens, logprobs, strict=True)):
+            if count := reply.request.alternatives:
+                reply.alternatives.append(likeliest(logits[row], count))
             reply.ids.append(token)
             reply.logprobs.append(logprob)
         return [name for name in names if replies[name].finished]

@@ -12,9 +12,12 @@ import select
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from driftline.records import Status
 
+_WORKER = str(Path(__file__).with_name("worker.py"))
+"""Run by its path, so that the package's imports take none of its time or memory."""
 _START_SECONDS = 120
 _MAX_WORKERS = 8
 
@@ -54,7 +57,7 @@ class _Worker:
     def _start(self) -> None:
         self.stop()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "driftline.scorers.math.worker"],
+            [sys.executable, "-P", _WORKER],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -13,6 +13,7 @@ from typing import Any
 import math_verify
 
 _MEMORY_BYTES = 2 * 2**30
+_SMALL = 1e-3
 
 
 @lru_cache(maxsize=4096)
@@ -26,9 +27,16 @@ def readable(gold: str) -> bool:
 
 
 def equal(gold: str, answer: str) -> bool:
-    return bool(
-        math_verify.verify(_parse(gold), _parse(answer), timeout_seconds=None, raise_on_error=True)
-    )
+    wanted, given = _parse(gold), _parse(answer)
+    if not math_verify.verify(wanted, given, timeout_seconds=None, raise_on_error=True):
+        return False
+    # It rounds to six places, at which all small numbers are equal.
+    first, second = wanted[0], given[0]
+    if getattr(first, "is_number", False) and getattr(second, "is_number", False):
+        with suppress(TypeError):
+            size, gap = abs(complex(first)), abs(complex(first) - complex(second))
+            return size > _SMALL or gap <= 1e-6 * size
+    return True
 
 
 def serve() -> None:

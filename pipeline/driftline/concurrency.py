@@ -1,0 +1,26 @@
+"""Running work side by side, with the results in the order of the work."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_threads(count: int, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(work, items))
+
+
+async def together(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    """Like `gather`, but the first failure also cancels the rest."""
+    running = [asyncio.ensure_future(item) for item in work]
+    try:
+        return await asyncio.gather(*running)
+    except BaseException:
+        for item in running:
+            item.cancel()
+        await asyncio.wait(running)
+        raise

@@ -1,0 +1,145 @@
+"""The `reward` section of a recipe, and a trajectory's return from its stored scores.
+
+The default is the return of DRIFT (arXiv 2605.31455). Its penalty for malformed turns follows the
+authors' code; the paper's figure leaves it out.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import polars as pl
+from pydantic import Field, field_validator, model_validator
+
+from driftline.spec import Spec
+
+Aggregation = Literal["whole", "discounted", "first_success", "sum", "last", "mean", "tcsr"]
+
+
+class Term(Spec):
+    weight: float = 1.0
+    turns: Aggregation | None = None
+    gate: list[str] = []
+    worst_share: float = Field(default=0.3, ge=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_number_is_the_weight(cls, given: Any) -> Any:
+        return {"weight": given} if isinstance(given, int | float) else given
+
+    @field_validator("gate", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+
+class RewardSpec(Spec):
+    preset: Literal["drift", "ufo"] = "drift"
+    terms: dict[str, Term] = {}
+    gamma: float = Field(default=0.9, ge=0, le=1)
+    repeat_penalty: float = Field(default=0.5, ge=0)
+    format_penalty: float = Field(default=0.1, ge=0)
+    length_penalty: float = Field(default=0.0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_the_presets_defaults(cls, given: Any) -> Any:
+        given = {"preset": given} if isinstance(given, str) else given
+        is_ufo = isinstance(given, dict) and given.get("preset") == "ufo"
+        return {"gamma": 0.5} | given if is_ufo else given
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A `reward` section with all that it left to its scorers filled in."""
+
+    spec: RewardSpec
+    outcome: str
+    """The scorer that decides success."""
+    answers: str | None
+    """The verifier whose answers the penalties for repetition and format count."""
+    passing: dict[str, float]
+    """For each scorer that it reads, the least value that passes."""
+
+    def identity(self) -> dict[str, Any]:
+        return vars(self) | {"spec": self.spec.identity()}
+
+
+def normalised_answer() -> pl.Expr:
+    return pl.col("answer").str.to_lowercase().str.replace_all(r"\s", "")
+
+
+def returns(scores: pl.LazyFrame, turns: pl.LazyFrame, reward: Reward) -> pl.LazyFrame:
+    """R = sum of weight * gate * aggregate, - lambda (1 - u/m) - kappa f - length_penalty * tokens.
+
+    Takes the two stored tables, and gives each trajectory's `total_return` and `solved`. The first
+    is null if a score that it needs is.
+    """
+    spec, value = reward.spec, pl.col("value")
+    # Among scores that go below zero, a zero would make not finishing pay.
+    floor = value.min().over("scorer").clip(upper_bound=0)
+    rows = scores.with_columns(
+        value=pl.when(pl.col("status") == "truncated").then(floor).otherwise(value),
+        passes=(value >= pl.col("scorer").replace_strict(reward.passing, default=None))
+        & (pl.col("status") == "ok"),
+        answer=normalised_answer(),
+    )
+    # Not sum_horizontal, which reads null as zero.
+    total = sum((_term(name, term, spec.gamma) for name, term in spec.terms.items()), pl.lit(0.0))
+    totals = rows.group_by("trajectory_id").agg(
+        total_return=total - _penalties(reward),
+        solved=pl.col("passes").filter(pl.col("scorer") == reward.outcome).any(),
+    )
+    if not spec.length_penalty:
+        return totals
+    tokens = turns.group_by("trajectory_id").agg(tokens=pl.col("token_ids").list.len().sum())
+    charged = pl.col("total_return") - spec.length_penalty * pl.col("tokens")
+    return totals.join(tokens, on="trajectory_id").with_columns(charged).drop("tokens")
+
+
+def _term(name: str, term: Term, gamma: float) -> pl.Expr:
+    """G-RA's gate: a term counts only where each scorer that it names passes."""
+    is_open = pl.lit(True)
+    for gate in term.gate:
+        is_known = _whole(gate, "value").is_not_null()
+        is_open &= pl.when(is_known).then(_whole(gate, "passes"))
+    return (
+        pl.when(is_open).then(term.weight * _aggregate(name, term, gamma)).when(~is_open).then(0.0)
+    )
+
+
+def _aggregate(name: str, term: Term, gamma: float) -> pl.Expr:
+    whole = _whole(name, "value")
+    if term.turns in ("whole", None):
+        return whole
+    value, turn = _by_turn(name, "value"), _by_turn(name, "turn")
+    discount = pl.lit(gamma).pow(turn - 1)
+    aggregate = {
+        "discounted": (discount * value).sum(),
+        "first_success": (discount * _by_turn(name, "passes")).max(),
+        "sum": value.sum(),
+        "last": value.last(),
+        "mean": value.mean(),
+        "tcsr": term.worst_share * value.min() + (1 - term.worst_share) * value.mean(),
+    }[str(term.turns)]
+    # polars passes over nulls, which only TCSR's definition asks for.
+    is_known = pl.lit(True) if term.turns in ("tcsr", "last") else value.null_count() == 0
+    return pl.when(turn.len() == 0).then(whole).when(is_known).then(aggregate)
+
+
+def _penalties(reward: Reward) -> pl.Expr:
+    if reward.answers is None:
+        return pl.lit(0.0)
+    answer = _by_turn(reward.answers, "answer")
+    parsed, distinct = answer.count(), answer.drop_nulls().n_unique()
+    repetition = pl.when(parsed > 0).then(1 - distinct / parsed).otherwise(0.0)
+    return (
+        reward.spec.repeat_penalty * repetition + reward.spec.format_penalty * answer.null_count()
+    )
+
+
+def _whole(scorer: str, column: str) -> pl.Expr:
+    return pl.col(column).filter(pl.col("scorer") == scorer, pl.col("turn").is_null()).first()
+
+
+def _by_turn(scorer: str, column: str) -> pl.Expr:
+    return pl.col(column).filter(pl.col("scorer") == scorer, pl.col("turn").is_not_null())

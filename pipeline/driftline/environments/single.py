@@ -1,0 +1,15 @@
+"""The `single` environment: one reply and no feedback, for tasks that only a judge can score."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from driftline.environments.base import Environment, Response
+from driftline.records import Task, Turn
+
+
+class Single(Environment):
+    max_turns: int = Field(default=1, ge=1, le=1)
+
+    def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
+        return Response(end_reason=turns[-1].stop_reason if turns[-1].cut_off else "answered")

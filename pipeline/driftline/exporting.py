@@ -1,0 +1,143 @@
+"""Writing a recipe's finished tables to a file in another tool's format."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from driftline import exact_json, progress
+from driftline.errors import BadInputError, suggest
+from driftline.exports.dialogues import messages_of
+from driftline.exports.formats import FORMATS, Fields, Format, Messages
+from driftline.plan import Project
+from driftline.records import ToolSchema
+from driftline.scorers.cases import Case, CaseReader
+from driftline.store.artifacts import Artifact
+from driftline.store.files import written_aside
+from driftline.store.rows import scan, shards_by_trajectory
+
+_MADE_BY = {"trajectories": "sample", "pairs": "pair", "labels": "pair"}
+_USUAL = {"mdpo": "pairs", "dmpo": "pairs", "mkto": "labels"}
+_SPLITS = ("train", "validation", "holdout")
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    table: str
+    rows: dict[str, int]
+    """By split."""
+
+    def __str__(self) -> str:
+        splits = ", ".join(f"{count:,} {split}" for split, count in self.rows.items())
+        return f"{self.path}: {sum(self.rows.values()):,} {self.table} ({splits})"
+
+
+def export(
+    project: Project, path: Path, form: str, table: str | None, split: str | None, *, plain: bool
+) -> Export:
+    table = table or _USUAL.get(project.recipe.train.method, "trajectories")
+    for name, given, known in (
+        ("format", form, FORMATS),
+        ("table", table, _MADE_BY),
+        ("split", split, _SPLITS),
+    ):
+        if given is not None and given not in known:
+            raise BadInputError(f"There is no {name} named '{given}'. {suggest(given, known)}")
+    if path.suffix not in (".jsonl", ".json"):
+        raise BadInputError(f"{path}: an export is a .jsonl or a .json file. Rename it.")
+    if path.exists():
+        raise BadInputError(f"{path} already exists. Move or delete it first.")
+    artifacts = project.data()
+    if not any(artifact.shards(table) for artifact in artifacts.values()):
+        raise BadInputError(
+            f"There are no {table} yet. Run `driftline run --until {_MADE_BY[table]}`"
+            f"{' with train.method=mkto' if table == 'labels' else ''}, or choose another --table."
+        )
+    records = _records(table, artifacts, project.recipe.reward_scorer)
+    records = records.filter(split=split) if split else records
+    if records.is_empty():
+        raise BadInputError(f"The {split} split has no {table}. Choose another, or leave it out.")
+    writer = FORMATS[form]()
+    rows = _Rows(project, artifacts, writer).of(table, records, plain=plain)
+    _write(path, rows)
+    for loss, count in (+writer.losses).items():
+        progress.warn(f"To fit the {form} format, {count} {loss}.")
+    counts = dict(records["split"].value_counts().iter_rows())
+    return Export(path, table, {name: counts[name] for name in _SPLITS if name in counts})
+
+
+def _records(table: str, artifacts: dict[str, Artifact], scorer: str) -> pl.DataFrame:
+    """What each row says beside its messages."""
+
+    def has(name: str) -> bool:
+        return any(artifact.shards(name) for artifact in artifacts.values())
+
+    rows = scan(table, artifacts)
+    if table == "trajectories":
+        rows = rows.select("trajectory_id", "task_id")
+        extras = [scan("logs", artifacts).select("trajectory_id", "reward")] if has("logs") else []
+        if has("scores"):
+            whole = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=scorer)
+            extras.append(
+                whole.select("trajectory_id", **{"score" if extras else "reward": "value"})
+            )
+        extras += [scan("weights", artifacts).drop("task_id")] if has("weights") else []
+        for extra in extras:
+            rows = rows.join(extra, on="trajectory_id", how="left", maintain_order="left")
+    tasks = scan("tasks", artifacts).select("task_id", "split", "answer")
+    joined = (
+        rows.join(tasks, on="task_id", maintain_order="left")
+        .drop("partner_id", strict=False)
+        .collect()
+    )
+    # A column with nothing in it says nothing, and would shadow another when it is read back.
+    return joined.drop(
+        n
+        for n in ("answer", "reward")
+        if n in joined and joined[n].cast(str).fill_null("").eq("").all()
+    )
+
+
+class _Rows:
+    def __init__(self, project: Project, artifacts: dict[str, Artifact], writer: Format) -> None:
+        self._writer, self._shards = writer, shards_by_trajectory(artifacts)
+        reader = CaseReader(next(a for a in artifacts.values() if a.manifest.stage == "tasks"))
+        self._read = lru_cache(maxsize=8)(
+            lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(shard)}
+        )
+        self._tools = project.recipe.sample.environment.tools()
+
+    def of(self, table: str, records: pl.DataFrame, *, plain: bool) -> Iterator[Fields]:
+        for record in records.iter_rows(named=True):
+            if table == "pairs":
+                (chosen, tools), (rejected, _) = (
+                    self._load(record[f"{s}_id"]) for s in ("chosen", "rejected")
+                )
+                row = self._writer.pair(chosen, rejected, tools)
+            else:
+                record = {"id": record.pop("trajectory_id")} | record
+                messages, tools = self._load(record["id"])
+                if table == "labels":
+                    row = self._writer.labelled(messages, record.pop("desirable"), tools)
+                else:
+                    row = self._writer.dialogue(messages, tools)
+            yield row if plain else record | row
+
+    def _load(self, name: str) -> tuple[Messages, Sequence[ToolSchema]]:
+        case: Case = self._read(self._shards[name])[name]
+        tools = case.tools if case.log else self._tools
+        return messages_of(case, has_tools=bool(tools)), tools
+
+
+def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
+    opening, between, closing = (
+        ("[\n", ",\n", "\n]\n") if path.suffix == ".json" else ("", "\n", "\n")
+    )
+    with written_aside(path) as aside, aside.open("w", encoding="utf-8") as file:
+        for number, row in enumerate(rows):
+            file.write(f"{between if number else opening}{exact_json.dumps(row)}")
+        file.write(closing)

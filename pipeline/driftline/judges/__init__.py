@@ -1,0 +1,1 @@
+"""Judges: scorers that ask a model. Their scores are model-labelled."""

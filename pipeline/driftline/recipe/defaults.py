@@ -1,0 +1,46 @@
+"""The defaults that depend on a recipe's scorers, or on what its logs turn out to hold."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from driftline.recipe.sections import Recipe
+from driftline.scorers.math.verifier import MathVerifier
+from driftline.spec import Spec
+
+Section = TypeVar("Section", bound=Spec)
+
+
+def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
+    """`counts` are those of the tasks artifact, or none before it is built."""
+    if recipe.trajectories and not recipe.score.scorers and counts and not counts["given_rewards"]:
+        if counts["given_answers"]:
+            score = recipe.score.model_copy(
+                update={"scorers": {"correct": MathVerifier(kind="math")}}
+            )
+            recipe = recipe.model_copy(update={"score": score})
+        elif recipe.train.data == "auto":
+            train = recipe.train.model_copy(update={"data": "demonstrations"})
+            recipe = recipe.model_copy(update={"train": train})
+
+    is_combined = bool(recipe.reward.terms or recipe.reward.length_penalty)
+    rule = (
+        "best_worst" if recipe.scorers[recipe.reward_scorer].is_graded or is_combined else "random"
+    )
+    if recipe.pairwise_judge and not is_combined:
+        rule = "judge"
+    pair = _unless_set(
+        recipe.pair,
+        rule="given" if counts.get("given_pairs") else rule,
+        labels="given" if counts.get("given_labels") else "pairs",
+        rank_by="return" if is_combined or "preset" in recipe.reward.model_fields_set else "score",
+    )
+    recipe = recipe.model_copy(update={"pair": pair})
+    threshold = recipe.scorers[recipe.pair_scorer].passing
+    return recipe.model_copy(update={"pair": _unless_set(pair, threshold=threshold)})
+
+
+def _unless_set(section: Section, **defaults: object) -> Section:
+    unset = {
+        name: value for name, value in defaults.items() if name not in section.model_fields_set
+    }
+    return section.model_copy(update=unset)

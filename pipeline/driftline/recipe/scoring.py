@@ -1,0 +1,54 @@
+"""The `score` section of a recipe, and how its scorers make up the reward."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field
+
+from driftline.derive.reward import Aggregation, Reward, RewardSpec, Term
+from driftline.errors import suggest
+from driftline.scorers import AnyScorer
+from driftline.scorers.base import Scorer, Verifier
+from driftline.spec import RUNTIME, Spec
+
+
+class ScoreSpec(Spec):
+    scorers: dict[str, AnyScorer] = {}
+    max_failure_rate: Annotated[float, RUNTIME] = Field(default=0.1, ge=0, le=1)
+
+
+def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str | None) -> Reward:
+    """`outcome` is `weigh.scorer`. Raises ValueError where the settings do not fit the scorers."""
+    candidates = spec.terms or scorers
+    outcome = outcome or ("correct" if "correct" in candidates else next(iter(candidates)))
+    terms = spec.terms or {outcome: Term()}
+    named = dict.fromkeys(terms, "reward.terms") | {outcome: "weigh.scorer"}
+    named |= {gate: f"reward.terms.{name}.gate" for name in terms for gate in terms[name].gate}
+    for name in named.keys() - scorers.keys():
+        setting = "reward.terms" if name in spec.terms else named[name]
+        raise ValueError(f"{setting}: there is no scorer named '{name}'. {suggest(name, scorers)}")
+
+    def reads_answers(name: str) -> bool:
+        return isinstance(scorers[name], Verifier) and scorers[name].scores_turns
+
+    for name, term in terms.items():
+        if term.turns not in ("whole", None) and not scorers[name].scores_turns:
+            raise ValueError(
+                f"reward.terms.{name}.turns: that scorer scores no turns. Give it `per: turn`"
+            )
+    answers = outcome if reads_answers(outcome) else None
+    for name in ("repeat_penalty", "format_penalty"):
+        if answers is None and name in spec.model_fields_set and getattr(spec, name):
+            raise ValueError(
+                f"reward.{name} counts the answers that a verifier reads in each turn, and "
+                f"{outcome} reads none. Name one in weigh.scorer"
+            )
+    usual: Aggregation = "first_success" if spec.preset == "ufo" else "discounted"
+    filled = {
+        name: term.model_copy(
+            update={"turns": term.turns or (usual if reads_answers(name) else "whole")}
+        )
+        for name, term in terms.items()
+    }
+    passing = {name: scorers[name].passing for name in sorted(named)}
+    return Reward(spec.model_copy(update={"terms": filled}), outcome, answers, passing)

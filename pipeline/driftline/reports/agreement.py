@@ -1,0 +1,116 @@
+"""Two scorers side by side, so that a judge can be checked before it is trusted."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import polars as pl
+
+from driftline.derive.agreement import agreement, position_bias
+from driftline.errors import BadInputError, suggest
+from driftline.recipe.sections import Recipe
+from driftline.reports.summaries import aligned, percent
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import scan
+
+GIVEN = "given"
+"""Names the logs' own rewards and labels, unless a scorer has that name."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    first: str
+    second: str | None
+    compared: int
+    left_out: int
+    """Trajectories that were cut off, or that either has no value for."""
+    figures: dict[str, float | None]
+    position: dict[str, dict[str, float | None]]
+    """For each of the two that is a pairwise judge."""
+
+    def __str__(self) -> str:
+        names = f"{self.first} against {self.second}" if self.second else self.first
+        title = f"{names}: {self.compared:,} trajectories, {self.left_out:,} left out"
+        return f"{title}\n{aligned(list(self._lines()))}"
+
+    def _lines(self) -> Iterator[tuple[str, str]]:
+        def number(name: str) -> str:
+            return "-" if self.figures[name] is None else f"{self.figures[name]:.3f}"
+
+        figures = self.figures
+        if self.second:
+            yield "accuracy", f"{figures['accuracy']:.2%}"
+            yield "Cohen's kappa", number("kappa")
+            yield f"only {self.first} passes", f"{figures['only_first_passes']:,}"
+            yield f"only {self.second} passes", f"{figures['only_second_passes']:,}"
+            yield "rank correlation", number("correlation")
+            couples = f"same order, of {figures['ordered_couples']:,} couples within a task"
+            yield couples, percent(figures["ranking_accuracy"])
+        for side, name in (("first", self.first), ("second", self.second))[: 1 + bool(self.second)]:
+            yield f"{name}: rank correlation with length", number(f"{side}_length_correlation")
+        for name, bias in self.position.items():
+            yield (
+                f"{name}: both orders agree, of {bias['comparisons']:,}",
+                percent(bias["orders_agree"]),
+            )
+            yield f"{name}: picks the first shown", percent(bias["picks_first"])
+
+
+def measure(
+    recipe: Recipe, artifacts: Mapping[str, Artifact], first: str, second: str | None
+) -> Agreement:
+    """Without `second`, the logs' own labels are taken if there are any."""
+    has_given = any(a.manifest.counts.get("given_rewards") for a in artifacts.values())
+    second = second or (GIVEN if has_given else None)
+    known = [*recipe.scorers, *([GIVEN] if has_given else [])]
+    scored = {a.manifest.spec["name"] for a in artifacts.values() if a.manifest.stage == "score"}
+    for name in filter(None, (first, second)):
+        if name not in known:
+            raise BadInputError(f"There is no scorer named '{name}'. {suggest(name, known)}")
+        if name in recipe.scorers and name not in scored:
+            raise BadInputError(f"{name} has no scores yet. Run `driftline run --until score`.")
+
+    def values(name: str, side: str) -> pl.LazyFrame:
+        if name in recipe.scorers:
+            rows = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=name)
+            rows, passing = (
+                rows.filter(pl.col("status") != "truncated"),
+                recipe.scorers[name].passing,
+            )
+        else:
+            rows, passing = scan("logs", artifacts).rename({"reward": "value"}), 1.0
+        value = pl.col("value")
+        return rows.select(
+            "trajectory_id", value.alias(side), (value >= passing).alias(f"{side}_passes")
+        )
+
+    lengths = (
+        scan("turns", artifacts)
+        .group_by("trajectory_id")
+        .agg(length=pl.col("text").str.len_chars().sum())
+    )
+    trajectories = scan("trajectories", artifacts).select("trajectory_id", "task_id").collect()
+    rows = trajectories.lazy()
+    for part in (lengths, values(first, "first"), values(second or first, "second")):
+        rows = rows.join(part, on="trajectory_id")
+    both = rows.drop_nulls().collect()
+    if both.is_empty():
+        raise BadInputError(
+            "No trajectory has both values. The `status` column of `scores` says why."
+        )
+    figures = agreement(both)
+    judges = [
+        n for n in (first, second) if n and n in recipe.scorers and recipe.scorers[n].compares
+    ]
+    return Agreement(
+        first=first,
+        second=second,
+        compared=both.height,
+        left_out=trajectories.height - both.height,
+        figures=figures
+        if second
+        else {k: v for k, v in figures.items() if k == "first_length_correlation"},
+        position={
+            n: position_bias(scan("comparisons", artifacts).filter(scorer=n).collect())
+            for n in judges
+        },
+    )

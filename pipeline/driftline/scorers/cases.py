@@ -1,0 +1,64 @@
+"""A trajectory together with all else that a scorer may read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from driftline.logs import Log, turn_places
+from driftline.records import Message, Task, ToolSchema, Trajectory, Turn
+from driftline.sources.imports import task_of
+from driftline.store.artifacts import Artifact, shard_path
+from driftline.store.rows import read_logs, read_tasks, read_trajectories
+
+
+@dataclass(frozen=True)
+class Case:
+    task: Task
+    trajectory: Trajectory
+    log: Log | None = None
+    """What the trajectory was imported from, if it was."""
+
+    @property
+    def tools(self) -> Sequence[ToolSchema]:
+        return self.log.tools if self.log else ()
+
+    @property
+    def is_unfinished(self) -> bool:
+        """A limit ended it. A log may well end on a call, such as a handover to a person."""
+        last = self.trajectory.turns[-1]
+        return last.cut_off or (last.tool_status is not None and self.log is None)
+
+    @property
+    def places(self) -> list[int]:
+        """Where each turn is among the messages."""
+        if self.log:
+            return turn_places(self.log.messages)
+        replies = turn_places(list(map(dict, self.trajectory.messages)))
+        return replies[-len(self.trajectory.turns) :]  # an environment's examples come first
+
+    def up_to(self, turn: Turn) -> list[Message]:
+        """The dialogue that ends with this turn."""
+        return self.trajectory.messages[: self.places[turn.turn - 1] + 1]
+
+
+@dataclass
+class CaseReader:
+    task_set: Artifact
+    tasks: dict[str, Task] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tasks = {task.task_id: task for task in read_tasks(self.task_set)}
+
+    def sampled(self, shard: Path) -> list[Case]:
+        """From a shard of `trajectories` that a policy played."""
+        return [Case(self.tasks[one.task_id], one) for one in read_trajectories(shard)]
+
+    def of(self, shard: Path) -> list[Case]:
+        """From a shard of the recipe's sample. An imported one has a shard of `logs` to match."""
+        if not self.task_set.shards("logs"):
+            return self.sampled(shard)
+        logs = read_logs(shard_path(self.task_set.path, "logs", int(shard.stem)))
+        return [
+            Case(task_of(log, self.tasks[log.task_id]), trajectory, log)
+            for log, trajectory in zip(logs, read_trajectories(shard), strict=True)
+        ]

@@ -1,0 +1,32 @@
+"""What a stage does about the scores that failed."""
+
+from collections.abc import Sequence
+
+from driftline.errors import DriftlineError
+from driftline.scorers.base import Verdicts
+
+_MOST_QUOTED = 300
+
+
+def causes_of_failure(verdicts: Sequence[Verdicts]) -> list[str | None]:
+    failures = ([one.detail for one in each.values() if one.value is None] for each in verdicts)
+    return [details[0] for details in failures if details]
+
+
+def summary_of_failures(
+    name: str, causes: Sequence[str | None], total: int, limit: float
+) -> str | None:
+    """A warning, or above `limit`, an error. There is a cause for each trajectory that failed."""
+    if not causes:
+        return None
+    # As a literal, since it may be a model's text.
+    first = ascii((causes[0] or "no reason")[:_MOST_QUOTED])
+    summary = (
+        f"The scorer {name} failed on {len(causes)} of {total} trajectories, first with: {first}."
+    )
+    if len(causes) > limit * total:
+        raise DriftlineError(
+            f"{summary} All other work is kept. Run again to retry the failures, or accept them by "
+            f"raising score.max_failure_rate (now {limit:g})."
+        )
+    return summary

@@ -1,0 +1,86 @@
+"""The `function` verifier: a plain Python function of the user's."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import JsonValue, ValidationInfo, field_validator, model_validator
+
+from driftline.hashing import file_digest
+from driftline.plugins import load_member, located
+from driftline.records import Message, Task, Turn, Verdict
+from driftline.scorers.base import NO_GOLD, Verifier, guarded
+from driftline.scorers.cases import Case
+
+_OFFERED = ("reply", "answer", "prompt", "messages", "columns", "task")
+
+
+class Function(Verifier):
+    function: str
+    options: dict[str, JsonValue] = {}
+
+    @field_validator("function")
+    @classmethod
+    def _locate(cls, written: str, info: ValidationInfo) -> str:
+        if ":" not in written:
+            raise ValueError(f"expected file.py:function or module:function, not '{written}'")
+        return located(written, info)
+
+    @model_validator(mode="after")
+    def _can_be_called(self) -> Self:
+        if not inspect.isfunction(self._callable) or inspect.iscoroutinefunction(self._callable):
+            raise ValueError(f"{self.function} is not a plain function, written with `def`")
+        try:
+            inspect.signature(self._callable).bind(**dict.fromkeys(self._wanted) | self.options)
+        except TypeError as error:
+            raise ValueError(
+                f"{self.function} cannot be called ({error}). Its parameters can be "
+                f"{', '.join(_OFFERED)}, and the keys of `options`"
+            ) from error
+        return self
+
+    def identity(self) -> dict[str, Any]:
+        # A function is known by its file's contents, wherever that lies.
+        module = inspect.getmodule(inspect.unwrap(self._callable))
+        source = file_digest(Path(inspect.getfile(module or self._callable)))
+        return super().identity() | {"function": [self.function.rpartition(":")[2], source]}
+
+    def verify(self, task: Task, reply: str) -> Verdict:
+        """An environment shows it one reply at a time."""
+        return self._call(task, reply, [*task.opening, Message(role="assistant", content=reply)])
+
+    def gold_problem(self, task: Task) -> str | None:
+        names_it = "answer" in inspect.signature(self._callable).parameters
+        return NO_GOLD if names_it and not task.answer else None
+
+    def columns_read(self, task: Task) -> Any:
+        return task.columns if {"columns", "task"} & set(self._wanted) else None
+
+    def _verdict_at(self, case: Case, turn: Turn) -> Verdict:
+        return guarded(turn, lambda: self._call(case.task, turn.text, case.up_to(turn)))
+
+    def _call(self, task: Task, reply: str, messages: Sequence[Message]) -> Verdict:
+        copies = list(map(dict, messages))
+        offered = (reply, task.answer, task.prompt, copies, dict(task.columns), task)
+        arguments = {
+            n: value for n, value in zip(_OFFERED, offered, strict=True) if n in self._wanted
+        }
+        result = self._callable(**arguments | self.options)
+        result = result.item() if hasattr(result, "item") else result  # a numpy or torch number
+        if not isinstance(result, Verdict | Real):
+            raise TypeError(f"it returned {result!r:.80}, and not a number, a bool or a Verdict")
+        return result if isinstance(result, Verdict) else Verdict(float(result))
+
+    @cached_property
+    def _callable(self) -> Callable[..., Any]:
+        found: Callable[..., Any] = load_member(self.function)
+        return found
+
+    @cached_property
+    def _wanted(self) -> Sequence[str]:
+        parameters = inspect.signature(self._callable).parameters
+        takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        return [name for name in _OFFERED if takes_all or name in parameters]

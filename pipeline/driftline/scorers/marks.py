@@ -1,0 +1,60 @@
+"""The marks by which a reply points out its answer. Every rule takes linear time."""
+
+import re
+
+_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+_STATEMENT = re.compile(r"(?i:\banswer\**(?: is\b\**:?|:))\**|^A:", re.MULTILINE)
+_TEXT_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
+_FENCE = re.compile(r"^([ \t]*)```[ \t]*([\w+#-]*)[^\n`]*$|```[ \t]*$", re.MULTILINE)
+
+
+def last_box(text: str) -> str | None:
+    found = None
+    opened: list[int | None] = []  # where each open box's content starts; None for a plain brace
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token[0] == "}":
+            if opened and (start := opened.pop()) is not None:
+                found = slice(start, token.start())
+        elif token[0] == "{":
+            opened.append(None)
+        elif token[0].endswith("{") and token[0] != r"\{":
+            opened.append(token.end())
+    return text[found] if found else None
+
+
+def last_tag(text: str) -> str | None:
+    before, closed, _ = text.rpartition("</answer>")
+    _, opened, inside = before.rpartition("<answer>")
+    return inside if opened and closed else None
+
+
+def after_statement(text: str) -> str | None:
+    """All that follows the last "answer is", "Answer:", or "A:" at the start of a line."""
+    ends = [statement.end() for statement in _STATEMENT.finditer(text)]
+    return text[ends[-1] :].strip() if ends else None
+
+
+def marked_text(text: str) -> str | None:
+    """An answer in words: from a tag, a box, or the line that states it."""
+    stated = after_statement(text)
+    found = last_tag(text) or last_box(text) or (stated and stated.partition("\n")[0])
+    return without_text_commands(found).strip() if found else None
+
+
+def without_text_commands(latex: str) -> str:
+    return _TEXT_COMMAND.sub(r"\1", latex)
+
+
+def fenced_blocks(text: str, *languages: str) -> list[str]:
+    """The closed Markdown blocks that are in one of these languages, or name none."""
+    blocks = []
+    opening: re.Match[str] | None = None
+    for fence in _FENCE.finditer(text):
+        if opening is None:
+            opening = fence if fence[2] is not None else None
+        elif not fence[2]:
+            if opening[2].lower() in ("", *languages):
+                lines = text[opening.end() + 1 : fence.start()].split("\n")
+                blocks.append("\n".join(line.removeprefix(opening[1]) for line in lines))
+            opening = None
+    return blocks

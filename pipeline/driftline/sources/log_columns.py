@@ -1,0 +1,135 @@
+"""The `trajectories` section of a recipe, and finding its columns in a row."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from driftline.sources import usual
+from driftline.sources.kinds import AnySource
+from driftline.sources.rows import Row
+from driftline.sources.templates import (
+    as_template,
+    as_text,
+    columns_in,
+    fill,
+    pick,
+    plain_name,
+    unpacked,
+    usual_template,
+)
+from driftline.spec import Spec
+from driftline.store.lookups import Lookups
+
+_USUAL = {
+    "id": ("trajectory_id", "id"),
+    "task_id": ("task_id", "prompt_id", "question_id", "problem_id"),
+    "messages": ("messages", "conversations", "conversation", "traj", "trajectory", "dialogue"),
+    "prompt": usual.PROMPT,
+    "system": ("system", "system_prompt"),
+    "response": ("response", "responses", "completion", "completions", "output", "outputs"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
+    "label": ("label", "kto_tag"),
+    "reward": ("reward", "rewards", "score", "scores"),
+    "answer": (*usual.GOLD, "gold"),
+    "tools": ("tools", "functions", "input.tools"),
+    "finish_reason": ("finish_reason", "finish_reasons"),
+}
+_DIALOGUES = ("messages", "response", "chosen", "rejected")
+
+
+class LogsSpec(Spec):
+    source: AnySource
+    id: str | None = None
+    task_id: str | None = None
+    messages: str | None = None
+    prompt: str | None = None
+    system: str | None = None
+    response: str | list[str] | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    label: str | list[str] | None = None
+    reward: str | list[str] | None = None
+    answer: str | None = None
+    tools: str | None = None
+    finish_reason: str | list[str] | None = None
+    turns: Literal["all", "last"] = "all"
+    holdout: float = Field(default=0.0, ge=0, lt=1)
+    validation: float = Field(default=0.05, ge=0, lt=1)
+    limit: int | None = Field(default=None, ge=1)
+    skip_bad_rows: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_the_source(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _leaves_something(self) -> Self:
+        if self.holdout + self.validation >= 1:
+            raise ValueError("holdout and validation leave nothing to train on. Lower them")
+        return self
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return self.identity() | {"source": self.source.contents(lookups)}
+
+    def named(self, role: str) -> list[str]:
+        """The templates that the recipe gives for a role. `""` says that no column has it."""
+        written = getattr(self, role) or []
+        return list(map(as_template, [written] if isinstance(written, str) else written))
+
+    def wanted(self) -> list[str]:
+        named = (name for role in _USUAL for t in self.named(role) for name in columns_in(t))
+        return [*named, *(name for names in _USUAL.values() for name in names)]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """One row, by the roles that its columns play."""
+
+    spec: LogsSpec
+    row: Row
+
+    def template(self, role: str) -> str | None:
+        if getattr(self.spec, role) is not None:
+            return next(iter(self.spec.named(role)), None)
+        if role == "prompt":
+            return usual_template(self.row, ["input.messages"]) or usual.prompt_template(self.row)
+        found = usual_template(self.row, _USUAL[role])
+        # A column that the recipe gives to one role does not also play its usual one.
+        is_taken = any(found in self.spec.named(other) for other in _USUAL)
+        return None if is_taken else found
+
+    def value(self, role: str) -> Any:
+        """None where there is no such column. Several columns give a list."""
+        setting = f"trajectories.{role}"
+        if isinstance(getattr(self.spec, role), list):
+            return [pick(template, self.row, setting) for template in self.spec.named(role)]
+        template = self.template(role)
+        return pick(template, self.row, setting) if template else None
+
+    def has(self, role: str) -> bool:
+        return bool(as_text(self.value(role)).strip())
+
+    def text(self, role: str) -> str:
+        return fill(self.template(role) or "", self.row, f"trajectories.{role}")
+
+    def each(self, role: str, count: int) -> list[Any]:
+        """One value for each of the row's `count` responses."""
+        if not self.has(role):
+            return [None] * count
+        values = unpacked(self.value(role))
+        values = values if isinstance(values, list) else [values]
+        if len(values) != count:
+            raise self.row.error(
+                f"{self.template(role)} has {len(values)} value(s) for {count} response(s). Mend "
+                f'the row, or set trajectories.{role} to another column or to "".'
+            )
+        return [v[0] if isinstance(v, list) and len(v) == 1 else v for v in values]
+
+    def rest(self, *used: str) -> dict[str, Any]:
+        """The row without the columns of those roles, whose text is kept in the messages."""
+        templates = (self.template(role) for role in used if role in _DIALOGUES)
+        taken = {plain_name(template[1:-1]) for template in templates if template}
+        return {k: value for k, value in self.row.values.items() if plain_name(k) not in taken}

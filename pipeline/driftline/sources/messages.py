@@ -1,0 +1,127 @@
+"""Messages in OpenAI's or ShareGPT's form, checked and brought into OpenAI's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from driftline.logs import LogMessage
+from driftline.records import ToolSchema
+from driftline.sources.rows import Row
+from driftline.sources.templates import as_text, unpacked
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+
+
+def is_dialogue(value: Any) -> bool:
+    """Whether a cell holds a message or a list of them, as opposed to text or several texts."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, Mapping) and bool({"role", "from"} & _lower_keys(first).keys())
+
+
+def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
+    given = unpacked(value)
+    given = [given] if is_dialogue(given) and isinstance(given, Mapping) else given
+    if not isinstance(given, list):
+        raise row.error(
+            f"{column} must be a list of messages, in valid JSON, and it is "
+            f"{as_text(value)[:60]!r}. Mend or remove the row."
+        )
+    messages = []
+    for number, message in enumerate(given, start=1):
+        try:
+            messages.append(_message(message))
+        except ValueError as error:
+            raise row.error(f"message {number} of {column} {error}.") from error
+    return messages
+
+
+def read_tools(value: Any, row: Row) -> list[ToolSchema]:
+    """Each in OpenAI's wrapper, which ShareGPT's files leave out."""
+    tools = unpacked(value) or []
+    tools = [tools] if isinstance(tools, Mapping) else tools
+    if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
+        raise row.error(
+            'the tools must be a list of JSON schemas. Mend them, or set trajectories.tools to "".'
+        )
+    return [t if "function" in t else {"type": "function", "function": t} for t in tools]
+
+
+def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the nulls that a table gives to each field that another message has."""
+    return {str(k).strip().lower(): value for k, value in fields.items() if value is not None}
+
+
+def _message(given: Any) -> LogMessage:
+    if not is_dialogue(given) or isinstance(given, list):
+        raise ValueError("needs `role` and `content`, or `from` and `value`")
+    fields = _lower_keys(given)
+    speaker = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
+    if speaker not in _ROLES:
+        raise ValueError(f"has the role '{speaker}'. Use system, user, assistant or tool")
+    calls = unpacked(fields.pop("tool_calls", None) or fields.pop("function_call", None))
+    if speaker == "function_call":
+        calls = unpacked(fields.pop("value", None) or fields.pop("content", None)) or "none"
+    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
+    message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker])} | fields
+    if calls:
+        if message["role"] != "assistant":
+            raise ValueError("makes a tool call and is not the assistant's")
+        message["tool_calls"] = [_call(c) for c in (calls if isinstance(calls, list) else [calls])]
+    elif content is None and not fields.get("refusal") and not _names_content(given):
+        raise ValueError("has no `content` or `value`")
+    if fields.get("weight", 1) not in (0, 1):
+        raise ValueError("has a `weight` that is neither 0 nor 1")
+    for name in ("reasoning_content", "reasoning", "refusal"):
+        if not isinstance(fields.get(name, ""), str):
+            raise ValueError(f"has a `{name}` that is not text")
+    return message
+
+
+def _names_content(given: Mapping[str, Any]) -> bool:
+    return any(str(key).strip().lower() in ("content", "value") for key in given)
+
+
+def _content(content: Any, role: str) -> str | list[dict[str, Any]] | None:
+    if content is None or isinstance(content, str):
+        return content
+    parts = [content] if isinstance(content, Mapping) else content
+    if not isinstance(parts, list):
+        return as_text(content)
+    parts = [
+        {"type": "text", "text": p} if isinstance(p, str) and role != "tool" else p for p in parts
+    ]
+    if all(map(_is_text_part, parts)) and (parts or role != "tool"):
+        return [_lower_keys(part) for part in parts]
+    kinds = [part.get("type") for part in parts if isinstance(part, Mapping)]
+    if role == "tool" and not any(str(kind).startswith(("image", "input_")) for kind in kinds):
+        return as_text(content)  # a tool's result, logged as the JSON that it was
+    kind = next((kind for kind in kinds if kind not in _TEXT_PARTS), None)
+    raise ValueError(f"has a part of type '{kind}', and only text can be trained on")
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") in _TEXT_PARTS
+        and isinstance(part.get("refusal") or part.get("text"), str)
+    )
+
+
+def _call(given: Any) -> dict[str, Any]:
+    """String arguments stay the string that the model wrote, even where it is not valid JSON."""
+    fields = _lower_keys(given) if isinstance(given, Mapping) else {}
+    function = unpacked(fields.pop("function", None))
+    if function is None:
+        arguments = fields.pop("arguments", None) or fields.pop("parameters", None)
+        function = {
+            "name": fields.pop("name", None),
+            "arguments": arguments or fields.pop("args", {}),
+        }
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise ValueError('has a tool call that is not JSON with a "name" and "arguments"')
+    return fields | {"type": "function", "function": dict(function)}

@@ -1,0 +1,86 @@
+"""A source's rows, the limits on them, and what becomes of those that cannot be used."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from driftline import exact_json
+from driftline.errors import BadInputError
+from driftline.store.artifacts import Draft
+
+MAX_ROW_CHARACTERS = 2**26
+MAX_NESTING = 100
+TOO_LARGE = f"the row has over {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested over {MAX_NESTING} levels deep"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """Where to look, for an error message."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    """Why it could not be read, where the rows after it still can."""
+
+    def error(self, message: str) -> BadInputError:
+        return BadInputError(f"{self.place}: {message}")
+
+
+@dataclass
+class Sieve:
+    """Turns rows into records. A bad row stops it, or with `skips`, is noted and passed over."""
+
+    setting: str
+    skips: bool
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    """The place and the complaint of each."""
+
+    def apply(self, make: Callable[[Row], T], rows: Iterable[Row]) -> Iterator[T]:
+        first: BadInputError | None = None
+        made = 0
+        for row in rows:
+            try:
+                _require_whole(row)
+                record = make(row)
+            except BadInputError as error:
+                if not self.skips:
+                    hint = f"To leave such rows out, set {self.setting}.skip_bad_rows=true."
+                    raise BadInputError(f"{error} {hint}" if made else str(error)) from error
+                self.skipped.append((row.place, str(error)))
+                first = first or error
+            else:
+                made += 1
+                yield record
+        if first and not made:
+            raise BadInputError(f"No row can be used. The first: {first}") from first
+
+    def report(self, draft: Draft) -> list[tuple[str, str]]:
+        """Warns of the skipped rows, and gives the id and reason of each for `dropped`."""
+        if self.skipped:
+            draft.warn(f"Skipped {len(self.skipped)} bad row(s). The first: {self.skipped[0][1]}")
+        # Without its folder, so that moving a file changes no digest.
+        return [(place.rpartition("/")[2], "bad_row") for place, _ in self.skipped]
+
+
+def _require_whole(row: Row) -> None:
+    if row.problem:
+        raise row.error(row.problem)
+    level: list[Any] = [row.values]
+    for _ in range(MAX_NESTING):
+        inner = (v for part in level for v in (part.values() if isinstance(part, dict) else part))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            break
+    else:
+        raise row.error(f"{TOO_DEEP}. Flatten or remove it.")
+    text = exact_json.dumps(row.values)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise row.error(f"{TOO_LARGE}. Shorten or remove it.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise row.error(
+            "broken text (a stray byte, or half of a Unicode pair). Mend the row, and save the "
+            "file as UTF-8."
+        ) from error
