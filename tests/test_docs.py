@@ -5,6 +5,10 @@ from pathlib import Path
 
 import yaml
 
+from driftline import environments, samplers, scorers
+from driftline.plugins import load_member
+from driftline.recipe.loading import RecipeText
+from driftline.spec import Spec
 from driftline.store.schemas import SCHEMAS
 from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
@@ -23,6 +27,34 @@ def test_the_plug_in_example_runs(workspace):
     workspace.run("evaluate", overrides)
     endings = workspace.sql("SELECT DISTINCT end_reason FROM trajectories ORDER BY 1", overrides)
     assert [row["end_reason"] for row in endings] == ["confirmed", "max_turns"]
+
+
+def test_every_setting_is_documented():
+    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("recipes", "scorers", "logs"))
+    for package in (environments.BUILT_IN, samplers.BUILT_IN, scorers.SCORERS):
+        assert [
+            kind
+            for kind, name in package.items()
+            if load_member(name) and f"`{kind}`" not in manual
+        ] == []
+
+    def specs(base):
+        own = (one for one in base.__subclasses__() if one.__module__.startswith("driftline."))
+        return [spec for one in own for spec in (one, *specs(one))]
+
+    names = {
+        field.alias or name for spec in specs(Spec) for name, field in spec.model_fields.items()
+    }
+    assert {name for name in names if not re.search(rf"[`{{ .]{name}[`:]", manual)} == set()
+
+
+def test_the_examples_of_scorers_and_logs_are_valid(logs):
+    (logs.folder / "mine.py").write_text(block("scorers.md", "python"))
+    for page in ("scorers.md", "logs.md"):
+        for example in re.findall(r"(?ms)^```yaml\n(.*?)^```", (DOCS / page).read_text()):
+            settings = {"name": "x", "trajectories": "logs.jsonl"} | yaml.safe_load(example)
+            logs.write_tasks([], "logs.jsonl")
+            assert RecipeText(logs.recipe, settings).validate().scorers
 
 
 def test_every_table_and_column_is_documented():

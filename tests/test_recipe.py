@@ -5,17 +5,8 @@ import pytest
 
 import driftline
 from driftline import BadInputError
-from driftline.environments.python import Python
-from driftline.environments.retry import Retry
-from driftline.environments.tools import Tools
-from driftline.recipe import sections
 from driftline.recipe.loading import RecipeText, parse_overrides
-from driftline.samplers.server import ServerSampler
-from driftline.samplers.vllm import VllmSampler
-from driftline.sandbox.running import Sandbox
-from driftline.scorers.math.verifier import MathVerifier
 from driftline.training.arguments import check_arguments
-from driftline.training.settings import LoraSpec
 
 SHIPPED = sorted((Path(driftline.__file__).parent / "recipes").glob("*.yaml"))
 MINIMAL = "name: a\ntasks: {source: arithmetic}\n"
@@ -206,6 +197,13 @@ def test_a_bad_setting_gets_one_line_with_its_place(tmp_path, assignment, messag
     ("text", "message"),
     [
         ("", "holds no settings"),
+        ("name: " + "[" * 5000, "nested over 100 levels"),
+        ("name: &a [*a]", "expand without end"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "expand",
+        ),
+        pytest.param(MINIMAL + "#" * 2**21, "over 500,000 characters", id="large"),
         (MINIMAL + "name: b", "line 3.*'name' is set twice"),
         ("name: a\ntasks:\n  source: arithmetic\n  prompt: {question}", "in quotes"),
         ("name: a\ntasks:\n  source: arithmetic\n  prompt: {a} {b}", "line 4: not valid YAML"),
@@ -214,21 +212,3 @@ def test_a_bad_setting_gets_one_line_with_its_place(tmp_path, assignment, messag
 def test_bad_yaml_is_explained(tmp_path, text, message):
     with pytest.raises(BadInputError, match=message):
         read(tmp_path, text)
-
-
-def test_every_setting_is_documented():
-    manual = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
-    specs = [field.annotation for field in sections.Recipe.model_fields.values()]
-    specs += [
-        sections.Recipe,
-        Retry,
-        Python,
-        Tools,
-        Sandbox,
-        MathVerifier,
-        VllmSampler,
-        ServerSampler,
-        LoraSpec,
-    ]
-    names = {name for spec in specs for name in getattr(spec, "model_fields", ())}
-    assert {name for name in names if f"`{name}`" not in manual} == set()

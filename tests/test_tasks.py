@@ -1,4 +1,3 @@
-import gzip
 import json
 from types import SimpleNamespace
 
@@ -29,29 +28,6 @@ def load_file(workspace, name, content, overrides=None):
     )
     tasks = load(workspace, ALL_TRAIN | {"tasks.source": name} | (overrides or {}))
     return sorted((task["prompt"], task["answer"]) for task in tasks)
-
-
-FORMS = {
-    "plain.jsonl": JSONL,
-    "number.jsonl": JSONL.replace('"3.10"', "3.10"),
-    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
-    "array.json": json.dumps(OBJECTS, indent=2),
-    "array.jsonl": json.dumps(OBJECTS),
-    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
-    "plain.csv": CSV,
-    "header.csv": CSV.replace("question,answer", " Question , ANSWER") + ",\n",
-    "excel.csv": "question;answer\r\nCafé, or tea?;007\r\nHalf?;1/2\r\nVersion?;3.10".encode(
-        "cp1252"
-    ),
-    "unicode.tsv": "".join(f"{p}\t{a}\n" for p, a in [("prompt", "answer"), *ROWS]).encode(
-        "utf-16"
-    ),
-}
-
-
-@pytest.mark.parametrize("name", FORMS)
-def test_every_form_of_a_file_gives_the_text_that_was_typed(workspace, name):
-    assert load_file(workspace, name, FORMS[name]) == ROWS
 
 
 def test_parquet_and_globs(workspace):
@@ -125,6 +101,27 @@ def test_templates_join_columns_and_leave_a_rows_own_braces_alone(workspace):
 def test_a_bad_file_is_refused_with_its_place(workspace, name, content, message):
     with pytest.raises(BadInputError, match=message):
         load_file(workspace, name, content)
+
+
+def test_a_prompt_of_messages_and_a_nested_answer_need_no_settings(workspace):
+    prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    workspace.write_tasks([{"prompt": prompt, "reward_model": {"ground_truth": True}}])
+    [task] = load(workspace, ALL_TRAIN)
+    assert (task["system"], task["prompt"], task["answer"]) == ("Be brief.", "Why?", "true")
+    workspace.write_tasks([{"prompt": prompt * 2, "answer": 1}])
+    with pytest.raises(BadInputError, match="one user message"):
+        load(workspace)
+
+
+def test_bad_rows_are_skipped_and_counted_on_request(workspace):
+    content = f'[INFO] started\n{{"question": "cut\n{JSONL}{{"question": "a"}}\n'
+    assert load_file(workspace, "t.jsonl", content, {"tasks.skip_bad_rows": True}) == ROWS
+    overrides = ALL_TRAIN | {"tasks.source": "t.jsonl", "tasks.skip_bad_rows": True}
+    artifact = workspace.run("tasks", overrides)
+    assert (artifact.manifest.counts["rows"], artifact.manifest.counts["dropped_bad_row"]) == (6, 3)
+    assert artifact.read("dropped")["id"].to_pylist() == [f"t.jsonl, line {n}" for n in (1, 2, 6)]
+    with pytest.raises(BadInputError, match="No row can be used"):
+        load_file(workspace, "t.jsonl", "nonsense", {"tasks.skip_bad_rows": True})
 
 
 def test_a_missing_column_is_named_with_the_nearest_one(workspace):

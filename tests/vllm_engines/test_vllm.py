@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from driftline.records import replay
 from driftline.store.rows import stream_groups
+from support.logs import Logs, attempts
 from support.models import reference_logprobs, save_adapter, save_tiny
 from support.on_policy import ONE_STEP_A_ROUND, largest_gap
 from support.workspace import Workspace, sums
@@ -83,7 +84,7 @@ def in_process(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     one_step = {"train.max_steps": 1, "train.warmup": 0, "train.learning_rate": 1e-5}
     trained = (
@@ -95,24 +96,50 @@ def served(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-m", SERVER, f"--model={trained}"]
-    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--max-model-len=256"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--max-model-len=512"]
     command += ["--enforce-eager", "--no-enable-chunked-prefill", "--max-num-seqs=16"]
-    command += ["--max-num-batched-tokens=256"]
+    command += ["--max-num-batched-tokens=512"]
     log = folder / "server.log"
     with log.open("w") as output:
-        server = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
     try:
         deadline = time.monotonic() + 900
         while not is_healthy(port):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-6000:]
             time.sleep(1)
         sampler = {"kind": "server", "base_url": f"http://127.0.0.1:{port}/v1"}
         artifact = sample(folder / "sampling", trained, {"sample.sampler": sampler})
+        judged = judge(folder / "judging", trained, sampler)
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-    return artifact, AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32)
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    return artifact, AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32), judged
+
+
+@pytest.fixture(scope="module")
+def served(server):
+    return server[:2]
+
+
+def judge(folder, model, sampler):
+    """Scores two replies with each judge at the chat endpoint, and with a rubric by token ids."""
+
+    def held_to(pattern):  # so small a model keeps to no form by itself
+        request = {"structured_outputs": {"regex": pattern}}
+        return {"model": str(model), "base_url": sampler["base_url"], "request": request}
+
+    rubric = {"kind": "rubric", "rubric": "Is it a capital?", "explain": False}
+    logs = Logs(folder).write(attempts("Paris", "Soup"))
+    logs.score_with(
+        chat=rubric | held_to("Score: [1-5]"),
+        by_ids=rubric | {"model": str(model), "sampler": sampler},
+        embedded=rubric | {"model": str(model), "sampler": "transformers"},
+        checklist={"kind": "checklist", "items": ["Is it a city?"]} | held_to("Verdict: (yes|no)"),
+        pairwise={"kind": "pairwise"} | held_to("Verdict: [AB]"),
+    )
+    logs.run("score")
+    return logs
 
 
 def is_healthy(port):
@@ -151,6 +178,19 @@ def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
         ("max_tokens", False),
     }
     assert {len(turn.token_ids) for turn in turns if turn.cut_off} == {16}
+
+
+def test_each_judge_gets_verdicts_and_odds_from_a_real_server(server):
+    logs = server[2]
+    assert logs.column("SELECT status FROM scores") == ["ok"] * 10
+    query = "SELECT value FROM scores WHERE scorer = '{}' ORDER BY trajectory_id"
+    chat, by_ids, embedded = (logs.column(query.format(n)) for n in ("chat", "by_ids", "embedded"))
+    assert by_ids == pytest.approx(embedded, abs=2e-3)
+    assert all(1 < value < 5 and not value.is_integer() for value in (*chat, *by_ids))
+    counts = {
+        a.manifest.spec.get("name"): a.manifest.counts for a in logs.project().artifacts("score")
+    }
+    assert counts["pairwise"]["calls"] == 2 and counts["chat"]["prompt_tokens"] > 200
 
 
 def test_the_rollouts_of_a_task_differ(run):

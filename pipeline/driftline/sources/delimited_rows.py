@@ -27,7 +27,11 @@ def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -
         progress.warn(
             f"{path}: the header is on line {start + 1}, so what is above it is not read."
         )
-    reader = csv.reader(chain(top[start:], lines), delimiter=separator, strict=True)
+    first = "".join(top[start : start + 1])
+    is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as typed by hand
+    reader = csv.reader(
+        chain(top[start:], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
+    )
     header: list[str] = []
     while True:
         place = f"{path}, line {start + reader.line_num + 1}"
@@ -50,7 +54,7 @@ def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -
             )
         else:
             cells += [""] * (len(header) - len(cells))
-            yield Row(place, {n: cell for n, cell in zip(header, cells, strict=False) if n})
+            yield Row(place, {n: cell or None for n, cell in zip(header, cells, strict=False) if n})
 
 
 def _find_header(top: list[str], wanted: set[str]) -> tuple[int, str]:

@@ -1,5 +1,6 @@
 """Rows of logs become trajectories with ids, grouped into tasks with splits."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -69,7 +70,8 @@ def _read(spec: LogsSpec, row: Row) -> _ReadRow:
     answer = as_text(columns.value("answer")).strip()
     first = next(iter(found.by_name.values())).messages
     opening = [as_message(message) for message in first[: turn_places(first)[0]]]
-    task_id = columns.text("task_id") or digest(opening, exact_json.dumps(tools), answer)[:16]
+    asked = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
+    task_id = columns.text("task_id") or digest(asked)[:16]
     logs = {
         part: Log("", task_id, one.messages, tools, one.reward, one.label, None, found.columns)
         for part, one in found.by_name.items()

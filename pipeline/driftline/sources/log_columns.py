@@ -13,6 +13,7 @@ from driftline.sources.templates import (
     as_text,
     columns_in,
     fill,
+    fill_id,
     pick,
     plain_name,
     unpacked,
@@ -113,7 +114,8 @@ class Columns:
         return bool(as_text(self.value(role)).strip())
 
     def text(self, role: str) -> str:
-        return fill(self.template(role) or "", self.row, f"trajectories.{role}")
+        read = fill_id if role.endswith("id") else fill
+        return read(self.template(role) or "", self.row, f"trajectories.{role}")
 
     def each(self, role: str, count: int) -> list[Any]:
         """One value for each of the row's `count` responses."""

@@ -42,7 +42,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
     whole = _messages(columns)
     ends_on_a_question = not whole or whole[-1]["role"] != "assistant"
     is_named = columns.spec.response is not None
-    if columns.value("response") is not None and (
+    if columns.template("response") and (
         is_named or not turn_places(whole) or (ends_on_a_question and columns.has("response"))
     ):
         prompt = _as_context(whole or _prompt(columns))
@@ -64,7 +64,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
             last = turn_places(messages)[-1]
             messages[last] = messages[last] | {"finish_reason": ending}
         label, reward = _label(label, row), _reward(reward, row)
-        if reward is None and label is not None:
+        if label is not None and not columns.template("reward"):
             reward = float(label)
         dialogues[str(number) if len(found) > 1 else ""] = Dialogue(messages, reward, label)
     return Dialogues(dialogues, rest)

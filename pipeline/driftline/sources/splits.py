@@ -1,5 +1,6 @@
 """Giving each task a split that later tasks cannot move, and keeping the splits apart."""
 
+import unicodedata
 from collections.abc import Iterable
 
 from driftline.hashing import uniform_from
@@ -10,7 +11,7 @@ _PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
 
 def plain_text(text: str) -> str:
     """The form in which prompts are compared: without regard to letter case or spacing."""
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def content_of(task: Task) -> tuple[str, str | None, str]:

@@ -17,7 +17,7 @@ from driftline.sources.demonstrations import read_demonstration
 from driftline.sources.kinds import AnySource, Source, parse_source
 from driftline.sources.rows import Row, Sieve
 from driftline.sources.splits import plain_text, split_of
-from driftline.sources.templates import as_text, columns_in, fill, pick, usual_template
+from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
 from driftline.spec import Spec
 from driftline.store.lookups import Lookups
 
@@ -114,7 +114,7 @@ def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: 
             raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
         answer = as_text(pick(template, row, f"{section}.answer")).strip()
     id_template = usual_template(row, _ID) if spec.id is None else spec.id
-    given_id = fill(id_template or "", row, f"{section}.id")
+    given_id = fill_id(id_template or "", row, f"{section}.id")
     split = split_of(given_id or plain_text(prompt), _share(spec.holdout), _share(spec.validation))
     task_id = given_id or digest(system, prompt, answer)[:16]
     shown = read_demonstration(spec.demonstration, row) if spec.demonstration and is_shown else []

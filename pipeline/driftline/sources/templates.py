@@ -50,6 +50,11 @@ def fill(template: str, row: Row, setting: str) -> str:
     return _PART.sub(replace, template).strip()
 
 
+def fill_id(template: str, row: Row, setting: str) -> str:
+    """pandas turns a column of whole numbers with a gap into `1.0`, `2.0` and so on."""
+    return re.sub(r"^(\d+)\.0$", r"\1", fill(template, row, setting))
+
+
 def pick(template: str, row: Row, setting: str) -> Any:
     """The value, of any type, of a template that is one column. Any other template gives text."""
     whole = _PART.fullmatch(template)

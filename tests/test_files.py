@@ -1,0 +1,103 @@
+"""Files as people save them give the rows of clean ones, and limits stop the others early."""
+
+import gzip
+import json
+
+import pytest
+
+from driftline import BadInputError
+from driftline.sources import delimited_rows, json_rows, rows, text
+from driftline.sources.files import read_file
+
+ROWS = [("Café, or tea?", "007"), ("Half?", "1/2"), ("Version?", "3.10")]
+OBJECTS = [{"question": prompt, "answer": answer} for prompt, answer in ROWS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+CSV = 'question,answer\n"Café, or tea?",007\nHalf?,1/2\nVersion?,3.10\n'
+SEMICOLONS = "question;answer\r\nCafé, or tea?;007\r\nHalf?;1/2\r\nVersion?;3.10"
+TSV = "".join(f"{p}\t{a}\n" for p, a in [("prompt", "answer"), *ROWS])
+
+FORMS = {
+    "plain.jsonl": JSONL,
+    "number.jsonl": JSONL.replace('"3.10"', "3.10"),
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "joined.jsonl": "\ufeff" + JSONL.replace("\n", "\n\ufeff"),
+    "commas.jsonl": JSONL.replace("}\n", "},\n"),
+    "keys.jsonl": JSONL.replace('"answer"', '" Final Answer"', 1),
+    "wide.jsonl": JSONL.encode("utf-16-be"),
+    "array.json": json.dumps(OBJECTS, indent=2),
+    "array.jsonl": json.dumps(OBJECTS),
+    "envelope.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl": gzip.compress(JSONL.encode("utf-16")),
+    "plain.csv": CSV,
+    "mac.CSV": CSV.replace("\n", "\r"),
+    "header.csv": CSV.replace("question,answer", " Question , ANSWER") + ",\n",
+    "typed.csv": 'answer, question\n007, "Café, or tea?"\n1/2, Half?\n3.10, Version?',
+    "joined.csv": CSV.replace("Half?", "\ufeffquestion,answer\nHalf?"),
+    "title.csv": 'Question, and its reply; "all" of them\nExported on Monday,\n\n' + CSV,
+    "excel.csv": SEMICOLONS.encode("cp1252"),
+    "hint.csv": "sep=;\n" + SEMICOLONS,
+    "titled-excel.csv": "Sums, easy, short\n;\n" + SEMICOLONS,
+    "unicode.tsv": TSV.encode("utf-16"),
+}
+
+
+def save(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("piece", [3, 2**20], ids=["in pieces", "whole"])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_of_a_file_gives_the_text_that_was_typed(workspace, monkeypatch, name, piece):
+    save(workspace.folder, name, FORMS[name])
+    project = workspace.project({"tasks.source": name, "tasks.holdout": 0, "tasks.validation": 0})
+    monkeypatch.setattr(text, "_PIECE", piece)
+    tasks = project.store.build(project.tasks_job).read("tasks").to_pylist()
+    assert sorted((task["prompt"], task["answer"]) for task in tasks) == ROWS
+
+
+def test_an_id_is_the_same_whatever_its_type(logs):
+    ids = ("1", '"1"', "1.0", '" 1"', '"01"')
+    lines = (
+        f'{{"task_id": {given}, "prompt": "Q", "response": {n}}}\n' for n, given in enumerate(ids)
+    )
+    save(logs.folder, "logs.jsonl", "".join(lines))
+    assert logs.run("tasks").read("tasks")["task_id"].to_pylist() == ["01", "1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.jsonl", JSONL + '{"question": "a", "answer": 1, "answer": 2}', "line 4: .*given twice"),
+        (
+            "t.jsonl",
+            '{"Question": "a", "QUESTION": "b", "answer": 1}',
+            "line 1: both 'Question' and",
+        ),
+        ("t.json", json.dumps(OBJECTS, indent=1)[:-9], "line 10, item 3: not valid JSON"),
+        ("t.json", json.dumps(OBJECTS)[:-1], "ends inside the array"),
+        ("t.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("t.csv", "A title\n" + CSV + "a,b,1\n", "line 6: 3 cells"),
+        ("t.csv", CSV + "a\0,1\n", "line 5: a NUL byte"),
+        ("t.jsonl", '{"a": ' + "[" * 200 + "]" * 200 + "}", "line 1: .*nested over 100"),
+        ("t.jsonl", '{"a": ' * 10**5, "line 1: .*nested over 100"),
+    ],
+    ids=range(9),
+)
+def test_what_is_ambiguous_or_broken_is_refused_with_its_place(workspace, name, content, message):
+    save(workspace.folder, name, content)
+    with pytest.raises(BadInputError, match=f"{name}.*{message}"):
+        workspace.run("tasks", {"tasks.source": name})
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("t.jsonl", '{"question": "'), ("t.csv", "question\n")]
+)
+def test_a_row_over_the_limit_is_refused_before_its_end_is_read(tmp_path, monkeypatch, name, start):
+    for module in (json_rows, delimited_rows):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 2**20)
+    # Reading as far as the NUL would give another error.
+    file = save(tmp_path, name, gzip.compress(f"{start}{'x' * 2**24}\0".encode(), 1))
+    with pytest.raises(BadInputError, match=r"line \d: the row has over"):
+        list(rows.Sieve("tasks", skips=False).apply(str, read_file(file)))
