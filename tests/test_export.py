@@ -157,6 +157,21 @@ def test_a_sample_is_exported_with_its_weights_by_the_command_line(workspace):
     )
 
 
+def test_what_a_trainer_would_trip_over_or_misread_is_counted(logs, capsys):
+    rows = [
+        {"task_id": task, "prompt": prompt, "response": "x" * n, "reward": n}
+        for task, prompts in (("same", "aa"), ("differs", "bc"))
+        for n, prompt in enumerate(prompts, start=1)
+    ]
+    logs.write([*rows, {"prompt": "d", "response": "The ans", "finish_reason": "length"}]).run(
+        "pair"
+    )
+    assert [row["task_id"] for row in logs.export("pairs.jsonl", table="pairs")] == ["same"]
+    assert str(logs.export("all.jsonl")).count("'finish_reason': 'length'") == 1
+    warnings = capsys.readouterr().err
+    assert "1 pair(s) whose sides share no prompt" in warnings and "1 cut-off turn(s)" in warnings
+
+
 def test_sampled_calls_become_structured_ones():
     reply = 'Let me see.\n<tool_call>\n{"name": "pay", "arguments": {"sum": 1}}\n</tool_call>'
     trajectory = play(tiny_chat(), Replies(tiny_chat(), reply))

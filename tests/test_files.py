@@ -26,7 +26,7 @@ FORMS = {
     "wide.jsonl": JSONL.encode("utf-16-be"),
     "array.json": json.dumps(OBJECTS, indent=2),
     "array.jsonl": json.dumps(OBJECTS),
-    "envelope.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "envelope.json": json.dumps({"authors": ["a"], "data": OBJECTS}),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "packed.jsonl": gzip.compress(JSONL.encode("utf-16")),
     "plain.csv": CSV,
@@ -57,6 +57,19 @@ def test_every_form_of_a_file_gives_the_text_that_was_typed(workspace, monkeypat
     assert sorted((task["prompt"], task["answer"]) for task in tasks) == ROWS
 
 
+def test_a_table_inside_a_cell_is_no_header_and_a_lone_row_no_envelope(workspace):
+    def read(name, content):
+        save(workspace.folder, name, content)
+        settings = {"tasks.source": name, "tasks.holdout": 0, "tasks.validation": 0}
+        [task] = workspace.run("tasks", settings).read("tasks").to_pylist()
+        return task["prompt"], task["answer"]
+
+    table = "Given:\nid,input,output\n1,2,4"
+    assert read("t.csv", f'question,answer\n"{table}",[]\n') == (table, "[]")
+    row = {"question": '[{"from": "NYC"}]', "answer": "1", "examples": [{"input": 1, "output": 2}]}
+    assert read("t.json", json.dumps(row)) == (row["question"], "1")
+
+
 def test_an_id_is_the_same_whatever_its_type(logs):
     ids = ("1", '"1"', "1.0", '" 1"', '"01"')
     lines = (
@@ -79,11 +92,12 @@ def test_an_id_is_the_same_whatever_its_type(logs):
         ("t.json", json.dumps(OBJECTS)[:-1], "ends inside the array"),
         ("t.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
         ("t.csv", "A title\n" + CSV + "a,b,1\n", "line 6: 3 cells"),
+        ("t.csv", CSV + "cut sh", "line 5: the file ends in the middle"),
         ("t.csv", CSV + "a\0,1\n", "line 5: a NUL byte"),
         ("t.jsonl", '{"a": ' + "[" * 200 + "]" * 200 + "}", "line 1: .*nested over 100"),
         ("t.jsonl", '{"a": ' * 10**5, "line 1: .*nested over 100"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_ambiguous_or_broken_is_refused_with_its_place(workspace, name, content, message):
     save(workspace.folder, name, content)

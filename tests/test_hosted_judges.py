@@ -113,7 +113,6 @@ class TestPretrained:
         [
             {"kind": "checklist", "items": ["Does the assistant name Paris?"]},
             {"kind": "pairwise"},
-            {"kind": "pairwise", "two_calls": True, "max_tokens": 8},
         ],
     )
     def test_the_other_judges_get_verdicts(self, logs, judge):

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import driftline
 from driftline import BadInputError
+from driftline.models.chat import Conversation
 from driftline.models.tool_calls import read_calls
 from driftline.records import token_sequences
 from driftline.store.rows import stream_groups
@@ -66,8 +66,10 @@ def imported(logs, rows, **settings):
         },
         {"input": {"messages": [ASKED]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
         {" Prompt": json.dumps([ASKED]), "CHOSEN": str([GOOD]), "Rejected ": "bad"},
+        {"messages": [ASKED, GOOD], "chosen": "good", "rejected": "bad"},
+        {"chosen": "Q good", "rejected": "Q bad"},
+        {"chosen": "\n\nHuman: Q\n\nAssistant: good", "rejected": "\n\nHuman: Q\n\nAssistant: bad"},
     ],
-    ids=["text", "explicit", "implicit", "both", "sharegpt", "openai", "cells"],
 )
 def test_every_form_of_a_pair(logs, row):
     assert imported(logs, [row | {"id": 1}]) == {"1/chosen": "Q [good]", "1/rejected": "Q [bad]"}
@@ -101,9 +103,17 @@ def test_an_eto_pair_has_several_turns_after_a_prompt_that_is_only_context(logs)
         ),
         ({"prompt": "Q", "response": '["a", "b"]'}, {}, {"1": 'Q [["a", "b"]]'}),
         (
-            {"instruction": "Q", "input": "it", "output": "a", "history": [["H", "h"]]},
+            {"instruction": "Q", "input": "it", "output": "a", "History": [["H", "h"]]},
             {},
             {"1": "H h Q\n\nit [a]"},
+        ),
+        ({"prompt": "Q", "responses": [GOOD, BAD]}, {}, {"1/0": "Q [good]", "1/1": "Q [bad]"}),
+        ({"prompt": "Q", "analysis": "[2, 3]"}, {"response": "analysis"}, {"1": "Q [[2, 3]]"}),
+        ({"prompt": "Q", "response": json.dumps([GOOD])}, {}, {"1": f"Q [{json.dumps([GOOD])}]"}),
+        (
+            {"prompt": [GOOD | {"role": "system"}, ASKED], "completion": [ASKED, BAD]},
+            {},
+            {"1": "good Q [bad]"},
         ),
         ({"messages": [ASKED], "response": "a"}, {}, {"1": "Q [a]"}),
         (
@@ -172,7 +182,11 @@ def test_every_form_of_a_call(logs, message):
 
 
 def test_parquet_gives_what_json_does(logs):
-    rows = [{"id": "x", "messages": CALLED, "reward": 0.5}]
+    def calling(**arguments):
+        function = {"name": "f", "arguments": arguments}
+        return [ASKED, CALLED[1] | {"tool_calls": [{"function": function}]}, *CALLED[2:]]
+
+    rows = [{"id": "x", "messages": calling(city="Oslo")}, {"id": "y", "messages": calling(n=1)}]
     before = logs.write(rows).run("sample").manifest.digest
     pq.write_table(pa.Table.from_pylist(rows), logs.folder / "logs.parquet")
     assert logs.run("sample", {"trajectories.source": "logs.parquet"}).manifest.digest == before
@@ -213,6 +227,7 @@ def test_rewards_or_else_answers_score_every_row_with_no_policy(logs, monkeypatc
         ({"messages": [ASKED, {"role": "assistant", "text": "a"}]}, "message 2 .*no `content`"),
         ({"messages": [ASKED | {"content": [{"type": "image_url"}]}, GOOD]}, "type 'image_url'"),
         ({"messages": [ASKED, {"from": "function_call", "value": "{oops"}]}, "not JSON"),
+        ({"prompt": "R", "completion": [ASKED, GOOD]}, "does not hold the row's prompt"),
         ({"prompt": "Q", "chosen": "a"}, "no rejected side"),
         ({"prompt": "Q", "responses": ["a", None]}, "response is missing"),
         ({"prompt": "Q", "responses": ["a", "b"], "reward": 1}, "1 value.* for 2 response"),
@@ -305,6 +320,43 @@ def test_logs_with_calls_reach_every_objective(logs, model_folder, method):
         ]
 
 
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_6", "nemotron_3_nano", "glm4moe", "gptoss", "deepseek_r1_distill"]
+)
+def test_a_reply_without_reasoning_starts_as_the_template_would_have_it(name):
+    chat = tiny_chat(trl_template(name))
+    conversation = Conversation(chat, [ASKED])
+    trained = chat.decode(conversation.context + conversation.write("good")[:-1])
+    if name.startswith(("deepseek", "nemotron")):  # these rewrite even a last reply's thought
+        assert trained.endswith("<think>\n</think>\n\ngood")
+    else:
+        assert chat.render_finished([ASKED, GOOD]).startswith(trained)
+    conversation.add_feedback([ASKED])
+    assert chat.decode(conversation.context) == chat.render([ASKED, GOOD, ASKED])
+
+
+@pytest.mark.parametrize("method", ["sft", "mkto"])
+def test_a_dialogue_that_the_template_refuses_is_named_or_skipped(logs, tmp_path, method):
+    model = save_tiny(tmp_path / "model", template=trl_template("gemma"))
+    dialogues = {
+        "greets": [GOOD, *dialogue("G", "a")],
+        "twice": [ASKED, ASKED, GOOD],
+        "plain": dialogue("P", "a"),
+    }
+    logs.write([{"id": name, "messages": m, "label": True} for name, m in dialogues.items()])
+    logs.amend(policy={"model": str(model)}, train={"method": method})
+    with pytest.raises(BadInputError, match=r"Trajectory greets: .*skip_bad_rows"):
+        logs.run()
+    counts = logs.run("train", {"trajectories.skip_bad_rows": True}).manifest.counts
+    assert (counts["rows"], counts["dropped_template_refuses"]) == (2, 1)
+
+
+def test_check_tries_the_policy_of_an_import(logs, model_folder):
+    logs.write(attempts("a", reward=1)).amend(policy={"model": str(model_folder)})
+    with pytest.raises(BadInputError, match="nope"):
+        logs.check({"train.lora.target_modules": ["nope"]})
+
+
 def test_given_pairs_and_labels_are_kept_whatever_a_scorer_says(logs, model_folder):
     pairs = [
         {"id": n, "prompt": f"Q{n}", "chosen": "8", "rejected": r, "answer": 7}
@@ -346,7 +398,7 @@ def test_an_import_is_evaluated_on_tasks_of_its_own(logs, model_folder, capsys):
         sums(5), "test.jsonl"
     )
     logs.amend(policy={"model": str(model_folder)}, train={"method": "sft"})
-    assert driftline.check(logs.recipe, store=logs.store)["logs"] == 1
+    assert logs.check().manifest.counts["logs"] == 1
     logs.amend(
         evaluate={
             "tasks": "test.jsonl",

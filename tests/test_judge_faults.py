@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from driftline import BadInputError, DriftlineError
-from support.judges import HANG, TRICKLE, Raw, completion
+from support.judges import HANG, TRICKLE, Raw, completion, scripted_judge
 from support.logs import attempts
 
 JUDGES = {
@@ -41,6 +41,7 @@ def fail_on_task_a(server, fault):
         (Raw(body=b"<html>a proxy's page"), "error", "JSONDecodeError"),
         (Raw(body={"choices": []}), "error", "'choices': []"),
         (Raw(400, {"error": "too long"}), "error", "too long"),
+        (Raw(403, {"error": "flagged"}), "error", "flagged"),
         (Raw(429, {"error": "slow down"}), "error", "slow down"),
         (Raw(500, {"error": "on fire"}), "error", "on fire"),
         (HANG, "timeout", "no reply within 1 s"),
@@ -126,6 +127,43 @@ def test_the_key_is_sent_and_reaches_no_file_or_log(judged, server, monkeypatch,
     said += str(judged.sql("FROM scores")) if status == 200 else ""
     assert KEY not in said + "".join(capfd.readouterr())
     assert not any(KEY.encode() in f.read_bytes() for f in judged.store.rglob("*") if f.is_file())
+
+
+def test_a_stricter_rate_retries_the_failures_that_were_accepted(judged, server):
+    fail_on_task_a(server, "Hm.")
+    assert None in judged.scores(overrides={"score.max_failure_rate": 0.5}).values()
+    server.take_calls()
+    server.script = lambda _: server.verdict
+    assert None not in judged.scores().values() and len(server.calls) == 2
+
+
+def test_a_long_retry_after_stops_the_stage(judged, server):
+    server.script = lambda _: Raw(429, {}, {"Retry-After": "600"})
+    with pytest.raises(DriftlineError, match="a pause of 600 s"):
+        judged.run(
+            "score", {"score.scorers.judge.concurrency": 1, "score.scorers.judge.retries": 0}
+        )
+    assert len(server.calls) < 3
+
+
+def test_one_name_on_two_servers_needs_a_revision(logs, server):
+    with scripted_judge() as other:
+        server.script, other.script = (lambda _: "Score: 1"), (lambda _: "Score: 5")
+        logs.write(attempts("x")).score_with(
+            a=server.judge("rubric", rubric="x"), b=other.judge("rubric", rubric="x")
+        )
+        with pytest.raises(BadInputError, match="two servers"):
+            logs.project()
+        overrides = {"score.scorers.b.revision": "the other"}
+        logs.run("score", overrides)
+    assert logs.column("SELECT value FROM scores ORDER BY scorer", overrides) == [1, 5]
+
+
+def test_a_judge_that_is_down_gets_a_warning_before_sampling(workspace, capsys):
+    with scripted_judge() as gone:
+        overrides = {"score.scorers.judge": gone.judge("rubric", rubric="x")}
+    workspace.run("sample", overrides)
+    assert "No judge answers at http://127.0.0.1" in capsys.readouterr().err
 
 
 def test_an_outage_is_not_sat_out(logs, server):

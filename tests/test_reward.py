@@ -96,6 +96,9 @@ def test_not_finishing_never_beats_a_negative_score():
     reward = resolve_reward(RewardSpec(), {"rm": Given(pass_at=0)}, None)
     found = returns(scores, pl.LazyFrame(), reward).sort("trajectory_id").collect()
     assert found.select("total_return", "solved").rows() == [(-3, False), (-1, False), (-3, False)]
+    cost = resolve_reward(RewardSpec(terms={"rm": -1}), {"rm": Given()}, None)
+    found = returns(scores.with_columns(pl.col("value").abs()), pl.LazyFrame(), cost)
+    assert found.sort("trajectory_id").collect()["total_return"].to_list() == [-3, -1, -3]
 
 
 def test_a_reward_orders_weights_and_pairs_and_changing_it_scores_nothing(logs):

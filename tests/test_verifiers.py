@@ -45,6 +45,14 @@ def verdict(verifier, reply, gold="", **columns):
         ("-5", "5", 0),
         (".5", "5", 0),
         ("C++", "C", 0),
+        ("O+", "O-", 0),
+        ("x<5", "x>5", 0),
+        ("-5C", "5C", 0),
+        ("Vitamin A", "Vitamin", 0),
+        ("कि", "का", 0),
+        ("[1, 2]", "2", 0),
+        ("Paris", "The answer is Paris. It is the capital.", 1),
+        ("St. Louis", "The answer is St. Louis.", 1),
         ("+", "-", 0),
     ],
 )
@@ -73,6 +81,14 @@ def test_exact_with_aliases_f1_and_no_normalising():
         ("A city, so I pick B", "B"),
         ("It must be (C).", "C"),
         ("rome", "B"),
+        ("Option A: Paris is in France.\nSo the correct option is B.", "B"),
+        ("Option A is tempting, but Rome is right. So option B.", "B"),
+        (r"The answer is \(B\).", "B"),
+        ('{"answer": "B"}', "B"),
+        ("### Final Answer\nB", "B"),
+        ("Reasoning here.\n\n**B**", "B"),
+        ("Therefore, B is correct.", "B"),
+        ("The answer is B.\n\nThis answer is supported by history.", "B"),
         ("The answer is Oslo.", "C"),
         ("A city in Europe.", None),
         ("I think so.", None),
@@ -163,6 +179,8 @@ class TestCode:
             ),
             ("def root(x): return 3\nif __name__ == '__main__':\n    input()", 1),
             ("    print('x' * 10**6)\n    return 3", 1),
+            ("```python\nK = 3\n```\n```\ndef root(x: \n```\n```\ndef root(x): return K```", 1),
+            ("Here: ```python\ndef root(x): return 3\n```\n```\nfrom mine import root\nroot(1)", 1),
             ("    return x", 0),
             ("    pass", 0),
             ("", 0),
@@ -182,20 +200,34 @@ class TestCode:
         "tests",
         [
             ["assert f(1) == 1", "assert f(2) == 4"],
+            "def main():\n    assert f(2) == 4\nif __name__ == '__main__':\n    main()",
+            "assert f(1)\nclass TestF:\n    async def test(self, n=2): assert f(2) == 4",
             "def test_square():\n    assert f(2) == 4",
-            "import unittest as u\nclass T(u.TestCase):\n def test(t): t.assertEqual(f(2), 4)",
+            "import unittest as u\nclass T(u.TestCase):\n def test(t): t.assertEqual(f(2), 4)"
+            "\n @u.skip('')\n def test_b(t): t.fail()\nu.main()",
         ],
     )
     def test_every_usual_form_of_test_is_run(self, tests):
         right, wrong = (
             verdict(CodeTests(), f"def f(x): return {r}", tests=tests) for r in ("x * x", "x")
         )
-        assert (right.value, wrong.value) == (1, 0) and "f(2)" in wrong.detail
+        assert (right.value, wrong.value) == (1, 0) and "AssertionError" in wrong.detail
         assert CodeTests().gold_problem(task(tests=tests)) is None
 
     @pytest.mark.parametrize("tests", ["", "print(1)", "assert (", "def check(f):\n    assert f()"])
     def test_tests_that_would_pass_everything_are_refused(self, tests):
         assert CodeTests().gold_problem(task(tests=tests))
+
+    @pytest.mark.parametrize(
+        "tests",
+        [
+            "print(1)\ndef never():\n    assert f(1)",
+            "import no_such_module\nassert f(1)",
+            "assert f(1)\ndef test_it(tmp_path): assert f(1)",
+        ],
+    )
+    def test_a_fault_of_the_tests_is_null(self, tests):
+        assert verdict(CodeTests(), "def f(x): return 1", tests=tests).value is None
 
     def test_only_a_change_to_a_column_that_is_read_resamples(self, workspace):
         def sampled(**changes):
@@ -236,6 +268,12 @@ class TestFunction:
             "c": None,
         }
 
+    def test_it_can_score_a_log_that_ends_on_a_call(self, logs):
+        (logs.folder / "mine.py").write_text("def score(messages): return len(messages)")
+        handover = {"role": "assistant", "tool_calls": [call("transfer")]}
+        logs.write([{"id": "x", "messages": [*dialogue("Help"), handover]}])
+        assert logs.score_with(mine="mine.py:score").scores() == {"x": 2}
+
     def test_a_parameter_that_nothing_fills_is_refused(self, logs):
         (logs.folder / "mine.py").write_text("def score(completion): return 1")
         with pytest.raises(BadInputError, match=r"'completion'.*can be reply, answer"):
@@ -250,6 +288,7 @@ class TestToolMatch:
             (ToolCall("find", {"a": 2, "c": 0}), (1 + 1 / 3) / 4),
             (ToolCall("find", {"a": True, "b": "x"}), 3 / 4),
             (ToolCall("find", {"a": "1", "b": "x"}, is_untyped=True), 1),
+            (ToolCall("find", {"a": 1, "b": "x", "c": None}), 1),
             (ToolCall("seek", {"a": 1, "b": "x"}), 0),
         ],
     )

@@ -55,9 +55,11 @@ def check_scoring(
     evaluators: list[Scorer | Environment] = []
     if "evaluate" in stages:
         evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
-    for part in (*readers, *evaluators):
-        if isinstance(scorer := getattr(part, "verifier", part), Scorer):
-            scorer.check_setup(lookups)
+    parts = (getattr(part, "verifier", part) for part in (*readers, *evaluators))
+    for scorer in {id(part): part for part in parts if isinstance(part, Scorer)}.values():
+        scorer.check_setup(lookups)
+        if {"sample", "evaluate"} & set(stages):
+            scorer.warn_if_unreachable()
     _check_gold(tasks, [part.gold_problem for part in readers])
     held_out = [task for task in played if task.split == recipe.evaluate.split]
     _check_gold(held_out, [part.gold_problem for part in evaluators])

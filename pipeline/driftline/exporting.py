@@ -1,5 +1,6 @@
 """Writing a recipe's finished tables to a file in another tool's format."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +12,7 @@ import polars as pl
 from driftline import exact_json, progress
 from driftline.errors import BadInputError, suggest
 from driftline.exports.dialogues import messages_of
-from driftline.exports.formats import FORMATS, Fields, Format, Messages
+from driftline.exports.formats import FORMATS, Fields, Format, Messages, shared_messages
 from driftline.plan import Project
 from driftline.records import ToolSchema
 from driftline.scorers.cases import Case, CaseReader
@@ -62,12 +63,11 @@ def export(
     if records.is_empty():
         raise BadInputError(f"The {split} split has no {table}. Choose another, or leave it out.")
     writer = FORMATS[form]()
-    rows = _Rows(project, artifacts, writer).of(table, records, plain=plain)
-    _write(path, rows)
+    rows = _Rows(project, artifacts, writer)
+    _write(path, rows.of(table, records, plain=plain))
     for loss, count in (+writer.losses).items():
         progress.warn(f"To fit the {form} format, {count} {loss}.")
-    counts = dict(records["split"].value_counts().iter_rows())
-    return Export(path, table, {name: counts[name] for name in _SPLITS if name in counts})
+    return Export(path, table, {n: rows.by_split[n] for n in _SPLITS if n in rows.by_split})
 
 
 def _records(table: str, artifacts: dict[str, Artifact], scorer: str) -> pl.DataFrame:
@@ -109,6 +109,7 @@ class _Rows:
         self._read = lru_cache(maxsize=8)(
             lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(shard)}
         )
+        self.by_split: Counter[str] = Counter()
         self._tools = project.recipe.sample.environment.tools()
 
     def of(self, table: str, records: pl.DataFrame, *, plain: bool) -> Iterator[Fields]:
@@ -117,6 +118,9 @@ class _Rows:
                 (chosen, tools), (rejected, _) = (
                     self._load(record[f"{s}_id"]) for s in ("chosen", "rejected")
                 )
+                if not shared_messages(chosen, rejected):
+                    self._writer.losses["pair(s) whose sides share no prompt are left out"] += 1
+                    continue
                 row = self._writer.pair(chosen, rejected, tools)
             else:
                 record = {"id": record.pop("trajectory_id")} | record
@@ -125,19 +129,21 @@ class _Rows:
                     row = self._writer.labelled(messages, record.pop("desirable"), tools)
                 else:
                     row = self._writer.dialogue(messages, tools)
+            self.by_split[record["split"]] += 1
             yield row if plain else record | row
 
     def _load(self, name: str) -> tuple[Messages, Sequence[ToolSchema]]:
         case: Case = self._read(self._shards[name])[name]
+        cut_off = sum(turn.cut_off for turn in case.trajectory.turns)
+        self._writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off
         tools = case.tools if case.log else self._tools
         return messages_of(case, has_tools=bool(tools)), tools
 
 
 def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
-    opening, between, closing = (
-        ("[\n", ",\n", "\n]\n") if path.suffix == ".json" else ("", "\n", "\n")
-    )
+    is_array = path.suffix == ".json"
     with written_aside(path) as aside, aside.open("w", encoding="utf-8") as file:
+        file.write("[" * is_array)
         for number, row in enumerate(rows):
-            file.write(f"{between if number else opening}{exact_json.dumps(row)}")
-        file.write(closing)
+            file.write(f"{',' * (is_array and number > 0)}{exact_json.dumps(row)}\n")
+        file.write("]\n" * is_array)

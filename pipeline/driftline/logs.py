@@ -12,6 +12,10 @@ LogMessage = dict[str, Any]
 """`role` and `content`, and any of `tool_calls`, `tool_call_id`, `weight` and the like."""
 
 
+REASONING = ("reasoning_content", "reasoning", "thinking")
+"""The fields that servers put a reply's reasoning in."""
+
+
 @dataclass(frozen=True)
 class Log:
     trajectory_id: str
@@ -38,7 +42,7 @@ def text_of(message: LogMessage) -> str:
     content = message.get("content") or message.get("refusal") or ""
     if isinstance(content, list):
         content = "\n".join(part.get("text") or part.get("refusal") or "" for part in content)
-    thought = message.get("reasoning_content") or message.get("reasoning")
+    thought = next(filter(None, map(message.get, REASONING)), None)
     return f"<think>\n{thought.strip()}\n</think>\n\n{content}" if thought else content
 
 

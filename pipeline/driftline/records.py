@@ -150,7 +150,7 @@ def mismatched_sequences(own: Sequence[Turn], partner: Sequence[Turn]) -> list[T
     return sequences
 
 
-def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many leading ids two sequences have in common."""
+def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many leading items two sequences have in common."""
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

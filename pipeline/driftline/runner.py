@@ -38,7 +38,10 @@ class Runner:
             played = read_tasks(store.build(own))
             checks.check_unseen(played, read_tasks(task_set, "train"), "This recipe")
         checks.check_scoring(recipe, store.lookups, tasks, played, due)
-        if {"sample", "evaluate"} & due:  # training alone checks itself as it starts
+        # After a sample, training alone checks itself as it starts. Logs get their turn here.
+        if {"sample", "evaluate"} & due or (
+            recipe.trajectories and "tokenize" in due and project.policy
+        ):
             self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 

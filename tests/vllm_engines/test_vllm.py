@@ -126,7 +126,7 @@ def judge(folder, model, sampler):
     """Scores two replies with each judge at the chat endpoint, and with a rubric by token ids."""
 
     def held_to(pattern):  # so small a model keeps to no form by itself
-        request = {"structured_outputs": {"regex": pattern}}
+        request = {"structured_outputs": {"regex": pattern}, "max_tokens": 16}
         return {"model": str(model), "base_url": sampler["base_url"], "request": request}
 
     rubric = {"kind": "rubric", "rubric": "Is it a capital?", "explain": False}

@@ -75,10 +75,15 @@ def returns(scores: pl.LazyFrame, turns: pl.LazyFrame, reward: Reward) -> pl.Laz
     is null if a score that it needs is.
     """
     spec, value = reward.spec, pl.col("value")
-    # Among scores that go below zero, a zero would make not finishing pay.
-    floor = value.min().over("scorer").clip(upper_bound=0)
+    # Among scores below zero, or those that count against it, a zero would make not finishing pay.
+    is_a_cost = pl.col("scorer").is_in([name for name, t in spec.terms.items() if t.weight < 0])
+    worst = (
+        pl.when(is_a_cost)
+        .then(value.max().over("scorer"))
+        .otherwise(value.min().over("scorer").clip(upper_bound=0))
+    )
     rows = scores.with_columns(
-        value=pl.when(pl.col("status") == "truncated").then(floor).otherwise(value),
+        value=pl.when(pl.col("status") == "truncated").then(worst).otherwise(value),
         passes=(value >= pl.col("scorer").replace_strict(reward.passing, default=None))
         & (pl.col("status") == "ok"),
         answer=normalised_answer(),
@@ -87,7 +92,11 @@ def returns(scores: pl.LazyFrame, turns: pl.LazyFrame, reward: Reward) -> pl.Laz
     total = sum((_term(name, term, spec.gamma) for name, term in spec.terms.items()), pl.lit(0.0))
     totals = rows.group_by("trajectory_id").agg(
         total_return=total - _penalties(reward),
-        solved=pl.col("passes").filter(pl.col("scorer") == reward.outcome).any(),
+        solved=(
+            _by_turn(reward.answers, "passes").any()
+            if reward.answers
+            else _whole(reward.outcome, "passes")
+        ).fill_null(False),
     )
     if not spec.length_penalty:
         return totals

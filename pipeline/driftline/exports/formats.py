@@ -8,8 +8,8 @@ from typing import Any
 
 from driftline import exact_json
 from driftline.exports.dialogues import with_call_ids
-from driftline.logs import LogMessage, as_message, calls_of, text_of, turn_places
-from driftline.records import ToolSchema
+from driftline.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_places
+from driftline.records import ToolSchema, shared_prefix
 
 Messages = list[LogMessage]
 Fields = dict[str, Any]
@@ -37,7 +37,7 @@ class OpenAi(Format):
         return {"messages": self._messages(messages)} | ({"tools": tools} if tools else {})
 
     def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
-        shared = _shared(chosen, rejected)
+        shared = shared_messages(chosen, rejected)
         chosen, rejected = self._messages(chosen), self._messages(rejected)
         prompt = [{k: v for k, v in m.items() if k != "weight"} for m in chosen[:shared]]
         return {
@@ -50,7 +50,7 @@ class OpenAi(Format):
         result = []
         for message in with_call_ids(messages):
             own = {key: value for key, value in message.items() if key in self._KEYS}
-            if message.keys() & {"reasoning", "reasoning_content"}:
+            if message.keys() & REASONING:
                 own["content"] = text_of(message)
             result.append(
                 _with_arguments(own, list(map(_argument_text, own.get("tool_calls", ()))))
@@ -61,13 +61,13 @@ class OpenAi(Format):
 class Trl(Format):
     """Chat templates take text as content and objects as arguments."""
 
-    _KEYS = ("role", "name", "tool_calls", "tool_call_id", "weight")
+    _KEYS = ("role", "name", "tool_calls", "tool_call_id", "weight", "finish_reason")
 
     def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
         return {"messages": self._messages(messages)} | self._tools(tools)
 
     def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
-        shared = _shared(chosen, rejected)
+        shared = shared_messages(chosen, rejected)
         chosen, rejected = self._messages(chosen), self._messages(rejected)
         sides = {"chosen": chosen[shared:], "rejected": rejected[shared:]}
         return {"prompt": chosen[:shared]} | sides | self._tools(tools)
@@ -101,7 +101,7 @@ class ShareGpt(Format):
         )
 
     def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
-        shared = _shared(chosen, rejected)
+        shared = shared_messages(chosen, rejected)
         sides = [
             self._turns(self._to_last_reply(side)[shared:], True) for side in (chosen, rejected)
         ]
@@ -118,9 +118,14 @@ class ShareGpt(Format):
         return messages[:end]
 
     def _turns(self, messages: Messages, is_continuation: bool = False) -> list[Fields]:
-        has_system = not is_continuation and _system(messages) is not None
+        if not is_continuation:
+            roles = [message["role"] for message in messages]
+            start = roles.index("user") if "user" in roles else len(roles)
+            greetings = start - (_system(messages) is not None)
+            self.losses["message(s) before the user's first are left out"] += greetings
+            messages = messages[start:]
         turns: list[Fields] = []
-        for is_reply, run in groupby(messages[has_system:], lambda m: m["role"] == "assistant"):
+        for is_reply, run in groupby(messages, lambda m: m["role"] == "assistant"):
             joined = list(run)
             self.losses["message(s) are joined to the one before"] += len(joined) - 1
             text = "\n\n".join(filter(None, map(text_of, joined)))
@@ -137,16 +142,18 @@ class ShareGpt(Format):
                 turns.append({"from": "gpt" if is_reply else speaker, "value": text})
             if is_reply and all(message.get("weight") == 0 for message in joined):
                 turns[-1]["weight"] = 0
+            if joined[-1].get("finish_reason") == "length":
+                turns[-1]["finish_reason"] = "length"
         return turns
 
 
 FORMATS: dict[str, type[Format]] = {"trl": Trl, "openai": OpenAi, "sharegpt": ShareGpt}
 
 
-def _shared(chosen: Messages, rejected: Messages) -> int:
+def shared_messages(chosen: Messages, rejected: Messages) -> int:
     """How many messages make the prompt. Each side keeps all of its own turns."""
     most = min(turn_places(chosen)[0], turn_places(rejected)[0])
-    return next((place for place in range(most) if chosen[place] != rejected[place]), most)
+    return shared_prefix(chosen[:most], rejected)
 
 
 def _argument_text(call: Fields) -> str:

@@ -40,6 +40,12 @@ class Judge(JudgeModel):
             finally:
                 loop.run(bench.close())
 
+    def warn_if_unreachable(self) -> None:
+        if self.base_url:
+            from driftline.judges.endpoint import Endpoint
+
+            asyncio.run(Endpoint(self, Counter()).greet())
+
     def question(
         self,
         text: str,

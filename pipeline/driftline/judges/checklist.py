@@ -15,7 +15,7 @@ from driftline.judges.verdicts import VerdictForm, Vocabulary
 from driftline.records import Message, Task, Turn, Verdict
 from driftline.scorers.base import TRUNCATED, Scored, Verdicts, column, problem_in
 from driftline.scorers.cases import Case
-from driftline.sources.templates import unpacked
+from driftline.sources.templates import unpacked, without_nulls
 from driftline.spec import Spec
 
 _YES_OR_NO = Vocabulary(
@@ -38,9 +38,8 @@ class Item(Spec):
     @model_validator(mode="before")
     @classmethod
     def _text_is_the_question(cls, given: Any) -> Any:
-        if isinstance(given, dict):  # a table gives a null to each field that another item has
-            return {name: value for name, value in given.items() if value is not None}
-        return {"question": given} if isinstance(given, str) else given
+        # A table gives a null to each field that another item has.
+        return {"question": given} if isinstance(given, str) else without_nulls(given)
 
 
 Items = dict[str, Item]
@@ -161,6 +160,8 @@ def _sections(given: Any) -> dict[int | None, Items]:
         ) from None
     if not items or len({item.turn is None for item in items}) > 1:
         raise ValueError("a checklist needs items, and either all or none of them name a `turn`")
+    if any(item.required and item.turn is None for item in items):
+        raise ValueError("`required` guards the later turns, so it needs items that name a `turn`")
     named = [(item.id or str(number), item) for number, item in enumerate(items, start=1)]
     named.sort(key=lambda entry: entry[1].turn or 0)
     return {turn: _in_order(list(part)) for turn, part in groupby(named, lambda e: e[1].turn)}

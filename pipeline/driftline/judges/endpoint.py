@@ -2,14 +2,16 @@
 
 import asyncio
 import os
+import time
 from collections import Counter
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import openai
 
 from driftline import progress
-from driftline.errors import BadInputError
+from driftline.errors import BadInputError, DriftlineError
 from driftline.judges.asking import NoVerdictError, Question, Reply, digit_tokens
 from driftline.judges.settings import JudgeModel
 
@@ -17,6 +19,7 @@ _LONGEST_PAUSE = 120
 """The client waits as long as Retry-After says, up to this many seconds."""
 _SHORTEST_SECRET = 8
 _ALTERNATIVES = 20
+_GREETING_SECONDS = 15
 
 
 class Endpoint:
@@ -45,7 +48,7 @@ class Endpoint:
                     response = await self._post(question)
             except (TimeoutError, openai.APITimeoutError):
                 raise NoVerdictError(f"no reply within {settings.timeout:g} s", "timeout") from None
-            except (openai.AuthenticationError, openai.PermissionDeniedError):
+            except openai.AuthenticationError:
                 raise BadInputError(
                     f"The judge at {settings.base_url} refused our key. Put one that may use "
                     f"{settings.model} in ${settings.api_key_env}."
@@ -57,11 +60,29 @@ class Endpoint:
                     "or model."
                 ) from None
             except openai.APIStatusError as error:
+                self._require_a_short_pause(error.response.headers.get("retry-after", ""))
                 said = self._quoted(error.response.text)
                 raise NoVerdictError(f"status {error.status_code}: {said}") from None
+            except openai.APIConnectionError:
+                raise NoVerdictError(f"nothing answers at {settings.base_url}") from None
             except (openai.APIError, ValueError, RecursionError) as error:
                 raise NoVerdictError(f"{type(error).__name__}: {self._quoted(error)}") from None
         return self._read(response)
+
+    async def greet(self) -> None:
+        """Only warns: the server may be meant to start once sampling has freed the GPU."""
+        try:
+            await self._client.with_options(max_retries=0, timeout=_GREETING_SECONDS).models.list()
+        except openai.AuthenticationError:
+            progress.warn(
+                f"{self._settings.base_url} refuses the key in ${self._settings.api_key_env}."
+            )
+        except openai.APIConnectionError:
+            progress.warn(f"No judge answers at {self._settings.base_url} yet.")
+        except (openai.APIError, AttributeError, TypeError, ValueError):
+            pass  # it is there, and need not list its models
+        finally:
+            await self.close()
 
     async def close(self) -> None:
         await self._client.close()
@@ -90,6 +111,21 @@ class Endpoint:
         self._gives_odds = False
         return await self._post(question)
 
+    def _require_a_short_pause(self, retry_after: str) -> None:
+        """The client gives up on a longer one, and the next calls would go out at once."""
+        with suppress(ValueError, TypeError):
+            is_a_date = "," in retry_after
+            pause = (
+                parsedate_to_datetime(retry_after).timestamp() - time.time()
+                if is_a_date
+                else float(retry_after)
+            )
+            if pause > _LONGEST_PAUSE:
+                raise DriftlineError(
+                    f"The judge at {self._settings.base_url} asks for a pause of {pause:.0f} s. "
+                    "Its replies so far are kept: run again after that."
+                )
+
     def _read(self, response: Any) -> Reply:
         with suppress(LookupError, TypeError, ValueError):
             used = response["usage"]
@@ -98,8 +134,10 @@ class Endpoint:
         try:
             choice = response["choices"][0]
             text = choice["message"]["content"]
-            text = text if isinstance(text, str) else "".join(part["text"] for part in text)
-        except (LookupError, TypeError):
+            text = (
+                text if isinstance(text, str) else "".join(part.get("text") or "" for part in text)
+            )
+        except (LookupError, TypeError, AttributeError):
             raise NoVerdictError(f"the reply holds no text: {self._quoted(response)}") from None
         tokens = []
         with suppress(LookupError, TypeError, ValueError, AttributeError):

@@ -11,12 +11,12 @@ from pydantic import Field
 
 from driftline.concurrency import together
 from driftline.hashing import digest
-from driftline.judges.asking import NoVerdictError, Question
+from driftline.judges.asking import NoVerdictError, Question, Reply
 from driftline.judges.base import Bench, Judge
 from driftline.judges.fences import Exhibits, reference
 from driftline.judges.rubric import TextOrFile
-from driftline.judges.verdicts import VerdictForm, Vocabulary
-from driftline.records import Message, Task, Verdict
+from driftline.judges.verdicts import VerdictForm, Vocabulary, unreadable
+from driftline.records import Message, Task, Verdict, shared_prefix
 from driftline.scorers.base import TRUNCATED, Scored, column, problem_in, storable
 from driftline.scorers.cases import Case
 from driftline.sources.templates import as_text
@@ -24,8 +24,9 @@ from driftline.sources.templates import as_text
 _SIDES = Vocabulary(
     keys=("verdict", "winner"),
     value=(
-        r"(?:(?:response|assistant) )?(?P<value>(?-i:[AB])|[ab](?![ \w])|[12]|tie)(?![\w'])"
-        r"(?! ?(?:/|,? ?(?:or|and) )|, B|\.\d)"
+        r"(?:response |assistant |(?:it's )?a (?=tie))?(?P<value>[ab12]|tie)"
+        r"(?=[*_\"'`\])}]*+(?:\s*$|[ ]*\n|[.;:!](?!\d)|,(?! ?(?:response )?[ab12]\b)| [-(]"
+        r"| (?:because|since|as|wins|is (?:\w+ )?better)\b))"
     ),
     meaning=lambda word: {"a": "A", "1": "A", "b": "B", "2": "B"}.get(word.lower(), "tie"),
     choices="A, B or tie",
@@ -121,7 +122,7 @@ class Pairwise(Judge):
     async def _pick(self, bench: Bench, first: Case, second: Case) -> Verdict:
         a, b = first.trajectory.messages, second.trajectory.messages
         most = min(first.places[-1], second.places[-1])
-        shared = next((i for i in range(most) if a[i] != b[i]), most)
+        shared = shared_prefix(a[:most], b)
         exhibits = Exhibits(
             first.tools,
             the_shared_conversation=a[:shared],
@@ -138,7 +139,7 @@ class Pairwise(Judge):
             question = self.question(f"{text}\n\nWhich response is better?", form)
             if self.two_calls:  # BR-RM's scheme, without its training of the judge
                 opening = Message(role="user", content=f"{text}\n\n{_FIND_PROBLEMS}")
-                problems = await bench.ask(Question([opening]), lambda reply: reply.text)
+                problems = await bench.ask(Question([opening]), _whole_text)
                 earlier = [opening, Message(role="assistant", content=storable(problems))]
                 question = self.question(_RETHINK, form, earlier)
             return await bench.ask(
@@ -146,6 +147,12 @@ class Pairwise(Judge):
             )
         except NoVerdictError as failure:
             return failure.verdict
+
+
+def _whole_text(reply: Reply) -> str:
+    if reply.is_cut_off:
+        raise unreadable("the first reply was cut off at the judge's max_tokens", reply)
+    return reply.text
 
 
 def _content(case: Case) -> str:

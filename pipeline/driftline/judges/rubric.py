@@ -22,7 +22,7 @@ from driftline.spec import locate
 
 _SCORE = (
     r"(?P<value>-?\d{1,6}(?:\.\d+)?+)(?![\w%])"
-    r"(?P<rest>\**(?: ?/ ?| out of |[-\u2013,]| or | to | [-\u2013] (?=\d+\W*$))\d+(?:\.\d+)?)?"
+    r"(?P<rest>\**(?: ?/ ?| \(?out of |[-\u2013,]| or | to | [-\u2013] (?=\d+\W*$))\d+(?:\.\d+)?)?"
 )
 _WHOLE, _LAST = "the assistant's part in", "only the assistant's last message in"
 _LEAST_MASS = 0.5
@@ -74,7 +74,7 @@ class Rubric(Judge):
 
     def _usual_pass(self) -> float:
         low, high = self.scale
-        return low + 0.75 * (high - low)
+        return low + 0.625 * (high - low)  # on 1 to 5, an expected score that rounds to 4
 
     async def _verdicts(self, bench: Bench, case: Case) -> Verdicts:
         if not self.scores_turns:
@@ -105,9 +105,7 @@ class Rubric(Judge):
 
     def _read(self, form: VerdictForm, reply: Reply) -> Verdict:
         found, (low, high) = form.read(reply), self.scale
-        is_out_of_top = re.fullmatch(
-            rf"\**(/|\s*out of) ?{high}(\.0+)?", found.rest.replace(" /", "/")
-        )
+        is_out_of_top = re.fullmatch(rf"[* (]*(/|out of) ?{high}(\.0+)?", found.rest)
         if not low <= float(found.meaning) <= high or (found.rest and not is_out_of_top):
             raise unreadable(f"the reply's score is not one number from {low} to {high}", reply)
         expected = _expected(reply, found, range(low, high + 1)) if self._takes_odds else None

@@ -60,7 +60,7 @@ class JudgeModel(ModelScorer, _Address):
 
     @model_validator(mode="after")
     def _is_in_one_place(self) -> Self:
-        hosted = {"sampler", "revision", "trust_remote_code", "max_context"}
+        hosted = {"sampler", "trust_remote_code", "max_context"}
         remote = {"request", "api_key_env", "concurrency", "retries", "timeout"}
         for name in sorted(self.model_fields_set & (hosted if self.base_url else remote)):
             place = "on our own sampler. Remove it or" if self.base_url else "at an endpoint. Add"
@@ -72,8 +72,8 @@ class JudgeModel(ModelScorer, _Address):
         return self.base_url is None
 
     def model_identity(self, lookups: Lookups) -> Any:
-        """An endpoint's weights cannot be checked beyond their name."""
-        return self.model if self.base_url else super().model_identity(lookups)
+        """An endpoint's weights cannot be checked beyond what the recipe calls them."""
+        return [self.model, self.revision] if self.base_url else super().model_identity(lookups)
 
     def check_setup(self, lookups: Lookups) -> None:
         if self.holds_model:

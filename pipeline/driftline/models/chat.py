@@ -9,7 +9,7 @@ import re
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -23,6 +23,7 @@ from driftline.records import Message, ToolSchema, shared_prefix
 
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+_EXCHANGE = (Message(role="user", content="?"), Message(role="assistant", content="REPLY"))
 NO_LIMIT = 2**31 - 1
 
 
@@ -80,6 +81,15 @@ class Chat:
         eos_ids = [eos] if isinstance(eos, int) else eos or []
         limit = policy.spec.max_context or positions
         return cls(policy.load(AutoTokenizer), policy.spec, limit, eos_ids)
+
+    @cached_property
+    def plain_reply_start(self) -> str:
+        """What a model writes before a reply that has no reasoning, such as an empty thought."""
+        prompt = self._apply_template(_EXCHANGE[:1])
+        before = self._apply_template(_EXCHANGE, add_generation_prompt=False).rpartition("REPLY")[0]
+        if before.startswith(prompt) and not _OPEN_THOUGHT.search(before):
+            return before.removeprefix(prompt)
+        return "</think>\n\n" if _OPEN_THOUGHT.search(prompt) else ""
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
@@ -162,6 +172,8 @@ class Chat:
                 list(messages), **options, **self._arguments | listed
             )
         except TemplateError as error:
+            if len(joined := _with_users_joined(messages)) < len(messages):
+                return self._apply_template(joined, tools, add_generation_prompt)
             roles = ", ".join(message["role"] for message in messages[:20])
             raise BadInputError(
                 f"The chat template refuses a dialogue with the roles {roles} ({one_line(error)}). "
@@ -176,12 +188,23 @@ class Chat:
 
     def _end_of_turn_id(self) -> int | None:
         """The control token that closes a reply, which some configs forget to list."""
-        exchange = [Message(role="user", content="?"), Message(role="assistant", content="REPLY")]
-        _, _, closing = self._apply_template(exchange, add_generation_prompt=False).rpartition(
-            "REPLY"
-        )
+        closing = self._apply_template(_EXCHANGE, add_generation_prompt=False).rpartition("REPLY")[
+            2
+        ]
         match = self._control.match(closing.lstrip())
         return self._control_ids[match[0]] if match else None
+
+
+def _with_users_joined(messages: Sequence[Message]) -> list[Message]:
+    """For templates that insist that the two sides alternate."""
+    result: list[Message] = []
+    for message in messages:
+        if result and result[-1]["role"] == message["role"] == "user":
+            message = Message(
+                role="user", content=f"{result.pop()['content']}\n\n{message['content']}"
+            )
+        result.append(message)
+    return result
 
 
 class Conversation:
@@ -190,7 +213,7 @@ class Conversation:
     def __init__(
         self, chat: Chat, opening: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> None:
-        self._chat, self._tools = chat, tools
+        self.chat, self._tools = chat, tools
         self.messages = list(opening)
         self._disguised = [self._disguise(message) for message in opening]
         self._rendered = chat.render(self._disguised, tools)
@@ -200,24 +223,33 @@ class Conversation:
         self._reply: list[int] = []
         self._reply_text = ""
 
-    def spell(self, reply: str, calls: Sequence[dict[str, Any]] = ()) -> list[int]:
-        """The ids that the policy would sample to give a written reply, make `calls` and stop."""
-        if _OPEN_THOUGHT.search(self._rendered):  # the template has already opened the block
-            reply = reply.removeprefix("<think>").lstrip()
-        parts = [self._chat.disguise(reply), calls and self._chat.write_calls(calls, self._tools)]
-        text = "\n".join(part for part in parts if part)
-        return [*self._chat.encode_continuation(text), self._chat.end_of_turn]
+    def write(self, reply: str, calls: Sequence[dict[str, Any]] = ()) -> list[int]:
+        """Takes a written reply, and gives the ids that the policy would sample for it."""
+        chat = self.chat
+        parts = [chat.disguise(reply), chat.write_calls(calls, self._tools) if calls else ""]
+        content = "\n".join(filter(None, parts))
+        opened = _OPEN_THOUGHT.search(self._rendered)
+        if "</think>" not in reply:
+            self._reply_text = chat.plain_reply_start + content
+        elif opened:
+            self._reply_text = content.removeprefix("<think>").lstrip()
+            content = opened[0] + self._reply_text
+        else:
+            self._reply_text = content
+        self._reply = [*chat.encode_continuation(self._reply_text), chat.end_of_turn]
+        self.messages.append(Message(role="assistant", content=reply))
+        self._disguised.append(Message(role="assistant", content=content))
+        return self._reply
 
     def begin_with(self, lead: str) -> list[int]:
         """The ids that start a reply with these words, without any reasoning before them."""
-        closing = "</think>\n\n" if lead and _OPEN_THOUGHT.search(self._rendered) else ""
-        return self._chat.encode_continuation(closing + lead) if lead else []
+        return self.chat.encode_continuation(self.chat.plain_reply_start + lead) if lead else []
 
     def add_reply(self, ids: Sequence[int]) -> str:
         """Takes the sampled ids and returns their text, without the stop token."""
         self._reply = list(ids)
-        text = self._chat.decode(self._without_stop())
-        self._reply_text = self._chat.disguise(text, except_ids=self._without_stop())
+        text = self.chat.decode(self._without_stop())
+        self._reply_text = self.chat.disguise(text, except_ids=self._without_stop())
         # An opening tag that the template supplied is part of the message, though not sampled.
         opened = _OPEN_THOUGHT.search(self._rendered)
         opening = opened[0] if opened else ""
@@ -230,18 +262,18 @@ class Conversation:
         self.messages += feedback
         self._disguised += map(self._disguise, feedback)
         so_far = self._rendered + self._reply_text
-        self._rendered = self._chat.render(self._disguised, self._tools)
+        self._rendered = self.chat.render(self._disguised, self._tools)
         if self._rendered.startswith(so_far):
-            closing_and_feedback = self._chat.encode_continuation(self._rendered[len(so_far) :])
+            closing_and_feedback = self.chat.encode_continuation(self._rendered[len(so_far) :])
             context = self.context + self._without_stop() + closing_and_feedback
         else:
-            context = self._chat.encode(self._rendered)
+            context = self.chat.encode(self._rendered)
         self.kept = shared_prefix(self.context + self._reply, context)
         self.context = context
 
     def _without_stop(self) -> list[int]:
-        stopped = self._reply and self._reply[-1] in self._chat.stop_ids
+        stopped = self._reply and self._reply[-1] in self.chat.stop_ids
         return self._reply[:-1] if stopped else self._reply
 
     def _disguise(self, message: Message) -> Message:
-        return Message(role=message["role"], content=self._chat.disguise(message["content"]))
+        return Message(role=message["role"], content=self.chat.disguise(message["content"]))

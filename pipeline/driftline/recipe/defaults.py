@@ -26,7 +26,7 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
     rule = (
         "best_worst" if recipe.scorers[recipe.reward_scorer].is_graded or is_combined else "random"
     )
-    if recipe.pairwise_judge and not is_combined:
+    if recipe.pairwise_judge == recipe.reward_scorer and not is_combined:
         rule = "judge"
     pair = _unless_set(
         recipe.pair,

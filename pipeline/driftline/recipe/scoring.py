@@ -1,12 +1,13 @@
 """The `score` section of a recipe, and how its scorers make up the reward."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from driftline.derive.reward import Aggregation, Reward, RewardSpec, Term
 from driftline.errors import suggest
+from driftline.judges.settings import JudgeModel
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer, Verifier
 from driftline.spec import RUNTIME, Spec
@@ -15,6 +16,20 @@ from driftline.spec import RUNTIME, Spec
 class ScoreSpec(Spec):
     scorers: dict[str, AnyScorer] = {}
     max_failure_rate: Annotated[float, RUNTIME] = Field(default=0.1, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _a_name_means_one_model(self) -> Self:
+        """Replies are cached by the model's name, so one server would answer for the other."""
+        places: dict[tuple[str, str | None], str] = {}
+        for judge in self.scorers.values():
+            if not (isinstance(judge, JudgeModel) and (url := judge.base_url)):
+                continue
+            if places.setdefault((judge.model, judge.revision), url) != url:
+                raise ValueError(
+                    f"two servers have a judge named '{judge.model}'. Give one a `revision`, which "
+                    "can be any text, to tell them apart"
+                )
+        return self
 
 
 def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str | None) -> Reward:

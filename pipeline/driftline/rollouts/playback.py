@@ -21,13 +21,11 @@ def play_back(
     played: list[Turn] = []
     before: list[int] = []
     for place, following in pairwise([*replies, len(messages)]):
-        ids = conversation.spell(text_of(messages[place]), calls_of(messages[place]))
-        turn = turns.get(place)
-        if turn and turn.cut_off:
-            ids = ids[:-1] or ids  # it never wrote its stop token
-        context, text = conversation.context, conversation.add_reply(ids)
-        if turn:
-            kept = shared_prefix(before, context)
+        context = conversation.context
+        ids = conversation.write(text_of(messages[place]), calls_of(messages[place]))
+        if turn := turns.get(place):
+            kept, text = shared_prefix(before, context), conversation.chat.decode(ids[:-1])
+            ids = ids[:-1] or ids if turn.cut_off else ids  # it never wrote its stop token
             played.append(
                 replace(
                     turn, text=text, token_ids=ids, context_kept=kept, context_added=context[kept:]

@@ -77,6 +77,9 @@ class Scorer(Plugin):
     def check_setup(self, lookups: Lookups) -> None:
         """Raises BadInputError if it is bound to fail on every task. Loads no weights."""
 
+    def warn_if_unreachable(self) -> None:
+        """Asked before sampling, of a scorer that depends on a service."""
+
     def gold_problem(self, task: Task) -> str | None:
         """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
         return None

@@ -10,17 +10,24 @@ from driftline.scorers.exact import words
 from driftline.scorers.marks import marked_text
 from driftline.sources.templates import as_text, unpacked
 
-_LEAD = r"[\s*$(\[]*(?:(?i:option|choice)\s+)?[(*]*"
-_ALONE = re.compile(rf"{_LEAD}([A-Za-z])[\s*$)\].:!]*")
+_OPEN, _CLOSE = r"""(?:[\s*$(\["'`]|\\\()*+""", r"""(?:[*$)\]"'`}]|\\\))*+"""
+_LEAD = rf"{_OPEN}(?:(?i:option|choice)\s+{_OPEN})?"
+_ALONE = re.compile(rf"{_LEAD}([A-Za-z]){_CLOSE}[\s.:!*]*")
 # Before a word, "A" and "I" are English, so a letter needs a mark or a verb after it.
 _OPENING = re.compile(
-    rf"{_LEAD}([A-Z](?=[*$)\]:,\n]|\.(?!\w)| [-(]| (?:is|because|since|as)\b)|[a-z](?=\)))"
+    rf"{_LEAD}([A-Z](?=[*$)\]:,\n`\"]|\\\)|\.(?!\w)| [-(]| (?:is|because|since|as)\b)|[a-z](?=\)))"
 )
-_IN_PROSE = re.compile(
-    r"\(([A-Z])\)|\b(?i:option|choice|choose|pick|is|it's) \**([A-Z])\b(?! [a-z]{3}|')"
-)
-_HEDGE = re.compile(rf"{_LEAD}([A-Z])[*)]*(?:,? (?:or|and|&) |[,/] ?)[(*]*(?!\1|I )[A-Z]\b(?!')")
-_DENIAL = re.compile(r"(?:\bnot|n't|\bor) (?:option |choice )?$|\bor \($")
+_LETTER = rf"{_LEAD}\b([A-Z])\b(?!'[a-z]|(?<=[AI]) (?!because|since)[a-z]{{3}}){_CLOSE}"
+_CONCLUSIONS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?i:\b(?:answer|option|choice) is:?){_LETTER}",
+        rf"(?i:\b(?:choose|pick|select|must be|it's|it is|so)){_LETTER}",
+        rf"{_LETTER} is (?:the )?(?:correct|right|best)",
+    )
+]
+_HEDGE = re.compile(rf"{_CLOSE}(?:,? (?:or|and|&) |[,/] ?){_LEAD}(?!I )[A-Z]\b(?!')")
+_DOUBT = re.compile(rf"{_CLOSE} is (?:wrong|not|incorrect|tempting)")
 _MOST_READ = 2000
 
 
@@ -67,36 +74,29 @@ class Choice(Verifier):
 
 
 def _picked(reply: str, options: list[str]) -> str | None:
-    marked = marked_text(reply)
-    text = (marked or reply)[:_MOST_READ]
-    if _HEDGE.match(text):
-        return None
-    # A reply that goes through the options starts several lines with a letter.
-    is_list = sum(bool(_OPENING.match(line)) for line in text.splitlines()) > 1
-    if not is_list and (letter := _letter(text, options)):
+    """By a mark, or else a last line, the last conclusion, or the first words."""
+    if (marked := marked_text(reply)) and (letter := _letter(marked[:_MOST_READ], options)):
         return letter
-    closing = (marked or reply)[-_MOST_READ:].splitlines()[-1:]
-    named = [found for line in closing for found in _IN_PROSE.finditer(line)]
-    letters = {found[1] or found[2] for found in named}
-    if len(letters) != 1 or any(_is_doubted(found) for found in named):
-        return None
-    return str(letters.pop())
-
-
-def _is_doubted(found: re.Match[str]) -> bool:
-    before, after = found.string[: found.start()], found.string[found.end() :]
-    return bool(_DENIAL.search(before)) or after.startswith(
-        (" or ", " is wrong", " is not", " is inc")
-    )
+    ending = re.sub(r"\s{2,}", lambda gap: "\n" if "\n" in gap[0] else " ", reply[-_MOST_READ:])
+    if alone := _ALONE.fullmatch(ending.rpartition("\n")[2]):
+        return alone[1].upper()
+    conclusions = [found for pattern in _CONCLUSIONS for found in pattern.finditer(ending)]
+    if conclusions := [found for found in conclusions if not _DOUBT.match(ending, found.end(1))]:
+        return _unless_hedged(max(conclusions, key=re.Match.end))
+    # A reply that goes through the options starts several lines with a letter.
+    is_list = sum(bool(_OPENING.match(line)) for line in ending.splitlines()) > 1
+    return None if is_list else _letter(reply[:_MOST_READ], options)
 
 
 def _letter(text: str, options: list[str]) -> str | None:
     if alone := _ALONE.fullmatch(text):
         return alone[1].upper()
-    spelled = [
-        ascii_uppercase[i] for i, option in enumerate(options) if words(option) == words(text)
-    ]
+    spelled = [i for i, option in enumerate(options) if words(option) == words(text)]
     if len(spelled) == 1:
-        return spelled[0]
+        return ascii_uppercase[spelled[0]]
     opening = _OPENING.match(text)
-    return opening[1].upper() if opening and not _is_doubted(opening) else None
+    return _unless_hedged(opening) if opening and not _DOUBT.match(text, opening.end()) else None
+
+
+def _unless_hedged(found: re.Match[str]) -> str | None:
+    return None if _HEDGE.match(found.string, found.end(1)) else found[1].upper()

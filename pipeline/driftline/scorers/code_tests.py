@@ -15,7 +15,10 @@ from driftline.scorers.marks import fenced_blocks
 from driftline.sources.templates import as_text, unpacked
 from driftline.store.lookups import Lookups
 
-_DEFINES = re.compile(r"^(?:(?:async )?def |class |import |from \S+ import )", re.MULTILINE)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_PREPARATIONS = (ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
+_MOST_PARSED = 2**20
+"""Characters. Parsing happens outside the sandbox, and takes far more memory than the text."""
 _LEAST_OUTPUT = 400
 """Enough for the receipt, or for the test that failed."""
 
@@ -46,6 +49,8 @@ class CodeTests(Verifier):
         outcome = self.sandbox.model_copy(update=room).run(source_of(testing), {"REQUEST": request})
         if outcome.status == "ok" and outcome.output.endswith(receipt):
             return Verdict(1.0, answer=code)
+        if receipt in outcome.output:  # the fault is the tests', so it says nothing of the reply
+            return Verdict(None, "error", code, outcome.output.rpartition(receipt)[2].strip())
         early = "The program exited before its tests had run."
         return Verdict(
             0.0, answer=code, detail=early if outcome.status == "ok" else outcome.output.strip()
@@ -67,44 +72,47 @@ class CodeTests(Verifier):
         tests = column(task, "tests", self.tests, "test", "tests", "test_list")
         tests = unpacked(task.answer if tests is None else tests)
         entry_point = as_text(column(task, "entry_point", self.entry_point, "entry_point")).strip()
-        starter = as_text(column(task, "starter", self.starter, "starter_code", "prompt"))
-        if self.starter is None and not (_DEFINES.search(starter) and _compiles(starter)):
-            starter = ""  # a prompt in words
+        starter = as_text(column(task, "starter", self.starter))
+        if self.starter is None:
+            usual = (as_text(column(task, "starter", None, n)) for n in ("prompt", "starter_code"))
+            is_code = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
+            starter = next(
+                (c for c in usual if any(isinstance(s, is_code) for s in _statements(c))), ""
+            )
         lines = map(as_text, tests if isinstance(tests, list) else [tests])
         return _Exercise("\n".join(lines), entry_point, starter)
 
 
 def _code(reply: str) -> str:
-    """The blocks that define something, and not those that show how to call it."""
+    """The blocks that make up the solution: not a broken draft, nor one that shows its use."""
     blocks = fenced_blocks(reply, "python", "python3", "py")
-    return "\n".join(filter(_DEFINES.search, blocks)) or (blocks[-1] if blocks else reply)
+    kept: list[str] = []
+    waiting: list[str] = []
+    for block in blocks:
+        statements = _statements(block)
+        if any(isinstance(one, _DEFINITIONS) for one in statements):
+            kept, waiting = [*kept, *waiting, block], []
+        elif statements and all(isinstance(one, _PREPARATIONS) for one in statements):
+            waiting.append(block)
+    return "\n".join(kept) or (blocks[-1] if blocks else reply)
 
 
-def _compiles(code: str) -> bool:
+def _statements(code: str) -> list[ast.stmt]:
+    """An empty list if it is not Python."""
     try:
-        ast.parse(code)
-    except (SyntaxError, ValueError):
-        return False
-    return True
+        return ast.parse(code).body if len(code) < _MOST_PARSED else []
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
 
 
 def _require_runnable(exercise: _Exercise) -> None:
-    """Tests that check nothing, or are never called, would pass every reply."""
-    if not _compiles(exercise.tests):
-        raise ValueError("its tests are not valid Python")
-    if not re.search(r"assert|\braise\b", exercise.tests):
+    if not re.search(r"assert|\braises?\b", exercise.tests):
         raise ValueError("it has no test that asserts anything. Name their column in `tests`")
-    body = ast.parse(exercise.tests).body
-    functions = [node for node in body if isinstance(node, ast.FunctionDef)]
-    runs_itself = any(
-        isinstance(node, ast.Assert | ast.Expr | ast.For | ast.While | ast.With | ast.Try)
-        and not isinstance(getattr(node, "value", None), ast.Constant)
-        for node in body
-    ) or any(isinstance(node, ast.If) and "__name__" not in ast.unparse(node.test) for node in body)
-    is_called = any(
-        (f.name == "check" and exercise.entry_point)
-        or (f.name.startswith("test") and not f.args.args)
-        for f in functions
-    )
-    if not (runs_itself or is_called or "TestCase" in exercise.tests):
-        raise ValueError("nothing calls its tests. A `check(candidate)` needs an `entry_point`")
+    if len(exercise.tests) < _MOST_PARSED and not _statements(exercise.tests):
+        raise ValueError("its tests are not valid Python")
+    if (
+        len(re.findall(r"\bcheck\(", exercise.tests)) == 1
+        and "def check(" in exercise.tests
+        and not exercise.entry_point
+    ):
+        raise ValueError("nothing calls its `check`. Name the function for it in `entry_point`")

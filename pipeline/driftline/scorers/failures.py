@@ -24,7 +24,7 @@ def summary_of_failures(
     summary = (
         f"The scorer {name} failed on {len(causes)} of {total} trajectories, first with: {first}."
     )
-    if len(causes) > limit * total:
+    if len(causes) / total > limit:
         raise DriftlineError(
             f"{summary} All other work is kept. Run again to retry the failures, or accept them by "
             f"raising score.max_failure_rate (now {limit:g})."

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -60,6 +61,8 @@ class Function(Verifier):
         return task.columns if {"columns", "task"} & set(self._wanted) else None
 
     def _verdict_at(self, case: Case, turn: Turn) -> Verdict:
+        if turn.tool_status == "logged" and "messages" in self._wanted:
+            turn = replace(turn, tool_status=None)  # a log may end on a call, and be finished
         return guarded(turn, lambda: self._call(case.task, turn.text, case.up_to(turn)))
 
     def _call(self, task: Task, reply: str, messages: Sequence[Message]) -> Verdict:

@@ -3,9 +3,11 @@
 import re
 
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
-_STATEMENT = re.compile(r"(?i:\banswer\**(?: is\b\**:?|:))\**|^A:", re.MULTILINE)
+_STATEMENT = re.compile(
+    r"(?i:(?<!this )\banswer\**(?: is\b\**:?|\"?:|[ *]*\n))\**|^A:(?=.*+\s*+\Z)", re.MULTILINE
+)
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
-_FENCE = re.compile(r"^([ \t]*)```[ \t]*([\w+#-]*)[^\n`]*$|```[ \t]*$", re.MULTILINE)
+_FENCE = re.compile(r"```([\w+#-]*+)([^\n`]*+)(\n|\Z)?")
 
 
 def last_box(text: str) -> str | None:
@@ -29,7 +31,7 @@ def last_tag(text: str) -> str | None:
 
 
 def after_statement(text: str) -> str | None:
-    """All that follows the last "answer is", "Answer:", or "A:" at the start of a line."""
+    """All that follows the last "answer is", "Answer:", or "A:" at the start of the last line."""
     ends = [statement.end() for statement in _STATEMENT.finditer(text)]
     return text[ends[-1] :].strip() if ends else None
 
@@ -46,15 +48,24 @@ def without_text_commands(latex: str) -> str:
 
 
 def fenced_blocks(text: str, *languages: str) -> list[str]:
-    """The closed Markdown blocks that are in one of these languages, or name none."""
+    """The Markdown blocks that are in one of these languages, or name none."""
     blocks = []
     opening: re.Match[str] | None = None
-    for fence in _FENCE.finditer(text):
+    for fence in [*_FENCE.finditer(text), None]:  # the end of the text closes the last
         if opening is None:
-            opening = fence if fence[2] is not None else None
-        elif not fence[2]:
-            if opening[2].lower() in ("", *languages):
-                lines = text[opening.end() + 1 : fence.start()].split("\n")
-                blocks.append("\n".join(line.removeprefix(opening[1]) for line in lines))
+            opening = fence if fence and fence[3] else None
+        elif fence is None or _closes(fence):
+            if opening[1].lower() in ("", *languages):
+                lead = text[text.rfind("\n", 0, opening.start()) + 1 : opening.start()]
+                lines = text[opening.end() : fence and fence.start()].split("\n")
+                blocks.append(
+                    "\n".join(one.removeprefix(lead if lead.isspace() else "") for one in lines)
+                )
             opening = None
     return blocks
+
+
+def _closes(fence: re.Match[str]) -> bool:
+    """Backticks in the middle of a line are part of the code."""
+    starts_a_line = fence.string[max(0, fence.start() - 1)] == "\n"
+    return not fence[1] and (starts_a_line or not fence[2].strip())

@@ -13,7 +13,7 @@ from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts, column, pr
 from driftline.scorers.cases import Case
 from driftline.scorers.exact import f1, words
 from driftline.scorers.marks import marked_text
-from driftline.sources.templates import as_text, unpacked
+from driftline.sources.templates import as_text, unpacked, without_nulls
 
 _UNREADABLE = ToolCall("", {})
 
@@ -79,7 +79,8 @@ def match(made: Sequence[ToolCall], gold: Sequence[ToolCall]) -> list[float]:
 def similarity(call: ToolCall, gold: ToolCall) -> float:
     if call.name.casefold() != gold.name.casefold():
         return 0.0
-    given, wanted = call.arguments, gold.arguments
+    # A Parquet file gives each gold call a null for every argument that another has.
+    given, wanted = without_nulls(call.arguments), without_nulls(gold.arguments)
     shared, either = given.keys() & wanted.keys(), given.keys() | wanted.keys()
     overlap = len(shared) / len(either) if either else 1.0
     equal = sum(_equal(given[name], wanted[name], call.is_untyped) for name in shared)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 
 from driftline import progress
@@ -29,9 +30,9 @@ def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -
         )
     first = "".join(top[start : start + 1])
     is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as typed by hand
-    reader = csv.reader(
-        chain(top[start:], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
-    )
+    latest = ""
+    noted = (latest := line for line in chain(top[start:], lines))
+    reader = csv.reader(noted, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     while True:
         place = f"{path}, line {start + reader.line_num + 1}"
@@ -52,27 +53,36 @@ def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -
                 problem=f"{len(cells)} cells under a header of {len(header)} ({', '.join(header)}"
                 "). The header must name the columns, and a cell with the separator needs quotes.",
             )
+        elif len(cells) < len(header) and not latest.endswith("\n"):
+            yield Row(
+                place, problem="the file ends in the middle of this row. Complete or remove it."
+            )
         else:
             cells += [""] * (len(header) - len(cells))
-            yield Row(place, {n: cell or None for n, cell in zip(header, cells, strict=False) if n})
+            yield Row(
+                place,
+                {n: cell or None for n, cell in zip(header, cells, strict=False) if n},
+                form="cells",
+            )
 
 
 def _find_header(top: list[str], wanted: set[str]) -> tuple[int, str]:
-    """The line with the most wanted names, or else the first, and its separator."""
-    hints = {
-        place: hint[1] for place, line in enumerate(top) if (hint := _EXCEL_HINT.fullmatch(line))
-    }
-    candidates = [(-1, 0, 0, ",")]
+    """The first line with two wanted names, or else one, or else any cell, and its separator."""
+    hints = {place: m[1] for place, line in enumerate(top) if (m := _EXCEL_HINT.fullmatch(line))}
+    candidates = [((False, 0, 0, 0), ",")]
+    quotes = 0
     for place, line in enumerate(top):
         for separator in list(hints.values())[:1] or _SEPARATORS:
             with suppress(csv.Error):
-                cells = [
-                    cell for cell in next(csv.reader([line], delimiter=separator)) if cell.strip()
-                ]
+                cells = [c for c in next(csv.reader([line], delimiter=separator)) if c.strip()]
+                matches = len(wanted.intersection(map(plain_name, cells)))
+                is_header = matches > 0 and quotes % 2 == 0  # and not a table inside a cell
                 if cells and place not in hints:
-                    matches = len(wanted.intersection(map(plain_name, cells)))
-                    candidates.append((matches, -place, len(cells), separator))
-    _, place, _, separator = max(candidates, key=lambda candidate: candidate[:3])
+                    candidates.append(
+                        ((is_header, min(matches, 2) + 1, -place, len(cells)), separator)
+                    )
+        quotes += line.count('"')
+    (_, _, place, _), separator = max(candidates, key=itemgetter(0))
     return -place, separator
 
 

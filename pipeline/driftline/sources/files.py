@@ -27,7 +27,7 @@ def read_file(path: Path, wanted: Collection[str] = ()) -> Iterator[Row]:
         if suffix == ".parquet":
             yield from _parquet_rows(path)
         elif suffix in _JSON:
-            yield from json_rows(path, read_text(path))
+            yield from json_rows(path, read_text(path), wanted)
         elif suffix in _DELIMITED:
             yield from delimited_rows(path, read_text(path), wanted)
         else:
@@ -41,4 +41,4 @@ def read_file(path: Path, wanted: Collection[str] = ()) -> Iterator[Row]:
 def _parquet_rows(path: Path) -> Iterator[Row]:
     rows = (row for batch in pq.ParquetFile(path).iter_batches() for row in batch.to_pylist())
     for number, values in enumerate(rows, start=1):
-        yield Row(f"{path}, row {number}", values)
+        yield Row(f"{path}, row {number}", values, form="table")

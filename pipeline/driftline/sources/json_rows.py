@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from driftline import exact_json
 from driftline.errors import BadInputError
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
+from driftline.sources.templates import plain_name
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark each
 _ENVELOPES = ("data", "rows", "records", "items", "examples", "results", "tasks")
@@ -78,7 +79,7 @@ class _Cursor:
         return bool(added)
 
 
-def json_rows(path: Path, pieces: Iterator[str]) -> Iterator[Row]:
+def json_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -> Iterator[Row]:
     cursor, is_first = _Cursor(pieces), True
     while cursor.peek():
         place = f"{path}, line {cursor.line}"
@@ -94,7 +95,7 @@ def json_rows(path: Path, pieces: Iterator[str]) -> Iterator[Row]:
             cursor.skip_line()
             continue
         cursor.take(",")  # rows that were cut out of an array keep theirs
-        if is_first and not cursor.peek() and (inner := _enveloped(value)):
+        if is_first and not cursor.peek() and (inner := _enveloped(value, wanted)):
             yield from (_row(f"{path}, item {n}", item) for n, item in enumerate(inner, start=1))
         else:
             yield _row(place, value)
@@ -118,9 +119,10 @@ def _array(path: Path, cursor: _Cursor) -> Iterator[Row]:
         yield _row(place, value)
 
 
-def _enveloped(value: Any) -> list[Any] | None:
-    """The rows of a file that is one object, as in {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict) or sum(isinstance(part, list) for part in value.values()) != 1:
+def _enveloped(value: Any, wanted: Collection[str]) -> list[Any] | None:
+    """The rows of a file that is one object, as in {"version": 1, "data": [...]}, and no row."""
+    of_a_row = set(map(plain_name, wanted)) - {"id"}
+    if not isinstance(value, dict) or of_a_row.intersection(map(plain_name, value)):
         return None
     inner = next((part for name, part in value.items() if name.lower() in _ENVELOPES), None)
     return inner if isinstance(inner, list) and all(isinstance(r, dict) for r in inner) else None

@@ -80,7 +80,7 @@ class HubDataset(Source):
         except Exception as error:
             raise self._unavailable(error) from error
         for number, values in enumerate(rows, start=1):
-            yield Row(f"{self.hub}, row {number}", values)
+            yield Row(f"{self.hub}, row {number}", values, form="table")
 
     def _commit(self, lookups: Lookups) -> str:
         def ask_the_hub() -> str:

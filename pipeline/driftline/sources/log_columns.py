@@ -111,7 +111,7 @@ class Columns:
         return pick(template, self.row, setting) if template else None
 
     def has(self, role: str) -> bool:
-        return bool(as_text(self.value(role)).strip())
+        return (value := self.value(role)) != [] and bool(as_text(value).strip())
 
     def text(self, role: str) -> str:
         read = fill_id if role.endswith("id") else fill

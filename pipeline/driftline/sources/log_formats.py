@@ -5,17 +5,20 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from driftline.logs import LogMessage, turn_places
+from driftline.logs import LogMessage, text_of, turn_places
+from driftline.records import shared_prefix
 from driftline.sources.log_columns import Columns
-from driftline.sources.messages import is_dialogue, read_messages
+from driftline.sources.messages import holds_messages, is_dialogue, read_messages
 from driftline.sources.rows import Row
-from driftline.sources.templates import as_text, unpacked
+from driftline.sources.templates import as_text, has_column, pick, plain_name, unpacked
 from driftline.sources.usual import read_prompt
 
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
 }
+_PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
+_TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
 
 
@@ -46,7 +49,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
         is_named or not turn_places(whole) or (ends_on_a_question and columns.has("response"))
     ):
         prompt = _as_context(whole or _prompt(columns))
-        found = [_continued(prompt, reply) for reply in _responses(columns)]
+        found = [_continued(prompt, reply, row) for reply in _responses(columns)]
         rest = columns.rest("messages", "response")
     elif whole:
         found, rest = [whole], columns.rest("messages")
@@ -71,7 +74,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
 
 
 def _messages(columns: Columns) -> list[LogMessage]:
-    """None where the recipe names a prompt instead."""
+    """An empty list where the recipe names a prompt instead."""
     if not columns.has("messages") or (columns.spec.prompt and not columns.spec.messages):
         return []
     return read_messages(columns.value("messages"), columns.row, "the dialogue")
@@ -89,7 +92,7 @@ def _prompt(columns: Columns) -> list[LogMessage]:
 
 def _history(row: Row) -> list[LogMessage]:
     """Alpaca's form holds earlier exchanges as [question, reply] lists."""
-    history = unpacked(row.values.get("history")) or []
+    history = unpacked(pick("{history}", row, "history")) if has_column(row, "history") else []
     if is_dialogue(history):
         return read_messages(history, row, "the history")
     if not (
@@ -105,18 +108,19 @@ def _history(row: Row) -> list[LogMessage]:
 
 def _responses(columns: Columns) -> list[list[LogMessage]]:
     value = columns.value("response")
+    is_plural = plain_name(str(columns.template("response"))) in _PLURALS
     # A reply may itself be a JSON list, so text is several replies only under a plural name.
-    if str(columns.template("response")).endswith("s}"):
-        value = unpacked(value)
-    many = value if isinstance(value, list) and not is_dialogue(value) else [value]
+    value = unpacked(value) if is_plural else value
+    # And a list of messages is one reply, with its calls and their outputs, unless it is named so.
+    is_several = isinstance(value, list) and (is_plural or not is_dialogue(value))
+    many = value if is_several else [value]
     if not many or any(response is None for response in many):
         raise columns.row.error("a response is missing. Mend or remove the row.")
     return [_reply(response, columns.row, "the response") for response in many]
 
 
-def _reply(value: Any, row: Row, column: str) -> list[LogMessage]:
-    parsed = unpacked(value)
-    if is_dialogue(parsed) and (isinstance(parsed, list) or not isinstance(value, str)):
+def _reply(value: Any, row: Row, column: str, *, is_side: bool = False) -> list[LogMessage]:
+    if holds_messages(value) and (row.form == "cells" or not isinstance(value, str) or is_side):
         return read_messages(value, row, column)
     if isinstance(value, dict | list):
         raise row.error(
@@ -127,31 +131,63 @@ def _reply(value: Any, row: Row, column: str) -> list[LogMessage]:
 
 
 def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
-    row, sides = columns.row, []
-    for name in ("chosen", "rejected"):
-        if columns.value(name) is None:
-            raise row.error(f"the pair has no {name} side. Mend it, or set trajectories.{name}.")
-        sides.append(_reply(columns.value(name), row, f"the {name} side"))
-    chosen, rejected = sides
+    row, values = columns.row, {name: columns.value(name) for name in ("chosen", "rejected")}
+    for name in (name for name, value in values.items() if value is None):
+        raise row.error(f"the pair has no {name} side. Mend it, or set trajectories.{name}.")
+    sides = [_reply(v, row, f"the {name} side", is_side=True) for name, v in values.items()]
     prompt = _messages(columns)
-    # Beside a pair, `messages` is often a copy of its chosen side.
-    if not prompt or prompt[-1]["role"] == "assistant":
-        is_implicit = not columns.template("prompt") and chosen[0]["role"] != "assistant"
-        prompt = [] if is_implicit else _prompt(columns)
-    if _repeats_the_prompt(prompt, chosen) and _repeats_the_prompt(prompt, rejected):
-        last = min(max(turn_places(side), default=0) for side in sides)
-        shared = next((i for i in range(last) if chosen[i] != rejected[i]), last)
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    context = _as_context(prompt)
-    return _completed(columns, context + chosen), _completed(columns, context + rejected)
+    if prompt and prompt[-1]["role"] == "assistant":  # it is the chosen side over again
+        prompt = prompt[: -len(sides[0])] if sides[0][0]["role"] == "assistant" else []
+    elif not prompt and columns.has("prompt"):
+        prompt = _prompt(columns)
+    elif not prompt and all(
+        len(side) == 1 and isinstance(v, str)
+        for side, v in zip(sides, values.values(), strict=True)
+    ):
+        sides = _split_texts(*values.values())
+    chosen, rejected = (_continued(_as_context(prompt), side, row) for side in sides)
+    if not prompt or _repeats(prompt, sides[0]):  # then their prompt is what they share
+        last = min(max(turn_places(side), default=0) for side in (chosen, rejected))
+        shared = shared_prefix(chosen[:last], rejected)
+        chosen, rejected = (
+            _as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)
+        )
+    return _completed(columns, chosen), _completed(columns, rejected)
 
 
-def _repeats_the_prompt(prompt: list[LogMessage], reply: list[LogMessage]) -> bool:
-    return not prompt or (prompt[-1]["role"] == "user" and reply[0]["role"] in ("system", "user"))
+def _split_texts(first: str, second: str) -> list[list[LogMessage]]:
+    """Each holds the prompt too: as a transcript with "Human:", or as the words that both share."""
+    texts = (first, second)
+    if all(map(_TRANSCRIPT_SPEAKER.match, texts)):
+        parts = (_TRANSCRIPT_SPEAKER.split(text)[1:] for text in texts)
+        return [
+            [
+                {"role": "user" if speaker == "Human" else "assistant", "content": said}
+                for speaker, said in zip(part[::2], part[1::2], strict=True)
+            ]
+            for part in parts
+        ]
+    shared = first[: shared_prefix(first, second)]
+    end = max(map(shared.rfind, " \n"))
+    opening = [{"role": "user", "content": shared[:end]}] if end > 0 else []
+    return [[*opening, {"role": "assistant", "content": text[end + 1 :]}] for text in texts]
 
 
-def _continued(prompt: list[LogMessage], reply: list[LogMessage]) -> list[LogMessage]:
-    return reply if _repeats_the_prompt(prompt, reply) else prompt + reply
+def _repeats(prompt: list[LogMessage], reply: list[LogMessage]) -> bool:
+    """Whether a reply is a whole dialogue, and not what follows its prompt."""
+    return prompt[-1]["role"] == "user" and reply[0]["role"] in ("system", "user")
+
+
+def _continued(prompt: list[LogMessage], reply: list[LogMessage], row: Row) -> list[LogMessage]:
+    if not prompt or not _repeats(prompt, reply):
+        return prompt + reply
+    if text_of(prompt[-1]).strip() not in (text_of(message).strip() for message in reply):
+        raise row.error(
+            "a reply starts as a dialogue of its own, which does not hold the row's prompt. Mend "
+            'the row, or set trajectories.prompt to "".'
+        )
+    lacks_the_system = prompt[0]["role"] == "system" and reply[0]["role"] != "system"
+    return prompt[:lacks_the_system] + reply
 
 
 def _as_context(messages: list[LogMessage]) -> list[LogMessage]:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from driftline.logs import LogMessage
+from driftline.logs import REASONING, LogMessage
 from driftline.records import ToolSchema
 from driftline.sources.rows import Row
-from driftline.sources.templates import as_text, unpacked
+from driftline.sources.templates import as_text, unpacked, without_nulls
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -23,6 +23,20 @@ def is_dialogue(value: Any) -> bool:
     return isinstance(first, Mapping) and bool({"role", "from"} & _lower_keys(first).keys())
 
 
+def holds_messages(value: Any) -> bool:
+    """Text does only if it spells a list of them with known roles, as any JSON might not."""
+    if not isinstance(value, str):
+        return is_dialogue(value)
+    parsed = unpacked(value)
+    speakers = (
+        (_lower_keys(m) for m in parsed if isinstance(m, Mapping)) if is_dialogue(parsed) else ()
+    )
+    return any(
+        str(m.get("role", m.get("from"))).lower() in _ROLES and m.keys() & {"content", "value"}
+        for m in speakers
+    )
+
+
 def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
     given = unpacked(value)
     given = [given] if is_dialogue(given) and isinstance(given, Mapping) else given
@@ -34,7 +48,7 @@ def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
     messages = []
     for number, message in enumerate(given, start=1):
         try:
-            messages.append(_message(message))
+            messages.append(_message(_unpadded(message, row)))
         except ValueError as error:
             raise row.error(f"message {number} of {column} {error}.") from error
     return messages
@@ -42,13 +56,22 @@ def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
 
 def read_tools(value: Any, row: Row) -> list[ToolSchema]:
     """Each in OpenAI's wrapper, which ShareGPT's files leave out."""
-    tools = unpacked(value) or []
+    tools = _unpadded(unpacked(value), row) or []
     tools = [tools] if isinstance(tools, Mapping) else tools
     if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
         raise row.error(
             'the tools must be a list of JSON schemas. Mend them, or set trajectories.tools to "".'
         )
     return [t if "function" in t else {"type": "function", "function": t} for t in tools]
+
+
+def _unpadded(value: Any, row: Row) -> Any:
+    """Or each call would have a null for every argument of every other call in the file."""
+    if row.form != "table":
+        return value
+    if is_dialogue(value) and isinstance(value, Mapping):  # its own null content is no padding
+        return {name: without_nulls(part) for name, part in value.items()}
+    return without_nulls(value)
 
 
 def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,7 +99,7 @@ def _message(given: Any) -> LogMessage:
         raise ValueError("has no `content` or `value`")
     if fields.get("weight", 1) not in (0, 1):
         raise ValueError("has a `weight` that is neither 0 nor 1")
-    for name in ("reasoning_content", "reasoning", "refusal"):
+    for name in (*REASONING, "refusal"):
         if not isinstance(fields.get(name, ""), str):
             raise ValueError(f"has a `{name}` that is not text")
     return message

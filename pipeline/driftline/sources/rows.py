@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from driftline import exact_json
 from driftline.errors import BadInputError
@@ -23,6 +23,8 @@ class Row:
     values: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
     """Why it could not be read, where the rows after it still can."""
+    form: Literal["json", "cells", "table"] = "json"
+    """`cells` hold even a list as text, and a `table` pads each object with the others' keys."""
 
     def error(self, message: str) -> BadInputError:
         return BadInputError(f"{self.place}: {message}")

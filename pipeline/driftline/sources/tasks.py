@@ -110,9 +110,9 @@ def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: 
     answer = ""
     if has_answer:
         template = spec.answer or usual_template(row, _ANSWER) or _missing("answer", section, row)
-        if usual.is_blank(template, row, f"{section}.answer"):
-            raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
         answer = as_text(pick(template, row, f"{section}.answer")).strip()
+        if answer != "[]" and usual.is_blank(template, row, f"{section}.answer"):  # as for no calls
+            raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
     id_template = usual_template(row, _ID) if spec.id is None else spec.id
     given_id = fill_id(id_template or "", row, f"{section}.id")
     split = split_of(given_id or plain_text(prompt), _share(spec.holdout), _share(spec.validation))

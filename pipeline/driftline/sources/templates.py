@@ -78,6 +78,13 @@ def unpacked(value: Any) -> Any:
     return value
 
 
+def without_nulls(value: Any) -> Any:
+    """Without the members of objects, at any depth, that are null."""
+    if isinstance(value, dict):
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def usual_template(row: Row, usual_names: Iterable[str]) -> str | None:
     """A template for the first of `usual_names` that the row has."""
     return next((f"{{{name}}}" for name in usual_names if has_column(row, name)), None)

@@ -1,9 +1,9 @@
 """The names that columns usually have, and the reading of a prompt, which tasks and logs share."""
 
 from driftline.logs import LogMessage
-from driftline.sources.messages import is_dialogue, read_messages
+from driftline.sources.messages import holds_messages, read_messages
 from driftline.sources.rows import Row
-from driftline.sources.templates import as_text, columns_in, pick, unpacked, usual_template
+from driftline.sources.templates import as_text, columns_in, pick, usual_template
 
 PROMPT = ("prompt", "question", "problem", "query", "instruction", "input")
 GOLD = ("answer", "final_answer", "ground_truth", "target", "reward_model.ground_truth")
@@ -11,7 +11,7 @@ GOLD = ("answer", "final_answer", "ground_truth", "target", "reward_model.ground
 
 def is_blank(template: str, row: Row, setting: str) -> bool:
     values = (pick(f"{{{column}}}", row, setting) for column in columns_in(template))
-    return not any(as_text(value).strip() not in ("", "[]") for value in values)
+    return not any(value != [] and as_text(value).strip() for value in values)
 
 
 def prompt_template(row: Row) -> str | None:
@@ -26,7 +26,7 @@ def read_prompt(template: str, row: Row, setting: str) -> list[LogMessage]:
     if is_blank(template, row, setting):
         raise row.error(f"the prompt ({template}) is empty. Mend or remove the row.")
     value = pick(template, row, setting)
-    if is_dialogue(unpacked(value)):
+    if holds_messages(value):
         return read_messages(value, row, "the prompt")
     if isinstance(value, dict | list):
         column = columns_in(template)[0]

@@ -24,7 +24,7 @@ def job(context: Context) -> Job:
         "tasks": recipe.rounds.selection(),
         "tasks_per_shard": recipe.sample.tasks_per_shard,
     }
-    return Job("sample", 2, spec, partial(_build, context), context.inputs, holds_model=True)
+    return Job("sample", 3, spec, partial(_build, context), context.inputs, holds_model=True)
 
 
 def _build(context: Context, draft: Draft) -> None:

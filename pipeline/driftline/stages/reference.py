@@ -50,7 +50,7 @@ def job(context: Context, part: Part) -> Job:
                 keys = wanted[start : start + _ROWS_PER_SHARD]
                 if not draft.has_shard(index, "reference_logprobs"):
                     rows = {key: _row(key, trajectories) for key in keys}
-                    rows = {key: row for key, row in rows.items() if length(row) <= limit}
+                    rows = {key: row for key, row in rows.items() if 0 < length(row) <= limit}
                     values = _values(rows, bf16, earlier, lambda new: turn_logprobs(model(), new))
                     draft.write_shard(index, {"reference_logprobs": list(values)})
                 bar.update(len(keys))
@@ -79,9 +79,12 @@ def _wanted(part: Part, inputs: Mapping[str, Artifact]) -> list[_Key]:
 def _row(key: _Key, trajectories: TrajectoryIndex) -> Row:
     name, partner = key
     turns = trajectories[name].turns
-    if partner is None:
+    if partner is None or not turns[0].token_ids:  # an import that the template refused has none
         return as_row(token_sequences(turns))
-    return as_row(mismatched_sequences(turns, trajectories[partner].turns))
+    other = trajectories[partner].turns
+    return as_row(
+        mismatched_sequences(turns, other) if other[0].token_ids else token_sequences(other)
+    )
 
 
 def _values(

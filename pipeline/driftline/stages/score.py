@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from driftline.hashing import digest
 from driftline.scorers.base import Scorer, Scoring, score_rows
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.failures import summary_of_failures
+from driftline.scorers.given import Given
 from driftline.stages import Context
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.files import write_text
@@ -30,11 +32,22 @@ def job(context: Context, name: str) -> Job:
     scorer = context.recipe.scorers[name]
     contents = scorer.contents(context.store.lookups)
     spec, build = {"name": name, "scorer": contents}, partial(_build, context, name)
-    return Job("score", 2, spec, build, context.inputs, digest(contents), scorer.holds_model)
+    family, limit = digest(contents), _failure_limit(context, name)
+    usual = Job("score", 2, spec, build, context.inputs, family, scorer.holds_model)
+    if (done := context.store.find(usual)) and done.manifest.details["failure_rate"] > limit:
+        # An artifact never changes, so a stricter limit retries its failures in a new one.
+        return replace(usual, spec=spec | {"max_failure_rate": limit})
+    return usual
+
+
+def _failure_limit(context: Context, name: str) -> float:
+    """No rerun can supply the rewards that some of the logs lack."""
+    is_given = isinstance(context.recipe.scorers[name], Given)
+    return 1.0 if is_given else context.recipe.score.max_failure_rate
 
 
 def _build(context: Context, name: str, draft: Draft) -> None:
-    scorer, limit = context.recipe.scorers[name], context.recipe.score.max_failure_rate
+    scorer, limit = context.recipe.scorers[name], _failure_limit(context, name)
     reader, sources = (
         CaseReader(context.inputs["tasks"]),
         context.inputs["sample"].shards("trajectories"),
@@ -64,6 +77,7 @@ def _build(context: Context, name: str, draft: Draft) -> None:
             bar.update()
     if summary := summary_of_failures(name, causes, total, limit):
         draft.warn(f"{summary} Those scores are null, and give no weight and no pair.")
+    draft.details["failure_rate"] = len(causes) / total
     _count(scorer, draft)
 
 

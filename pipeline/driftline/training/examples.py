@@ -128,9 +128,10 @@ class Examples:
 
     def _fits(self, rows: dict[str, Row]) -> bool:
         limit = self.max_length
-        too_long = [name for name, row in rows.items() if limit and length(row) > limit]
-        self.dropped |= dict.fromkeys(too_long, "too_long")
-        return not too_long
+        unfit = {name: "too_long" for name, row in rows.items() if limit and length(row) > limit}
+        unfit |= {name: "template_refuses" for name, row in rows.items() if not length(row)}
+        self.dropped |= unfit
+        return not unfit
 
     def _count(self, example: Example) -> Example:
         for row in example["rows"]:

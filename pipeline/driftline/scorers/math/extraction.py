@@ -8,12 +8,13 @@ from driftline.records import without_reasoning
 from driftline.scorers.marks import after_statement, last_box, last_tag
 from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number
 from driftline.scorers.math.units import UNIT
+from driftline.sources.splits import plain_text
 
 Rule = Literal["box", "tag", "hashes", "stated", "number"]
 
 # A minus is a sign only where it cannot be a subtraction, as it is in "7-5".
 _NUMBER = (
-    r"\b\d{1,2}:\d\d(?!\d)"
+    r"\b\d{1,4}:\d{1,4}(?!\d)|(?<![\d.,/-])\d+ \d{1,2}/\d{1,2}(?![.,]?\d)"
     rf"|(?:(?<![\w)\]}}])-\\?\$?)?(?<![\d.])(?:{DIGITS})(?:[eE][-+]?\d+|/\d+(?![.,]?\d))?"
     r"|(?<=\.\.)\d+"
 )
@@ -23,7 +24,12 @@ _LATEX_VALUE = (
 _VALUE = re.compile(rf"(?P<value>{_LATEX_VALUE}|{_NUMBER})(?: ?{UNIT})?", re.ASCII)
 _SPELLED = re.compile(rf"(?P<value>{IN_WORDS.pattern})", re.IGNORECASE)
 _EXPONENT_OF_A_NAME = re.compile(r"(?<=[A-Za-z}])\^(?:\d+|\{-?\d+\})")
-_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)")
+_DASH_AS_A_SIGN = re.compile(r"(?<![\d)] )(?<![\w)])\u2013(?=\d)")
+_CHANGE_OF_MIND = re.compile(
+    r"\b(?:wait|oops|actually|mean|sorry|mistake|wrong|correction|however|but|no|or)\b", re.I
+)
+_DECORATED = re.compile(r"""[~≈"'\s]*-?[\d.]+(?:["'}\s]|[\U0001f300-\U0001faff\u2705])*""")
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,(?=\d{3}))(?=\d)")
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _CHANGES_A_NUMBER = re.compile(r"\\(?![%$])|[\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not)\b")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?:\s|$)|\n")
@@ -32,33 +38,36 @@ _NOISE = r"[\s$*(\\]*$"
 _DENIED = re.compile(
     rf"(?i:\bnot|n't|\bnever)(?: be| equal(?: to)?)?{_NOISE}|(?:≠|!=|\\neq?){_NOISE}"
 )
+_CONTRAST = re.compile(rf"(?:,|\band|\bbut|\(|-) ?not{_NOISE}")
+_RESULT_CUE = re.compile(
+    r"\b(?:is|are|was|be|equals|equal to|makes|gets?|has|have|gives|leaves)(?: always)?[ :*]+$"
+)
 _ALTERNATIVE = re.compile(rf"(?i:\bor(?: maybe| perhaps| possibly)?){_NOISE}")
 _RANGE = re.compile(rf"(?i:\bbetween) \S+ and{_NOISE}")
 _QUALIFIER = re.compile(r"[a-z%\d] (?<!results )(?:in|per|for|after|every|each|over|within) \$?$")
 _LOOK_BACK = 40
+_LONGEST_FORMULA = 200
 _MOST_CANDIDATES = 16
 
 
-def extract(reply: str, rules: Iterable[Rule], question: str = "") -> str | None:
+def extract(
+    reply: str, rules: Iterable[Rule], question: str = "", *, may_be_a_word: bool = True
+) -> str | None:
     """The answer found by the first rule that finds one, outside any reasoning block."""
     visible = without_reasoning(reply).replace("\u2212", "-")
-    if (
-        question
-        and _words(visible) in _words(question)
-        and _WORD.search(visible)
-        and "?" in visible
-    ):
+    visible = _DASH_AS_A_SIGN.sub("-", visible)
+    if "?" in visible and _WORD.search(visible) and plain_text(visible) in plain_text(question):
         return None  # it only repeats the question
     for rule in rules:
         match rule:
             case "box":
-                found = last_box(visible)
+                found = _boxed(visible)
             case "tag":
                 found = _without_prose(last_tag(visible) or "")
             case "hashes":
-                found = _after_hashes(visible)
+                found = _after_hashes(visible, may_be_a_word)
             case "stated":
-                found = _stated(visible, question)
+                found = _stated(visible, question, may_be_a_word)
             case "number":
                 found = _last_number(visible, question)
         if found and found.strip():
@@ -66,26 +75,38 @@ def extract(reply: str, rules: Iterable[Rule], question: str = "") -> str | None
     return None
 
 
-def _words(text: str) -> str:
-    return " ".join(text.casefold().split())
+def _boxed(text: str) -> str | None:
+    """Boxes that are joined by "or" are one answer, and so cannot hedge."""
+    last = last_box(text)
+    earlier = text.rpartition(r"\boxed")[0]
+    is_alternative = re.search(r"\}[\s$\\)]*or[\s$\\(]*$", earlier[-_LOOK_BACK:])
+    other = last_box(earlier) if last and is_alternative else None
+    return f"{other} \\text{{ or }} {last}" if other and other != last else last
 
 
-def _after_hashes(text: str) -> str | None:
+def _after_hashes(text: str, may_be_a_word: bool) -> str | None:
     _, hashes, rest = text.rpartition("####")
     line, _, below = rest.strip().partition("\n")
     # "#### Step 2" with text below it is a Markdown heading.
-    is_heading = below.strip() and _WORD.search(line)
+    is_heading = _WORD.search(line) and (
+        below.strip() or (line.isalpha() and not may_be_a_word and plain_number(line) is None)
+    )
     return _without_prose(line) if hashes and not is_heading else None
 
 
-def _stated(text: str, question: str) -> str | None:
-    """The sentence that states the answer, unless a later number may be a change of mind."""
-    sentence, *later = _SENTENCE_END.split(after_statement(text) or "", maxsplit=1)
-    if any(map(_VALUE.search, later)):
+def _stated(text: str, question: str, may_be_a_word: bool) -> str | None:
+    """The sentence that states the answer, unless the reply goes on to change its mind."""
+    stated = re.sub(r"\A(?:\$\$|\\\[)\s*", "", after_statement(text) or "")
+    sentence, *later = _SENTENCE_END.split(stated, maxsplit=1)
+    if any(_VALUE.search(rest) and _CHANGE_OF_MIND.search(rest) for rest in later):
         return None
-    sentence = re.split(r",? (?:because|since|as|which|and not)\b", sentence)[0].strip(" *")
+    aside = r",? (?:because|since|as|which|and not)\b|(?<=\d) \((?!or\b)"
+    sentence = re.split(aside, sentence)[0].strip(" *`").removesuffix(r"\]")
     has_words = _WORD.search(sentence) or re.search(r"\b(?:or|is|to)\b", sentence)
-    if has_words and not sentence.isalpha():
+    is_a_word = sentence.isalpha() and len(sentence) > 1
+    if is_a_word and may_be_a_word:
+        return sentence
+    if has_words or is_a_word or _DECORATED.fullmatch(sentence):
         return _last_number(sentence, question)
     return sentence.strip("$").removeprefix(r"\(").removesuffix(r"\)")
 
@@ -100,17 +121,24 @@ def _without_prose(marked: str) -> str:
 
 def _last_number(text: str, question: str) -> str | None:
     """The last value that is neither denied nor a given of the question. None if it is hedged."""
-    text = _EXPONENT_OF_A_NAME.sub("", _THOUSANDS.sub(",", text))
-    candidates = list(_VALUE.finditer(text))
-    if not candidates:  # "one" is more often a pronoun
-        candidates = [c for c in _SPELLED.finditer(text) if c[0].lower() != "one" or len(text) < 6]
+    text = _THOUSANDS.sub(",", text)
+    exponents = {found.end() for found in _EXPONENT_OF_A_NAME.finditer(text)}
+    candidates = [c for c in _VALUE.finditer(text) if not {c.end(), c.end() + 1} & exponents]
+    if not candidates:
+        spelled = _SPELLED.finditer(text)
+        candidates = [c for c in spelled if _is_offered(c) and plain_number(c[0]) is not None]
     del candidates[:-_MOST_CANDIDATES]
     while candidates:
         last = candidates.pop()
         before = text[max(0, last.start() - _LOOK_BACK) : last.start()]
+        is_alone = not candidates or _SENTENCE_END.search(text, candidates[-1].end(), last.start())
         if _DENIED.search(before):
-            continue
-        if not candidates or _SENTENCE_END.search(text, candidates[-1].end(), last.start()):
+            if is_alone or _CONTRAST.search(before):
+                continue
+            return None  # in "4 + 4 is not 10", the 4 is no answer either
+        if formula := _formula_around(last):
+            return formula
+        if is_alone:
             return last[0]
         if _RANGE.search(before) or (_ALTERNATIVE.search(before) and _differ(candidates[-1], last)):
             return None
@@ -118,6 +146,28 @@ def _last_number(text: str, question: str) -> str | None:
         if not (_QUALIFIER.search(before) and last["value"] in givens):
             return last[0]
     return None
+
+
+def _formula_around(value: re.Match[str]) -> str | None:
+    """The last side of the LaTeX formula that a number is only a part of."""
+    before = value.string[max(0, value.start() - _LONGEST_FORMULA) : value.start()]
+    after = value.string[value.start() : value.end() + _LONGEST_FORMULA]
+    *outside, start = re.split(r"(?<!\\)\$|\\[(\[]", before)
+    end, *beyond = re.split(r"(?<!\\)\$(?!\d)|\\[)\]]", after, maxsplit=1)
+    formula = re.split(r"=|\\approx", start + end)[-1].strip()
+    is_latex = re.search(r"\\[a-z]|\^", formula) and not _WORD.search(
+        re.sub(r"\\text\{.*?\}", "", formula)
+    )
+    return formula if outside and beyond and is_latex and "$" not in formula else None
+
+
+def _is_offered(spelled: re.Match[str]) -> bool:
+    """Number words are mostly a sentence's furniture, as in "one of the two ways"."""
+    text, start = spelled.string, spelled.start()
+    is_all = (
+        start < _LOOK_BACK and len(text[:start].strip(" *") + text[spelled.end() :].strip()) < 4
+    )
+    return is_all or bool(_RESULT_CUE.search(text[max(0, start - _LOOK_BACK) : start]))
 
 
 def _differ(first: re.Match[str], second: re.Match[str]) -> bool:

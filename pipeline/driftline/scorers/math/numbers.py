@@ -7,7 +7,8 @@ DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 _PLAIN = re.compile(rf"([-+]?)({DIGITS})(?:[eE]([-+]?\d{{1,3}})|/(\d+))?", re.ASCII)
-_DECORATION = re.compile(r"\\[$!,;]|\$|\\[()]")
+_POWER_OF_TEN = re.compile(r" ?(?:\\times|\\cdot) ?10\^(?:\{(-?\d{1,3})\}|(\d))$")
+_DECORATION = re.compile(r"\\[$!,;]|[$€£°`]|\\[()]")
 _UP_TO_NINETEEN = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen"
@@ -30,7 +31,9 @@ def plain_number(answer: str) -> Fraction | None:
     bare = _DECORATION.sub("", answer.replace("{,}", ",")).strip().removesuffix(".")
     if IN_WORDS.fullmatch(bare):
         return _from_words(re.findall(r"[a-z]+", bare.lower()))
-    match = _PLAIN.fullmatch(bare)
+    if mixed := re.fullmatch(r"(\d{1,9}) (\d{1,9}/[1-9]\d{0,8})", bare):
+        return int(mixed[1]) + Fraction(mixed[2])
+    match = _PLAIN.fullmatch(_POWER_OF_TEN.sub(r"e\1\2", bare))
     if match is None:
         return None
     sign, digits, exponent, denominator = match.groups()

@@ -34,8 +34,14 @@ _UNITS = {
 }
 UNIT = rf"(?i:{'|'.join(_UNITS.values())})(?![A-Za-z])"
 _GAP = r"(?:\s|\\[ ,;!]|~)*"
-_MEASURED = re.compile(rf"(.*?[\d}})])({_GAP})({UNIT})(?:\^\{{?[23]\}}?)?\.?", re.DOTALL)
+_ALTERS_A_VALUE = (
+    "or|not|pi|sqrt|times|plus|minus|squared|cubed|factorial|dozen|hundred|half|halves"
+)
+_WORDS = rf"(?:[\s/-]*+(?!(?:{_ALTERS_A_VALUE}|thirds?|[a-z]+ths)\b)[A-Za-z]++)*+"
+_MEASURED = re.compile(rf"(.*?[\d}})])({_GAP})({UNIT})(?:\^\{{?[23]\}}?)?{_WORDS}\.?", re.DOTALL)
+_COUNTED = re.compile(rf"([-$\\\d.,]*\d){_GAP}(?=[A-Za-z/-]{{3}})(?<=\s){_WORDS}\.?")
 _ONLY_A_NUMBER = re.compile(r"[-$\\\d.,:/{}]+|\\[dt]?frac[\d{}]+")
+_LONGEST = 200
 _BASE = re.compile(r"([0-9A-F.]+)_\{?(\d+)\}?")
 
 
@@ -48,6 +54,8 @@ class Quantity:
 
 def quantity(answer: str) -> Quantity:
     text = without_text_commands(answer).strip()
+    if len(text) > _LONGEST:
+        return Quantity(answer)
     if based := _BASE.fullmatch(text):
         if re.search(r"\d", based[1]):  # A_1 is a name
             return Quantity(based[1], f"base {based[2]}")
@@ -59,4 +67,6 @@ def quantity(answer: str) -> Quantity:
         if not is_variable:
             unit = next(name for name, form in _UNITS.items() if re.fullmatch(form, written, re.I))
             return Quantity(value, unit)
+    elif counted := _COUNTED.fullmatch(text):  # as in "18 eggs"
+        return Quantity(counted[1])
     return Quantity(answer)

@@ -14,6 +14,8 @@ import math_verify
 
 _MEMORY_BYTES = 2 * 2**30
 _SMALL = 1e-3
+_NOISE = 1e-100
+"""sympy evaluates a difference that is exactly 0 to a number below this."""
 
 
 @lru_cache(maxsize=4096)
@@ -35,7 +37,7 @@ def equal(gold: str, answer: str) -> bool:
     if getattr(first, "is_number", False) and getattr(second, "is_number", False):
         with suppress(TypeError):
             size, gap = abs(complex(first)), abs(complex(first) - complex(second))
-            return size > _SMALL or gap <= 1e-6 * size
+            return size > _SMALL or gap <= 1e-6 * size + _NOISE
     return True
 
 

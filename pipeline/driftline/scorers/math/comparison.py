@@ -1,0 +1,97 @@
+"""Whether two answers are equal: exactly where that can be decided, else by math-verify."""
+
+import math
+import re
+from itertools import pairwise
+from string import ascii_lowercase
+
+from driftline.scorers.marks import without_text_commands
+from driftline.scorers.math.numbers import SCALES, plain_number
+from driftline.scorers.math.pool import POOL
+from driftline.scorers.math.units import Quantity
+
+_LAYOUT = re.compile(r"\\(?:left|right)\b|\\[!,; ]|\$|(?<!\w)\s+|\s+(?!\w)")
+_FACTORS = {"%": "0.01", **{scale: str(factor) for scale, factor in SCALES.items()}}
+_NAMES_A_VALUE = re.compile(
+    r"(?<![\\A-Za-z])[A-Za-z]|(?<!\{)[,;]|\\(?:alpha|beta|gamma|theta|lambda|angle)"
+)
+_ASKS_FOR_A_PERCENTAGE = r"percent|per cent|%(?![^?]*[.?]\s[^?]*\?)"
+"""The sign counts only if no other question follows its sentence."""
+_CLOCK = re.compile(r"0?(\d{1,2}:\d\d)")
+_FRACTION = re.compile(r"\\frac\{(-?\d+)\}\{(\d+)\}|\\frac(\d)(\d)|(\d+)/(\d+)")
+_OPERATION = re.compile(
+    r"(?<=[\w)}\]!])[-+]|(?<!\\)[*/!\u00d7\u00f7]|\^(?!\{?\\circ)|(?<=[\d)])\("
+    r"|\\(?:cdot|times|div|frac|sqrt|d?binom|sum|prod|int|log|ln|sin|cos|tan|lfloor|lceil)(?![a-z])"
+)
+
+
+def same(gold: Quantity, given: Quantity, question: str, timeout: float) -> bool:
+    """A measure may be left out. A factor may be only where the question asks for it."""
+    factors = {gold.unit, given.unit} & _FACTORS.keys()
+    if gold.unit == given.unit or not factors:
+        is_compatible = gold.unit == given.unit or None in (gold.unit, given.unit)
+        return is_compatible and _equal(gold.value, given.value, timeout)
+    if None in (gold.unit, given.unit):
+        [unit] = factors
+        word = _ASKS_FOR_A_PERCENTAGE if unit == "%" else str(unit)
+        is_understood = gold.unit == "%" or re.search(word, question, re.IGNORECASE)
+        if is_understood and _equal(gold.value, given.value, timeout):
+            return True
+    return _equal(_scaled(gold), _scaled(given), timeout)
+
+
+def _equal(gold: str, answer: str, timeout: float) -> bool:
+    if (bare_gold := _bare(gold)) == (bare := _bare(answer)):
+        return True
+    gold_value, value = plain_number(bare_gold), plain_number(bare)
+    if gold_value is not None and value is not None:
+        return gold_value == value
+    if (times := _CLOCK.fullmatch(bare_gold)) and re.fullmatch(
+        r"[\d:]+", bare
+    ):  # math-verify would divide
+        return bare.removeprefix("0") == times[1] or f"{bare}:00" == times[1]
+    if is_a_word(gold):  # math-verify would multiply its letters
+        return bare_gold.casefold() == bare.casefold()
+    if gold_value is not None and re.search(r"\bor\b", without_text_commands(answer)):
+        options = re.split(r"\bor\b", without_text_commands(answer))
+        return all(_equal(gold, option.strip(" ()"), timeout) for option in options)
+    # math-verify reads only the last side of `17 = 18`, and none of `15 - 15 = 0`.
+    sides = re.split(r"(?<![<>!])=", answer)
+    claims = [c for c in pairwise(sides) if not _NAMES_A_VALUE.search(_bare(" ".join(c)))]
+    if claims and claims[-1][1] is sides[-1] and "=" not in gold:
+        return all(_equal(left, right, timeout) for left, right in [(gold, sides[-1]), *claims])
+    holds = all(_equal(left, right, timeout) for left, right in claims)
+    return holds and POOL.ask("equal", [gold, answer], timeout)
+
+
+def _bare(answer: str) -> str:
+    """Without what only changes how it looks."""
+    text = without_text_commands(answer).replace(r"\$", "").strip()
+    return re.sub(r"\\[dt]frac", r"\\frac", _LAYOUT.sub("", text)).removesuffix(".")
+
+
+def _scaled(amount: Quantity) -> str:
+    if (factor := _FACTORS.get(amount.unit or "")) is None:
+        return amount.value
+    value, by = plain_number(amount.value), plain_number(factor)
+    return rf"({amount.value}) \cdot {factor}" if value is None or by is None else str(value * by)
+
+
+def is_a_word(text: str) -> bool:
+    """Not a run of variables, such as `xyz` or `abc`."""
+    letters = _bare(text).lower()
+    is_run = "".join(sorted(letters)) in ascii_lowercase
+    return bool(re.fullmatch(r"(?=.*[aeiou])[a-z]{3,}", letters)) and not is_run
+
+
+def is_evaluated(answer: str, gold: str) -> bool:
+    """No more operations than the gold answer has, apart from fractions in their lowest terms."""
+
+    def operations(text: str) -> int:
+        return len(_OPERATION.findall(_FRACTION.sub(reduced, _bare(text).rpartition("=")[2])))
+
+    def reduced(fraction: re.Match[str]) -> str:
+        top, bottom = (int(part) for part in fraction.groups() if part)
+        return "0" if math.gcd(top, bottom) == 1 and bottom > 1 else fraction[0]
+
+    return operations(re.sub(r"(?<=\d)[eE][-+]", "e", answer)) <= operations(gold)
