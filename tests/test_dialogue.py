@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from driftline import BadInputError, DriftlineError, Task, Verdict, Verifier
-from driftline.models.chat import Chat, Conversation
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.models.policy import PolicySpec
 from driftline.records import replay
 from driftline.rollouts.dialogue import Player, RolloutSpec

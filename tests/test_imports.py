@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from driftline import BadInputError
-from driftline.models.chat import Conversation
+from driftline.models.conversation import Conversation
 from driftline.models.tool_calls import read_calls
 from driftline.records import token_sequences
 from driftline.store.rows import stream_groups

@@ -128,7 +128,6 @@ def test_a_verifier_can_score_the_trajectory_alone(logs):
         ({"reward.terms.corect": 1}, "reward.terms: .*Did you mean 'correct'"),
         ({"reward.terms.correct.gate": "x"}, r"reward\.terms\.correct\.gate: .*named 'x'"),
         ({"reward.terms.correct.turns": "mean"}, "scores no turns"),
-        ({"reward.repeat_penalty": 1}, "reads none"),
         ({"reward.gamma": 0.5, "weigh.gamma": 0.6}, "Set only one"),
         ({"pair.rule": "judge"}, "kind pairwise"),
     ],
@@ -136,6 +135,13 @@ def test_a_verifier_can_score_the_trajectory_alone(logs):
 def test_a_reward_that_does_not_fit_its_scorers_is_refused(logs, overrides, message):
     with pytest.raises(BadInputError, match=message):
         logs.write(attempts("a")).project(overrides)
+
+
+def test_a_penalty_that_no_verifier_feeds_gets_a_warning(logs, capsys):
+    logs.amend(reward={"repeat_penalty": 1})
+    for row, is_idle in ({"answer": "7"}, False), ({"reward": 1}, True):
+        logs.write(attempts("7", **row)).run("score")
+        assert ("repeat_penalty has no effect" in capsys.readouterr().err) == is_idle
 
 
 def test_the_figures_of_agreement():

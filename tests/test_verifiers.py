@@ -308,6 +308,11 @@ class TestToolMatch:
             best = max(sum(map(similarity, some, gold)) for some in itertools.permutations(made, 3))
             assert sum(match(made, gold)) == pytest.approx(best)
 
+    def test_the_gold_calls_of_every_row_are_checked(self, logs):
+        rows = attempts("a", gold_calls=[]) + attempts("b", gold_calls=["find"])
+        with pytest.raises(BadInputError, match='needs a "name"'):
+            logs.write(rows).score_with(calls="tool_match").run("score")
+
     def test_turns_earn_the_mean_of_their_calls_and_the_answer_its_f1(self, logs):
         output = {"role": "tool", "content": "ok"}
         messages = [

@@ -88,18 +88,11 @@ def _records(table: str, artifacts: dict[str, Artifact], scorer: str) -> pl.Data
         extras += [scan("weights", artifacts).drop("task_id")] if has("weights") else []
         for extra in extras:
             rows = rows.join(extra, on="trajectory_id", how="left", maintain_order="left")
-    tasks = scan("tasks", artifacts).select("task_id", "split", "answer")
-    joined = (
-        rows.join(tasks, on="task_id", maintain_order="left")
-        .drop("partner_id", strict=False)
-        .collect()
-    )
-    # A column with nothing in it says nothing, and would shadow another when it is read back.
-    return joined.drop(
-        n
-        for n in ("answer", "reward")
-        if n in joined and joined[n].cast(str).fill_null("").eq("").all()
-    )
+    tasks = scan("tasks", artifacts).select("task_id", "split", pl.col("answer").replace("", None))
+    joined = rows.join(tasks, on="task_id", maintain_order="left").collect()
+    # An empty column would shadow another when it is read back.
+    empty = (column.name for column in joined if column.null_count() == joined.height)
+    return joined.drop("partner_id", *empty, strict=False)
 
 
 class _Rows:

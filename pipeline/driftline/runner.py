@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from driftline import checks, progress
+from driftline import progress
+from driftline.checks import data as checks
 from driftline.graph import Step, evaluation_tasks
 from driftline.plan import STAGES, Project
 from driftline.reports.summaries import stage_summary
+from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import read_tasks
 from driftline.worker import Order, run_in_worker
@@ -37,7 +39,8 @@ class Runner:
         if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
             played = read_tasks(store.build(own))
             checks.check_unseen(played, read_tasks(task_set, "train"), "This recipe")
-        checks.check_scoring(recipe, store.lookups, tasks, played, due)
+        scored = CaseReader(task_set).distinct_tasks() if "score" in due else tasks
+        checks.check_scoring(recipe, store.lookups, scored, played, due)
         # After a sample, training alone checks itself as it starts. Logs get their turn here.
         if {"sample", "evaluate"} & due or (
             recipe.trajectories and "tokenize" in due and project.policy

@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from driftline import checks
+from driftline.checks.models import check_models
 from driftline.errors import DriftlineError, one_line
 from driftline.plan import Project
 from driftline.recipe.loading import RecipeText
@@ -47,7 +47,7 @@ class Order:
         project = Project(self.text, self.store)
         if self.check:
             recipe, tasks = project.settled(self.tasks), read_tasks(self.tasks)
-            checks.check_models(recipe, project.nearest_policy, tasks, self.check)
+            check_models(recipe, project.nearest_policy, tasks, self.check)
         if self.build:
             steps = project.possible_steps(self.tasks)
             job = next(

@@ -13,8 +13,9 @@ from driftline.judges.base import Bench, Judge
 from driftline.judges.fences import Exhibits
 from driftline.judges.verdicts import VerdictForm, Vocabulary
 from driftline.records import Message, Task, Turn, Verdict
-from driftline.scorers.base import TRUNCATED, Scored, Verdicts, column, problem_in
+from driftline.scorers.base import TRUNCATED, Scored, Verdicts
 from driftline.scorers.cases import Case
+from driftline.scorers.columns import column, problem_in
 from driftline.sources.templates import unpacked, without_nulls
 from driftline.spec import Spec
 

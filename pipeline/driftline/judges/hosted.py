@@ -5,7 +5,8 @@ from collections import Counter
 
 from driftline.judges.asking import NoVerdictError, Question, Reply, digit_tokens
 from driftline.judges.settings import JudgeModel
-from driftline.models.chat import Chat, Conversation
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.models.policy import Policy
 from driftline.samplers.base import Distribution, Engine, Request
 

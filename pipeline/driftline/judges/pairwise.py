@@ -17,8 +17,10 @@ from driftline.judges.fences import Exhibits, reference
 from driftline.judges.rubric import TextOrFile
 from driftline.judges.verdicts import VerdictForm, Vocabulary, unreadable
 from driftline.records import Message, Task, Verdict, shared_prefix
-from driftline.scorers.base import TRUNCATED, Scored, column, problem_in, storable
+from driftline.scorers.base import TRUNCATED, Scored
 from driftline.scorers.cases import Case
+from driftline.scorers.columns import column, problem_in
+from driftline.scorers.results import storable
 from driftline.sources.templates import as_text
 
 _SIDES = Vocabulary(

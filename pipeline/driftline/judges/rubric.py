@@ -14,8 +14,9 @@ from driftline.judges.base import Bench, Judge
 from driftline.judges.fences import Exhibits, reference
 from driftline.judges.verdicts import Found, VerdictForm, Vocabulary, unreadable
 from driftline.records import Message, Task, Verdict
-from driftline.scorers.base import TRUNCATED, Scored, Verdicts, column, mean_of_turns, problem_in
+from driftline.scorers.base import TRUNCATED, Scored, Verdicts, mean_of_turns
 from driftline.scorers.cases import Case
+from driftline.scorers.columns import column, problem_in
 from driftline.sources.templates import as_text
 from driftline.sources.text import read_text
 from driftline.spec import locate

@@ -92,9 +92,9 @@ class VerdictForm:
                 match, offset, is_marked=bool(match["mark"]), is_deliberate=bool(is_deliberate)
             )
         last_line = text.rstrip().rfind("\n") + 1
-        if len(text) - last_line <= _LOOK_BACK and not self._labelled.search(text):
-            for match in filter(None, [self._bare.fullmatch(text, last_line)]):
-                yield self._found(match, offset, is_bare=True)
+        is_unlabelled = len(text) - last_line <= _LOOK_BACK and not self._labelled.search(text)
+        if is_unlabelled and (bare := self._bare.fullmatch(text, last_line)):
+            yield self._found(bare, offset, is_bare=True)
 
     def _found(self, match: re.Match[str], offset: int, **qualities: bool) -> Found:
         meaning, rest = self._vocabulary.meaning(match["value"]), match.groupdict().get("rest")

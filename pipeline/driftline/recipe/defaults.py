@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+from driftline.recipe.scoring import USUAL_VERIFIER
 from driftline.recipe.sections import Recipe
-from driftline.scorers.math.verifier import MathVerifier
 from driftline.spec import Spec
 
 Section = TypeVar("Section", bound=Spec)
@@ -14,19 +14,16 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
     """`counts` are those of the tasks artifact, or none before it is built."""
     if recipe.trajectories and not recipe.score.scorers and counts and not counts["given_rewards"]:
         if counts["given_answers"]:
-            score = recipe.score.model_copy(
-                update={"scorers": {"correct": MathVerifier(kind="math")}}
-            )
+            score = recipe.score.model_copy(update={"scorers": {"correct": USUAL_VERIFIER}})
             recipe = recipe.model_copy(update={"score": score})
         elif recipe.train.data == "auto":
             train = recipe.train.model_copy(update={"data": "demonstrations"})
             recipe = recipe.model_copy(update={"train": train})
 
+    outcome = recipe.scorers[recipe.reward_scorer]
     is_combined = bool(recipe.reward.terms or recipe.reward.length_penalty)
-    rule = (
-        "best_worst" if recipe.scorers[recipe.reward_scorer].is_graded or is_combined else "random"
-    )
-    if recipe.pairwise_judge == recipe.reward_scorer and not is_combined:
+    rule = "best_worst" if outcome.is_graded or is_combined else "random"
+    if outcome.compares and not is_combined:
         rule = "judge"
     pair = _unless_set(
         recipe.pair,

@@ -10,7 +10,10 @@ from driftline.errors import suggest
 from driftline.judges.settings import JudgeModel
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer, Verifier
+from driftline.scorers.math.verifier import MathVerifier
 from driftline.spec import RUNTIME, Spec
+
+USUAL_VERIFIER = MathVerifier(kind="math")
 
 
 class ScoreSpec(Spec):
@@ -52,12 +55,6 @@ def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str
                 f"reward.terms.{name}.turns: that scorer scores no turns. Give it `per: turn`"
             )
     answers = outcome if reads_answers(outcome) else None
-    for name in ("repeat_penalty", "format_penalty"):
-        if answers is None and name in spec.model_fields_set and getattr(spec, name):
-            raise ValueError(
-                f"reward.{name} counts the answers that a verifier reads in each turn, and "
-                f"{outcome} reads none. Name one in weigh.scorer"
-            )
     usual: Aggregation = "first_success" if spec.preset == "ufo" else "discounted"
     filled = {
         name: term.model_copy(

@@ -18,13 +18,12 @@ from driftline.environments import AnyEnvironment
 from driftline.errors import suggest
 from driftline.models.policy import PolicySpec
 from driftline.recipe.rounds import RoundsSpec
-from driftline.recipe.scoring import ScoreSpec, resolve_reward
+from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.samplers import AnySampler
 from driftline.scorers import SCORERS, AnyScorer
 from driftline.scorers.base import Scorer
 from driftline.scorers.given import Given
-from driftline.scorers.math.verifier import MathVerifier
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
 from driftline.spec import RUNTIME, Spec
@@ -122,7 +121,7 @@ class Recipe(Spec):
         if not isinstance(named, Given):
             return named
         environment = self.evaluate.environment or self.sample.environment
-        return getattr(environment, "verifier", None) or MathVerifier(kind="math")
+        return getattr(environment, "verifier", None) or USUAL_VERIFIER
 
     @property
     def evaluates(self) -> bool:

@@ -10,7 +10,8 @@ from driftline.environments import AnyEnvironment
 from driftline.environments.base import Environment, Response
 from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.hashing import seed_from
-from driftline.models.chat import Chat, Conversation
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.records import StopReason, Task, Trajectory, Turn, Verdict
 from driftline.samplers.base import Completion, Distribution, Engine, Request
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from driftline.logs import LogMessage, as_message, calls_of, text_of
-from driftline.models.chat import Conversation
+from driftline.models.conversation import Conversation
 from driftline.records import Turn, shared_prefix
 
 

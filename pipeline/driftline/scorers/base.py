@@ -13,13 +13,11 @@ from pydantic import Field
 
 from driftline import exact_json
 from driftline.concurrency import in_threads
-from driftline.errors import BadInputError, one_line
+from driftline.errors import one_line
 from driftline.hashing import digest
 from driftline.plugins import Plugin
 from driftline.records import Task, Turn, Verdict
 from driftline.scorers.cases import Case
-from driftline.sources.rows import Row
-from driftline.sources.templates import as_template, columns_in, pick, usual_template
 from driftline.spec import RUNTIME
 from driftline.store.artifacts import Rows
 from driftline.store.jobs import Store
@@ -171,37 +169,3 @@ def mean_of_turns(case: Case, by_turn: Mapping[int, Verdict]) -> Verdicts:
     whole = failure or Verdict(fmean(verdict.value or 0.0 for verdict in by_turn.values()))
     verdicts: Verdicts = dict(by_turn.items())
     return verdicts | {None: TRUNCATED if case.is_unfinished else whole}
-
-
-def column(task: Task, setting: str, template: str | None, *usual_names: str) -> Any:
-    """What a scorer's template gives for a task. Without one, the first usual column, or None."""
-    row = Row(f"task {task.task_id}", {**task.columns})
-    template = usual_template(row, usual_names) if template is None else as_template(template)
-    if template and columns_in(template) == ["answer"] and task.answer:
-        row = Row(row.place, {"answer": task.answer})  # whatever its column was named
-    return pick(template, row, setting) if template else None
-
-
-def problem_in(read: Callable[[], object]) -> str | None:
-    """The complaint of a function that reads a task's gold data, if it has one."""
-    try:
-        read()
-    except (BadInputError, ValueError) as error:
-        return str(error)
-    return None
-
-
-def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
-    owner = {
-        "trajectory_id": case.trajectory.trajectory_id,
-        "scored_digest": scorer.digest_of(case),
-    }
-    return [
-        owner | {"turn": turn} | {name: storable(value) for name, value in vars(verdict).items()}
-        for turn, verdict in verdicts.items()
-    ]
-
-
-def storable(value: Any) -> Any:
-    """JSON, from a judge or from a reply, can spell half of a Unicode pair, and Parquet cannot."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

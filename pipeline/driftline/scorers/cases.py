@@ -62,3 +62,9 @@ class CaseReader:
             Case(task_of(log, self.tasks[log.task_id]), trajectory, log)
             for log, trajectory in zip(logs, read_trajectories(shard), strict=True)
         ]
+
+    def distinct_tasks(self) -> list[Task]:
+        """The tasks, and again for each log whose row has other columns than its task's first."""
+        logs = (log for shard in self.task_set.shards("logs") for log in read_logs(shard))
+        own = (log for log in logs if log.columns != self.tasks[log.task_id].columns)
+        return [*self.tasks.values(), *(task_of(log, self.tasks[log.task_id]) for log in own)]

@@ -10,7 +10,8 @@ from driftline.errors import BadInputError
 from driftline.records import Task, Verdict, without_reasoning
 from driftline.sandbox import testing
 from driftline.sandbox.running import Sandbox, source_of
-from driftline.scorers.base import NO_ANSWER, Verifier, column, problem_in
+from driftline.scorers.base import NO_ANSWER, Verifier
+from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import fenced_blocks
 from driftline.sources.templates import as_text, unpacked
 from driftline.store.lookups import Lookups

@@ -9,7 +9,8 @@ from typing import Any
 import regex
 
 from driftline.records import Task, Verdict, without_reasoning
-from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier, column, problem_in
+from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
+from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import marked_text
 from driftline.sources.templates import as_text, unpacked
 

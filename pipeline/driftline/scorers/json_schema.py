@@ -11,7 +11,8 @@ import regex
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from driftline.records import Task, Verdict, without_reasoning
-from driftline.scorers.base import Verifier, column, problem_in
+from driftline.scorers.base import Verifier
+from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import fenced_blocks
 from driftline.sources.templates import columns_in, unpacked
 from driftline.spec import locate

@@ -9,8 +9,9 @@ from typing import Any
 
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.records import Task, Turn, Verdict, without_reasoning
-from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts, column, problem_in
+from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts
 from driftline.scorers.cases import Case
+from driftline.scorers.columns import column, problem_in
 from driftline.scorers.exact import f1, words
 from driftline.scorers.marks import marked_text
 from driftline.sources.templates import as_text, unpacked, without_nulls

@@ -1,6 +1,5 @@
 """The dialogues in one row of a log: a pair, a prompt's responses, or one list of messages."""
 
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,18 +7,14 @@ from typing import Any
 from driftline.logs import LogMessage, text_of, turn_places
 from driftline.records import shared_prefix
 from driftline.sources.log_columns import Columns
+from driftline.sources.log_scores import read_label, read_reward
 from driftline.sources.messages import holds_messages, is_dialogue, read_messages
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, has_column, pick, plain_name, unpacked
 from driftline.sources.usual import read_prompt
 
-_TRUTHS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-}
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
 
 
 @dataclass(frozen=True)
@@ -66,7 +61,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
         if ending == "length":
             last = turn_places(messages)[-1]
             messages[last] = messages[last] | {"finish_reason": ending}
-        label, reward = _label(label, row), _reward(reward, row)
+        label, reward = read_label(label, row), read_reward(reward, row)
         if label is not None and not columns.template("reward"):
             reward = float(label)
         dialogues[str(number) if len(found) > 1 else ""] = Dialogue(messages, reward, label)
@@ -140,11 +135,8 @@ def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
         prompt = prompt[: -len(sides[0])] if sides[0][0]["role"] == "assistant" else []
     elif not prompt and columns.has("prompt"):
         prompt = _prompt(columns)
-    elif not prompt and all(
-        len(side) == 1 and isinstance(v, str)
-        for side, v in zip(sides, values.values(), strict=True)
-    ):
-        sides = _split_texts(*values.values())
+    elif not prompt and not any(map(holds_messages, values.values())):
+        sides = _split_texts(*map(as_text, values.values()))
     chosen, rejected = (_continued(_as_context(prompt), side, row) for side in sides)
     if not prompt or _repeats(prompt, sides[0]):  # then their prompt is what they share
         last = min(max(turn_places(side), default=0) for side in (chosen, rejected))
@@ -208,31 +200,3 @@ def _completed(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]
         )
     start = turns[-1] if columns.spec.turns == "last" else start
     return [*_as_context(messages[:start]), *messages[start:]]
-
-
-def _label(value: Any, row: Row) -> bool | None:
-    text = as_text(value).strip().lower()
-    if text and text not in _TRUTHS:
-        raise row.error(
-            f"the label {text[:40]!r} is neither true nor false. Mend it, or set "
-            'trajectories.label to another column or to "".'
-        )
-    return _TRUTHS.get(text)
-
-
-def _reward(value: Any, row: Row) -> float | None:
-    text = as_text(value).strip().lower()
-    if text in ("", "nan", "null", "none"):
-        return None
-    try:
-        number = float(
-            _TRUTHS.get(text, text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
-        )
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise row.error(
-            f"the reward {text[:40]!r} is not a plain number. Mend it, or set trajectories.reward "
-            'to another column or to "".'
-        )
-    return number

@@ -5,7 +5,8 @@ from functools import partial
 
 from driftline.errors import BadInputError
 from driftline.hashing import digest
-from driftline.models.chat import Chat, Conversation
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.records import DEMONSTRATION, Message, Task, Trajectory, Turn
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
 from driftline.rollouts.playback import play_back

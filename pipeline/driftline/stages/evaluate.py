@@ -19,9 +19,9 @@ from driftline.rollouts.collection import Rollouts, collect
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.samplers.auto import AutoSampler
 from driftline.samplers.base import Sampler
-from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier, storable
+from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.failures import causes_of_failure, summary_of_failures
+from driftline.scorers.results import causes_of_failure, storable, summary_of_failures
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job

@@ -20,9 +20,9 @@ from driftline.records import Task, Trajectory
 from driftline.rollouts.collection import in_sampling_order
 from driftline.rollouts.following import Follower
 from driftline.rollouts.health import count_trajectories
-from driftline.scorers.base import Scorer, Scoring, score_rows
+from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
-from driftline.scorers.failures import causes_of_failure, summary_of_failures
+from driftline.scorers.results import causes_of_failure, score_rows, summary_of_failures
 from driftline.stages import Context
 from driftline.store.artifacts import Draft, shard_path
 from driftline.store.jobs import Job

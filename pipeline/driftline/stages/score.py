@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 
 from driftline import progress
 from driftline.hashing import digest
-from driftline.scorers.base import Scorer, Scoring, score_rows
+from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.failures import summary_of_failures
 from driftline.scorers.given import Given
+from driftline.scorers.results import score_rows, summary_of_failures
 from driftline.stages import Context
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.files import write_text

@@ -8,7 +8,8 @@ import polars as pl
 from driftline import progress
 from driftline.errors import BadInputError
 from driftline.hashing import digest
-from driftline.models.chat import Chat, Conversation
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.records import Trajectory
 from driftline.rollouts.playback import play_back
 from driftline.scorers.cases import Case, CaseReader

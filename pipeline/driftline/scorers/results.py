@@ -1,11 +1,30 @@
-"""What a stage does about the scores that failed."""
+"""Verdicts as a stage stores them, and what it does about those that failed."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from driftline.errors import DriftlineError
-from driftline.scorers.base import Verdicts
+from driftline.scorers.base import Scorer, Verdicts
+from driftline.scorers.cases import Case
+from driftline.store.artifacts import Rows
 
 _MOST_QUOTED = 300
+
+
+def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
+    owner = {
+        "trajectory_id": case.trajectory.trajectory_id,
+        "scored_digest": scorer.digest_of(case),
+    }
+    return [
+        owner | {"turn": turn} | {name: storable(value) for name, value in vars(verdict).items()}
+        for turn, verdict in verdicts.items()
+    ]
+
+
+def storable(value: Any) -> Any:
+    """JSON, from a judge or from a reply, can spell half of a Unicode pair, and Parquet cannot."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def causes_of_failure(verdicts: Sequence[Verdicts]) -> list[str | None]:

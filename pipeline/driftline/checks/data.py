@@ -1,4 +1,4 @@
-"""Everything that can be found wrong before weights load."""
+"""Checks of the tasks, the logs and what the scorers need of them."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -6,16 +6,11 @@ from driftline import progress
 from driftline.concurrency import in_threads
 from driftline.environments.base import Environment
 from driftline.errors import BadInputError
-from driftline.models.chat import Chat
-from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.records import Task
-from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.splits import plain_text
-from driftline.sources.templates import columns_in
-from driftline.stages import evaluate
 from driftline.store.lookups import Lookups
 
 _SHOWN = 5
@@ -60,6 +55,12 @@ def check_scoring(
         scorer.check_setup(lookups)
         if {"sample", "evaluate"} & set(stages):
             scorer.warn_if_unreachable()
+    for name in sorted({"repeat_penalty", "format_penalty"} & recipe.reward.model_fields_set):
+        if getattr(recipe.reward, name) and recipe.resolved_reward.answers is None:
+            progress.warn(
+                f"reward.{name} has no effect. It counts the answers that a verifier reads in each "
+                "turn, so name one in weigh.scorer."
+            )
     _check_gold(tasks, [part.gold_problem for part in readers])
     held_out = [task for task in played if task.split == recipe.evaluate.split]
     _check_gold(held_out, [part.gold_problem for part in evaluators])
@@ -120,90 +121,4 @@ def check_unseen(tasks: Sequence[Task], trained_on: Sequence[Task], trainer: str
         progress.warn(
             f"{trainer} trains on {leaked} of the held-out prompts, which flatters the result. "
             "Hold out the same tasks in both places."
-        )
-
-
-def check_models(
-    recipe: Recipe, policy: Policy, tasks: Sequence[Task], stages: Collection[str]
-) -> None:
-    """The template, the prompts' lengths, the samplers and TRL's arguments. Imports torch."""
-    if "sample" in stages:
-        recipe.sample.sampler.check(policy)
-        recipe.sample.environment.check()
-        _check_sampling(recipe)
-    if "evaluate" in stages:
-        evaluate.sampler(recipe).check(policy)
-        (recipe.evaluate.environment or recipe.sample.environment).check()
-    chat = Chat.load(policy)
-    if "sample" in stages or not recipe.trajectories:
-        _check_prompts(recipe.sample, chat, tasks)
-        _check_template(recipe.sample.environment, chat, tasks[0])
-    if "train" in stages:
-        from driftline.training.arguments import check_arguments
-        from driftline.training.lora import check_lora
-
-        for name in sorted(recipe.train.unused & recipe.train.model_fields_set):
-            progress.warn(f"train.{name} has no effect on the method {recipe.train.method}.")
-        check_arguments(recipe.train)
-        if recipe.train.lora:
-            check_lora(policy, recipe.train)
-
-
-def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None:
-    cramped = 0
-    for task in tasks:
-        length = len(open_conversation(chat, spec.environment, task).context)
-        require_room(task, length, chat.context_limit)
-        cramped += length + spec.max_tokens > chat.context_limit
-    if cramped:
-        progress.warn(
-            f"{cramped} prompt(s) leave less than sample.max_tokens in the context of "
-            f"{chat.context_limit} tokens, so their replies may be cut off."
-        )
-
-
-def _check_template(environment: Environment, chat: Chat, task: Task) -> None:
-    tools = environment.tools()
-    roles = [message["role"] for message in environment.opening(task)]
-    roles += ["assistant", environment.feedback_role] if environment.max_turns > 1 else []
-    if "tool" in roles and not chat.tool_rendering(tools).has_tool_role:
-        progress.warn(
-            "The chat template drops or refuses tool messages, so a tool's output is rendered as "
-            "a user message inside <tool_response> tags."
-        )
-    if tools and not chat.tool_rendering(tools).has_native_calls:
-        progress.warn(
-            "The chat template teaches no tool call that Driftline can read, so the first user "
-            "message lists the tools and asks for JSON inside <tool_call> tags."
-        )
-    chat.require_rendered(roles, tools)
-
-
-def _check_sampling(recipe: Recipe) -> None:
-    sample, method = recipe.sample, recipe.train.method
-    plain = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-    changed = [f"sample.{name}" for name in plain if getattr(sample, name) != plain[name]]
-    if method == "drift" and changed:
-        progress.warn(
-            f"DRIFT's weights assume plain samples from the policy. With {' and '.join(changed)} "
-            "as set, training aims at a tilt of that narrower or wider distribution instead."
-        )
-    if method == "drift" and sample.per_task == 1:
-        progress.warn("With sample.per_task at 1 every weight is 1. Sample several for each task.")
-    pairs = recipe.train.uses_pairs or (method == "mkto" and recipe.pair.labels == "pairs")
-    if pairs and recipe.pair.rule != "expert" and (sample.per_task == 1 or not sample.temperature):
-        raise BadInputError(
-            f"The method {method} pairs a task's rollouts, so it needs several that differ. Set "
-            "sample.per_task above 1 and sample.temperature above 0, or pair.rule=expert."
-        )
-    if method == "on_policy_sft" and recipe.rounds.count == 1:
-        progress.warn("One round of on_policy_sft is rejection-sampling SFT. Set `rounds` higher.")
-    if recipe.tasks is None:
-        return
-    shown = columns_in(f"{recipe.tasks.prompt or ''} {recipe.tasks.system or ''}")
-    gold = columns_in(recipe.tasks.answer or "{answer}")
-    if leaked := {name.lower() for name in shown} & {name.lower() for name in gold}:
-        progress.warn(
-            f"The prompt shows the gold answer's column '{min(leaked)}' to the policy. If the "
-            "braces are meant literally, write each of them twice."
         )
