@@ -22,14 +22,15 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(basename $(CONSTRAINTS))
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
-.PHONY: quickstart install run check status compare lint test test-slow test-vllm check-constraints
+.PHONY: quickstart install run check status compare retrain rollback
+.PHONY: lint test test-slow test-vllm check-constraints
 
 quickstart: $(INSTALLED)
 	@$(BIN)/driftline run $(QUICKSTART) $(ARGS)
 
 include stages/*.mk
 
-run check status compare: $(INSTALLED)
+run check status compare retrain rollback: $(INSTALLED)
 	@$(BIN)/driftline $@ "$(RECIPE)" $(ARGS)
 
 install: $(INSTALLED)

@@ -7,7 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from driftline.api import agree, check, compare, export, init, run, show, sql, status
+    from driftline.api.keeping import diff, gc, lineage, pull, push, release, verify
+    from driftline.api.reading import agree, export, report, show, sql
+    from driftline.api.running import check, compare, init, retrain, rollback, run, status
     from driftline.environments.base import Environment, Response
     from driftline.errors import BadInputError, DriftlineError
     from driftline.records import Task, Turn, Verdict
@@ -30,15 +32,28 @@ __all__ = [
     "agree",
     "check",
     "compare",
+    "diff",
     "export",
+    "gc",
     "init",
+    "lineage",
+    "pull",
+    "push",
+    "release",
+    "report",
+    "retrain",
+    "rollback",
     "run",
     "show",
     "sql",
     "status",
+    "verify",
 ]
 
-_HOMES = ("errors", "records", "scorers.base", "environments.base", "samplers.base", "api")
+_HOMES = (
+    *("errors", "records", "scorers.base", "environments.base", "samplers.base"),
+    *("api.running", "api.reading", "api.keeping"),
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -16,6 +16,10 @@ class BadInputError(DriftlineError):
     exit_status = 2
 
 
+class DivergedError(DriftlineError):
+    """A loss or a weight stopped being finite, as it would again with the same settings."""
+
+
 def suggest(given: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
     names = list(known)

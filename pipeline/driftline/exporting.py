@@ -13,15 +13,15 @@ from driftline import exact_json, progress
 from driftline.errors import BadInputError, suggest
 from driftline.exports.dialogues import messages_of
 from driftline.exports.formats import FORMATS, Fields, Format, Messages, shared_messages
+from driftline.exports.records import records_of, table_of
 from driftline.plan import Project
 from driftline.records import ToolSchema
 from driftline.scorers.cases import Case, CaseReader
 from driftline.store.artifacts import Artifact
 from driftline.store.files import written_aside
-from driftline.store.rows import scan, shards_by_trajectory
+from driftline.store.rows import shards_by_trajectory
 
 _MADE_BY = {"trajectories": "sample", "pairs": "pair", "labels": "pair"}
-_USUAL = {"mdpo": "pairs", "dmpo": "pairs", "mkto": "labels"}
 _SPLITS = ("train", "validation", "holdout")
 
 
@@ -40,7 +40,7 @@ class Export:
 def export(
     project: Project, path: Path, form: str, table: str | None, split: str | None, *, plain: bool
 ) -> Export:
-    table = table or _USUAL.get(project.recipe.train.method, "trajectories")
+    table = table or table_of(project.recipe.train.method)
     for name, given, known in (
         ("format", form, FORMATS),
         ("table", table, _MADE_BY),
@@ -58,7 +58,7 @@ def export(
             f"There are no {table} yet. Run `driftline run --until {_MADE_BY[table]}`"
             f"{' with train.method=mkto' if table == 'labels' else ''}, or choose another --table."
         )
-    records = _records(table, artifacts, project.recipe.reward_scorer)
+    records = records_of(table, artifacts, project.recipe.reward_scorer)
     records = records.filter(split=split) if split else records
     if records.is_empty():
         raise BadInputError(f"The {split} split has no {table}. Choose another, or leave it out.")
@@ -68,31 +68,6 @@ def export(
     for loss, count in (+writer.losses).items():
         progress.warn(f"To fit the {form} format, {count} {loss}.")
     return Export(path, table, {n: rows.by_split[n] for n in _SPLITS if n in rows.by_split})
-
-
-def _records(table: str, artifacts: dict[str, Artifact], scorer: str) -> pl.DataFrame:
-    """What each row says beside its messages."""
-
-    def has(name: str) -> bool:
-        return any(artifact.shards(name) for artifact in artifacts.values())
-
-    rows = scan(table, artifacts)
-    if table == "trajectories":
-        rows = rows.select("trajectory_id", "task_id")
-        extras = [scan("logs", artifacts).select("trajectory_id", "reward")] if has("logs") else []
-        if has("scores"):
-            whole = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=scorer)
-            extras.append(
-                whole.select("trajectory_id", **{"score" if extras else "reward": "value"})
-            )
-        extras += [scan("weights", artifacts).drop("task_id")] if has("weights") else []
-        for extra in extras:
-            rows = rows.join(extra, on="trajectory_id", how="left", maintain_order="left")
-    tasks = scan("tasks", artifacts).select("task_id", "split", pl.col("answer").replace("", None))
-    joined = rows.join(tasks, on="task_id", maintain_order="left").collect()
-    # An empty column would shadow another when it is read back.
-    empty = (column.name for column in joined if column.null_count() == joined.height)
-    return joined.drop("partner_id", *empty, strict=False)
 
 
 class _Rows:

@@ -16,6 +16,7 @@ from driftline.stages import (
     on_policy,
     pair,
     reference,
+    released,
     sample,
     score,
     tasks,
@@ -48,6 +49,10 @@ class Step:
     """True for an artifact that the stage's own is made from."""
     is_needed: bool = True
     """False where the recipe's method does without it, so that it runs only when asked for."""
+
+    def label(self, rounds: int) -> str:
+        own = f"{self.stage} {self.name}" if self.name else self.stage
+        return f"round {self.round}, {own}" if rounds > 1 and self.stage != "tasks" else own
 
 
 class _Sample(NamedTuple):
@@ -83,7 +88,15 @@ class Graph:
         return self._steps
 
     def _import(self) -> dict[str, _Sample]:
-        return {"sample": _Sample(self._add("sample", logs.sample_job), is_needed=True)}
+        release = self.recipe.release
+        make = partial(released.sample_job, release) if release else logs.sample_job
+        return {"sample": _Sample(self._add("sample", make), is_needed=True)}
+
+    def _given_or(self, make: _Make, table: released.Derived, is_wanted: bool) -> _Make:
+        """A release's own table, where the recipe wants it and the release has one."""
+        release = self.recipe.release
+        is_given = is_wanted and release and release.shards(table)
+        return partial(released.table_job, release, table) if release and is_given else make
 
     def _sample(self, policy: Policy | None, previous: Policy | None) -> dict[str, _Sample]:
         recipe, samples = self.recipe, {}
@@ -128,7 +141,8 @@ class Graph:
 
         rewarding = recipe.resolved_reward.passing.keys()
         scored = {"sample": samples["sample"]} | _pick(scores, rewarding, only="sample")
-        weights = self._add("weigh", weigh.job, scored, needed=method == "drift")
+        weighing = self._given_or(weigh.job, "weights", not recipe.has_its_own_weighing)
+        weights = self._add("weigh", weighing, scored, needed=method == "drift")
         ranking = {recipe.pair_scorer, *(rewarding if recipe.pair.rank_by == "return" else ())}
         ranked = samples | _pick(scores, ranking)
         if method == "mkto" and recipe.pair.labels != "pairs":
@@ -136,7 +150,8 @@ class Graph:
             return labelled | self._reference(policy, labelled, "labels", "mismatches")
 
         source = {} if recipe.pair.rule == "given" else ranked
-        pairs = {"pair": self._add("pair", pair.job, source, needed=recipe.train.uses_reference)}
+        pairing = self._given_or(pair.job, "pairs", recipe.pair.rule == "given")
+        pairs = {"pair": self._add("pair", pairing, source, needed=recipe.train.uses_reference)}
         if method == "drift":
             return {"sample": spelled["sample"], "weigh": weights}
         if recipe.imitates_demonstrations:
@@ -152,7 +167,8 @@ class Graph:
         return labelled | shared | self._reference(policy, labelled, "mismatches")
 
     def _labels(self, source: _Inputs) -> _Inputs:
-        return {"labels": self._add("pair", pair.label_job, source, "labels")}
+        make = self._given_or(pair.label_job, "labels", self.recipe.pair.labels == "given")
+        return {"labels": self._add("pair", make, source, "labels")}
 
     def _reference(self, policy: Policy | None, inputs: _Inputs, *parts: reference.Part) -> _Inputs:
         return {
@@ -205,6 +221,8 @@ class Graph:
 
 def first_job(recipe: Recipe, store: Store) -> Job:
     """The one that reads the recipe's source."""
+    if recipe.release:
+        return released.tasks_job(recipe.release)
     if recipe.trajectories:
         return logs.tasks_job(recipe.trajectories, store.lookups)
     assert recipe.tasks

@@ -1,9 +1,10 @@
 """A recipe in a store: what is done, and what a run would do next. Planning loads no model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from driftline.errors import BadInputError
 from driftline.graph import Graph, Step, first_job
@@ -35,13 +36,22 @@ class Project:
         if (path := text.path.resolve()) in followers:
             raise BadInputError(f"policy.model: {path.name} leads back to itself. Name a model.")
         self.text = text
-        self.recipe = text.validate()
+        self.recipe = text.validate(store)
         self.store = Store(store)
         self._pinned: Policy | None = None
+        self._first = cache(partial(first_job, self.recipe, self.store))
         self.warm_start: Project | None = None
         """The recipe whose model is this one's policy, if there is one."""
         if earlier := self.recipe.policy.recipe:
             self.warm_start = Project(RecipeText.read(earlier, {}), store, (*followers, path))
+
+    def amended(self, overrides: Mapping[str, Any]) -> "Project":
+        """With other settings, but with the tasks as this project has read them."""
+        other = Project(self.text.amended(overrides), self.store.root)
+        other._first = self._first
+        if other.warm_start:
+            other.warm_start = self.warm_start
+        return other
 
     @property
     def policy(self) -> Policy | None:
@@ -79,10 +89,10 @@ class Project:
         derives = until in ("weigh", "pair") and not self.recipe.derives_from_tokens
         return until not in ("tasks", "sample", "score") and not derives
 
-    @cached_property
+    @property
     def tasks_job(self) -> Job:
         """Made once, so that a source which grows during a run does not restart it."""
-        return first_job(self.recipe, self.store)
+        return self._first()
 
     def settled(self, task_set: Artifact | None = None) -> Recipe:
         """The recipe with the defaults that depend on its data."""
@@ -113,6 +123,15 @@ class Project:
         else:
             steps = [step for step in steps if step.is_needed or step.artifact]
         return [first, *(step for step in steps if step.round == 1 or "train" in wanted)]
+
+    def data_steps(self) -> list[Step]:
+        """What it takes to make the data that the last round trains on."""
+        first = self.steps("tasks")[0]
+        steps = [step for step in self.possible_steps(first.artifact) if step.is_needed]
+        last, stages = steps[-1].round, {"sample", "score", "weigh", "pair"}
+        stages |= {"tokenize"} if self.recipe.derives_from_tokens else set()
+        earlier = (s for s in steps if s.round < last and s.stage != "evaluate")
+        return [first, *earlier, *(s for s in steps if s.round == last and s.stage in stages)]
 
     def status(self, until: str = STAGES[-1]) -> list[StageStatus]:
         """One entry for each artifact: a stage has one for each round, scorer and source."""

@@ -1,16 +1,19 @@
 """Running what is missing, in order, after the checks that it calls for."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from driftline import progress
 from driftline.checks import data as checks
+from driftline.errors import DriftlineError
 from driftline.graph import Step, evaluation_tasks
 from driftline.plan import STAGES, Project
 from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
+from driftline.store.claims import Claim
 from driftline.store.rows import read_tasks
+from driftline.usage import folders_used, note_steps
 from driftline.worker import Order, run_in_worker
 
 
@@ -18,6 +21,10 @@ from driftline.worker import Order, run_in_worker
 class Runner:
     project: Project
     dispatch: Callable[[Order], None] = run_in_worker
+    claim: Claim | None = None
+    """A command that goes on after the run brings its own."""
+    owner: object = None
+    """Whose latest run this is to `gc`, if not the recipe's."""
 
     def check(self, stages: Sequence[str] = STAGES) -> Artifact:
         """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
@@ -37,7 +44,8 @@ class Runner:
             checks.check_unseen(tasks, read_tasks(earlier, "train"), "The recipe in policy.model")
         played = tasks
         if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
-            played = read_tasks(store.build(own))
+            (evaluation_set := store.build(own)).require_whole()
+            played = read_tasks(evaluation_set)
             checks.check_unseen(played, read_tasks(task_set, "train"), "This recipe")
         scored = CaseReader(task_set).distinct_tasks() if "score" in due else tasks
         checks.check_scoring(recipe, store.lookups, scored, played, due)
@@ -48,24 +56,46 @@ class Runner:
             self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
+    def hold(self, plan: Callable[[], list[Step]]) -> list[Step]:
+        """The finished steps, which then stay in the store for as long as the claim lasts."""
+        assert self.claim
+        self.claim.add(folders_used(self.project.store, plan()))
+        steps = plan()
+        if not all(step.artifact for step in steps):
+            raise DriftlineError("An artifact was removed just as it was needed. Run again.")
+        return steps
+
     def run(self, until: str = STAGES[-1]) -> None:
+        self._run(lambda: self.project.steps(until), self.project.needs_policy(until))
+
+    def run_data(self) -> None:
+        self._run(self.project.data_steps, self.project.needs_policy("pair"))
+
+    def _run(self, plan: Callable[[], list[Step]], needs_policy: bool) -> None:
+        if self.claim is None:
+            with Claim(self.project.store) as claim:
+                return replace(self, claim=claim)._run(plan, needs_policy)
         project = self.project
         task_set: Artifact | None = None
-        if project.warm_start and project.needs_policy(until) and project.policy is None:
-            task_set = self.check([step.stage for step in project.steps(until)])
+        if project.warm_start and needs_policy and project.policy is None:
+            self.claim.add(folders_used(self.project.store, plan()))
+            task_set = self.check([step.stage for step in plan()])
             progress.say(f"{project.warm_start.text.path.name} trains this recipe's policy first")
-            Runner(project.warm_start, self.dispatch).run("train")
+            replace(self, project=project.warm_start, owner=None).run("train")
             progress.say(f"{project.text.path.name} goes on from that model")
-        elif project.needs_policy(until) and not project.warm_start:
+        elif needs_policy and not project.warm_start:
             project.pin_policy()
         announced: set[str] = set()
         built: set[str] = set()
         while True:
-            steps = project.steps(until)
-            self._announce(steps, announced, built)
+            steps = plan()
             job = next((step.job for step in steps if step.artifact is None), None)
+            if job and self.claim.add(folders_used(project.store, steps)):
+                continue
+            note_steps(project, steps, self.owner)
+            self._announce(steps, announced, built)
             if job is None:
-                return
+                return None
             if job.stage != "tasks" and task_set is None:
                 task_set = self.check([step.stage for step in steps if step.artifact is None])
             built.add(job.key)
@@ -80,10 +110,8 @@ class Runner:
             if step.artifact and not step.is_preparation:
                 manifest = step.artifact.manifest
                 if manifest.key not in announced:
-                    step.artifact.require_whole()
+                    step.artifact.require_whole(quick=True)
                     announced.add(manifest.key)
                     when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
-                    label = f"{step.stage} {step.name}" if step.name else step.stage
-                    if steps[-1].round > 1 and step.stage != "tasks":
-                        label = f"round {step.round}, {label}"
+                    label = step.label(rounds=steps[-1].round)
                     progress.say(f"{label}: {stage_summary(manifest)} ({when})")

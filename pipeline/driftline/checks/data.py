@@ -10,6 +10,7 @@ from driftline.recipe.sections import Recipe
 from driftline.records import Task
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
+from driftline.sources.kinds import Released
 from driftline.sources.splits import plain_text
 from driftline.store.lookups import Lookups
 
@@ -95,6 +96,10 @@ def _check_gold(tasks: Sequence[Task], askers: Sequence[Callable[[Task], str | N
 def check_splits(recipe: Recipe, tasks: Sequence[Task], stages: Collection[str]) -> None:
     splits = {task.split for task in tasks}
     section, split = "trajectories" if recipe.trajectories else "tasks", recipe.evaluate.split
+    if isinstance(recipe.origin.source, Released):
+        for name in ("holdout", "validation"):
+            if name in recipe.origin.model_fields_set - recipe.origin.sources.keys():
+                progress.warn(f"{section}.{name} has no effect: a release keeps its splits.")
     if "evaluate" in stages and not recipe.evaluate.tasks and split not in splits:
         raise BadInputError(
             f"None of the {len(tasks)} tasks is in the {split} split, so there is nothing to "

@@ -1,11 +1,23 @@
-"""The `driftline` command."""
+"""The `driftline` command: thin verbs over the Python API. Only results go to standard output."""
 
 import io
 import signal
 import sys
 
-from driftline.cli.verbs import app
+import typer
+
+from driftline.cli import keeping, reading, running
 from driftline.errors import DriftlineError
+
+app = typer.Typer(
+    help="Offline multi-turn post-training: sample once, score, weigh or pair, train.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for verbs in (running, reading, keeping):
+    app.add_typer(verbs.app)
 
 
 def main() -> None:

@@ -41,6 +41,24 @@ def effective_share(weighted: pl.DataFrame) -> float:
     return float(weighted.select(weight.mean() ** 2 / (weight**2).mean()).item() or 0.0)
 
 
+def tilted(trajectories: pl.DataFrame, beta: float) -> dict[str, float]:
+    """Estimates for the policy that the weights aim at, from the reference's own rollouts.
+
+    Each task counts once. `kl` is from the reference, in nats, and cannot exceed the logarithm
+    of a task's number of rollouts.
+    """
+    weight = pl.col("weight")
+    by_task = (
+        with_weights(trajectories, beta)
+        .group_by("task_id")
+        .agg(
+            success=(weight * pl.col("solved")).mean(),
+            kl=pl.when(weight > 0).then(weight * weight.log()).otherwise(0.0).mean(),
+        )
+    )
+    return by_task.drop("task_id").mean().row(0, named=True)
+
+
 def beta_for(trajectories: pl.DataFrame, target_share: float) -> float:
     """The smallest beta in `BETA_RANGE` that reaches the target. The share grows with beta."""
     low, high = BETA_RANGE

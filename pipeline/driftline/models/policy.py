@@ -11,8 +11,10 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_va
 from driftline.errors import BadInputError, one_line
 from driftline.hashing import digest
 from driftline.spec import RUNTIME, Spec, locate
-from driftline.store.artifacts import MANIFEST, Artifact
+from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
+from driftline.store.manifests import MANIFEST
+from driftline.store.releases import is_model, named_in_a_recipe, release_in
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _RECIPE_SUFFIXES = (".yaml", ".yml")
@@ -21,11 +23,15 @@ _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".t
 
 def model_location(written: str, info: ValidationInfo) -> str:
     """A Hub name as it is, or the whole path of a model's folder."""
+    if release := named_in_a_recipe(written, info):
+        if not is_model(release):
+            raise ValueError(f"{written} is a data set. `driftline release --model` makes a model")
+        return str(release.path)
     folder = locate(written, info)
     if folder is None and _HUB_NAME.fullmatch(written):
         return written
     if folder is None or not folder.is_dir():
-        raise ValueError(f"'{written}' is neither a folder nor a Hub name such as owner/model")
+        raise ValueError(f"'{written}' is no folder, release, or Hub name such as owner/model")
     if not (folder / "config.json").is_file():
         raise ValueError(
             f"{folder} has no config.json. Name a folder written by save_pretrained; "
@@ -105,7 +111,12 @@ class Policy:
 
     @classmethod
     def pin(cls, spec: PolicySpec, lookups: Lookups, setting: str = "policy.model") -> "Policy":
-        if Path(spec.model).is_absolute():
+        inputs: dict[str, Artifact] = {}
+        if Path(spec.model).is_absolute() and (release := release_in(Path(spec.model))):
+            release.require_whole(quick=True)
+            spec, inputs = _as_released(spec, release), {"policy": release}
+            contents = {"weights": release.manifest.spec["weights"]}
+        elif Path(spec.model).is_absolute():
             contents = {"weights": _folder_digest(Path(spec.model), lookups)}
         else:
             commit = lookups.remember(_question(spec), lambda: _commit(spec, setting))
@@ -113,7 +124,7 @@ class Policy:
             contents = {"model": spec.model, "revision": commit}
         if spec.adapter:
             contents["adapter"] = _folder_digest(Path(spec.adapter), lookups)
-        return cls(spec, contents, setting=setting)
+        return cls(spec, contents, inputs, setting)
 
     def with_weights(self, folder: Path, weights_digest: str) -> "Policy":
         """This policy's settings around a model that was trained from it."""
@@ -147,6 +158,14 @@ class Policy:
                 f"{self.setting}: {loader.__name__} cannot load {self.spec.model} "
                 f"({one_line(error)}). Name a complete transformers model."
             ) from error
+
+
+def _as_released(spec: PolicySpec, release: Artifact) -> PolicySpec:
+    """The settings that it was trained with hold, except those that the recipe sets."""
+    settings = release.manifest.spec["policy"]
+    unset = settings.keys() - spec.model_fields_set
+    trained = PolicySpec.model_validate(settings)
+    return spec.model_copy(update={name: getattr(trained, name) for name in unset})
 
 
 def _folder_digest(folder: Path, lookups: Lookups) -> str:

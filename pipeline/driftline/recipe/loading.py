@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -15,7 +15,10 @@ from driftline.errors import BadInputError
 from driftline.recipe.dialect import Loader
 from driftline.recipe.sections import Recipe
 from driftline.sources.text import read_text
+from driftline.spec import Spec
 from driftline.training.settings import TrainSpec
+
+Settings = TypeVar("Settings", bound=Spec)
 
 _SHORT_FOR = {
     **dict.fromkeys(("environment", "verifier", "sampler"), "kind"),
@@ -24,7 +27,7 @@ _SHORT_FOR = {
     "rounds": "count",
 }
 """The key that one value stands for, where it takes the place of a section."""
-_ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight"}
+_ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight", "sets": "tasks"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class RecipeText:
 
     path: Path
     settings: dict[str, Any]
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """These are already in `settings`."""
 
     @classmethod
     def read(cls, path: Path, overrides: Mapping[str, Any]) -> "RecipeText":
@@ -58,11 +63,32 @@ class RecipeText:
             _amend(settings, [], own)
             for key, value in overrides.items():  # again, since these win
                 _assign(settings, key.split("."), value)
-        return cls(path.absolute(), settings)
+        return cls(path.absolute(), settings, dict(overrides))
 
-    def validate(self) -> Recipe:
+    def amended(self, overrides: Mapping[str, Any]) -> "RecipeText":
+        settings = dict(self.settings)
+        for key, value in overrides.items():
+            _assign(settings, key.split("."), value)
+        return RecipeText(self.path, settings, {**self.overrides, **overrides})
+
+    def validate(self, store: Path | None = None) -> Recipe:
+        """`store` is where releases are looked for."""
+        return self._validated(Recipe, self.settings, store)
+
+    def part(self, kind: type[Settings]) -> Settings:
+        """The sections that `kind` has, whatever is wrong with the others."""
+        sections = {
+            name: self.settings[name] for name in kind.model_fields if name in self.settings
+        }
+        return self._validated(kind, sections, None)
+
+    def _validated(
+        self, kind: type[Settings], settings: dict[str, Any], store: Path | None
+    ) -> Settings:
         try:
-            return Recipe.model_validate(self.settings, context={"folder": self.path.parent})
+            return kind.model_validate(
+                settings, context={"folder": self.path.parent, "store": store}
+            )
         except ValidationError as error:
             problems = "\n".join(f"{self.path.name}: {_explain(e)}" for e in error.errors())
             raise BadInputError(problems) from error

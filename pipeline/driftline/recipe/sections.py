@@ -16,7 +16,8 @@ from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
 from driftline.environments import AnyEnvironment
 from driftline.errors import suggest
-from driftline.models.policy import PolicySpec
+from driftline.models.policy import PolicySpec, model_location
+from driftline.recipe.retraining import RetrainSpec
 from driftline.recipe.rounds import RoundsSpec
 from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
 from driftline.rollouts.dialogue import RolloutSpec
@@ -27,6 +28,7 @@ from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
 from driftline.spec import RUNTIME, Spec
+from driftline.store.artifacts import Artifact
 from driftline.training.settings import Method, TrainSpec
 
 _ALSO_UNDER_WEIGH = ("gamma", "repeat_penalty", "format_penalty")
@@ -61,6 +63,12 @@ class EvaluateSpec(Spec):
     max_tokens: int | None = Field(default=None, ge=1)
     environment: AnyEnvironment | None = None
     sampler: AnySampler | None = None
+    against: str | None = None
+
+    @field_validator("against")
+    @classmethod
+    def _locate(cls, written: str | None, info: ValidationInfo) -> str | None:
+        return written and model_location(written, info)
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -84,14 +92,28 @@ class Recipe(Spec):
     train: TrainSpec = TrainSpec()
     rounds: RoundsSpec = RoundsSpec()
     evaluate: EvaluateSpec = EvaluateSpec()
+    retrain: Annotated[RetrainSpec, RUNTIME] = RetrainSpec()
     methods: Annotated[dict[Method, dict[str, Any] | None] | None, RUNTIME] = None
     """Settings for each method. Those of `train.method` are already in the sections above."""
+
+    @property
+    def origin(self) -> TasksSpec | LogsSpec:
+        """The section that names the source."""
+        section = self.tasks or self.trajectories
+        assert section
+        return section
+
+    @property
+    def release(self) -> Artifact | None:
+        """The one that its trajectories come from, if any."""
+        return self.trajectories.release if self.trajectories else None
 
     @property
     def scorers(self) -> dict[str, Scorer]:
         """Without any, one named `correct`: the logs' rewards, or the environment's verifier."""
         own = getattr(self.sample.environment, "verifier", None)
-        usual = Given(kind="given") if self.trajectories else own
+        passing = self.release.manifest.spec["passing"] if self.release else None
+        usual = Given(kind="given", pass_at=passing) if self.trajectories else own
         return self.score.scorers or ({"correct": usual} if usual else {})
 
     @property
@@ -136,6 +158,12 @@ class Recipe(Spec):
         usual = "demonstrations" if self.has_demonstrations else "successes"
         data = usual if self.train.data == "auto" else self.train.data
         return self.train.method == "sft" and data == "demonstrations"
+
+    @property
+    def has_its_own_weighing(self) -> bool:
+        return bool(
+            self.score.scorers or self.reward.model_fields_set or self.weigh.model_fields_set
+        )
 
     @property
     def derives_from_tokens(self) -> bool:

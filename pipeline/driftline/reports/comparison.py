@@ -46,7 +46,9 @@ class MethodResult:
             training_seconds=seconds("tokenize", "weigh", "pair", "reference", "train")
             - in_the_loop,
             samples=tuple(
-                m.key for m in manifests if m.counts.keys() & {"trajectories", "imported"}
+                m.key
+                for m in manifests
+                if m.stage != "tokenize" and m.counts.keys() & {"trajectories", "imported"}
             ),
         )
 

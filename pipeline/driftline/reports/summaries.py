@@ -3,21 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from driftline.store.artifacts import Manifest
+from driftline.reports.tables import Table, counted
+from driftline.store.manifests import Manifest
 
 
 def stage_summary(manifest: Manifest) -> str:
     details = manifest.details
     if manifest.stage == "weigh":
         return (
-            f"{_counts(manifest)}; beta {details['beta']:.3g}, effective sample size "
+            f"{counted(manifest.counts)}; beta {details['beta']:.3g}, effective sample size "
             f"{details['effective_sample_size']:.0f} ({details['effective_share']:.0%}), "
             f"{percent(details['never_solved_share'])} of tasks never solved"
         )
     if manifest.stage == "evaluate":
         solved = next(iter(details.values()))["trained"]["solved_by_turn"][-1]
-        return f"{_counts(manifest)}, {percent(solved)} solved"
-    return _counts(manifest)
+        return f"{counted(manifest.counts)}, {percent(solved)} solved"
+    return counted(manifest.counts)
 
 
 def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
@@ -29,23 +30,28 @@ def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
 
 def evaluation_table(manifest: Manifest) -> str:
     blocks = []
-    for table, results in manifest.details.items():
-        lines = [f"{evaluation_title(manifest, table):<40}{'reference':>10}{'trained':>10}"]
-        is_graded = manifest.spec["is_graded"]
-        columns = (dict(_cells(results[model], is_graded)) for model in ("reference", "trained"))
-        before, after = columns
-        lines += [f"  {name:<38}{before[name]:>10}{after[name]:>10}" for name in before]
-        if gain := results["gain"]:
-            mean, low, high = _points(gain)
-            lines.append(f"  gain in success: {mean} points (95% interval {low} to {high})")
-        if is_graded and (gain := results["score_gain"]):
-            lines.append(
-                "  gain in score: {mean:+.3g} (95% interval {low:+.3g} to {high:+.3g})".format(
-                    **gain
-                )
-            )
+    for name in manifest.details:
+        table = before_and_after(manifest, name)
+        lines = ["{:<40}{:>10}{:>10}".format(*table.header)]
+        lines += ["  {:<38}{:>10}{:>10}".format(*row) for row in table.rows]
+        lines += [f"  {gain}" for gain in gains(manifest, name)]
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
+
+
+def before_and_after(manifest: Manifest, table: str) -> Table:
+    results, is_graded = manifest.details[table], manifest.spec["is_graded"]
+    before, after = (dict(_cells(results[model], is_graded)) for model in ("reference", "trained"))
+    rows = [(name, before[name], after[name]) for name in before]
+    return Table((evaluation_title(manifest, table), "reference", "trained"), rows, range(1, 3))
+
+
+def gains(manifest: Manifest, table: str) -> Iterator[str]:
+    results = manifest.details[table]
+    if gain := results["gain"]:
+        yield "gain in success: {} points (95% interval {} to {})".format(*_points(gain))
+    if manifest.spec["is_graded"] and (gain := results["score_gain"]):
+        yield "gain in score: {mean:+.3g} (95% interval {low:+.3g} to {high:+.3g})".format(**gain)
 
 
 def rounds_table(evaluations: Sequence[Manifest]) -> str:
@@ -87,8 +93,3 @@ def _cells(metrics: Mapping[str, Any], is_graded: bool) -> Iterator[tuple[str, s
     yield "replies cut off", percent(metrics["cut_off"])
     yield "tokens per attempt", f"{metrics['tokens']:.1f}"
     yield "attempts that could not be scored", str(metrics["unscored"])
-
-
-def _counts(manifest: Manifest) -> str:
-    counts = manifest.counts.items()
-    return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts if count)

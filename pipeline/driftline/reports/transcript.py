@@ -1,7 +1,6 @@
 """One trajectory as the trainer sees it."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,8 +9,8 @@ from rich.text import Text
 
 from driftline.models.chat import Chat
 from driftline.records import Trajectory, replay, token_sequences
+from driftline.reports.tables import printable
 
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
@@ -35,28 +34,34 @@ class Transcript:
     weight: float | None
     note: str | None
     """Its part in training, unless that is simply to be trained on."""
+    is_trained: bool = True
+    """If not, its spans show what would carry the loss."""
+
+    def score_lines(self) -> Iterator[str]:
+        for score in self.scores:
+            part = f"turn {score['turn']}" if score["turn"] else "whole"
+            value = "null" if score["value"] is None else f"{score['value']:g}"
+            answer = "" if score["answer"] is None else f", answer {score['answer']!r}"
+            yield f"score {score['scorer']}, {part}: {value} ({score['status']}{answer})"
 
     def __str__(self) -> str:
         return self.__rich__().plain
 
     def __rich__(self) -> Text:
         text = Text()
-        text.append(f"{_printable(self.trajectory_id)}, ended: {self.end_reason}\n", "bold")
+        text.append(f"{printable(self.trajectory_id)}, ended: {self.end_reason}\n", "bold")
         text.append(f"Tokens between {_OPEN} and {_CLOSE} carry the loss.\n\n", "dim")
         for span in self.spans:
             if span.trained:
-                text.append(f"{_OPEN}{_printable(span.text)}{_CLOSE}", "black on green")
+                text.append(f"{_OPEN}{printable(span.text)}{_CLOSE}", "black on green")
             else:
-                text.append(_printable(span.text), "cyan" if span.turn else "")
+                text.append(printable(span.text), "cyan" if span.turn else "")
         text.append("\n\n")
-        for score in self.scores:
-            part = f"turn {score['turn']}" if score["turn"] else "whole"
-            value = "null" if score["value"] is None else f"{score['value']:g}"
-            answer = "" if score["answer"] is None else f", answer {score['answer']!r}"
-            text.append(f"score {score['scorer']}, {part}: {value} ({score['status']}{answer})\n")
+        for line in self.score_lines():
+            text.append(f"{line}\n")
         if self.weight is not None:
             text.append(f"return {self.total_return:.4g}, weight {self.weight:.4g}\n", "bold")
-        text.append(_printable(self.note or ""))
+        text.append(printable(self.note or ""))
         text.rstrip()
         return text
 
@@ -79,8 +84,3 @@ def spans_of(trajectory: Trajectory, chat: Chat, *, last_turn_only: bool) -> lis
             trained = turn == len(turns) if last_turn_only else turn > 0
             spans.append(Span(chat.decode(ids), ids, turn, trained))
     return spans
-
-
-def _printable(text: str) -> str:
-    """Spells out control characters, so that a model's text cannot drive the terminal."""
-    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from driftline.logs import Log, turn_places
-from driftline.records import Message, Task, ToolSchema, Trajectory, Turn
+from driftline.records import IMPORTED, Message, Task, ToolSchema, Trajectory, Turn
 from driftline.sources.imports import task_of
 from driftline.store.artifacts import Artifact, shard_path
 from driftline.store.rows import read_logs, read_tasks, read_trajectories
@@ -25,8 +25,8 @@ class Case:
     @property
     def is_unfinished(self) -> bool:
         """A limit ended it. A log may well end on a call, such as a handover to a person."""
-        last = self.trajectory.turns[-1]
-        return last.cut_off or (last.tool_status is not None and self.log is None)
+        last, was_played = self.trajectory.turns[-1], self.trajectory.end_reason != IMPORTED
+        return last.cut_off or (last.tool_status is not None and was_played)
 
     @property
     def places(self) -> list[int]:

@@ -1,20 +1,27 @@
-"""The three kinds of source. Each can name its exact contents, and yield its rows."""
+"""The kinds of source. Each can name its exact contents, and yield its rows."""
 
 import glob
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator
 
 from driftline.errors import BadInputError, one_line
+from driftline.records import Split, Task
 from driftline.sources.arithmetic import Operation, arithmetic_tasks
 from driftline.sources.files import SUFFIXES, read_file
 from driftline.sources.rows import Row
 from driftline.spec import Spec, locate
+from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
+from driftline.store.releases import is_model, named_in_a_recipe, release_in
+from driftline.store.rows import read_tasks
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -27,6 +34,12 @@ class Source(Spec):
     @abstractmethod
     def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
         """`wanted` holds names that the columns may have."""
+
+    def look_again(self, lookups: Lookups) -> None:
+        """Renews what the store remembers of it."""
+
+    def declared_license(self, lookups: Lookups) -> str | None:
+        return None
 
 
 class Files(Source):
@@ -82,16 +95,36 @@ class HubDataset(Source):
         for number, values in enumerate(rows, start=1):
             yield Row(f"{self.hub}, row {number}", values, form="table")
 
+    def look_again(self, lookups: Lookups) -> None:
+        lookups.refresh(self._question, self._ask_for_the_commit)
+
+    def declared_license(self, lookups: Lookups) -> str | None:
+        def ask() -> str:
+            named = getattr(self._info(commit).card_data, "license", None) or ""
+            return named if isinstance(named, str) else ", ".join(named)
+
+        commit = self._commit(lookups)
+        with suppress(BadInputError):  # offline: the card then says that none is stated
+            return lookups.remember(("license", self.hub, commit), ask) or None
+        return None
+
+    @property
+    def _question(self) -> object:
+        return "dataset", self.hub, self.revision
+
     def _commit(self, lookups: Lookups) -> str:
-        def ask_the_hub() -> str:
-            from huggingface_hub import HfApi
+        return lookups.remember(self._question, self._ask_for_the_commit)
 
-            try:
-                return str(HfApi().dataset_info(self.hub, revision=self.revision, timeout=30).sha)
-            except Exception as error:
-                raise self._unavailable(error) from error
+    def _ask_for_the_commit(self) -> str:
+        return str(self._info(self.revision).sha)
 
-        return lookups.remember(("dataset", self.hub, self.revision), ask_the_hub)
+    def _info(self, revision: str | None) -> Any:
+        from huggingface_hub import HfApi
+
+        try:
+            return HfApi().dataset_info(self.hub, revision=revision, timeout=30)
+        except Exception as error:
+            raise self._unavailable(error) from error
 
     def _unavailable(self, error: Exception) -> BadInputError:
         return BadInputError(
@@ -117,6 +150,53 @@ class Arithmetic(Source):
             yield Row(f"arithmetic, row {number}", values)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ReleasedRow(Row):
+    """The row that a released task was first read from."""
+
+    task: Task
+
+
+class Released(Source):
+    release: str
+    split: Split | None = None
+
+    @field_validator("release")
+    @classmethod
+    def _locate(cls, written: str, info: ValidationInfo) -> str:
+        if (found := named_in_a_recipe(written, info)) is None:
+            raise ValueError(f"'{written}' is neither name@version nor the folder of a release")
+        if is_model(found):
+            raise ValueError(f"{found.manifest.key} is a model. It goes in policy.model")
+        return str(found.path)
+
+    @cached_property
+    def artifact(self) -> Artifact:
+        if (found := release_in(Path(self.release))) is None:
+            raise BadInputError(f"The release {self.release} is gone. Pull it again.")
+        return found
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return {"release": self.artifact.manifest.key, "split": self.split}
+
+    def declared_license(self, lookups: Lookups) -> str | None:
+        named: str | None = self.artifact.manifest.spec["license"]
+        return named
+
+    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+        name = self.artifact.manifest.key
+        for task in read_tasks(self.artifact, *filter(None, [self.split])):
+            yield ReleasedRow(f"{name}, task {task.task_id}", task.columns, task=task)
+
+
+_KINDS: dict[str, type[Source]] = {
+    "files": Files,
+    "hub": HubDataset,
+    "generator": Arithmetic,
+    "release": Released,
+}
+
+
 def parse_source(given: Any, info: ValidationInfo) -> Source:
     if isinstance(given, Source):
         return given
@@ -124,15 +204,18 @@ def parse_source(given: Any, info: ValidationInfo) -> Source:
         looks_like_a_file = Path(given).suffix.lower() in SUFFIXES
         if given == "arithmetic":
             given = {"generator": given}
+        elif (locate(given, info) or not looks_like_a_file) and named_in_a_recipe(given, info):
+            given = {"release": given}
         elif _HUB_NAME.fullmatch(given) and not looks_like_a_file and not locate(given, info):
             given = {"hub": given}
         else:
             given = {"files": given}
-    kinds: dict[str, type[Source]] = {"files": Files, "hub": HubDataset, "generator": Arithmetic}
-    for key, kind in kinds.items():
+    for key, kind in _KINDS.items():
         if isinstance(given, dict) and key in given:
             return kind.model_validate(given, context=info.context)
-    raise ValueError("expected a file, a glob, a Hub name, or a mapping with `hub` or `generator`")
+    raise ValueError(
+        "expected a file, a glob, a Hub name, a release, or a mapping with `hub` or `generator`"
+    )
 
 
 AnySource = Annotated[SerializeAsAny[Source], BeforeValidator(parse_source)]

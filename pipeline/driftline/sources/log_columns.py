@@ -1,12 +1,12 @@
 """The `trajectories` section of a recipe, and finding its columns in a row."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from driftline.sources import usual
-from driftline.sources.kinds import AnySource
+from driftline.sources.kinds import AnySource, Released, Source
 from driftline.sources.rows import Row
 from driftline.sources.templates import (
     as_template,
@@ -19,7 +19,8 @@ from driftline.sources.templates import (
     unpacked,
     usual_template,
 )
-from driftline.spec import Spec
+from driftline.spec import RUNTIME, Spec
+from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 
 _USUAL = {
@@ -60,6 +61,7 @@ class LogsSpec(Spec):
     validation: float = Field(default=0.05, ge=0, lt=1)
     limit: int | None = Field(default=None, ge=1)
     skip_bad_rows: bool = False
+    license: Annotated[str | None, RUNTIME] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +73,22 @@ class LogsSpec(Spec):
         if self.holdout + self.validation >= 1:
             raise ValueError("holdout and validation leave nothing to train on. Lower them")
         return self
+
+    @model_validator(mode="after")
+    def _takes_a_release_whole(self) -> Self:
+        if isinstance(self.source, Released):
+            shaping = self.model_fields_set & {*_USUAL, "turns", "limit"}
+            for name in sorted(shaping | self.source.model_fields_set & {"split"}):
+                raise ValueError(f"a release's trajectories are taken as they are. Remove {name}")
+        return self
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {"source": self.source}
+
+    @property
+    def release(self) -> Artifact | None:
+        return self.source.artifact if isinstance(self.source, Released) else None
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return self.identity() | {"source": self.source.contents(lookups)}

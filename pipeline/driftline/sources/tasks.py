@@ -11,14 +11,14 @@ from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 from driftline.errors import BadInputError
 from driftline.hashing import digest
 from driftline.logs import as_message
-from driftline.records import Message, Task
+from driftline.records import Message, Split, Task
 from driftline.sources import usual
 from driftline.sources.demonstrations import read_demonstration
-from driftline.sources.kinds import AnySource, Source, parse_source
+from driftline.sources.kinds import AnySource, Released, ReleasedRow, Source, parse_source
 from driftline.sources.rows import Row, Sieve
 from driftline.sources.splits import plain_text, split_of
 from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
-from driftline.spec import Spec
+from driftline.spec import RUNTIME, Spec
 from driftline.store.lookups import Lookups
 
 _ANSWER = (*usual.GOLD, "solution", "response", "output")
@@ -50,6 +50,7 @@ class TasksSpec(Spec):
     limit: int | None = Field(default=None, ge=1)
     max_prompt_chars: int | None = Field(default=None, ge=1)
     skip_bad_rows: bool = False
+    license: Annotated[str | None, RUNTIME] = None
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -60,9 +61,13 @@ class TasksSpec(Spec):
                 raise ValueError(f'{setting} names no column. Write "{{{template}}}", with braces')
         return self
 
+    @property
+    def sources(self) -> dict[str, Source]:
+        """By the setting that names each."""
+        return {name: value for name, value in self if isinstance(value, Source)}
+
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        sources = {name: value for name, value in self if isinstance(value, Source)}
-        return self.identity() | {name: s.contents(lookups) for name, s in sources.items()}
+        return self.identity() | {name: s.contents(lookups) for name, s in self.sources.items()}
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,16 @@ class ReadTask:
     demonstration: list[Message]
 
 
-def load_tasks(spec: TasksSpec, lookups: Lookups, sieve: Sieve) -> Iterator[ReadTask]:
-    """Every row of every source, duplicates included."""
+def load_tasks(
+    spec: TasksSpec, lookups: Lookups, sieve: Sieve, only: Split | None = None
+) -> Iterator[ReadTask]:
+    """Every row of every source, duplicates included. `only` is the split that all will be in."""
     templates = f"{spec.prompt} {spec.answer} {spec.id} {spec.system} {spec.demonstration}"
     wanted = (*usual.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
 
     def read(setting: str, source: Source, limit: int | None = None) -> list[ReadTask]:
+        if isinstance(source, Released) and not source.split:  # no training task is held out
+            source = source.model_copy(update={"split": only if setting == "source" else setting})
         rows = list(islice(source.rows(lookups, wanted), limit))
         if not rows:
             raise BadInputError(
@@ -104,6 +113,8 @@ def _names_an_answer(row: Row) -> bool:
 
 
 def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: Row) -> ReadTask:
+    if isinstance(row, ReleasedRow):
+        return _read_released(spec, section, is_shown, row)
     template = spec.prompt or usual.prompt_template(row) or _missing("prompt", section, row)
     system, prompt = _opening(template, row, section)
     system = fill(spec.system or "", row, f"{section}.system") or system
@@ -119,6 +130,21 @@ def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: 
     task_id = given_id or digest(system, prompt, answer)[:16]
     shown = read_demonstration(spec.demonstration, row) if spec.demonstration and is_shown else []
     return ReadTask(Task(task_id, split, prompt, answer, system, row.values), row.place, shown)
+
+
+def _read_released(spec: TasksSpec, section: str, is_shown: bool, row: ReleasedRow) -> ReadTask:
+    """It keeps its id and its split. A template replaces that part alone."""
+    task = row.task
+    if spec.prompt:
+        system, prompt = _opening(spec.prompt, row, section)
+        task = replace(task, prompt=prompt, system=system or task.system)
+    if spec.system is not None:
+        task = replace(task, system=fill(spec.system, row, f"{section}.system") or None)
+    if spec.answer is not None:
+        answer = as_text(pick(spec.answer, row, f"{section}.answer")) if spec.answer else ""
+        task = replace(task, answer=answer.strip())
+    shown = read_demonstration(spec.demonstration, row) if spec.demonstration and is_shown else []
+    return ReadTask(task, row.place, shown)
 
 
 def _opening(template: str, row: Row, section: str) -> tuple[str | None, str]:

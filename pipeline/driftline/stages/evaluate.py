@@ -13,7 +13,7 @@ import polars as pl
 
 from driftline.derive.metrics import by_attempt, summarise
 from driftline.hashing import digest
-from driftline.models.policy import Policy
+from driftline.models.policy import Policy, PolicySpec
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import Rollouts, collect
 from driftline.rollouts.dialogue import RolloutSpec
@@ -65,11 +65,12 @@ def decodings(recipe: Recipe) -> dict[str, RolloutSpec]:
 
 def attempt_jobs(context: Context, *, is_last: bool) -> dict[str, Job]:
     """The sampling jobs that `job` needs, by "table/model". The policy is the starting one."""
+    reference = _rival(context) or context.policy
     trained = context.policy.trained_in(context.inputs["train"])
     return {
         f"{table}/{model}": _attempts(context.recipe, context.inputs["tasks"], model, policy, spec)
         for table, spec in _played(context.recipe, is_last).items()
-        for model, policy in (("reference", context.policy), ("trained", trained))
+        for model, policy in (("reference", reference), ("trained", trained))
     }
 
 
@@ -88,8 +89,19 @@ def job(context: Context, *, is_last: bool) -> Job:
         "round": context.round,
         "is_last": is_last,
     }
+    if rival := _rival(context):
+        spec["against"] = rival.contents
     build = partial(_build, context, is_last)
     return Job("evaluate", 2, spec, build, context.inputs, holds_model=recipe.metric.holds_model)
+
+
+def _rival(context: Context) -> Policy | None:
+    """It keeps its own template, and shares only the settings for loading."""
+    if not (model := context.recipe.evaluate.against):
+        return None
+    shared = context.policy.spec.model_dump(include={"dtype", "trust_remote_code"})
+    spec = PolicySpec(**shared).model_copy(update={"model": model})
+    return Policy.pin(spec, context.store.lookups, "evaluate.against")
 
 
 def _played(recipe: Recipe, is_last: bool) -> dict[str, RolloutSpec]:

@@ -127,6 +127,7 @@ class _Rounds:
         draft = self._draft
         dropped = scan_shards(draft.path, "dropped").collect()
         kept: Counter[str] = Counter()
+        validated = 0
         draft.details["rounds"] = []
         for number in range(1, self._recipe.rounds.count + 1):
             rows = self._outcomes(number)
@@ -134,6 +135,7 @@ class _Rounds:
                 dropped, left_on="trajectory_id", right_on="id", how="anti"
             )
             kept.update(rows=trained.height, trained_tokens=int(trained["tokens"].sum()))
+            validated += int(rows["is_validation"].sum())
             draft.details["rounds"].append(_figures(rows) | {"kept": trained.height})
         if not kept["rows"] and not self._recipe.train.allow_no_signal:
             raise BadInputError(
@@ -144,6 +146,7 @@ class _Rounds:
         sampled = count_trajectories(draft.path)
         draft.counts |= {"trajectories": sampled["trajectories"], "tokens": sampled["tokens"]}
         draft.counts |= kept
+        draft.details |= {"trained": kept["rows"], "validated": validated}
         draft.count_dropped()
         warn_of_long_rows(draft)
 

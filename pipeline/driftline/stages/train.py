@@ -38,7 +38,7 @@ def _build(context: Context, draft: Draft) -> None:
     if problem and not settings.allow_no_signal:
         raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
 
-    if weigh and recipe.trajectories:
+    if weigh and recipe.trajectories and not inputs["sample"].manifest.spec["keeps_ids"]:
         draft.warn(
             "DRIFT's weights assume plain samples from the policy. On logs from another model or "
             "sampler, this is reward-weighted SFT on their last turns."
@@ -122,6 +122,7 @@ def _require_rows(training: Examples, weigh: Artifact | None) -> None:
 def _account(training: Examples, validation: Examples, draft: Draft) -> None:
     draft.counts |= training.counts
     draft.counts["validation_rows"] = validation.counts["rows"]
+    draft.details |= {"trained": len(training.kept), "validated": len(validation.kept)}
     draft.write_dropped("train", (training.dropped | validation.dropped).items())
     draft.count_dropped()
     warn_of_long_rows(draft)

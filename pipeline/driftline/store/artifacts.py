@@ -1,50 +1,53 @@
 """An artifact while it is being written (a draft) and once it is complete."""
 
-import json
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel
 
 from driftline import progress
 from driftline.errors import DriftlineError, one_line
 from driftline.hashing import file_digest
 from driftline.store.files import TEMPORARY_SUFFIX, sync, written_aside
+from driftline.store.manifests import MANIFEST, FileRecord, Manifest, content_digest
 from driftline.store.schemas import SCHEMAS
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+RELEASE = "release"
+"""The stage of an artifact that a user has named. Its key is that name."""
+
+PARQUET = {"compression": "zstd", "write_page_checksum": True}
+_STRANGER = "is no part of the release"
 
 Rows = list[dict[str, Any]]
 
 
-class FileRecord(BaseModel):
-    sha256: str
-    size: int
+@dataclass(frozen=True)
+class Damage:
+    file: Path
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.file} {self.problem}"
 
 
-class Manifest(BaseModel):
-    """What an artifact is and where it came from. Its presence alone means "complete"."""
+class DamageError(DriftlineError):
+    def __init__(self, damage: Damage, folder: Path) -> None:
+        super().__init__(damage, folder)  # so that it survives pickling
+        self.damage, self._folder = damage, folder
 
-    format_version: int = FORMAT_VERSION
-    stage: str
-    key: str
-    digest: str
-    spec: dict[str, Any]
-    inputs: dict[str, dict[str, str]]
-    counts: dict[str, int]
-    details: dict[str, Any]
-    warnings: list[str]
-    created: str
-    seconds: float
-    libraries: dict[str, str]
-    files: dict[str, FileRecord]
+    def __str__(self) -> str:
+        if self._folder.parent.name == RELEASE:
+            if self.damage.problem == _STRANGER:
+                return f"{self.damage}. Move it elsewhere."
+            return f"{self.damage}. Restore it from a copy, as `driftline pull` does."
+        manifest = self._folder / MANIFEST
+        doomed = "it" if self.damage.file == manifest else f"it and {manifest}"
+        return f"{self.damage}. Restore it, or delete {doomed} and run again to rebuild it."
 
 
 def shard_path(folder: Path, table: str, index: int) -> Path:
@@ -60,19 +63,12 @@ class Artifact:
     def open(cls, path: Path) -> "Artifact | None":
         """The artifact in a folder, or None if it is absent or unfinished."""
         try:
-            stored = json.loads((path / MANIFEST).read_bytes())
-            if stored["format_version"] > FORMAT_VERSION:
-                raise DriftlineError(
-                    f"{path} has store format {stored['format_version']}, and this release reads "
-                    f"up to {FORMAT_VERSION}. Upgrade Driftline."
-                )
-            return cls(path, Manifest.model_validate(stored))
+            return cls(path, Manifest.parse((path / MANIFEST).read_bytes(), path))
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (ValueError, KeyError, TypeError) as error:
-            raise DriftlineError(
-                f"{path / MANIFEST} is damaged ({one_line(error)}). Delete that file and run again."
-            ) from error
+        except ValueError as error:
+            damage = Damage(path / MANIFEST, f"is damaged ({one_line(error)})")
+            raise DamageError(damage, path) from error
 
     def shards(self, table: str) -> list[Path]:
         names = sorted(name for name in self.manifest.files if name.startswith(f"{table}/"))
@@ -81,15 +77,43 @@ class Artifact:
     def read(self, table: str) -> pa.Table:
         return pq.read_table(self.shards(table), schema=SCHEMAS[table], partitioning=None)
 
-    def require_whole(self) -> None:
-        """Refuses an artifact that has lost a file or part of one."""
+    def damage(self, *, quick: bool = False) -> Iterator[Damage]:
+        """All that differs from the manifest. `quick` reads only files that are newer than it."""
+        if content_digest(self.manifest.files) != self.manifest.digest:
+            yield Damage(self.path / MANIFEST, "does not match its own digest")
+        sealed = (self.path / MANIFEST).stat().st_mtime_ns if quick else None
         for name, record in self.manifest.files.items():
-            file = self.path / name
-            if not file.is_file() or file.stat().st_size != record.size:
-                raise DriftlineError(
-                    f"{file} is missing or has changed size since it was written. Restore it, or "
-                    f"delete it and {self.path / MANIFEST} and run again to rebuild it."
-                )
+            if problem := file_problem(self.path / name, record, trusted_until=sealed):
+                yield Damage(self.path / name, problem)
+        if self.manifest.stage == RELEASE:  # other tools read it by pattern, not by manifest
+            for file in self.strangers():
+                if not any(part.startswith(".") for part in file.relative_to(self.path).parts):
+                    yield Damage(file, _STRANGER)
+
+    def strangers(self) -> list[Path]:
+        """Files in its folder that the manifest does not list."""
+        known = {self.path / name for name in (*self.manifest.files, MANIFEST)}
+        return sorted(file for file in self.path.rglob("*") if file.is_file() and file not in known)
+
+    def require_whole(self, *, quick: bool = False) -> None:
+        for damage in self.damage(quick=quick):
+            raise DamageError(damage, self.path)
+
+
+def file_problem(file: Path, record: FileRecord, trusted_until: int | None = None) -> str | None:
+    """A file of the right size that was last modified before `trusted_until` is not read."""
+    try:
+        stat = file.stat()
+        if stat.st_size != record.size:
+            return f"has {stat.st_size:,} bytes, and was written with {record.size:,}"
+        is_trusted = trusted_until is not None and stat.st_mtime_ns < trusted_until
+        if not is_trusted and file_digest(file) != record.sha256:
+            return "has changed since it was written"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return None
 
 
 class Draft:
@@ -124,7 +148,7 @@ class Draft:
             if isinstance(rows, list):
                 rows = pa.Table.from_pylist(rows, schema=schema)
             with written_aside(shard_path(self.path, table, index)) as aside:
-                pq.write_table(rows.select(schema.names).cast(schema), aside, compression="zstd")
+                pq.write_table(rows.select(schema.names).cast(schema), aside, **PARQUET)
 
     def write_dropped(self, stage: str, reasons: Iterable[tuple[str, str]], index: int = 0) -> None:
         """Writes one shard of `dropped`, from (id, reason) pairs."""
@@ -153,8 +177,10 @@ class Draft:
 
 
 def is_whole_shard(path: Path) -> bool:
+    """Until a manifest holds its digest, a shard has only the checksums of its pages."""
     try:
-        pq.read_metadata(path)
-    except (OSError, pa.ArrowInvalid):
+        with pq.ParquetFile(path, page_checksum_verification=True) as shard:
+            shard.read()
+    except (OSError, ValueError, pa.ArrowException):
         return False
     return True

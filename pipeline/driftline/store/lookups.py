@@ -27,6 +27,9 @@ class Lookups:
             write_text(note, found)
         return found
 
+    def refresh(self, question: object, answer: Callable[[], str]) -> None:
+        write_text(self._folder / digest(question), answer())
+
     def file_digest(self, path: Path) -> str:
         stat = path.stat()
         if stat.st_size < _WORTH_REMEMBERING:

@@ -1,12 +1,16 @@
 """Finding rows that an earlier artifact has already paid for."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from driftline import progress
+from driftline.errors import DriftlineError
+from driftline.store.artifacts import Artifact, file_problem, is_whole_shard
 
 T = TypeVar("T")
 
@@ -14,7 +18,7 @@ T = TypeVar("T")
 class Reusable(Generic[T]):
     """An index from a digest column to the finished shards of related artifacts.
 
-    Unreadable shards are passed over, and their rows are simply made again.
+    Damaged shards are passed over, and their rows are simply made again.
     """
 
     def __init__(
@@ -25,20 +29,36 @@ class Reusable(Generic[T]):
         read: Callable[[Path], Mapping[str, T]],
     ) -> None:
         self._read = lru_cache(maxsize=16)(read)
+        self._open, self._is_sound = cache(Artifact.open), cache(self._check)
         self._shards: dict[str, list[Path]] = {}
         for shard in (s for folder in folders for s in sorted((folder / table).glob("*.parquet"))):
             try:
                 digests = pq.ParquetFile(shard).read([column])[column].unique().to_pylist()
-            except (OSError, pa.ArrowInvalid):
+            except (OSError, ValueError, pa.ArrowException):
                 continue
             for digest in digests:
                 self._shards.setdefault(digest, []).append(shard)
 
     def get(self, digest: str) -> T | None:
-        for shard in self._shards.get(digest, ()):
+        for shard in filter(self._is_sound, self._shards.get(digest, ())):
             try:
                 if (found := self._read(shard).get(digest)) is not None:
                     return found
             except (OSError, pa.ArrowInvalid):
                 continue
         return None
+
+    def _check(self, shard: Path) -> bool:
+        """With the other tables' shards of its number, which may be read beside it."""
+        folder = shard.parents[1]
+        try:
+            artifact = self._open(folder)
+        except DriftlineError:
+            return False
+        if artifact is None:
+            return all(map(is_whole_shard, folder.glob(f"*/{shard.name}")))
+        for name, record in artifact.manifest.files.items():
+            if name.endswith(shard.name) and (problem := file_problem(folder / name, record)):
+                progress.warn(f"{folder / name} {problem}, so its rows are not reused.")
+                return False
+        return True

@@ -87,6 +87,8 @@ class Examples:
     counts: Counter[str] = field(default_factory=Counter)
     dropped: dict[str, str] = field(default_factory=dict)
     """The reason for each trajectory that is not trained on."""
+    kept: set[str] = field(default_factory=set)
+    """The other trajectories. One may be in several pairs."""
     longest: int = 0
 
     def weighted(
@@ -101,13 +103,15 @@ class Examples:
         if thinned == 0:
             self.dropped[trajectory.trajectory_id] = "thinned"
             return Example(rows=[], share=share)
-        return self._count(Example(rows=[row], share=share, weight=thinned))
+        return self._count(
+            Example(rows=[row], share=share, weight=thinned), trajectory.trajectory_id
+        )
 
     def imitated(self, trajectory: Trajectory) -> Example | None:
         row = as_row(token_sequences(trajectory.turns))
         if not self._fits({trajectory.trajectory_id: row}):
             return None
-        return self._count(Example(rows=[row], share=trained_tokens(row)))
+        return self._count(Example(rows=[row], share=trained_tokens(row)), trajectory.trajectory_id)
 
     def paired(self, rows: dict[str, Row]) -> Example | None:
         """`rows` holds the chosen and then the rejected side, by trajectory id."""
@@ -115,7 +119,7 @@ class Examples:
             self.counts["pairs_too_long"] += 1
             return None
         self.counts["pairs"] += 1
-        return self._count(Example(rows=list(rows.values()), share=1))
+        return self._count(Example(rows=list(rows.values()), share=1), *rows)
 
     def labelled(
         self, name: str, row: Row, desirable: bool, mismatched: Row | None
@@ -124,7 +128,8 @@ class Examples:
             return None
         self.counts["desirable" if desirable else "undesirable"] += 1
         self.counts["without_mismatch"] += mismatched is None
-        return self._count(Example(rows=[row], share=1, desirable=desirable, mismatched=mismatched))
+        example = Example(rows=[row], share=1, desirable=desirable, mismatched=mismatched)
+        return self._count(example, name)
 
     def _fits(self, rows: dict[str, Row]) -> bool:
         limit = self.max_length
@@ -133,7 +138,8 @@ class Examples:
         self.dropped |= unfit
         return not unfit
 
-    def _count(self, example: Example) -> Example:
+    def _count(self, example: Example, *names: str) -> Example:
+        self.kept.update(names)
         for row in example["rows"]:
             self.longest = max(self.longest, length(row))
             self.counts.update(rows=1, trained_tokens=trained_tokens(row))

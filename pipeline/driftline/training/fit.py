@@ -15,7 +15,7 @@ from driftline.training.arguments import trl_arguments
 from driftline.training.checkpoints import Checkpoints, last_whole_checkpoint
 from driftline.training.log import ProgressBar, log_rows
 from driftline.training.lora import lora_config
-from driftline.training.model import RowModel, explaining_memory_errors, save_model
+from driftline.training.model import RowModel, explaining_shortages, save_model
 from driftline.training.on_policy import OnPolicyTrainer
 from driftline.training.settings import TrainSpec
 from driftline.training.trainers import DriftTrainer, MktoTrainer, PairTrainer, SftTrainer
@@ -39,7 +39,7 @@ class Fit:
     longest_row: int
     round: int = 1
 
-    @explaining_memory_errors()
+    @explaining_shortages()
     def trainer(self, train: Any, validation: Any, folder: Path) -> Any:
         spec = self.spec
         row_model = RowModel.load(self.policy, spec)
@@ -68,7 +68,7 @@ class Fit:
         trainer.remove_callback(PrinterCallback)
         return trainer
 
-    @explaining_memory_errors()
+    @explaining_shortages()
     def run(self, trainer: Any, draft: Draft) -> None:
         """Trains, and writes the model and its `training_log` into the draft."""
         checkpoint = last_whole_checkpoint(draft.scratch)

@@ -1,5 +1,6 @@
 """What training reports: a progress bar while it runs, and the `training_log` table."""
 
+from statistics import fmean
 from typing import Any
 
 from transformers import TrainerCallback
@@ -13,7 +14,10 @@ _TIMINGS = ("runtime", "per_second", "flos")
 def log_rows(state: Any, round_number: int) -> Rows:
     """Timings are left out, so that equal training gives an equal artifact."""
     rows = []
+    losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
     for entry in state.log_history:
+        if "train_loss" in entry and losses:  # Trainer's own covers only the steps since a resume
+            entry = entry | {"train_loss": fmean(losses)}
         round_number = int(entry.get("round", round_number))  # on-policy SFT logs its own
         rows += [
             {"step": entry["step"], "metric": metric, "value": value, "round": round_number}

@@ -1,5 +1,6 @@
 """The policy as training holds it. The reference's values come from the same code."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,13 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from driftline.errors import DriftlineError
+from driftline.errors import DivergedError, DriftlineError, one_line
 from driftline.models.loading import has_bf16_gpu, load_model, with_adapters
 from driftline.models.policy import Policy
 from driftline.objectives.turns import Turns, turn_sums
 from driftline.training.examples import Row
 from driftline.training.forward import Forward, PaddedForward, choose_forward, pad
 from driftline.training.settings import TrainSpec
+
+_FAILED_WRITE = re.compile(
+    r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error"
+)
+"""How safetensors, tokenizers and torch report a full disk. None of them raises OSError."""
 
 
 def uses_bf16(spec: TrainSpec) -> bool:
@@ -67,7 +73,7 @@ class RowModel:
 
 
 @contextmanager
-def explaining_memory_errors() -> Iterator[None]:
+def explaining_shortages() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -75,11 +81,15 @@ def explaining_memory_errors() -> Iterator[None]:
             "Training ran out of GPU memory. Lower train.micro_batch_tokens, set "
             "train.gradient_checkpointing=true, or train an adapter with train.lora."
         ) from error
+    except Exception as error:
+        if isinstance(error, DriftlineError | OSError) or not _FAILED_WRITE.search(str(error)):
+            raise
+        raise OSError(one_line(error)) from error
 
 
 def require_finite(model: Any) -> None:
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise DriftlineError(
+        raise DivergedError(
             "The weights are no longer finite, so no model is saved. Lower train.learning_rate."
         )
 

@@ -6,10 +6,10 @@ import torch
 
 from driftline.errors import DriftlineError
 from driftline.training.examples import Row
-from driftline.training.model import RowModel, explaining_memory_errors
+from driftline.training.model import RowModel, explaining_shortages
 
 
-@explaining_memory_errors()
+@explaining_shortages()
 @torch.no_grad()
 def turn_logprobs(reference: RowModel, rows: Sequence[Row]) -> list[list[float]]:
     values: list[list[float]] = [[] for _ in rows]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
-from driftline.errors import DriftlineError
+from driftline.errors import DivergedError
 from driftline.training.examples import Example, Row
 from driftline.training.model import RowModel
 from driftline.training.settings import TrainSpec
@@ -86,7 +86,7 @@ class TreeSteps:
         for batch in step.micro_batches:
             loss += super().training_step(model, {"batch": batch})  # type: ignore[misc]
         if not math.isfinite(loss):
-            raise DriftlineError(
+            raise DivergedError(
                 f"The loss became {loss.item()} in step {self.state.global_step + 1}, so no model "
                 "is saved. Lower train.learning_rate, or set train.precision=float32."
             )

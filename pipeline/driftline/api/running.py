@@ -1,36 +1,25 @@
-"""The verbs of the command line, as functions.
+"""The verbs that check and run a recipe."""
 
-Each takes the path of a recipe. `overrides` maps dotted keys to values, as `--set` does, and
-`store` defaults to $DRIFTLINE_STORE or else ./artifacts.
-"""
-
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from driftline import progress
+from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.errors import BadInputError, suggest
-from driftline.plan import STAGES, Project, StageStatus
+from driftline.plan import STAGES, StageStatus
 from driftline.recipe.loading import RecipeText
 from driftline.reports.summaries import evaluation_table, rounds_table
+from driftline.retraining.cycle import Cycle
+from driftline.retraining.outcome import CycleResult
+from driftline.retraining.terms import further_sets
 from driftline.runner import Runner
 from driftline.training.settings import METHODS
-from driftline.worker import storage_failure
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from driftline.exporting import Export
-    from driftline.reports.agreement import Agreement
     from driftline.reports.comparison import Comparison
-    from driftline.reports.transcript import Transcript
-
-Location = str | os.PathLike[str]
-Overrides = Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -75,16 +64,21 @@ def check(
 
     Raises BadInputError on the first problem. It loads no weights.
     """
-    with _project(recipe, overrides, store) as project:
+    with opened(recipe, overrides, store) as project:
         if known := project.store.find(project.tasks_job):  # a new one warns as it is built
             for warning in known.manifest.warnings:
                 progress.warn(warning)
         for method in (project.recipe.methods or {}).keys() - {project.recipe.train.method}:
             try:
-                RecipeText.read(Path(recipe), _with_method(overrides, method)).validate()
+                RecipeText.read(Path(recipe), _with_method(overrides, method)).validate(
+                    project.store.root
+                )
             except BadInputError as error:
                 progress.warn(f"With the method {method}, the recipe would be refused. {error}")
-        return Runner(project).check().manifest.counts
+        counts = Runner(project).check().manifest.counts
+        for further in further_sets(project).values():
+            Runner(further).check(["evaluate"])
+        return counts
 
 
 def run(
@@ -98,7 +92,7 @@ def run(
     last = until or STAGES[-1]
     if last not in STAGES:
         raise BadInputError(f"There is no stage named '{last}'. {suggest(last, STAGES)}")
-    with _project(recipe, overrides, store) as project:
+    with opened(recipe, overrides, store) as project:
         Runner(project).run(last)
         stages = project.status(last)
         artifacts = project.artifacts(last)
@@ -132,9 +126,9 @@ def compare(
     for method in methods or (method for method in METHODS if method != "sft"):
         if method not in METHODS:
             raise BadInputError(f"There is no method named '{method}'. {suggest(method, METHODS)}")
-        with _project(recipe, _with_method(overrides, method), store) as project:
+        with opened(recipe, _with_method(overrides, method), store) as project:
             runners[method] = Runner(project)
-    with _explaining_storage_errors():
+    with in_store(store):
         return comparing.compare(runners)
 
 
@@ -142,85 +136,27 @@ def status(
     recipe: Location, *, overrides: Overrides = None, store: Location | None = None
 ) -> list[StageStatus]:
     """Each stage's state, key and path. There is an entry for each round and each scorer."""
-    with _project(recipe, overrides, store) as project:
+    with opened(recipe, overrides, store) as project:
         return project.status()
 
 
-def sql(
-    recipe: Location, query: str, *, overrides: Overrides = None, store: Location | None = None
-) -> "pa.Table":
-    """Runs a DuckDB query over the tables of the recipe's finished stages."""
-    from driftline.queries import Tables
-
-    with _project(recipe, overrides, store) as project:
-        return Tables(project.artifacts()).query(query)
+def retrain(
+    recipe: Location, *, overrides: Overrides = None, store: Location | None = None
+) -> CycleResult:
+    """One cycle. A refused candidate is a result, with the `outcome` "refused", and no error."""
+    with in_store(store) as root:
+        return Cycle(RecipeText.read(Path(recipe), overrides or {}), root).run()
 
 
-def show(
-    recipe: Location,
-    trajectory_id: str | None = None,
-    *,
-    overrides: Overrides = None,
-    store: Location | None = None,
-) -> "Transcript":
-    """One trajectory as the trainer sees it. A task's id, or none, picks a telling one."""
-    from driftline.inspection import transcript
-
-    with _project(recipe, overrides, store) as project:
-        return transcript(project, trajectory_id)
-
-
-def agree(
-    recipe: Location,
-    first: str,
-    second: str | None = None,
-    *,
-    overrides: Overrides = None,
-    store: Location | None = None,
-) -> "Agreement":
-    """How far two finished scorers agree. The second defaults to the logs' own labels."""
-    from driftline.reports.agreement import measure
-
-    with _project(recipe, overrides, store) as project:
-        return measure(project.settled(), project.data(), first, second)
-
-
-def export(
-    recipe: Location,
-    output: Location,
-    *,
-    format: str = "trl",
-    table: str | None = None,
-    split: str | None = None,
-    plain: bool = False,
-    overrides: Overrides = None,
-    store: Location | None = None,
-) -> "Export":
-    """Writes trajectories, pairs or labels, by default what the method trains on, to a new file."""
-    from driftline import exporting
-
-    with _project(recipe, overrides, store) as project:
-        return exporting.export(project, Path(output), format, table, split, plain=plain)
+def rollback(
+    recipe: Location, *, overrides: Overrides = None, store: Location | None = None
+) -> CycleResult:
+    """Makes the champion before the current one the champion again."""
+    with in_store(store) as root:
+        return Cycle(RecipeText.read(Path(recipe), overrides or {}), root).roll_back()
 
 
 def _with_method(overrides: Overrides, method: str) -> dict[str, Any]:
     """The method comes last, so that no override of the whole `train` section undoes it."""
     others = {key: value for key, value in (overrides or {}).items() if key != "train.method"}
     return others | {"train.method": method}
-
-
-@contextmanager
-def _project(recipe: Location, overrides: Overrides, store: Location | None) -> Iterator[Project]:
-    root = Path(store or os.environ.get("DRIFTLINE_STORE") or "artifacts").expanduser()
-    if root.is_file():
-        raise BadInputError(f"The store {root} is a file. Give --store a folder.")
-    with _explaining_storage_errors():
-        yield Project(RecipeText.read(Path(recipe), overrides or {}), root)
-
-
-@contextmanager
-def _explaining_storage_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise storage_failure(error) from error

@@ -1,0 +1,33 @@
+"""From a caller's arguments to a store and a project."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from driftline.errors import BadInputError
+from driftline.plan import Project
+from driftline.recipe.loading import RecipeText
+from driftline.worker import storage_failure
+
+Location = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+
+
+@contextmanager
+def in_store(store: Location | None) -> Iterator[Path]:
+    """Yields its folder, and explains the errors of the file system."""
+    root = Path(store or os.environ.get("DRIFTLINE_STORE") or "artifacts").expanduser().absolute()
+    if root.is_file():
+        raise BadInputError(f"The store {root} is a file. Give --store a folder.")
+    try:
+        yield root
+    except OSError as error:
+        raise storage_failure(error) from error
+
+
+@contextmanager
+def opened(recipe: Location, overrides: Overrides, store: Location | None) -> Iterator[Project]:
+    with in_store(store) as root:
+        yield Project(RecipeText.read(Path(recipe), overrides or {}), root)

@@ -1,0 +1,99 @@
+"""The verbs that read what a recipe has finished."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from driftline.api.arguments import Location, Overrides, opened
+from driftline.errors import BadInputError
+from driftline.runner import Runner
+from driftline.store.files import write_text
+from driftline.store.releases import as_name
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from driftline.exporting import Export
+    from driftline.reports.agreement import Agreement
+    from driftline.reports.transcript import Transcript
+
+
+def sql(
+    recipe: Location, query: str, *, overrides: Overrides = None, store: Location | None = None
+) -> "pa.Table":
+    """Runs a DuckDB query over the tables of the recipe's finished stages."""
+    from driftline.queries import Tables
+
+    with opened(recipe, overrides, store) as project:
+        return Tables(project.artifacts()).query(query)
+
+
+def show(
+    recipe: Location,
+    trajectory_id: str | None = None,
+    *,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Transcript":
+    """One trajectory as the trainer sees it. A task's id, or none, picks a telling one."""
+    from driftline.inspection import transcript
+
+    with opened(recipe, overrides, store) as project:
+        return transcript(project, trajectory_id)
+
+
+def agree(
+    recipe: Location,
+    first: str,
+    second: str | None = None,
+    *,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Agreement":
+    """How far two finished scorers agree. The second defaults to the logs' own labels."""
+    from driftline.reports.agreement import measure
+
+    with opened(recipe, overrides, store) as project:
+        return measure(project.settled(), project.data(), first, second)
+
+
+def export(
+    recipe: Location,
+    output: Location,
+    *,
+    format: str = "trl",
+    table: str | None = None,
+    split: str | None = None,
+    plain: bool = False,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> "Export":
+    """Writes trajectories, pairs or labels, by default what the method trains on, to a new file."""
+    from driftline import exporting
+
+    with opened(recipe, overrides, store) as project:
+        return exporting.export(project, Path(output), format, table, split, plain=plain)
+
+
+def report(
+    recipe: Location,
+    output: Location | None = None,
+    *,
+    build: bool = False,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> Path:
+    """Writes one HTML page on the finished stages. `build` first runs those before training."""
+    from driftline.reporting.page import page
+
+    with opened(recipe, overrides, store) as project:
+        path = Path(
+            output or project.store.root / "reports" / f"{as_name(project.recipe.name)}.html"
+        )
+        if path.suffix.lower() not in (".html", ".htm"):
+            raise BadInputError(
+                f"{path}: a report replaces the file that it is given. End it in .html."
+            )
+        if build:
+            Runner(project).run_data()
+        write_text(path, page(project))
+        return path

@@ -1,0 +1,101 @@
+"""The verbs that check and run a recipe."""
+
+from typing import Annotated
+
+import typer
+
+import driftline
+from driftline.cli import output
+from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, common
+
+app = typer.Typer()
+
+REFUSED = 3
+
+
+@app.command()
+def init(
+    name: Annotated[
+        str, typer.Argument(help="quickstart, or a method's recipe, such as drift-7b or mdpo-7b.")
+    ] = "quickstart",
+) -> None:
+    """Write a shipped recipe here, with comments."""
+    print(driftline.init(name))
+
+
+@app.command()
+def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath = None) -> None:
+    """Validate the recipe, its data and the chat template. Loads no weights."""
+    counts = driftline.check(recipe, **common(assignments, store))
+    tasks = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
+    print(f"{recipe} is ready to run: {tasks}. Every gold answer is readable.")
+
+
+@app.command()
+def run(
+    recipe: RecipePath,
+    until: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STAGE",
+            help="tasks, sample, score, tokenize, weigh, pair, reference, train or evaluate.",
+        ),
+    ] = None,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Run what is missing."""
+    print(driftline.run(recipe, until=until, **common(assignments, store)).report)
+
+
+@app.command()
+def compare(
+    recipe: RecipePath,
+    further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="METHOD")] = None,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Separated by commas or spaces. Default: all but sft."),
+    ] = None,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Train several methods from one sample, and print their results and costs."""
+    names = " ".join([*(methods or ()), *(further or ())]).replace(",", " ").split()
+    comparison = driftline.compare(recipe, names, **common(assignments, store))
+    print(comparison)
+    if any(result.error for result in comparison.results):
+        raise typer.Exit(1)
+
+
+@app.command()
+def status(
+    recipe: RecipePath,
+    as_json: AsJson = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Say which stages are done, partial or missing."""
+    rows = [vars(entry) for entry in driftline.status(recipe, **common(assignments, store))]
+    if rows[-1]["round"] == 1:
+        rows = [{name: value for name, value in row.items() if name != "round"} for row in rows]
+    print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
+
+
+@app.command()
+def retrain(
+    recipe: RecipePath,
+    as_json: AsJson = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Train on what is new, and promote the result if it passes the gate. Made for cron."""
+    cycle = driftline.retrain(recipe, **common(assignments, store))
+    print(output.as_json(cycle.record) if as_json else cycle)
+    if cycle.outcome == "refused":
+        raise typer.Exit(REFUSED)
+
+
+@app.command()
+def rollback(recipe: RecipePath, assignments: Assignments = None, store: StorePath = None) -> None:
+    """Restore the champion before the current one."""
+    print(driftline.rollback(recipe, **common(assignments, store)))

@@ -1,0 +1,65 @@
+"""The figures that describe a data set."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import polars as pl
+
+RUN_OF_WORDS = 13
+"""A prompt that shares so many words in a row with another is close to it, as in GPT-3's study."""
+
+
+def spread(values: pl.Series) -> dict[str, float] | None:
+    known = values.drop_nulls().cast(pl.Float64)
+    if known.is_empty():
+        return None
+    value = pl.first()
+    figures = known.to_frame().select(
+        least=value.min(),
+        median=value.median(),
+        mean=value.mean(),
+        p90=value.quantile(0.9, "linear"),
+        most=value.max(),
+    )
+    return figures.row(0, named=True)
+
+
+def lengths(turns: pl.LazyFrame) -> tuple[str, pl.DataFrame]:
+    """The unit, and each trajectory's `turns` and `length`. Imported turns may lack tokens."""
+    rows = turns.group_by("trajectory_id").agg(
+        turns=pl.len(),
+        tokens=pl.col("token_ids").list.len().cast(pl.Int64).sum(),
+        characters=pl.col("text").str.len_chars().cast(pl.Int64).sum(),
+    )
+    frame = rows.sort("trajectory_id").collect()
+    unit = "tokens" if frame["tokens"].sum() else "characters"
+    return unit, frame.select("trajectory_id", "turns", length=unit)
+
+
+def with_length_gaps(pairs: pl.DataFrame, lengths: pl.DataFrame) -> pl.DataFrame:
+    """Adds `gap`: by how much the chosen side is the longer."""
+    for side in ("chosen", "rejected"):
+        own = lengths.select(
+            pl.col("trajectory_id").alias(f"{side}_id"), pl.col("length").alias(side)
+        )
+        pairs = pairs.join(own, on=f"{side}_id", maintain_order="left")
+    return pairs.with_columns(gap=pl.col("chosen") - pl.col("rejected"))
+
+
+def overlap(held_out: Sequence[str], trained: Iterable[str]) -> dict[str, int]:
+    """How many held-out prompts equal a training prompt, and how many others are close to one."""
+    wanted = {run for prompt in held_out for run in _runs(prompt)}
+    prompts = set(trained)
+    found = (
+        {run for prompt in prompts for run in _runs(prompt) if run in wanted} if wanted else set()
+    )
+    others = [prompt for prompt in held_out if prompt not in prompts]
+    return {
+        "held_out": len(held_out),
+        "equal": len(held_out) - len(others),
+        "close": sum(not found.isdisjoint(_runs(prompt)) for prompt in others),
+    }
+
+
+def _runs(prompt: str) -> Iterator[tuple[str, ...]]:
+    words = prompt.split()
+    return (tuple(words[i : i + RUN_OF_WORDS]) for i in range(len(words) - RUN_OF_WORDS + 1))

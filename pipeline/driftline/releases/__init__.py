@@ -1,0 +1,1 @@
+"""Named versions of data sets and models: making, reading and copying them."""

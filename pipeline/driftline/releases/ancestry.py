@@ -1,0 +1,78 @@
+"""All that a model or a data set was made from, newest first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from driftline.reports import provenance
+from driftline.reports.summaries import stage_summary
+from driftline.reports.tables import printable
+from driftline.store.artifacts import RELEASE, Artifact
+from driftline.store.lineage import Lineage
+from driftline.store.manifests import Manifest
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    stage: str
+    key: str
+    digest: str
+    inputs: list[str]
+    """Each as stage/key."""
+    summary: str
+    path: Path | None
+    """None where the store no longer holds it, or never did."""
+
+    def __str__(self) -> str:
+        place = "" if self.path else " (not in this store)"
+        lines = [f"{self.stage}/{self.key}{place}", *self.summary.splitlines()]
+        lines += [f"from {', '.join(self.inputs)}"] if self.inputs else []
+        return printable("\n    ".join(lines))
+
+
+def ancestry(artifact: Artifact, store: Path) -> list[Ancestor]:
+    """Each comes before its inputs, so the list ends with tasks."""
+    lineage, seen, order = Lineage.of([artifact], store), set[tuple[str, str]](), list[Ancestor]()
+    # Depth first without recursion, since a nightly chain of champions grows long.
+    waiting = [(artifact.manifest.link(), False)]
+    while waiting:
+        link, is_expanded = waiting.pop()
+        manifest = lineage.find(link)
+        if is_expanded:
+            order.append(_described(link, manifest, artifact, store))
+        elif (link["key"], link["digest"]) not in seen:
+            seen.add((link["key"], link["digest"]))
+            inputs = list(manifest.inputs.values()) if manifest else []
+            waiting += [(link, True), *((one, False) for one in reversed(inputs))]
+    return order[::-1]
+
+
+def _described(
+    link: dict[str, str], manifest: Manifest | None, start: Artifact, store: Path
+) -> Ancestor:
+    found = (
+        start
+        if link == start.manifest.link()
+        else Artifact.open(store / link["stage"] / link["key"])
+    )
+    path = found.path if found and found.manifest.digest == link["digest"] else None
+    inputs = (
+        [f"{one['stage']}/{one['key']}" for one in manifest.inputs.values()] if manifest else []
+    )
+    summary = "\n".join(filter(None, _summary(manifest))) if manifest else "its manifest is gone"
+    return Ancestor(**link, inputs=inputs, summary=summary, path=path)
+
+
+def _summary(manifest: Manifest) -> Iterator[str]:
+    spec = manifest.spec
+    if manifest.stage == RELEASE:
+        kind = "a model" if spec["kind"] == "model" else "a data set"
+        yield f"{kind}, released on {manifest.created[:10]}"
+        return
+    name = spec.get("method") or spec.get("name")
+    yield f"{name}: {stage_summary(manifest)}" if name else stage_summary(manifest)
+    if "policy" in spec:
+        yield f"policy: {provenance.policy_text(manifest)}"
+    if manifest.stage == "tasks":
+        for setting, source in provenance.sources_of(manifest).items():
+            yield f"{setting}: {provenance.source_text(source)}"

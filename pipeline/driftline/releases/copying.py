@@ -1,0 +1,95 @@
+"""Copying a release to another place and back. A copy counts only once its manifest is there."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from driftline import progress
+from driftline.errors import BadInputError, DriftlineError, one_line
+from driftline.releases.remotes import Remote, remote
+from driftline.store.artifacts import RELEASE, Artifact, DamageError, file_problem
+from driftline.store.files import written_aside
+from driftline.store.manifests import MANIFEST, Manifest, content_digest
+from driftline.store.releases import LATEST, Releases, is_model, parse_name
+
+
+def push(release: Artifact, url: str) -> str:
+    """Gives the copy's address."""
+    release.require_whole()
+    key = release.manifest.key
+    target = remote(url, key, is_model(release))
+    with target.explaining_errors():
+        there = None
+        with suppress(ValueError):  # a manifest that was cut short is of an upload that was too
+            there = Manifest.parse(target.manifest() or b"", target.place)
+        if there and there.digest != release.manifest.digest:
+            raise BadInputError(
+                f"{target.place} exists with other contents, and a release never changes. Release "
+                "this under another version."
+            )
+        target.upload(release, is_there=there is not None)
+    return target.place
+
+
+def pull(key: str, url: str, store: Path) -> Artifact:
+    """It resumes, and it mends a release that the store already has."""
+    name, version = parse_name(key)
+    if version in (None, LATEST):
+        raise BadInputError(f"Name the version to pull, as in {name}@1.")
+    source, releases = remote(url, key), Releases(store)
+    with source.explaining_errors():
+        stored = source.manifest()
+    manifest = _checked(stored, key, source.place)
+    with releases.writing(name):
+        is_new = not (releases.folder / key).exists()
+        folder = releases.staging(key) if is_new else releases.folder / key
+        with suppress(DamageError):
+            own = None if is_new else Artifact.open(folder)
+            if own and manifest.digest not in (
+                own.manifest.digest,
+                content_digest(own.manifest.files),
+            ):
+                raise BadInputError(
+                    f"This store has another {key}, and a release never changes. Pull into another "
+                    "with --store."
+                )
+        _fill(folder, manifest, source)
+        with written_aside(folder / MANIFEST) as aside:
+            aside.write_bytes(stored or b"")
+        if not is_new:
+            return releases.find(key)
+        for leftover in Artifact(folder, manifest).strangers():  # of an interrupted command
+            leftover.unlink()
+        return releases.install(key)
+
+
+def _checked(stored: bytes | None, key: str, place: str) -> Manifest:
+    if stored is None:
+        raise BadInputError(
+            f"{place} has no {MANIFEST}. Check the name and your credentials, or push it again if "
+            "that was interrupted."
+        )
+    try:
+        manifest = Manifest.parse(stored, place)
+        if content_digest(manifest.files) != manifest.digest:
+            raise ValueError("it does not match its own digest")
+    except ValueError as error:
+        raise DriftlineError(
+            f"The manifest of {place} is damaged ({one_line(error)}). Delete it, and push again."
+        ) from error
+    if (manifest.stage, manifest.key) != (RELEASE, key):
+        raise BadInputError(f"{place} holds {manifest.key}, not {key}. Pull it by that name.")
+    return manifest
+
+
+def _fill(folder: Path, manifest: Manifest, source: Remote) -> None:
+    wanted = {n: r for n, r in manifest.files.items() if file_problem(folder / n, r)}
+    with progress.bar("pull", len(wanted), "file") as bar:
+        for name, record in wanted.items():
+            with written_aside(folder / name) as aside:
+                with source.explaining_errors():
+                    source.download(name, aside)
+                if problem := file_problem(aside, record):
+                    raise DriftlineError(
+                        f"{name} at {source.place} {problem}. Delete it there, and push again."
+                    )
+            bar.update()

@@ -1,0 +1,131 @@
+"""Giving a recipe's data or model a name that will always mean the same files."""
+
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from driftline.derive.statistics import overlap
+from driftline.errors import BadInputError
+from driftline.graph import Step, evaluation_tasks
+from driftline.hashing import digest
+from driftline.plan import Project
+from driftline.releases import data_sets, rebuilding
+from driftline.reports.cards import Card
+from driftline.runner import Runner
+from driftline.sources.splits import plain_text
+from driftline.store.artifacts import RELEASE, Artifact, Draft
+from driftline.store.claims import Claim
+from driftline.store.files import link_or_copy, write_text
+from driftline.store.jobs import complete
+from driftline.store.lineage import LINEAGE, Lineage
+from driftline.store.releases import CARD, LATEST, Releases, as_name, parse_name
+from driftline.store.rows import read_tasks
+
+
+def model_name(project: Project) -> str:
+    return f"{as_name(project.recipe.name)}-model"
+
+
+def release(runner: Runner, wanted: str | None, *, model: bool) -> Artifact:
+    """Runs what is missing first."""
+    project = runner.project
+    usual = model_name(project) if model else as_name(project.recipe.name)
+    name, version = parse_name(wanted or usual)
+    if version == LATEST:
+        raise BadInputError(f"@{LATEST} always means the newest version. Choose another, or none.")
+    if not model and project.recipe.train.method == "on_policy_sft":
+        raise BadInputError(
+            "on_policy_sft samples as it trains, so it has no data set to release. Add --model."
+        )
+    with Claim(project.store) as claim:
+        runner = replace(runner, claim=claim)
+        (runner.run if model else runner.run_data)()
+        steps = runner.hold(project.steps if model else project.data_steps)
+        return publish(project, steps, name, version, model=model)
+
+
+def publish(
+    project: Project, steps: list[Step], name: str, version: str | None, *, model: bool
+) -> Artifact:
+    """From finished steps. Without a version it takes the next number, unless nothing changed."""
+    last = steps[-1].round
+    needed = [step for step in steps if step.is_needed and not step.is_preparation]
+    if not model:
+        needed = [
+            s for s in needed if s.stage == "tasks" or (s.round == last and s.stage != "tokenize")
+        ]
+    inputs = {step.label(last): step.artifact for step in needed if step.artifact}
+    spec = _model_spec(project, inputs) if model else data_sets.spec(project, inputs)
+    stated = project.recipe.origin.license
+    spec["license"] = stated or project.recipe.origin.source.declared_license(project.store.lookups)
+    contents = spec.get("weights") or [artifact.manifest.digest for artifact in inputs.values()]
+    spec["contents"] = digest(spec, contents)
+
+    releases = Releases(project.store.root)
+    with releases.writing(name):
+        rivals = (
+            [Artifact.open(releases.folder / f"{name}@{version}")]
+            if version
+            else releases.versions(name)[-1:]
+        )
+        for same in (r for r in rivals if r and r.manifest.spec["contents"] == spec["contents"]):
+            same.require_whole()
+            return same
+        key = f"{name}@{version or releases.next_version(name)}"
+        if (releases.folder / key).exists():
+            raise BadInputError(
+                f"{key} exists with other contents, and a release never changes. Choose another "
+                f"version, or leave it out for {name}@{releases.next_version(name)}."
+            )
+        spec["command"] = rebuilding.command(project, key, model=model)
+        shutil.rmtree(releases.staging(key), ignore_errors=True)
+        _write(project, Draft(releases.staging(key)), key, spec, inputs)
+        return releases.install(key)
+
+
+def _write(
+    project: Project, draft: Draft, key: str, spec: dict[str, Any], inputs: Mapping[str, Artifact]
+) -> None:
+    started = time.monotonic()
+    for artifact in inputs.values():
+        artifact.require_whole()
+    if spec["kind"] == "model":
+        _copy_model(_last_model(inputs), draft.path)
+    else:
+        data_sets.write(draft, spec, inputs)
+    draft.details["overlap"] = _overlap(project, inputs["tasks"])
+    lineage = Lineage.of(inputs.values(), project.store.root)
+    manifests = {label: artifact.manifest for label, artifact in inputs.items()}
+    write_text(draft.path / CARD, str(Card(key, spec, draft.details, manifests, lineage)))
+    write_text(draft.path / LINEAGE, lineage.as_json())
+    write_text(draft.path / "recipe.yaml", rebuilding.recipe(project))
+    complete(draft, RELEASE, key, spec, inputs, started)
+
+
+def _last_model(inputs: Mapping[str, Artifact]) -> Artifact:
+    return [artifact for artifact in inputs.values() if artifact.manifest.stage == "train"][-1]
+
+
+def _model_spec(project: Project, inputs: Mapping[str, Artifact]) -> dict[str, Any]:
+    weights = _last_model(inputs).manifest.digest
+    return {"kind": "model", "weights": weights, "policy": project.nearest_policy.spec.identity()}
+
+
+def _copy_model(model: Artifact, folder: Path) -> None:
+    """Without the tables and logs of its training."""
+    for name in model.manifest.files:
+        if "/" not in name or name.startswith("adapter/"):
+            (folder / name).parent.mkdir(exist_ok=True)
+            copy = link_or_copy if name.endswith(".safetensors") else shutil.copyfile
+            copy(model.path / name, folder / name)
+
+
+def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
+    held_out = read_tasks(task_set, "holdout")
+    if own := evaluation_tasks(project.recipe, project.store):
+        held_out += read_tasks(project.store.build(own))
+    trained = (plain_text(task.prompt) for task in read_tasks(task_set, "train"))
+    return overlap([plain_text(task.prompt) for task in held_out], trained)

@@ -1,0 +1,1 @@
+"""One self-contained HTML page on all that a recipe has finished."""

@@ -1,0 +1,198 @@
+"""The page's sections on the data: all that can be said before any training."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import polars as pl
+
+from driftline.derive.drift import beta_for, effective_share, tilted, with_weights
+from driftline.derive.reward import returns
+from driftline.derive.statistics import lengths, with_length_gaps
+from driftline.recipe.sections import Recipe
+from driftline.records import DEMONSTRATION
+from driftline.reporting import charts
+from driftline.reporting.charts import Chart
+from driftline.reporting.sections import Section
+from driftline.reports.summaries import percent
+from driftline.reports.tables import Table, number
+from driftline.scorers.base import Verifier
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import scan
+
+Artifacts = Mapping[str, Artifact]
+
+_TABULATED = (0.03, 0.1, 0.3, 1.0, 3.0)
+
+
+def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
+    """Of one round's training split."""
+    tables = {name.partition("/")[0] for a in artifacts.values() for name in a.manifest.files}
+    training = scan("tasks", artifacts).filter(split="train").select("task_id").collect()
+
+    def trained(table: str) -> pl.DataFrame:
+        return scan(table, artifacts).collect().join(training, on="task_id", maintain_order="left")
+
+    scored = (
+        set(scan("scores", artifacts).select("scorer").unique().collect()["scorer"])
+        if "scores" in tables
+        else set()
+    )
+    if recipe.reward_scorer in scored:
+        ids = scan("trajectories", artifacts).filter(pl.col("end_reason") != DEMONSTRATION)
+        rows = (
+            ids.select("trajectory_id", "task_id", "n_turns").collect().join(training, on="task_id")
+        )
+        if not (outcomes := _outcomes(recipe, rows, artifacts)).is_empty():
+            yield _sample(outcomes)
+        if (
+            scored >= recipe.resolved_reward.passing.keys()
+            and recipe.train.method != "on_policy_sft"
+        ):
+            totals = returns(
+                scan("scores", artifacts), scan("turns", artifacts), recipe.resolved_reward
+            )
+            if not (
+                known := rows.join(totals.drop_nulls().collect(), on="trajectory_id")
+            ).is_empty():
+                yield _prospects(recipe, known)
+    if "weights" in tables and not (weights := trained("weights")).is_empty():
+        yield _weights(weights)
+    if "pairs" in tables:
+        yield _pairs(trained("pairs"), *lengths(scan("turns", artifacts)))
+
+
+def _outcomes(recipe: Recipe, rows: pl.DataFrame, artifacts: Artifacts) -> pl.DataFrame:
+    """Adds `solved` and `solved_at`, as an evaluation counts them. Failed scores are left out."""
+    name, turn = recipe.reward_scorer, pl.col("turn")
+    passes = (pl.col("value") >= recipe.scorers[name].passing) & (pl.col("status") == "ok")
+    scores = scan("scores", artifacts).filter(scorer=name).group_by("trajectory_id")
+    found = scores.agg(
+        is_known=pl.col("value").filter(turn.is_null()).first().is_not_null(),
+        solved=passes.filter(turn.is_null()).first(),
+        solved_at=turn.filter(passes & isinstance(recipe.scorers[name], Verifier)).min(),
+    )
+    known = rows.join(found.filter("is_known").collect(), on="trajectory_id")
+    return known.with_columns(pl.col("solved_at").fill_null(pl.col("n_turns")))
+
+
+def _sample(rows: pl.DataFrame) -> Section:
+    turns = range(1, max(rows["n_turns"]) + 1)
+    by_turn = [
+        rows.select((pl.col("solved") & (pl.col("solved_at") <= t)).mean()).item() for t in turns
+    ]
+    tasks = rows.group_by("task_id").agg(share=pl.col("solved").mean(), rollouts=pl.len())
+    share, steps = tasks["share"], min(max(tasks["rollouts"]), 20)
+    never, always = ((share == edge).sum() / len(share) for edge in (0, 1))
+    success = Chart(
+        "Success by turn",
+        f"{percent(by_turn[0])} at the first turn, {percent(by_turn[-1])} in the end.",
+    )
+    difficulty = Chart(
+        "Task difficulty",
+        f"Of {len(share):,} tasks, {never:.0%} were never solved and {always:.0%} always.",
+    )
+    bins = (np.arange(steps + 2) - 0.5) / steps
+    return Section(
+        "The sample",
+        f"{rows.height:,} scored trajectories of the training split.",
+        [
+            charts.lines(success, "turn", {"solved": (turns, by_turn)}, is_share=True),
+            charts.histogram(
+                difficulty,
+                "share of a task's rollouts that succeed",
+                share.to_list(),
+                bins,
+                is_share=True,
+            ),
+        ],
+        headlines={"of the sample solved": percent(by_turn[-1])},
+    )
+
+
+def _prospects(recipe: Recipe, rows: pl.DataFrame) -> Section:
+    spec = recipe.weigh
+    kept = rows.filter(pl.col("solved").any().over("task_id") | (not spec.drop_unsolved))
+    own = beta_for(kept, spec.target_ess) if spec.beta == "auto" else spec.beta
+
+    def at(beta: float) -> dict[str, float]:
+        return tilted(rows, beta) | {"ess": effective_share(with_weights(kept, beta))}
+
+    betas = [float(beta) for beta in np.geomspace(min(0.01, own), max(10, own), 25)]
+    sweep, here = list(map(at, betas)), at(own)
+
+    def chart(name: str, title: str, caption: str) -> Chart:
+        series = betas, [point[name] for point in sweep]
+        return charts.across_beta(
+            Chart(title, caption), series, (own, here[name]), is_share=name != "kl"
+        )
+
+    def line(beta: float) -> tuple[str, ...]:
+        point, label = at(beta), f"{beta:.3g}{' (this recipe)' if beta == own else ''}"
+        return label, percent(point["success"]), f"{point['kl']:.2f}", percent(point["ess"])
+
+    plain = (
+        rows.group_by("task_id").agg(pl.col("solved").mean()).select(pl.col("solved").mean()).item()
+    )
+    header = ("β", "Reweighted success", "KL, nats", "Effective sample size")
+    return Section(
+        "What the data can give",
+        "In-sample estimates for a policy that fits DRIFT's weights exactly. They come from the "
+        "training tasks' own rollouts, so they promise nothing about other tasks. The dot is the "
+        f"recipe's β of {own:.3g}.",
+        [
+            chart(
+                "success",
+                "Reweighted success rate",
+                f"In-sample. Unweighted, it is {percent(plain)}.",
+            ),
+            chart(
+                "kl",
+                "KL from the reference, in nats",
+                "In-sample. It cannot exceed the logarithm of a task's rollouts.",
+            ),
+            chart(
+                "ess",
+                "Effective sample size",
+                "In-sample, as a share of the rows that get a weight.",
+            ),
+        ],
+        [Table(header, list(map(line, sorted({*_TABULATED, own}))), range(1, 4))],
+    )
+
+
+def _weights(rows: pl.DataFrame) -> Section:
+    weights, size = rows["weight"].to_list(), effective_share(rows) * rows.height
+    light = percent(sum(weight < 0.01 for weight in weights) / len(weights))
+    spread = Chart("Weights", f"{light} weigh under 0.01, and the heaviest {number(max(weights))}.")
+    cause = Chart("Returns", "A task's weights follow these.")
+    return Section(
+        "Weights",
+        f"{rows.height:,} rows, which count as {size:,.0f} of equal weight. Each task's weights "
+        "average 1.",
+        [
+            charts.histogram(spread, "weight", weights),
+            charts.histogram(cause, "return", rows["total_return"].to_list()),
+        ],
+        headlines={"effective sample size": f"{size:,.0f}"},
+    )
+
+
+def _pairs(pairs: pl.DataFrame, unit: str, sizes: pl.DataFrame) -> Section:
+    gaps = with_length_gaps(pairs, sizes)["gap"]
+    longer, shorter = (side.sum() / len(gaps) for side in (gaps > 0, gaps < 0))
+    margins = Chart("Margins", "The chosen side's reward minus the rejected side's.")
+    bias = Chart(
+        "Length bias",
+        f"The chosen side is the longer in {longer:.0%} of the pairs, and the shorter in "
+        f"{shorter:.0%}.",
+    )
+    return Section(
+        "Pairs",
+        f"{pairs.height:,} training pairs. Where one side is mostly the longer, a model can learn "
+        "length in place of merit.",
+        [
+            charts.histogram(margins, "margin", pairs["margin"].to_list()),
+            charts.histogram(bias, f"chosen minus rejected, in {unit}", gaps.to_list()),
+        ],
+        headlines={"training pairs": f"{pairs.height:,}"},
+    )

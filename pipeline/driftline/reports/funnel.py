@@ -1,0 +1,115 @@
+"""What became of every row, from the manifests alone.
+
+What enters a step is counted by the steps before it, and what leaves by the step itself, so sums
+that agree are a check and not a subtraction.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from driftline.reports.tables import Table, counted
+from driftline.store.lineage import Lineage
+from driftline.store.manifests import Manifest
+
+_SPLITS = ("train", "validation", "holdout")
+
+
+@dataclass(frozen=True)
+class Passage:
+    step: str
+    unit: str
+    entering: int
+    kept: Mapping[str, int]
+    left_out: Mapping[str, int]
+    becoming: str = ""
+
+    @property
+    def unaccounted(self) -> int:
+        return self.entering - sum(self.kept.values()) - sum(self.left_out.values())
+
+    @property
+    def share(self) -> float:
+        return sum(self.kept.values()) / max(self.entering, 1)
+
+    def cells(self) -> tuple[str, str, str, str]:
+        """Its name, what entered, what was left out and what went on."""
+        left_out = counted({**self.left_out, "unaccounted for": self.unaccounted}) or "none"
+        went_on = (counted(self.kept) or "none") + (self.becoming and f", giving {self.becoming}")
+        return self.step, f"{self.entering:,} {self.unit}", left_out, went_on
+
+
+def funnel(steps: Mapping[str, Manifest], lineage: Lineage) -> list[Passage]:
+    """`steps` are by label, in running order."""
+    return [
+        passage
+        for label, manifest in steps.items()
+        for passage in _passages(label, manifest, list(lineage.inputs(manifest).values()))
+    ]
+
+
+def funnel_table(passages: list[Passage]) -> Table:
+    return Table(("Step", "Entered", "Left out", "Went on"), [one.cells() for one in passages])
+
+
+def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Passage]:
+    counts, dropped = own.counts, own.dropped
+    trajectories = sum(_trajectories(one) for one in inputs)
+    if own.stage == "tasks" and "logs" in counts:
+        kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
+        tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
+        yield Passage(
+            label,
+            "rows",
+            counts["rows"],
+            kept,
+            dropped,
+            f"{counts['logs']:,} trajectories of {tasks}",
+        )
+    elif own.stage == "tasks":
+        yield Passage(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
+    elif own.stage == "sample" and "imported" in counts:
+        entering = sum(one.counts.get("logs", 0) for one in inputs)
+        yield Passage(label, "trajectories", entering, {"imported": counts["imported"]}, {})
+    elif own.stage == "sample":
+        yield _sampling(label, own, inputs)
+    elif own.stage == "weigh":
+        yield Passage(
+            label, "trajectories", trajectories, {"weighted": counts["weighted"]}, dropped
+        )
+    elif own.stage == "pair":
+        entering = sum(one.counts.get("paired", 0) for one in inputs) or trajectories
+        entering = entering or sum(one.counts.get("logs", 0) for one in inputs)
+        pairs = f"{counts['pairs']:,} pairs" if "pairs" in counts else ""
+        yield Passage(label, "trajectories", entering, _chosen(own), dropped, pairs)
+    elif own.stage == "train":
+        chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage in ("weigh", "pair"))
+        entering = counts.get("trajectories") or chosen or trajectories
+        kept = {"trained on": own.details["trained"], "for validation": own.details["validated"]}
+        yield Passage(label, "trajectories", entering, kept, dropped)
+
+
+def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> Passage:
+    tasks = next((one.counts for one in inputs if one.stage == "tasks"), dict.fromkeys(_SPLITS, 0))
+    counts, left_out = own.counts, {"held_out": tasks["holdout"]}
+    if "demonstrations" in counts:
+        kept, becoming = {"demonstrated": counts["demonstrations"]}, ""
+        left_out |= {"without_a_demonstration": counts["tasks_without_one"], **own.dropped}
+    else:
+        kept = {"played": counts["trajectories"] // own.spec["per_task"]}
+        becoming = f"{counts['trajectories']:,} trajectories"
+    entering = sum(tasks[split] for split in _SPLITS)
+    if own.spec["tasks"] != "same":
+        left_out["for_other_rounds"] = entering - sum(kept.values()) - sum(left_out.values())
+    return Passage(label, "tasks", entering, kept, left_out, becoming)
+
+
+def _trajectories(manifest: Manifest) -> int:
+    counts = manifest.counts
+    if manifest.stage not in ("sample", "tokenize"):
+        return 0
+    return counts.get("trajectories") or counts.get("imported") or counts.get("demonstrations", 0)
+
+
+def _chosen(manifest: Manifest) -> dict[str, int]:
+    names = ("weighted", "paired", "desirable", "undesirable")
+    return {name: manifest.counts[name] for name in names if name in manifest.counts}

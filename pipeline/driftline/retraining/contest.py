@@ -1,0 +1,82 @@
+"""Training a candidate, and playing it against the champion."""
+
+from dataclasses import dataclass, field, replace
+
+from driftline import progress
+from driftline.graph import Step
+from driftline.plan import Project
+from driftline.releases.making import model_name, publish
+from driftline.retraining import gate, terms
+from driftline.retraining.ledger import Outcome, Record, State
+from driftline.runner import Runner
+from driftline.store.artifacts import Artifact
+from driftline.store.releases import Releases
+
+_FEW_TASKS = 30
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reasons: list[str] = field(default_factory=list)
+    release: str | None = None
+    """The new champion."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    runner: Runner
+    state: State
+    record: Record
+    """Filled as results come, so that it tells how far a failed cycle got."""
+
+    def hold(self) -> Verdict:
+        project, name = self.runner.project, self.state.champion
+        champion = Releases(project.store.root).find(name) if name else None
+        against = project  # until there is a champion, the starting model stands in for one
+        if champion and project.recipe.retrain.start_from == "champion":
+            against = project = _starting_from(project, champion)
+            self.record["start"] = name
+        if champion and (project.recipe.evaluate.against or not self.record["start"]):
+            against = project.amended({"evaluate.against": name, "evaluate.greedy": False})
+        sets = terms.further_sets(against)
+        for further in sets.values():  # before any sampling is paid for
+            replace(self.runner, project=further).check(["evaluate"])
+
+        steps = self._finish(project, "candidate")
+        candidate, counts = _last(steps, "train"), _last(steps, "tasks").manifest.counts
+        self.record["candidate"] = candidate.manifest.name
+        self.record["tasks"] = {
+            split: counts[split] for split in ("train", "validation", "holdout")
+        }
+        if champion and champion.manifest.spec["weights"] == candidate.manifest.digest:
+            return Verdict("unchanged", ["The candidate has the champion's own weights."])
+        if candidate.manifest.digest in self.state.withdrawn:
+            return Verdict("refused", ["This very model has been rolled back before."])
+
+        main = self.record["evaluation"] = self._result(against, "gate")
+        self.record["sets"] = {name: self._result(one, f"set {name}") for name, one in sets.items()}
+        if main["gain"] and (tasks := main["gain"]["tasks"]) < _FEW_TASKS:
+            progress.warn(f"The gate rests on {tasks} task(s), too few to trust. Hold out more.")
+        if reasons := list(gate.objections(project.recipe.retrain, main, self.record["sets"])):
+            return Verdict("refused", reasons)
+        release = publish(project, steps, model_name(project), None, model=True)
+        return Verdict("promoted", release=release.manifest.key)
+
+    def _finish(self, project: Project, part: str) -> list[Step]:
+        runner = replace(self.runner, project=project, owner=("retrain", self.record["name"], part))
+        runner.run()
+        return runner.hold(project.steps)
+
+    def _result(self, project: Project, part: str) -> gate.Result:
+        return gate.result_of(_last(self._finish(project, part), "evaluate").manifest)
+
+
+def _starting_from(project: Project, champion: Artifact) -> Project:
+    stale = (name for name in ("revision", "adapter") if getattr(project.recipe.policy, name))
+    overrides = {f"policy.{name}": None for name in stale}
+    return project.amended({"policy.model": champion.manifest.key, **overrides})
+
+
+def _last(steps: list[Step], stage: str) -> Artifact:
+    return [step.artifact for step in steps if step.stage == stage and step.artifact][-1]

@@ -1,0 +1,65 @@
+"""Whether a candidate is better than the champion, and no worse in the ways that are guarded."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from driftline.recipe.retraining import RetrainSpec
+from driftline.store.manifests import Manifest
+
+Result = dict[str, Any]
+_ROUNDING = 1e-9
+
+
+def result_of(evaluation: Manifest) -> Result:
+    """At the evaluation's own temperature. A graded metric counts by its score."""
+    figures, is_graded = next(iter(evaluation.details.values())), evaluation.spec["is_graded"]
+
+    def side(model: str) -> dict[str, float | None]:
+        own = figures[model]
+        value = own["score"] if is_graded else own["solved_by_turn"][-1]
+        return {"value": value, "cut_off": own["cut_off"], "tokens": own["tokens"]}
+
+    return {
+        "measure": "score" if is_graded else "success",
+        "gain": figures["score_gain" if is_graded else "gain"],
+        "champion": side("reference"),
+        "candidate": side("trained"),
+    }
+
+
+def objections(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> Iterator[str]:
+    """Each condition is written so that a figure which is missing, or not a number, fails it."""
+    gain, old, new = main["gain"], main["champion"], main["candidate"]
+    if not gain:
+        yield "No task has a score for both models."
+    elif not gain["low"] > spec.min_gain + _ROUNDING:
+        yield (
+            f"The gain in {main['measure']} is {gain['mean']:+.3f}, and its interval of "
+            f"{gain['low']:+.3f} to {gain['high']:+.3f} is not above {spec.min_gain:g} "
+            "(retrain.min_gain)."
+        )
+    if spec.max_cut_off is not None and not new["cut_off"] <= spec.max_cut_off + _ROUNDING:
+        yield (
+            f"{new['cut_off']:.1%} of its replies are cut off, over {spec.max_cut_off:.1%} "
+            "(retrain.max_cut_off)."
+        )
+    rise = spec.max_cut_off_rise
+    if rise is not None and not new["cut_off"] <= old["cut_off"] + rise + _ROUNDING:
+        yield (
+            f"Replies that are cut off rise from {old['cut_off']:.1%} to {new['cut_off']:.1%}, by "
+            f"more than {rise:g} (retrain.max_cut_off_rise)."
+        )
+    ratio = spec.max_length_ratio
+    if ratio is not None and not new["tokens"] <= ratio * old["tokens"] + _ROUNDING:
+        yield (
+            f"An attempt takes {new['tokens']:.1f} tokens, over {ratio:g} times the champion's "
+            f"{old['tokens']:.1f} (retrain.max_length_ratio)."
+        )
+    for name, result in sets.items():
+        if not result["gain"]:
+            yield f"No task of the set {name} has a score for both models."
+        elif not result["gain"]["mean"] >= -spec.sets[name].max_drop - _ROUNDING:
+            yield (
+                f"On the set {name}, {result['measure']} falls by {-result['gain']['mean']:.3f}, "
+                f"over {spec.sets[name].max_drop:g} (retrain.sets.{name}.max_drop)."
+            )

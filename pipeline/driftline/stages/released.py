@@ -1,0 +1,99 @@
+"""The stages of a recipe whose trajectories come from a release. They copy what it holds."""
+
+import shutil
+from collections import Counter
+from dataclasses import replace
+from typing import Literal
+
+import polars as pl
+
+from driftline.exports.dialogues import messages_of
+from driftline.logs import Log
+from driftline.scorers.cases import CaseReader
+from driftline.stages import Context
+from driftline.store.artifacts import Artifact, Draft, shard_path
+from driftline.store.files import written_aside
+from driftline.store.jobs import Job
+from driftline.store.lineage import Lineage
+from driftline.store.manifests import Manifest
+from driftline.store.rows import log_row, scan
+
+Derived = Literal["weights", "pairs", "labels"]
+_DROPPED_IN = {"weights": "weigh", "pairs": "pair", "labels": "label"}
+
+
+def tasks_job(release: Artifact) -> Job:
+    """Its trajectories become logs, each with the score that decided success as its reward."""
+
+    def build(draft: Draft) -> None:
+        _copy(release, draft, "tasks", "task_columns")
+        reader, tools = CaseReader(release), release.manifest.spec["tools"]
+        rewards = _rewards(release)
+        for index, shard in enumerate(release.shards("trajectories")):
+            logs = []
+            for case in reader.of(shard):
+                name, task = case.trajectory.trajectory_id, case.task
+                messages = messages_of(case, has_tools=bool(tools))
+                log = case.log or Log(name, task.task_id, messages, tools, columns=task.columns)
+                logs.append(replace(log, reward=rewards.get(name, log.reward)))
+            draft.write_shard(index, {"logs": list(map(log_row, logs))})
+        counts, splits = release.manifest.counts, Counter(t.split for t in reader.tasks.values())
+        draft.counts |= {"rows": counts["trajectories"]}
+        draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
+        draft.counts |= {
+            "logs": counts["trajectories"],
+            "given_rewards": sum(reward is not None for reward in rewards.values()),
+            "given_pairs": counts.get("pairs", 0),
+            "given_labels": counts.get("labels", 0),
+            "given_answers": 0,  # so a set that was released unscored is imitated, as it was
+        }
+
+    spec = {"trajectories": {"source": {"release": release.manifest.key}}}
+    return Job("tasks", 1, spec, build, {"source": release})
+
+
+def sample_job(release: Artifact, context: Context) -> Job:
+    def build(draft: Draft) -> None:
+        _copy(release, draft, "trajectories", "turns")
+        counts = release.manifest.counts
+        draft.counts |= {"imported": counts["trajectories"], "turns": counts["turns"]}
+
+    policies = [
+        m.spec["policy"] for m in _steps(release) if m.stage == "sample" and "policy" in m.spec
+    ]
+    spec = {"imported": True, "sampled_by": policies}
+    return Job("sample", 1, spec, build, {**context.inputs, "release": release})
+
+
+def table_job(release: Artifact, table: Derived, context: Context) -> Job:
+    origin = next(m for m in _steps(release) if f"{table}/000000.parquet" in m.files)
+
+    def build(draft: Draft) -> None:
+        _copy(release, draft, table)
+        dropped = release.read("dropped").to_pylist() if release.shards("dropped") else []
+        draft.write_shard(0, {"dropped": [r for r in dropped if r["stage"] == _DROPPED_IN[table]]})
+        draft.counts |= origin.counts
+        draft.details |= origin.details
+
+    spec = {name: value for name, value in origin.spec.items() if name != "version"}
+    inputs = {**context.inputs, "release": release}
+    return Job(origin.stage, 1, spec | {"released": table}, build, inputs)
+
+
+def _steps(release: Artifact) -> list[Manifest]:
+    return list(Lineage.within(release).inputs(release.manifest).values())
+
+
+def _rewards(release: Artifact) -> dict[str, float | None]:
+    if not release.shards("scores"):
+        return {}
+    scorer = release.manifest.spec["scorer"]
+    whole = scan("scores", {"": release}).filter(pl.col("turn").is_null(), scorer=scorer)
+    return dict(whole.select("trajectory_id", "value").collect().iter_rows())
+
+
+def _copy(release: Artifact, draft: Draft, *tables: str) -> None:
+    for table in tables:
+        for index, shard in enumerate(release.shards(table)):
+            with written_aside(shard_path(draft.path, table, index)) as aside:
+                shutil.copyfile(shard, aside)

@@ -1,0 +1,80 @@
+"""Telling `gc` what is in use: by a command that is running, and by each recipe's latest run.
+
+Both name folders by their paths in the store.
+"""
+
+import json
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from driftline.hashing import digest
+from driftline.store.files import write_text
+from driftline.store.jobs import Store
+from driftline.store.locks import is_locked, locked
+
+Stages = Mapping[str, list[str]]
+
+
+def sweep_lock(store: Store) -> Path:
+    """Held while `gc` chooses what to remove, and while a claim grows."""
+    return store.lock("sweep")
+
+
+class Claim(ExitStack):
+    """What a command needs while it runs. It lapses with the process, however that ends."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = store
+        self._note = store.root / "running" / f"{uuid.uuid4().hex}.json"
+        self._names: set[str] = set()
+
+    def add(self, folders: Iterable[Path]) -> bool:
+        """Whether any was new. If so, `gc` may just have removed it, so look again."""
+        paths = (folder for folder in folders if folder.is_relative_to(self._store.root))
+        names = self._names | {path.relative_to(self._store.root).as_posix() for path in paths}
+        if names == self._names:
+            return False
+        with locked(sweep_lock(self._store)):
+            if not self._names:
+                lock = self._note.with_suffix(".lock")
+                self.callback(lock.unlink, missing_ok=True)
+                self.enter_context(locked(lock))
+                self.callback(self._note.unlink, missing_ok=True)
+            write_text(self._note, json.dumps(sorted(names)))
+        self._names = names
+        return True
+
+
+def claimed(store: Store) -> Iterator[str]:
+    for note in (store.root / "running").glob("*.json"):
+        if is_locked(note.with_suffix(".lock")):
+            with suppress(FileNotFoundError):  # its command has just ended
+                yield from json.loads(note.read_bytes())
+
+
+def clear_lapsed_claims(store: Store) -> None:
+    for lock in (store.root / "running").glob("*.lock"):
+        if not is_locked(lock):
+            lock.with_suffix(".json").unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
+def note_run(store: Store, owner: object, finished: Stages, begun: Stages) -> None:
+    """A stage's earlier artifacts stay on the note until the run has replaced all of them."""
+    note = store.root / "latest" / f"{digest(owner)}.json"
+    before: dict[str, list[str]] = {}
+    with suppress(OSError, ValueError):
+        before = json.loads(note.read_bytes())
+    grown = {stage: sorted({*before.get(stage, ()), *names}) for stage, names in begun.items()}
+    if (after := {**before, **grown, **finished}) != before:
+        with suppress(OSError):  # a finished run can be repeated on a read-only store
+            write_text(note, json.dumps(after))
+
+
+def in_latest_runs(store: Store) -> Iterator[str]:
+    for note in (store.root / "latest").glob("*.json"):
+        for names in json.loads(note.read_bytes()).values():
+            yield from names

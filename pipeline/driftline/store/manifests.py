@@ -1,0 +1,86 @@
+"""The record of what an artifact is and where it came from."""
+
+import json
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from driftline.errors import DriftlineError
+from driftline.hashing import digest
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class NewerFormatError(DriftlineError):
+    """A later version of Driftline wrote this."""
+
+
+class FileRecord(BaseModel):
+    sha256: str
+    size: int
+
+
+class Manifest(BaseModel):
+    """Its presence alone means "complete"."""
+
+    format_version: int = FORMAT_VERSION
+    stage: str
+    key: str
+    digest: str
+    spec: dict[str, Any]
+    inputs: dict[str, dict[str, str]]
+    counts: dict[str, int]
+    details: dict[str, Any]
+    warnings: list[str]
+    created: str
+    seconds: float
+    libraries: dict[str, str]
+    files: dict[str, FileRecord]
+
+    @classmethod
+    def parse(cls, stored: bytes, place: object) -> "Manifest":
+        """Raises ValueError if it is no manifest."""
+        return cls.model_validate(read_versioned(stored, place))
+
+    @field_validator("files")
+    @classmethod
+    def _stay_in_the_folder(cls, files: dict[str, FileRecord]) -> dict[str, FileRecord]:
+        for path in map(PurePosixPath, files):
+            if path.is_absolute() or ".." in path.parts or str(path) in (".", MANIFEST):
+                raise ValueError(f"it lists the file '{path}', which an artifact cannot hold")
+        return files
+
+    @property
+    def name(self) -> str:
+        """Its folder's path in a store."""
+        return f"{self.stage}/{self.key}"
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """The rows that its stage left out, by reason."""
+        counts = self.counts.items()
+        return {n.removeprefix("dropped_"): c for n, c in counts if n.startswith("dropped_")}
+
+    def link(self) -> dict[str, str]:
+        """How another manifest names this one among its inputs."""
+        return self.model_dump(include={"stage", "key", "digest"})
+
+
+def content_digest(files: Mapping[str, FileRecord]) -> str:
+    return digest({name: record.sha256 for name, record in files.items()})
+
+
+def read_versioned(stored: bytes, place: object) -> dict[str, Any]:
+    """A JSON object with a `format_version`. Raises ValueError if it is anything else."""
+    found = json.loads(stored)
+    if not isinstance(found, dict) or not isinstance(version := found.get("format_version"), int):
+        raise ValueError("it has no format_version")
+    if version > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{place} has store format {version}, and this version of Driftline reads up to "
+            f"{FORMAT_VERSION}. Upgrade Driftline."
+        )
+    return found

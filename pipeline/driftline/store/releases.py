@@ -1,0 +1,115 @@
+"""The names of releases, and finding one in a store."""
+
+import re
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from pydantic import ValidationInfo
+
+from driftline.errors import BadInputError, suggest
+from driftline.hashing import digest
+from driftline.spec import locate
+from driftline.store.artifacts import RELEASE, Artifact, Damage, DamageError
+from driftline.store.files import sync
+from driftline.store.lineage import LINEAGE
+from driftline.store.locks import locked
+from driftline.store.manifests import MANIFEST
+
+CARD = "README.md"
+LATEST = "latest"
+_PART = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
+_REFERENCE = re.compile(rf"({_PART})@({_PART})")
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def parse_name(text: str) -> tuple[str, str | None]:
+    """The two parts of `name@version`, or a name alone."""
+    if not (match := re.fullmatch(rf"({_PART})(?:@({_PART}))?", text)):
+        raise BadInputError(
+            f"'{text}' cannot name a release. Write name@version, each part of up to 100 ASCII "
+            "letters, digits, dots, hyphens and underscores, with a letter or digit first."
+        )
+    return match[1], match[2]
+
+
+def as_name(label: str) -> str:
+    """A recipe's name in a form that suits a release or a folder. Different ones stay apart."""
+    plain = "-".join(re.findall(r"[A-Za-z0-9][A-Za-z0-9_.-]*", label))[:80]
+    return label if plain == label else f"{plain or 'recipe'}-{digest(label)[:6]}"
+
+
+def is_model(release: Artifact) -> bool:
+    return bool(release.manifest.spec["kind"] == "model")
+
+
+def release_in(folder: Path) -> Artifact | None:
+    """Links are followed, so that a champion which is switched meanwhile stays the same model."""
+    try:
+        found = Artifact.open(folder.resolve())
+    except DamageError:
+        if (folder / LINEAGE).exists():
+            raise
+        return None  # another tool's manifest.json
+    return found if found and found.manifest.stage == RELEASE else None
+
+
+def named_in_a_recipe(written: str, info: ValidationInfo) -> Artifact | None:
+    """The release that a setting names, by reference or by its folder. A file comes first."""
+    if (path := locate(written, info)) is not None:
+        return release_in(path)
+    if not is_reference(written):
+        return None
+    try:
+        return Releases((info.context or {}).get("store") or Path("artifacts")).find(written)
+    except BadInputError as error:
+        raise ValueError(str(error)) from error
+
+
+class Releases:
+    def __init__(self, store: Path) -> None:
+        self.folder = store.absolute() / RELEASE
+
+    def references(self, name: str | None = None) -> list[str]:
+        found = (path.name for path in self.folder.glob(f"{name or '*'}@*"))
+        return sorted(filter(is_reference, found))
+
+    def versions(self, name: str | None = None) -> list[Artifact]:
+        """Oldest first."""
+        found = (Artifact.open(self.folder / reference) for reference in self.references(name))
+        return sorted(filter(None, found), key=lambda release: release.manifest.created)
+
+    def next_version(self, name: str) -> str:
+        taken = (reference.partition("@")[2] for reference in self.references(name))
+        return str(1 + max((int(version) for version in taken if version.isdecimal()), default=0))
+
+    def lock(self, name: str) -> Path:
+        return self.folder.parent / "locks" / f"{RELEASE}-{name}"
+
+    def writing(self, name: str) -> AbstractContextManager[None]:
+        return locked(self.lock(name), f"release: waiting for another command that writes {name}")
+
+    def staging(self, key: str) -> Path:
+        """A release gets its name only when it is whole, so a missing manifest there is damage."""
+        return self.folder / f".{key}"
+
+    def install(self, key: str) -> Artifact:
+        self.staging(key).rename(self.folder / key)
+        sync(self.folder)
+        return self.find(key)
+
+    def find(self, reference: str) -> Artifact:
+        name, version = parse_name(reference)
+        if version == LATEST:
+            with suppress(IndexError):
+                return self.versions(name)[-1]
+        elif version and (release := Artifact.open(self.folder / reference)):
+            return release
+        elif version and (self.folder / reference).is_dir():
+            folder = self.folder / reference
+            raise DamageError(Damage(folder / MANIFEST, "is missing"), folder)
+        known = self.references()
+        hint = suggest(reference, known) if known else "`driftline release` or `pull` adds one."
+        raise BadInputError(f"The store {self.folder.parent} has no release {reference}. {hint}")
