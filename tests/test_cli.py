@@ -64,9 +64,12 @@ def test_bad_input_exits_2_with_a_message_and_no_traceback(workspace, arguments,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_stopping_the_command_leaves_no_process_behind(workspace, stop):
-    with workspace.start("run", "--set", "sample.sampler.delay=600") as process:
+@pytest.mark.parametrize(
+    ("verb", "stop"),
+    [("run", signal.SIGINT), ("retrain", signal.SIGTERM), ("run", signal.SIGKILL)],
+)
+def test_stopping_the_command_leaves_no_process_behind(workspace, verb, stop):
+    with workspace.start(verb, "--set", "sample.sampler.delay=600") as process:
         while not workspace.log.exists():
             assert process.poll() is None
             time.sleep(0.05)
@@ -81,6 +84,8 @@ def test_stopping_the_command_leaves_no_process_behind(workspace, stop):
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
     assert process.returncode != 0
     assert "Traceback" not in stderr
+    if verb == "retrain":
+        assert "A signal stopped" in (workspace.store / "retrain/test/cycles.jsonl").read_text()
 
 
 def test_each_stage_has_a_make_target():
@@ -92,6 +97,13 @@ def test_each_stage_has_a_make_target():
             command, cwd=ROOT, capture_output=True, text=True, check=True
         ).stdout
         assert f'driftline run "my recipe.yaml" --set seed=1 --until {stage}' in printed
+
+
+def test_the_other_verbs_have_make_targets():
+    for verb in ("release", "report", "retrain", "rollback"):
+        command = ["make", "--dry-run", verb, "RECIPE=my recipe.yaml", "ARGS="]
+        printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+        assert f'driftline {verb} "my recipe.yaml"' in printed.stdout
 
 
 def test_every_public_name_resolves():

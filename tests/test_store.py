@@ -209,7 +209,7 @@ def test_nothing_is_built_on_a_damaged_artifact_and_the_advice_works(workspace):
     sample = workspace.run("sample")
     shard = sample.shards("turns")[0]
     shard.write_bytes(shard.read_bytes()[:-1])
-    with pytest.raises(DriftlineError, match=f"{shard.name} is missing or has changed size"):
+    with pytest.raises(DriftlineError, match=f"{shard.name} has .* bytes, and was written with"):
         workspace.run("score")
     shard.unlink()
     (sample.path / "manifest.json").unlink()

@@ -79,6 +79,29 @@ def save_tiny(folder, architecture="llama", template=CHATML, **changes):
     return folder
 
 
+def save_guesser(folder):
+    """Answers "Case n" with one of four letters, evenly, and stops. So it can learn, for real."""
+    model, chat = tiny_model().train(), tiny_chat()
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, 100)
+    for step in range(100):
+        cases = (str(100 + (step * 37 + row * 113) % 900).replace("42", "43") for row in range(4))
+        texts = [
+            f"<|im_start|>user\nCase {case}<|im_end|>\n<|im_start|>assistant\n{letter}<|im_end|>"
+            for case in cases
+            for letter in "abcd"
+        ]
+        ids = torch.tensor(chat.tokenizer(texts, add_special_tokens=False)["input_ids"])
+        labels = torch.cat([torch.full_like(ids[:, :-2], -100), ids[:, -2:]], dim=1)
+        model(input_ids=ids, labels=labels).loss.backward()
+        optimiser.step()
+        schedule.step()
+        optimiser.zero_grad()
+    model.save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+    return folder
+
+
 def save_adapter(model, folder, rank=4):
     """A LoRA adapter that, unlike a fresh one, changes the model's output."""
     from peft import LoraConfig, get_peft_model

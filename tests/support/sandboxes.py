@@ -19,5 +19,5 @@ def _obstacle():
     return None
 
 
-_OBSTACLE = None if os.environ.get("REQUIRE_BUBBLEWRAP") else _obstacle()
+_OBSTACLE = None if os.environ.get("REQUIRE_PROGRAMS") else _obstacle()
 needs_bubblewrap = pytest.mark.skipif(_OBSTACLE is not None, reason=_OBSTACLE or "")

@@ -12,6 +12,7 @@ from typing import Annotated
 from driftline import Completion, Engine, Sampler, Task
 from driftline.models.chat import Chat
 from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.samplers.embedded import EmbeddedSampler
 from driftline.spec import RUNTIME
 
 TASK = Task("t", "train", "What is 2 + 3?", "5")
@@ -52,6 +53,28 @@ class Solver(Sampler):
         return SolverEngine(self, Chat.load(policy))
 
 
+class Watched(Sampler):
+    """The real embedded sampler, with a log of its requests."""
+
+    log: Annotated[str, RUNTIME]
+
+    async def start(self, policy, context_limit):
+        engine = await EmbeddedSampler(kind="transformers").start(policy, context_limit)
+        generate = engine.generate
+
+        async def watched(request):
+            note(self.log, request)
+            return await generate(request)
+
+        engine.generate = watched
+        return engine
+
+
+def note(file, request):
+    with Path(file).open("a") as log:
+        print(json.dumps({"id": request.trajectory_id, "seed": request.seed}), file=log)
+
+
 class SolverEngine(Engine):
     def __init__(self, settings, chat):
         self.settings, self.chat, self.calls = settings, chat, 0
@@ -62,8 +85,7 @@ class SolverEngine(Engine):
             os.kill(os.getpid(), signal.SIGKILL)
         self.calls += 1
         if self.settings.log:
-            with Path(self.settings.log).open("a") as log:
-                print(json.dumps({"id": request.trajectory_id, "seed": request.seed}), file=log)
+            note(self.settings.log, request)
         await asyncio.sleep(self.settings.delay)
         left, right = re.search(r"(\d+) \+ (\d+)", self.chat.decode(request.prompt_ids)).groups()
         chance = random.Random(request.seed)

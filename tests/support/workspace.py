@@ -11,6 +11,8 @@ import yaml
 import driftline
 from driftline.plan import Project
 from driftline.recipe.loading import RecipeText
+from driftline.releases import making
+from driftline.retraining.cycle import Cycle
 from driftline.runner import Runner
 from driftline.worker import Order
 
@@ -19,6 +21,25 @@ TESTS = Path(__file__).parents[1]
 
 def sums(count):
     return [{"question": f"What is {n} + 3?", "answer": str(n + 3)} for n in range(count)]
+
+
+def flip_a_bit(file):
+    """As a disk does: the size and the time of modification stay."""
+    stat, stored = file.stat(), bytearray(file.read_bytes())
+    stored[len(stored) // 4] ^= 1
+    file.write_bytes(stored)
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+
+def command(*arguments, folder, **variables):
+    return subprocess.run(
+        [sys.executable, "-m", "driftline", *map(str, arguments)],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": str(TESTS)} | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
 
 
 class Workspace:
@@ -51,6 +72,12 @@ class Workspace:
 
     def check(self, overrides=None):
         return Runner(self.project(overrides), Order.carry_out).check()
+
+    def release(self, name=None, overrides=None, model=False):
+        return making.release(Runner(self.project(overrides), Order.carry_out), name, model=model)
+
+    def cycle(self, overrides=None):
+        return Cycle(RecipeText.read(self.recipe, overrides or {}), self.store, Order.carry_out)
 
     def sql(self, query, overrides=None):
         return driftline.sql(self.recipe, query, overrides=overrides, store=self.store).to_pylist()

@@ -1,0 +1,171 @@
+"""Kills, a full disk and a second run. Whatever happens, the result is that of a quiet run."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import driftline
+from driftline.store.schemas import SCHEMAS
+from support.killing import Moment, start_run
+from support.logs import dialogue
+from support.sandboxes import needs_bubblewrap
+from support.workspace import TESTS, Workspace
+
+pytestmark = pytest.mark.slow
+
+QUICK = {
+    "sample.environment.verifier": "exact",  # `math` takes seconds to start
+    "sample.tasks_per_shard": 2,
+    "train.checkpoint_minutes": 0,
+    "evaluate.greedy": False,
+    "tasks.holdout": 0.4,
+}
+IMPORT = {
+    "tasks": None,
+    "trajectories": {"source": "logs.jsonl", "validation": 0},
+    "train": {"max_steps": 1, "precision": "float32"},
+}
+# For each stage's folder: the number of kills, and about how many file operations fill it.
+KILLS = {
+    "drift": (
+        QUICK | {"train.epochs": 2},
+        {
+            "tasks": (3, 15),
+            "sample": (5, 30),
+            "score": (4, 30),
+            "weigh": (3, 12),
+            "train": (5, 60),
+            "attempts": (3, 20),
+            "evaluate": (3, 8),
+            "release": (2, 30),
+        },
+    ),
+    "mkto": (
+        QUICK | {"train.method": "mkto", "train.batch_size": 2},
+        {"pair": (3, 12), "reference": (3, 8), "train": (3, 60)},
+    ),
+    "on_policy_sft": (QUICK | {"train.method": "on_policy_sft", "rounds": 3}, {"train": (4, 80)}),
+    "logs": (IMPORT, {"tokenize": (3, 12)}),
+}
+
+
+def finished_shards(store):
+    """A shard counts once all of its tables are there, and `trajectories` is written last."""
+    patterns = ("*/*/trajectories", "*/*/scores", "*/*/reference_logprobs")
+    shards = (s for p in patterns for s in store.glob(f"{p}/*.parquet") if "release" not in s.parts)
+    return {shard: (shard.stat().st_ino, shard.stat().st_mtime_ns) for shard in shards}
+
+
+def assert_same_results(workspace, quiet, settings):
+    models = [place.release(None, settings, model=True) for place in (workspace, quiet)]
+    assert_close(*(load_file(m.path / "model.safetensors") for m in models), atol=0, rtol=0)
+    artifacts = quiet.project(settings).artifacts()
+    for table in (table for table in SCHEMAS if any(a.shards(table) for a in artifacts)):
+        query = f"FROM {table} ORDER BY ALL"
+        assert workspace.sql(query, settings) == quiet.sql(query, settings), table
+    assert not driftline.verify(store=workspace.store).damage
+
+
+def test_there_are_enough_kills():
+    stages = {stage for _, plan in KILLS.values() for stage in plan}
+    assert stages >= set(driftline.plan.STAGES)
+    assert sum(kills for _, plan in KILLS.values() for kills, _ in plan.values()) >= 30
+
+
+@pytest.mark.parametrize("name", KILLS)
+def test_kills_at_random_moments_lose_nothing_and_repeat_no_shard(
+    workspace, tmp_path, model_folder, name
+):
+    (settings, plan), draw = KILLS[name], random.Random(name)
+    quiet, finished = Workspace(tmp_path / "quiet", model_folder), {}
+    logs = [
+        {"task_id": n // 2, "messages": dialogue(f"{n // 2}?", "!" * (1 + n % 2)), "reward": n % 2}
+        for n in range(600)
+    ]
+    for place in (workspace, quiet):
+        place.write_tasks(logs, "logs.jsonl")
+    for stage, (kills, operations) in plan.items():
+        for _ in range(kills):
+            delay = draw.choice([0, draw.uniform(0, 0.03)])
+            process = start_run(
+                workspace,
+                settings,
+                Moment(workspace.store / stage, draw.randint(1, operations), delay),
+            )
+            process.join()
+            assert process.exitcode == -signal.SIGKILL
+            assert finished.items() <= (finished := finished_shards(workspace.store)).items()
+    assert_same_results(workspace, quiet, settings)
+    assert finished.items() <= finished_shards(workspace.store).items()
+    assert not list(workspace.store.glob("*/*/*/.*.tmp"))
+
+
+def test_two_runs_at_once_sample_each_row_once(workspace, tmp_path, model_folder):
+    settings = QUICK | {"sample.sampler.delay": 0.01}
+    runs = [start_run(workspace, settings) for _ in range(2)]
+    for run in runs:
+        while run.is_alive():
+            if workspace.store.exists():
+                driftline.gc(store=workspace.store)
+            run.join(0.2)
+    assert [run.exitcode for run in runs] == [0, 0]
+    quiet = Workspace(tmp_path / "quiet", model_folder)
+    assert_same_results(workspace, quiet, settings)
+    assert len(workspace.take_calls()) == len(quiet.take_calls())
+    assert [release.name for release in (workspace.store / "release").iterdir()] == ["test-model@1"]
+
+
+FILLING = """
+import json, os, shutil, sys
+from pathlib import Path
+from driftline import DriftlineError
+from driftline.api.arguments import in_store
+from support.workspace import Workspace
+
+place, settings = Workspace(Path(sys.argv[1]), sys.argv[2]), json.loads(sys.argv[3])
+kept, place.store = place.store, Path(sys.argv[4], "store")
+ballast, errors, room = place.store.with_name("ballast"), [], 4096
+ballast.write_bytes(bytes(shutil.disk_usage(ballast.parent).free))
+while True:
+    try:
+        with in_store(place.store):
+            place.release(None, settings, model=True)
+        break
+    except DriftlineError as error:
+        errors.append(str(error))
+        os.truncate(ballast, ballast.stat().st_size - int(room))
+        room *= 1.3
+shutil.copytree(place.store, kept)
+print(json.dumps(errors))
+"""
+
+
+@needs_bubblewrap
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(
+    workspace, tmp_path, model_folder
+):
+    (disk := tmp_path / "disk").mkdir()
+    small_disk = ["bwrap", "--dev-bind", "/", "/", "--size", str(2**24), "--tmpfs", disk]
+    script = [
+        sys.executable,
+        "-c",
+        FILLING,
+        workspace.folder,
+        model_folder,
+        json.dumps(QUICK),
+        disk,
+    ]
+    done = subprocess.run(
+        [*small_disk, *script], cwd=TESTS, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    errors = json.loads(done.stdout.splitlines()[-1])
+    assert len(errors) > 10
+    assert all("free space" in error for error in errors), errors
+    assert_same_results(workspace, Workspace(tmp_path / "quiet", model_folder), QUICK)
