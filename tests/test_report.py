@@ -76,7 +76,7 @@ def test_before_training_it_shows_what_the_data_can_give(workspace):
         FROM weights JOIN trajectories USING (trajectory_id, task_id) JOIN tasks USING (task_id)
         WHERE split = 'train'"""
     )
-    assert f"0.1 (this recipe){found['success']:.1%}{found['kl']:.2f}{share:.1%}" in page.text
+    assert f"0.1 (weigh.beta){found['success']:.1%}{found['kl']:.2f}{share:.1%}" in page.text
     assert f"{found['at_once']:.1%} at the first turn" in page.text
 
 

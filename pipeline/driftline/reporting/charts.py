@@ -86,14 +86,33 @@ def across_beta(chart: Chart, series: Series, own: tuple[float, float], *, is_sh
 
 
 def histogram(
-    chart: Chart, x_label: str, values: Sequence[float], bins: Any = 24, *, is_share: bool = False
+    chart: Chart, labels: tuple[str, str], values: Sequence[float], *, steps: int | None = None
 ) -> Chart:
-    """With `is_share`, the values are shares."""
-    with _drawn(chart, x_label) as axes:
+    """`labels` say what is measured and what is counted. Shares come in `steps` of equal size."""
+    with _drawn(chart, labels[0]) as axes:
+        bins = 24 if steps is None else (np.arange(steps + 2) - 0.5) / steps
         axes.hist(values, bins=bins, color=BLUE, rwidth=0.88)
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True, nbins=5))
-        if is_share:
+        axes.set_ylabel(labels[1])
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True, nbins=5, steps=[1, 2, 5, 10]))
+        if steps:
             axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return chart
+
+
+def concentration(chart: Chart, weights: Sequence[float]) -> Chart:
+    held = np.cumsum([0, *sorted(weights, reverse=True)]) / sum(weights)
+    shares = np.linspace(0, 1, 101)
+    with _drawn(chart, "heaviest rows", is_share=True) as axes:
+        axes.plot(shares, np.interp(shares, np.linspace(0, 1, len(held)), held), color=BLUE)
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return chart
+
+
+def bars(chart: Chart, shares: Mapping[str, float]) -> Chart:
+    """The reference's, and then the trained model's."""
+    with _drawn(chart, "", is_share=True) as axes:
+        drawn = axes.bar(list(shares), list(shares.values()), 0.5, color=(GREY, BLUE))
+        axes.bar_label(drawn, fmt="{:.1%}", padding=2)
     return chart
 
 

@@ -1,6 +1,7 @@
 """The page's sections on the data: all that can be said before any training."""
 
 from collections.abc import Iterator, Mapping
+from statistics import fmean
 
 import numpy as np
 import polars as pl
@@ -26,57 +27,50 @@ _TABULATED = (0.03, 0.1, 0.3, 1.0, 3.0)
 
 def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
     """Of one round's training split."""
-    tables = {name.partition("/")[0] for a in artifacts.values() for name in a.manifest.files}
-    training = scan("tasks", artifacts).filter(split="train").select("task_id").collect()
+    training = scan("tasks", artifacts).filter(split="train").select("task_id")
 
-    def trained(table: str) -> pl.DataFrame:
-        return scan(table, artifacts).collect().join(training, on="task_id", maintain_order="left")
+    def has(table: str) -> bool:
+        return any(artifact.shards(table) for artifact in artifacts.values())
 
-    scored = (
-        set(scan("scores", artifacts).select("scorer").unique().collect()["scorer"])
-        if "scores" in tables
-        else set()
+    def trained(rows: pl.LazyFrame) -> pl.DataFrame:
+        return rows.join(training, on="task_id", maintain_order="left").collect()
+
+    unit, sizes = lengths(scan("turns", artifacts))
+    played = scan("trajectories", artifacts).filter(pl.col("end_reason") != DEMONSTRATION)
+    rows = trained(played.select("trajectory_id", "task_id")).join(sizes, on="trajectory_id")
+    scores = scan("scores", artifacts) if has("scores") else pl.LazyFrame({"scorer": []})
+    scorers, reward = (
+        set(scores.select("scorer").unique().collect()["scorer"]),
+        recipe.resolved_reward,
     )
-    if recipe.reward_scorer in scored:
-        ids = scan("trajectories", artifacts).filter(pl.col("end_reason") != DEMONSTRATION)
-        rows = (
-            ids.select("trajectory_id", "task_id", "n_turns").collect().join(training, on="task_id")
-        )
-        if not (outcomes := _outcomes(recipe, rows, artifacts)).is_empty():
-            yield _sample(outcomes)
-        if (
-            scored >= recipe.resolved_reward.passing.keys()
-            and recipe.train.method != "on_policy_sft"
-        ):
-            totals = returns(
-                scan("scores", artifacts), scan("turns", artifacts), recipe.resolved_reward
-            )
-            if not (
-                known := rows.join(totals.drop_nulls().collect(), on="trajectory_id")
-            ).is_empty():
-                yield _prospects(recipe, known)
-    if "weights" in tables and not (weights := trained("weights")).is_empty():
+    if reward.outcome in scorers and (outcomes := _outcomes(recipe, rows, scores)).height:
+        yield _sample(outcomes, unit)
+    if scorers >= reward.passing.keys() and recipe.train.method != "on_policy_sft":
+        totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
+        if (known := rows.join(totals, on="trajectory_id")).height:
+            yield _prospects(recipe, known)
+    if has("weights") and (weights := trained(scan("weights", artifacts))).height:
         yield _weights(weights)
-    if "pairs" in tables:
-        yield _pairs(trained("pairs"), *lengths(scan("turns", artifacts)))
+    if has("pairs"):
+        yield _pairs(trained(scan("pairs", artifacts)), unit, sizes)
 
 
-def _outcomes(recipe: Recipe, rows: pl.DataFrame, artifacts: Artifacts) -> pl.DataFrame:
+def _outcomes(recipe: Recipe, rows: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
     """Adds `solved` and `solved_at`, as an evaluation counts them. Failed scores are left out."""
     name, turn = recipe.reward_scorer, pl.col("turn")
     passes = (pl.col("value") >= recipe.scorers[name].passing) & (pl.col("status") == "ok")
-    scores = scan("scores", artifacts).filter(scorer=name).group_by("trajectory_id")
-    found = scores.agg(
+    by_trajectory = scores.filter(scorer=name).group_by("trajectory_id")
+    found = by_trajectory.agg(
         is_known=pl.col("value").filter(turn.is_null()).first().is_not_null(),
         solved=passes.filter(turn.is_null()).first(),
         solved_at=turn.filter(passes & isinstance(recipe.scorers[name], Verifier)).min(),
     )
     known = rows.join(found.filter("is_known").collect(), on="trajectory_id")
-    return known.with_columns(pl.col("solved_at").fill_null(pl.col("n_turns")))
+    return known.with_columns(pl.col("solved_at").fill_null(pl.col("turns")))
 
 
-def _sample(rows: pl.DataFrame) -> Section:
-    turns = range(1, max(rows["n_turns"]) + 1)
+def _sample(rows: pl.DataFrame, unit: str) -> Section:
+    turns = range(1, max(rows["turns"]) + 1)
     by_turn = [
         rows.select((pl.col("solved") & (pl.col("solved_at") <= t)).mean()).item() for t in turns
     ]
@@ -91,19 +85,17 @@ def _sample(rows: pl.DataFrame) -> Section:
         "Task difficulty",
         f"Of {len(share):,} tasks, {never:.0%} were never solved and {always:.0%} always.",
     )
-    bins = (np.arange(steps + 2) - 0.5) / steps
+    sizes = rows["length"].to_list()
+    length = Chart("Length", f"Of all its replies together. The mean is {fmean(sizes):,.1f}.")
     return Section(
         "The sample",
         f"{rows.height:,} scored trajectories of the training split.",
         [
             charts.lines(success, "turn", {"solved": (turns, by_turn)}, is_share=True),
             charts.histogram(
-                difficulty,
-                "share of a task's rollouts that succeed",
-                share.to_list(),
-                bins,
-                is_share=True,
+                difficulty, ("rollouts that succeed", "tasks"), share.to_list(), steps=steps
             ),
+            charts.histogram(length, (unit, "trajectories"), sizes),
         ],
         headlines={"of the sample solved": percent(by_turn[-1])},
     )
@@ -127,7 +119,7 @@ def _prospects(recipe: Recipe, rows: pl.DataFrame) -> Section:
         )
 
     def line(beta: float) -> tuple[str, ...]:
-        point, label = at(beta), f"{beta:.3g}{' (this recipe)' if beta == own else ''}"
+        point, label = at(beta), f"{beta:.3g}{' (weigh.beta)' if beta == own else ''}"
         return label, percent(point["success"]), f"{point['kl']:.2f}", percent(point["ess"])
 
     plain = (
@@ -163,15 +155,18 @@ def _prospects(recipe: Recipe, rows: pl.DataFrame) -> Section:
 def _weights(rows: pl.DataFrame) -> Section:
     weights, size = rows["weight"].to_list(), effective_share(rows) * rows.height
     light = percent(sum(weight < 0.01 for weight in weights) / len(weights))
-    spread = Chart("Weights", f"{light} weigh under 0.01, and the heaviest {number(max(weights))}.")
+    spread = Chart("Distribution", f"{light} are under 0.01. The most is {number(max(weights))}.")
     cause = Chart("Returns", "A task's weights follow these.")
     return Section(
         "Weights",
         f"{rows.height:,} rows, which count as {size:,.0f} of equal weight. Each task's weights "
         "average 1.",
         [
-            charts.histogram(spread, "weight", weights),
-            charts.histogram(cause, "return", rows["total_return"].to_list()),
+            charts.histogram(spread, ("weight", "rows"), weights),
+            charts.concentration(
+                Chart("Share of all weight", "The steeper it is, the more thinning saves."), weights
+            ),
+            charts.histogram(cause, ("return", "rows"), rows["total_return"].to_list()),
         ],
         headlines={"effective sample size": f"{size:,.0f}"},
     )
@@ -191,8 +186,8 @@ def _pairs(pairs: pl.DataFrame, unit: str, sizes: pl.DataFrame) -> Section:
         f"{pairs.height:,} training pairs. Where one side is mostly the longer, a model can learn "
         "length in place of merit.",
         [
-            charts.histogram(margins, "margin", pairs["margin"].to_list()),
-            charts.histogram(bias, f"chosen minus rejected, in {unit}", gaps.to_list()),
+            charts.histogram(margins, ("margin", "pairs"), pairs["margin"].to_list()),
+            charts.histogram(bias, (f"chosen minus rejected, in {unit}", "pairs"), gaps.to_list()),
         ],
         headlines={"training pairs": f"{pairs.height:,}"},
     )

@@ -1,6 +1,7 @@
 """The page's sections on training, its effect and its cost."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -9,7 +10,13 @@ from driftline.reporting import charts
 from driftline.reporting.charts import Chart
 from driftline.reporting.sections import Section
 from driftline.reports.provenance import reference_text
-from driftline.reports.summaries import before_and_after, evaluation_title, gains, percent
+from driftline.reports.summaries import (
+    before_and_after,
+    decoding_text,
+    evaluation_title,
+    gains,
+    percent,
+)
 from driftline.reports.tables import Table
 from driftline.store.artifacts import Artifact
 from driftline.store.manifests import Manifest
@@ -49,42 +56,45 @@ def training(models: Sequence[Artifact]) -> Section:
 
 def effect(evaluations: Sequence[Manifest]) -> Section:
     last = evaluations[-1]
-    main, is_graded = next(iter(last.details)), last.spec["is_graded"]
-    solved = {
-        model: last.details[main][model]["solved_by_turn"] for model in ("reference", "trained")
-    }
+    main = next(iter(last.details.values()))
+    solved = {model: main[model]["solved_by_turn"] for model in ("reference", "trained")}
+    cut_off = {model: main[model]["cut_off"] for model in solved}
     series = {model: (range(1, len(shares) + 1), shares) for model, shares in solved.items()}
     by_turn = Chart("Success by turn", f"{evaluation_title(last)}.")
-    results = {f"round {m.spec['round']}": m.details[main] for m in evaluations[:-1]}
-    results |= {
-        evaluation_title(last, name).rpartition(", ")[2]: r for name, r in last.details.items()
+    capped = Chart("Replies cut off", "Part of a gain may only be learning to finish in time.")
+    headlines = {
+        f"solved, of the {last.spec['split']}": [shares[-1] for shares in solved.values()],
+        "replies cut off": list(cut_off.values()),
     }
-    measure, scale, unit = (
-        ("score_gain", 1, "score") if is_graded else ("gain", 100, "points of success")
-    )
-    ranges = {
-        name: [scale * result[measure][part] for part in ("low", "mean", "high")]
-        for name, result in results.items()
-        if result[measure]
-    }
-    gain = Chart(
-        "Gain, with its 95% interval", " ".join(f"{g.capitalize()}." for g in gains(last, main))
-    )
     return Section(
         "Before and after",
         f"The reference is {reference_text(last)}. Both play the same tasks with the same seeds. "
         "The intervals cover the choice of tasks, and not the variation between training runs.",
         [
             charts.lines(by_turn, "turn", series, is_share=True),
-            charts.intervals(gain, unit, ranges),
+            _gains(evaluations),
+            charts.bars(capped, cut_off),
         ],
-        [before_and_after(last, name) for name in last.details],
-        {
-            f"solved on {last.spec['split']} tasks": " → ".join(
-                percent(s[-1]) for s in solved.values()
-            )
-        },
+        [before_and_after(last, table) for table in last.details],
+        {meaning: " → ".join(map(percent, shares)) for meaning, shares in headlines.items()},
     )
+
+
+def _gains(evaluations: Sequence[Manifest]) -> Chart:
+    *earlier, last = evaluations
+    main = next(iter(last.details))
+    results = {f"round {one.spec['round']}": one.details[main] for one in earlier}
+    results |= {decoding_text(last, table): result for table, result in last.details.items()}
+    measure, scale, unit = "gain", 100, "points of success"
+    if last.spec["is_graded"]:
+        measure, scale, unit = "score_gain", 1, "score"
+    ranges = {
+        name: [scale * result[measure][part] for part in ("low", "mean", "high")]
+        for name, result in results.items()
+        if result[measure]
+    }
+    caption = " ".join(f"{gain.capitalize()}." for gain in gains(last, main))
+    return charts.intervals(Chart("Gain, with its 95% interval", caption), unit, ranges)
 
 
 def cost(steps: Sequence[Step]) -> Section:
@@ -94,7 +104,7 @@ def cost(steps: Sequence[Step]) -> Section:
             seen.add(manifest.name)
             seconds += manifest.seconds
             tokens = (f"{count:,.0f}" if count else "" for count in _tokens(manifest))
-            rows.append((step.label(steps[-1].round), _duration(manifest.seconds), *tokens))
+            rows.append((_label(step, steps[-1].round), _duration(manifest.seconds), *tokens))
     header = ("Stage", "Time", "Tokens sampled", "Tokens of judges", "Tokens trained")
     return Section(
         "Time and tokens",
@@ -103,6 +113,13 @@ def cost(steps: Sequence[Step]) -> Section:
         tables=[Table(header, rows, range(1, 5))],
         headlines={"in all stages": _duration(seconds)},
     )
+
+
+def _label(step: Step, rounds: int) -> str:
+    if not step.is_preparation:
+        return step.label(rounds)
+    table, _, model = (step.name or "").rpartition("/")
+    return replace(step, name=f"{model}, greedy" if "greedy" in table else model).label(rounds)
 
 
 def _tokens(manifest: Manifest) -> tuple[float, float, float]:

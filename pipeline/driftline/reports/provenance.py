@@ -19,7 +19,8 @@ def source_text(source: Mapping[str, Any]) -> str:
         return f"{source['hub']}{config}, split {source['split']}, revision {source['revision']}"
     if "release" in source:
         return f"the release {source['release']}"
-    return f"the built-in generator ({_settings_text(source)})"
+    settings = _settings_text({**source, "generator": None})
+    return f"the built-in generator {source['generator']} ({settings})"
 
 
 def sources_of(tasks: Manifest) -> dict[str, Mapping[str, Any]]:

@@ -21,10 +21,13 @@ def stage_summary(manifest: Manifest) -> str:
     return counted(manifest.counts)
 
 
+def decoding_text(manifest: Manifest, table: str) -> str:
+    temperature = manifest.spec["tables"][table]["temperature"]
+    return f"temperature {temperature:g}" if temperature else "greedy"
+
+
 def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
-    tables = manifest.spec["tables"]
-    temperature = tables[table or next(iter(tables))]["temperature"]
-    decoding = f"temperature {temperature:g}" if temperature else "greedy"
+    decoding = decoding_text(manifest, table or next(iter(manifest.spec["tables"])))
     return f"{manifest.counts['tasks']} {manifest.spec['split']} tasks, {decoding}"
 
 
