@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,13 @@ import polars as pl
 
 from driftline import exact_json, progress
 from driftline.errors import BadInputError, suggest
-from driftline.exports.dialogues import messages_of
+from driftline.exports.dialogues import Dialogues
 from driftline.exports.formats import FORMATS, Fields, Format, Messages, shared_messages
 from driftline.exports.records import records_of, table_of
 from driftline.plan import Project
 from driftline.records import ToolSchema
-from driftline.scorers.cases import Case, CaseReader
 from driftline.store.artifacts import Artifact
 from driftline.store.files import written_aside
-from driftline.store.rows import shards_by_trajectory
 
 _MADE_BY = {"trajectories": "sample", "pairs": "pair", "labels": "pair"}
 _SPLITS = ("train", "validation", "holdout")
@@ -72,13 +69,9 @@ def export(
 
 class _Rows:
     def __init__(self, project: Project, artifacts: dict[str, Artifact], writer: Format) -> None:
-        self._writer, self._shards = writer, shards_by_trajectory(artifacts)
-        reader = CaseReader(next(a for a in artifacts.values() if a.manifest.stage == "tasks"))
-        self._read = lru_cache(maxsize=8)(
-            lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(shard)}
-        )
+        self._writer = writer
+        self._dialogues = Dialogues(artifacts, project.recipe.sample.environment.tools())
         self.by_split: Counter[str] = Counter()
-        self._tools = project.recipe.sample.environment.tools()
 
     def of(self, table: str, records: pl.DataFrame, *, plain: bool) -> Iterator[Fields]:
         for record in records.iter_rows(named=True):
@@ -101,11 +94,9 @@ class _Rows:
             yield row if plain else record | row
 
     def _load(self, name: str) -> tuple[Messages, Sequence[ToolSchema]]:
-        case: Case = self._read(self._shards[name])[name]
-        cut_off = sum(turn.cut_off for turn in case.trajectory.turns)
+        cut_off = sum(turn.cut_off for turn in self._dialogues.case(name).trajectory.turns)
         self._writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off
-        tools = case.tools if case.log else self._tools
-        return messages_of(case, has_tools=bool(tools)), tools
+        return self._dialogues.load(name)
 
 
 def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:

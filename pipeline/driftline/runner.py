@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from driftline import progress
 from driftline.checks import data as checks
@@ -11,7 +12,9 @@ from driftline.plan import STAGES, Project
 from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
-from driftline.store.claims import Claim
+from driftline.store.claims import Claim, Owner
+from driftline.store.jobs import Job
+from driftline.store.releases import release_in
 from driftline.store.rows import read_tasks
 from driftline.usage import folders_used, note_steps
 from driftline.worker import Order, run_in_worker
@@ -23,14 +26,16 @@ class Runner:
     dispatch: Callable[[Order], None] = run_in_worker
     claim: Claim | None = None
     """A command that goes on after the run brings its own."""
-    owner: object = None
+    owner: Owner | None = None
     """Whose latest run this is to `gc`, if not the recipe's."""
 
     def check(self, stages: Sequence[str] = STAGES) -> Artifact:
         """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
+        if self.claim is None:
+            with Claim(self.project.store) as claim:
+                return replace(self, claim=claim).check(stages)
         project, store = self.project, self.project.store
-        task_set = store.build(project.tasks_job)
-        task_set.require_whole()
+        task_set = self._tasks(project.tasks_job)
         recipe, tasks = project.settled(task_set), read_tasks(task_set)
         due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
         if recipe.trajectories:
@@ -40,13 +45,14 @@ class Runner:
             due |= {"sample", "score"}
         checks.check_splits(recipe, tasks, due)
         if project.warm_start:
-            earlier = store.build(project.warm_start.tasks_job)
+            earlier = self._tasks(project.warm_start.tasks_job)
             checks.check_unseen(tasks, read_tasks(earlier, "train"), "The recipe in policy.model")
         played = tasks
         if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
-            (evaluation_set := store.build(own)).require_whole()
-            played = read_tasks(evaluation_set)
+            played = read_tasks(self._tasks(own))
             checks.check_unseen(played, read_tasks(task_set, "train"), "This recipe")
+        if "evaluate" in due and (release := release_in(Path(recipe.policy.model))):
+            checks.check_unseen(played, checks.tasks_behind(release, store.root), "policy.model")
         scored = CaseReader(task_set).distinct_tasks() if "score" in due else tasks
         checks.check_scoring(recipe, store.lookups, scored, played, due)
         # After a sample, training alone checks itself as it starts. Logs get their turn here.
@@ -54,6 +60,13 @@ class Runner:
             recipe.trajectories and "tokenize" in due and project.policy
         ):
             self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
+        return task_set
+
+    def _tasks(self, job: Job) -> Artifact:
+        assert self.claim
+        self.claim.add([self.project.store.folder(job)])
+        task_set = self.project.store.build(job)
+        task_set.require_whole()
         return task_set
 
     def hold(self, plan: Callable[[], list[Step]]) -> list[Step]:

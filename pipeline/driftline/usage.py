@@ -6,7 +6,7 @@ from pathlib import Path
 
 from driftline.graph import Step
 from driftline.plan import Project
-from driftline.store.claims import note_run
+from driftline.store.claims import Owner, note_run
 from driftline.store.jobs import Store
 
 
@@ -20,10 +20,10 @@ def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
                 yield family
 
 
-def note_steps(project: Project, steps: Sequence[Step], owner: object) -> None:
+def note_steps(project: Project, steps: Sequence[Step], owner: Owner | None) -> None:
     """A run with overrides is a trial, so it does not displace the recipe's plain run."""
     text, recipe = project.text, project.recipe
-    owner = owner or (str(text.path.resolve()), recipe.train.method, bool(text.overrides))
+    owner = owner or (str(text.path.resolve()), [recipe.train.method, bool(text.overrides)])
     begun: dict[str, list[str]] = defaultdict(list)
     for step in steps:
         if step.job:

@@ -1,6 +1,7 @@
 """Checks of the tasks, the logs and what the scorers need of them."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from driftline import progress
 from driftline.concurrency import in_threads
@@ -12,7 +13,10 @@ from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
 from driftline.sources.splits import plain_text
+from driftline.store.artifacts import Artifact
+from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
+from driftline.store.rows import read_tasks
 
 _SHOWN = 5
 _THREADS = 4
@@ -120,9 +124,20 @@ def check_splits(recipe: Recipe, tasks: Sequence[Task], stages: Collection[str])
         )
 
 
-def check_unseen(tasks: Sequence[Task], trained_on: Sequence[Task], trainer: str) -> None:
+def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
+    """All that a released model and its forerunners were trained on, as far as the store has it."""
+    for manifest in Lineage.within(release).manifests:
+        if manifest.stage == "tasks" and (found := Artifact.open(store / manifest.name)):
+            yield from read_tasks(found, "train")
+
+
+def count_seen(tasks: Iterable[Task], trained_on: Iterable[Task]) -> int:
     seen = {plain_text(task.prompt) for task in trained_on}
-    if leaked := sum(task.split == "holdout" and plain_text(task.prompt) in seen for task in tasks):
+    return sum(plain_text(task.prompt) in seen for task in tasks)
+
+
+def check_unseen(tasks: Sequence[Task], trained_on: Iterable[Task], trainer: str) -> None:
+    if leaked := count_seen((task for task in tasks if task.split == "holdout"), trained_on):
         progress.warn(
             f"{trainer} trains on {leaked} of the held-out prompts, which flatters the result. "
             "Hold out the same tasks in both places."

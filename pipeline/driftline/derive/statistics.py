@@ -1,6 +1,6 @@
 """The figures that describe a data set."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 
 import polars as pl
 
@@ -45,7 +45,7 @@ def with_length_gaps(pairs: pl.DataFrame, lengths: pl.DataFrame) -> pl.DataFrame
     return pairs.with_columns(gap=pl.col("chosen") - pl.col("rejected"))
 
 
-def overlap(held_out: Sequence[str], trained: Iterable[str]) -> dict[str, int]:
+def overlap(held_out: Collection[str], trained: Iterable[str]) -> dict[str, int]:
     """How many held-out prompts equal a training prompt, and how many others are close to one."""
     wanted = {run for prompt in held_out for run in _runs(prompt)}
     prompts = set(trained)

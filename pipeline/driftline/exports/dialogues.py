@@ -1,12 +1,16 @@
 """Any stored trajectory as messages in OpenAI's form, which every export starts from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 
 from driftline.logs import LogMessage
 from driftline.models.tool_calls import read_calls, text_before_calls
-from driftline.scorers.cases import Case
+from driftline.records import ToolSchema
+from driftline.scorers.cases import Case, CaseReader
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import shards_by_trajectory
 
 
 def messages_of(case: Case, *, has_tools: bool) -> list[LogMessage]:
@@ -27,6 +31,28 @@ def messages_of(case: Case, *, has_tools: bool) -> list[LogMessage]:
                     message["tool_calls"] = [{"type": "function", "function": f} for f in functions]
                     message["content"] = text_before_calls(message["content"]) or None
     return messages
+
+
+class Dialogues:
+    """The trajectories of several artifacts by id. `tools` are those of the sampled ones."""
+
+    def __init__(self, artifacts: Mapping[str, Artifact], tools: Sequence[ToolSchema]) -> None:
+        self._shards, self._tools = shards_by_trajectory(artifacts), tools
+        reader = CaseReader(next(a for a in artifacts.values() if a.manifest.stage == "tasks"))
+        self._read = lru_cache(maxsize=8)(
+            lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(shard)}
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shards)
+
+    def case(self, name: str) -> Case:
+        return self._read(self._shards[name])[name]
+
+    def load(self, name: str) -> tuple[list[LogMessage], Sequence[ToolSchema]]:
+        case = self.case(name)
+        tools = case.tools if case.log else self._tools
+        return messages_of(case, has_tools=bool(tools)), tools
 
 
 def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:

@@ -136,7 +136,7 @@ class Policy:
         return Policy(spec, self.contents | {"adapter": adapter_digest})
 
     def trained_in(self, train: Artifact) -> "Policy":
-        moved = self.with_weights(train.path, train.manifest.digest)
+        moved = self.with_weights(train.path, train.manifest.weights)
         return replace(moved, inputs={"policy": train})
 
     def identity(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from driftline.spec import Spec
 
@@ -20,12 +20,29 @@ class FurtherSet(BaseModel):
         return {"tasks": given} if isinstance(given, str) else given
 
 
-class RetrainSpec(Spec):
+class HookSpec(Spec):
+    hook: str | list[str] | None = Field(default=None, min_length=1)
+    hook_timeout: float = Field(default=60, gt=0)
+
+
+class RetrainSpec(HookSpec):
     start_from: Literal["base", "champion"] = "base"
     min_gain: float = 0.0
+    min_tasks: int = Field(default=10, ge=1)
     max_cut_off: float | None = Field(default=None, ge=0, le=1)
     max_cut_off_rise: float | None = Field(default=0.05, ge=0, le=1)
     max_length_ratio: float | None = Field(default=1.5, gt=0)
     sets: dict[str, FurtherSet] = {}
-    hook: str | list[str] | None = Field(default=None, min_length=1)
-    hook_timeout: float = Field(default=60, gt=0)
+
+
+class Schedule(Spec):
+    """Read before the rest of the recipe, so that a mistake in that is logged and told too."""
+
+    name: str = Field(min_length=1)
+    retrain: HookSpec = HookSpec()
+
+    @field_validator("retrain", mode="before")
+    @classmethod
+    def _only_the_hook(cls, given: Any) -> Any:
+        known = given if isinstance(given, dict) else {}
+        return {name: known[name] for name in HookSpec.model_fields if name in known}

@@ -39,7 +39,7 @@ def ancestry(artifact: Artifact, store: Path) -> list[Ancestor]:
         link, is_expanded = waiting.pop()
         manifest = lineage.find(link)
         if is_expanded:
-            order.append(_described(link, manifest, artifact, store))
+            order.append(_described(link, lineage, artifact, store))
         elif (link["key"], link["digest"]) not in seen:
             seen.add((link["key"], link["digest"]))
             inputs = list(manifest.inputs.values()) if manifest else []
@@ -47,9 +47,8 @@ def ancestry(artifact: Artifact, store: Path) -> list[Ancestor]:
     return order[::-1]
 
 
-def _described(
-    link: dict[str, str], manifest: Manifest | None, start: Artifact, store: Path
-) -> Ancestor:
+def _described(link: dict[str, str], lineage: Lineage, start: Artifact, store: Path) -> Ancestor:
+    manifest = lineage.find(link)
     found = (
         start
         if link == start.manifest.link()
@@ -59,11 +58,13 @@ def _described(
     inputs = (
         [f"{one['stage']}/{one['key']}" for one in manifest.inputs.values()] if manifest else []
     )
-    summary = "\n".join(filter(None, _summary(manifest))) if manifest else "its manifest is gone"
+    summary = (
+        "\n".join(filter(None, _summary(manifest, lineage))) if manifest else "its manifest is gone"
+    )
     return Ancestor(**link, inputs=inputs, summary=summary, path=path)
 
 
-def _summary(manifest: Manifest) -> Iterator[str]:
+def _summary(manifest: Manifest, lineage: Lineage) -> Iterator[str]:
     spec = manifest.spec
     if manifest.stage == RELEASE:
         kind = "a model" if spec["kind"] == "model" else "a data set"
@@ -72,7 +73,7 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     name = spec.get("method") or spec.get("name")
     yield f"{name}: {stage_summary(manifest)}" if name else stage_summary(manifest)
     if "policy" in spec:
-        yield f"policy: {provenance.policy_text(manifest)}"
+        yield f"policy: {provenance.policy_text(manifest, lineage)}"
     if manifest.stage == "tasks":
         for setting, source in provenance.sources_of(manifest).items():
             yield f"{setting}: {provenance.source_text(source)}"

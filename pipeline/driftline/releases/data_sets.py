@@ -2,25 +2,23 @@
 
 import shutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import polars as pl
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from driftline.derive.statistics import lengths, spread, with_length_gaps
 from driftline.errors import BadInputError
+from driftline.exports.dialogues import Dialogues
 from driftline.exports.records import records_of, table_of
 from driftline.plan import Project
-from driftline.records import Message, Trajectory, shared_prefix
-from driftline.store.artifacts import PARQUET, Artifact, Draft, shard_path
-from driftline.store.rows import TrajectoryIndex, scan
+from driftline.records import Split
+from driftline.releases.rows import RowWriter
+from driftline.store.artifacts import Artifact, Draft, shard_path
+from driftline.store.rows import scan
 from driftline.store.schemas import SCHEMAS
 
 Artifacts = Mapping[str, Artifact]
-
-_ROWS_AT_ONCE = 2048
-_MESSAGES = SCHEMAS["trajectories"].field("messages").type
 
 
 def spec(project: Project, inputs: Artifacts) -> dict[str, Any]:
@@ -52,64 +50,18 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
         raise BadInputError(
             "No row of the training split is left to release. The `dropped` table says why."
         )
-    files, draft.details["rows"], trajectories = [], {}, TrajectoryIndex(inputs)
-    for (split,), rows in sorted(
-        records.partition_by("split", as_dict=True).items(), key=_training_first
-    ):
-        # `datasets` keys its cache by file names, and would confuse two stores' releases.
-        name = f"data/{split}-{spec['contents'][:12]}.parquet"
-        _write_rows(draft, name, table, rows.drop("split"), trajectories)
-        files.append({"split": split, "path": name})
-        draft.details["rows"][split] = rows.height
+    files, draft.details["rows"] = [], {}
+    writer = RowWriter(table, Dialogues(inputs, spec["tools"]))
+    for split in get_args(Split):
+        if (rows := records.filter(split=split)).height:
+            # `datasets` keys its cache by file names, and would confuse two stores' releases.
+            name = f"data/{split}-{spec['contents'][:12]}.parquet"
+            writer.write(rows.drop("split"), draft.path / name)
+            files.append({"split": split, "path": name})
+            draft.details["rows"][split] = rows.height
     tables = [{"config_name": n, "data_files": f"{n}/*.parquet"} for n in draft.counts]
     draft.details["configs"] = [{"config_name": "default", "data_files": files}, *tables]
     draft.details |= _statistics(records.filter(split="train"), inputs)
-
-
-def _training_first(part: tuple[tuple[str], pl.DataFrame]) -> int:
-    return ("train", "validation", "holdout").index(part[0][0])
-
-
-def _write_rows(
-    draft: Draft, name: str, table: str, records: pl.DataFrame, trajectories: TrajectoryIndex
-) -> None:
-    def batch(part: pl.DataFrame) -> pa.Table:
-        dialogues = [_dialogue(table, row, trajectories) for row in part.iter_rows(named=True)]
-        rows = part.rename({"desirable": "label"}, strict=False).to_arrow()
-        for column in dialogues[0]:
-            rows = rows.append_column(column, pa.array([d[column] for d in dialogues], _MESSAGES))
-        return rows
-
-    (draft.path / name).parent.mkdir(exist_ok=True)
-    batches = map(batch, records.iter_slices(_ROWS_AT_ONCE))
-    first = next(batches)
-    with pq.ParquetWriter(draft.path / name, first.schema, **PARQUET) as writer:
-        writer.write_table(first)
-        for rows in batches:
-            writer.write_table(rows)
-
-
-def _dialogue(
-    table: str, record: Mapping[str, Any], trajectories: TrajectoryIndex
-) -> dict[str, list[Message]]:
-    """In the columns of TRL's conversational formats."""
-    if table == "pairs":
-        chosen, rejected = (trajectories[record[f"{side}_id"]] for side in ("chosen", "rejected"))
-        start = min(
-            shared_prefix(chosen.messages, rejected.messages), _start(chosen), _start(rejected)
-        )
-        sides = {"chosen": chosen.messages[start:], "rejected": rejected.messages[start:]}
-        return {"prompt": chosen.messages[:start]} | sides
-    own = trajectories[record["trajectory_id"]]
-    if table == "labels":
-        return {"prompt": own.messages[: _start(own)], "completion": own.messages[_start(own) :]}
-    return {"messages": own.messages}
-
-
-def _start(trajectory: Trajectory) -> int:
-    """Where its first turn is. Earlier replies are examples or history."""
-    replies = [i for i, message in enumerate(trajectory.messages) if message["role"] == "assistant"]
-    return replies[-len(trajectory.turns)]
 
 
 def _statistics(records: pl.DataFrame, inputs: Artifacts) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import polars as pl
 
+from driftline.reports.provenance import evaluation_text
 from driftline.reports.summaries import aligned
 from driftline.reports.tables import as_written, flattened, printable
 from driftline.store.artifacts import Artifact
@@ -67,12 +68,16 @@ def difference(first: Artifact, second: Artifact, store: Path) -> Difference:
 def _described(release: Artifact) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its settings and its figures, by the step that they belong to."""
     own = release.manifest
-    settings = {name: own.spec.get(name) for name in ("kind", "license")}
+    settings: dict[str, Any] = {name: own.spec.get(name) for name in ("kind", "license")}
     figures: dict[str, Any] = {"weights": own.spec.get("weights")}
-    for label, step in Lineage.within(release).inputs(own).items():
+    lineage = Lineage.within(release)
+    for numbered, step in lineage.inputs(own).items():
+        label = numbered.removeprefix("round 1, ")  # as a recipe of one round has it
         settings[label] = {
             k: value for k, value in step.spec.items() if k not in ("version", "options")
         }
+        if step.stage == "evaluate":
+            settings[label]["terms"] = evaluation_text(step, lineage)
         counts = {name: count for name, count in step.counts.items() if name != "tasks_reused"}
         figures[label] = counts | (step.details if step.stage in ("weigh", "evaluate") else {})
     return settings, figures

@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from driftline.graph import Step, evaluation_tasks
 from driftline.hashing import digest
 from driftline.plan import Project
 from driftline.releases import data_sets, rebuilding
+from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
 from driftline.runner import Runner
 from driftline.sources.splits import plain_text
-from driftline.store.artifacts import RELEASE, Artifact, Draft
+from driftline.store.artifacts import RELEASE, Artifact, DamageError, Draft
 from driftline.store.claims import Claim
 from driftline.store.files import link_or_copy, write_text
 from driftline.store.jobs import complete
@@ -51,29 +53,26 @@ def publish(
     project: Project, steps: list[Step], name: str, version: str | None, *, model: bool
 ) -> Artifact:
     """From finished steps. Without a version it takes the next number, unless nothing changed."""
-    last = steps[-1].round
-    needed = [step for step in steps if step.is_needed and not step.is_preparation]
-    if not model:
-        needed = [
-            s for s in needed if s.stage == "tasks" or (s.round == last and s.stage != "tokenize")
-        ]
-    inputs = {step.label(last): step.artifact for step in needed if step.artifact}
+    last, origin = steps[-1].round, project.recipe.origin
+    inputs = {
+        step.label(last): step.artifact
+        for step in steps
+        if step.artifact and step.is_needed and not step.is_preparation
+        if model or step.stage == "tasks" or (step.round == last and step.stage != "tokenize")
+    }
     spec = _model_spec(project, inputs) if model else data_sets.spec(project, inputs)
-    stated = project.recipe.origin.license
-    spec["license"] = stated or project.recipe.origin.source.declared_license(project.store.lookups)
-    contents = spec.get("weights") or [artifact.manifest.digest for artifact in inputs.values()]
-    spec["contents"] = digest(spec, contents)
+    spec["license"] = origin.license or origin.source.declared_license(project.store.lookups)
+    spec["overlap"] = _overlap(project, inputs["tasks"])
+    spec["contents"] = digest(spec, [artifact.manifest.digest for artifact in inputs.values()])
 
     releases = Releases(project.store.root)
     with releases.writing(name):
-        rivals = (
-            [Artifact.open(releases.folder / f"{name}@{version}")]
-            if version
-            else releases.versions(name)[-1:]
-        )
-        for same in (r for r in rivals if r and r.manifest.spec["contents"] == spec["contents"]):
-            same.require_whole()
-            return same
+        # Only damage to the very version that was asked for stands in the way.
+        with suppress(BadInputError, *([] if version else [DamageError])):
+            known = releases.find(f"{name}@{version or LATEST}")
+            if known.manifest.spec["contents"] == spec["contents"]:
+                known.require_whole()
+                return known
         key = f"{name}@{version or releases.next_version(name)}"
         if (releases.folder / key).exists():
             raise BadInputError(
@@ -96,9 +95,10 @@ def _write(
         _copy_model(_last_model(inputs), draft.path)
     else:
         data_sets.write(draft, spec, inputs)
-    draft.details["overlap"] = _overlap(project, inputs["tasks"])
-    lineage = Lineage.of(inputs.values(), project.store.root)
-    manifests = {label: artifact.manifest for label, artifact in inputs.items()}
+    ancestors = Lineage.of(inputs.values(), project.store.root).manifests
+    lineage = Lineage(one.model_copy(update={"spec": redacted(one.spec)}) for one in ancestors)
+    found = {label: lineage.find(artifact.manifest.link()) for label, artifact in inputs.items()}
+    manifests = {label: manifest for label, manifest in found.items() if manifest}
     write_text(draft.path / CARD, str(Card(key, spec, draft.details, manifests, lineage)))
     write_text(draft.path / LINEAGE, lineage.as_json())
     write_text(draft.path / "recipe.yaml", rebuilding.recipe(project))
@@ -110,7 +110,7 @@ def _last_model(inputs: Mapping[str, Artifact]) -> Artifact:
 
 
 def _model_spec(project: Project, inputs: Mapping[str, Artifact]) -> dict[str, Any]:
-    weights = _last_model(inputs).manifest.digest
+    weights = _last_model(inputs).manifest.weights
     return {"kind": "model", "weights": weights, "policy": project.nearest_policy.spec.identity()}
 
 
@@ -128,4 +128,4 @@ def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
     if own := evaluation_tasks(project.recipe, project.store):
         held_out += read_tasks(project.store.build(own))
     trained = (plain_text(task.prompt) for task in read_tasks(task_set, "train"))
-    return overlap([plain_text(task.prompt) for task in held_out], trained)
+    return overlap({plain_text(task.prompt) for task in held_out}, trained)

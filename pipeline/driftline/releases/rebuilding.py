@@ -9,31 +9,54 @@ import yaml
 
 from driftline.plan import Project
 from driftline.recipe.loading import parse_overrides
+from driftline.reports.tables import flattened
+from driftline.store.releases import LATEST, Releases, is_reference
 
-_SECRET = re.compile(r"(?i)(^|[._-])(token|secret|password|api[_-]?key|authorization|headers)$")
+_SECRET = re.compile(
+    r"(?i)(^|\.)(hook|headers|token)$"
+    r"|(^|[._-])((hf|hub|api|access|auth)[_-]?token|api[_-]?key|secret|password|authorization)$"
+)
 _LEFT_OUT = ("retrain", "methods")
-"""A hook may hold a secret, and the method's own settings are already in the other sections."""
+"""The method's own settings are already in the other sections."""
 
 
 def recipe(project: Project) -> str:
     settings = project.text.amended(_pins(project)).settings
     kept = {name: section for name, section in settings.items() if name not in _LEFT_OUT}
-    return yaml.safe_dump(_without_secrets(kept), allow_unicode=True, sort_keys=False)
+    return yaml.safe_dump(redacted(kept), allow_unicode=True, sort_keys=False)
 
 
 def command(project: Project, key: str, *, model: bool) -> str:
     words = ["driftline", "release", project.text.path.name, key, *(["--model"] if model else [])]
-    for name, value in _without_secrets({**project.text.overrides, **_pins(project)}).items():
+    for name, value in redacted({**project.text.overrides, **_pins(project)}).items():
         if name.partition(".")[0] != "retrain":
             words += ["--set", _assignment(name, value)]
     return shlex.join(words)
 
 
+def redacted(settings: Any) -> Any:
+    """Plain data, in which a key that is named like a secret has lost its value."""
+    if isinstance(settings, dict):
+        return {
+            key: "REDACTED" if value and _SECRET.search(str(key)) else redacted(value)
+            for key, value in settings.items()
+        }
+    if isinstance(settings, list | tuple):
+        return list(map(redacted, settings))
+    return settings if isinstance(settings, str | int | float | None) else str(settings)
+
+
 def _pins(project: Project) -> dict[str, str]:
-    """The commit that a branch on the Hub stood for."""
-    is_used = not project.warm_start and not project.recipe.trajectories
-    revision = project.pin_policy().contents.get("revision") if is_used else None
-    return {"policy.revision": revision} if revision else {}
+    """What a branch on the Hub, or `latest`, stood for."""
+    releases, pins = Releases(project.store.root), {}
+    for name, value in flattened(project.text.settings):
+        is_moving = isinstance(value, str) and is_reference(value) and value.endswith(f"@{LATEST}")
+        if is_moving and not name.startswith(_LEFT_OUT):
+            pins[name] = releases.newest(value.partition("@")[0]) or value
+    has_sampled = not project.warm_start and not project.recipe.trajectories
+    if has_sampled and (revision := project.pin_policy().contents.get("revision")):
+        pins["policy.revision"] = revision
+    return pins
 
 
 def _assignment(name: str, value: Any) -> str:
@@ -41,11 +64,3 @@ def _assignment(name: str, value: Any) -> str:
     if isinstance(value, str) and parse_overrides([plain]) == {name: value}:
         return plain
     return f"{name}={json.dumps(value, ensure_ascii=False)}"
-
-
-def _without_secrets(settings: Any) -> Any:
-    if isinstance(settings, dict):
-        return {k: _without_secrets(v) for k, v in settings.items() if not _SECRET.search(str(k))}
-    if isinstance(settings, list | tuple):
-        return [_without_secrets(item) for item in settings]
-    return settings if isinstance(settings, str | int | float | None) else str(settings)

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 import polars as pl
 
-from driftline.derive.drift import beta_for, effective_share, tilted, with_weights
+from driftline.derive.drift import WeighSpec, beta_for, effective_share, tilted, with_weights
 from driftline.derive.reward import returns
 from driftline.derive.statistics import lengths, with_length_gaps
 from driftline.recipe.sections import Recipe
@@ -47,8 +47,14 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
         yield _sample(outcomes, unit)
     if scorers >= reward.passing.keys() and recipe.train.method != "on_policy_sft":
         totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
+        weighing = recipe.weigh
+        for taken in (a.manifest for a in artifacts.values() if "released" in a.manifest.spec):
+            if taken.stage == "weigh":  # a release's own weights, from its own returns
+                given = scan("weights", artifacts).select("trajectory_id", "total_return").collect()
+                totals = totals.drop("total_return").join(given, on="trajectory_id")
+                weighing = WeighSpec(beta=taken.details["beta"])
         if (known := rows.join(totals, on="trajectory_id")).height:
-            yield _prospects(recipe, known)
+            yield _prospects(weighing, known)
     if has("weights") and (weights := trained(scan("weights", artifacts))).height:
         yield _weights(weights)
     if has("pairs"):
@@ -101,8 +107,7 @@ def _sample(rows: pl.DataFrame, unit: str) -> Section:
     )
 
 
-def _prospects(recipe: Recipe, rows: pl.DataFrame) -> Section:
-    spec = recipe.weigh
+def _prospects(spec: WeighSpec, rows: pl.DataFrame) -> Section:
     kept = rows.filter(pl.col("solved").any().over("task_id") | (not spec.drop_unsolved))
     own = beta_for(kept, spec.target_ess) if spec.beta == "auto" else spec.beta
 

@@ -32,11 +32,12 @@ def page(project: Project) -> str:
     needed = {
         s.label(steps[-1].round): s.artifact.manifest for s in own if s.artifact and s.is_needed
     }
-    sections = list(_sections(project, own))
+    lineage = Lineage.of(artifacts, project.store.root)
+    sections = list(_sections(project, own, lineage))
     ran = [manifest for manifest in needed.values() if "policy" in manifest.spec]
     facts = {"Method": project.recipe.train.method} | {
         "Source": provenance.source_text(provenance.sources_of(needed["tasks"])["source"]),
-        "Policy": provenance.policy_text(ran[0]) if ran else "",
+        "Policy": provenance.policy_text(ran[0], lineage) if ran else "",
         "Not yet run": ", ".join(dict.fromkeys(s.stage for s in project.steps() if not s.artifact)),
     }
     scorers = provenance.scorers_table(needed)
@@ -45,16 +46,16 @@ def page(project: Project) -> str:
         name=project.recipe.name,
         facts={name: text for name, text in facts.items() if text},
         warnings=[warning for artifact in artifacts for warning in artifact.manifest.warnings],
-        funnel=funnel(needed, Lineage.of(artifacts, project.store.root)),
+        funnel=funnel(needed, lineage),
         sections=[*sections, results.cost(steps)],
         transcripts=_sample_of(inspector),
         has_tokens=inspector.has_tokens,
     )
 
 
-def _sections(project: Project, steps: list[Step]) -> Iterator[Section]:
+def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator[Section]:
     if evaluations := _artifacts(steps, "evaluate"):
-        yield results.effect([artifact.manifest for artifact in evaluations])
+        yield results.effect([artifact.manifest for artifact in evaluations], lineage)
     if models := _artifacts(steps, "train"):
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)

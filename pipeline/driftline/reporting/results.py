@@ -9,7 +9,7 @@ from driftline.graph import Step
 from driftline.reporting import charts
 from driftline.reporting.charts import Chart
 from driftline.reporting.sections import Section
-from driftline.reports.provenance import reference_text
+from driftline.reports.provenance import evaluation_text
 from driftline.reports.summaries import (
     before_and_after,
     decoding_text,
@@ -19,6 +19,7 @@ from driftline.reports.summaries import (
 )
 from driftline.reports.tables import Table
 from driftline.store.artifacts import Artifact
+from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 from driftline.store.rows import scan
 
@@ -54,7 +55,7 @@ def training(models: Sequence[Artifact]) -> Section:
     )
 
 
-def effect(evaluations: Sequence[Manifest]) -> Section:
+def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
     last = evaluations[-1]
     main = next(iter(last.details.values()))
     solved = {model: main[model]["solved_by_turn"] for model in ("reference", "trained")}
@@ -68,7 +69,7 @@ def effect(evaluations: Sequence[Manifest]) -> Section:
     }
     return Section(
         "Before and after",
-        f"The reference is {reference_text(last)}. Both play the same tasks with the same seeds. "
+        f"{evaluation_text(last, lineage)} Both models play the same tasks with the same seeds. "
         "The intervals cover the choice of tasks, and not the variation between training runs.",
         [
             charts.lines(by_turn, "turn", series, is_share=True),

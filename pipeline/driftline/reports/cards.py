@@ -63,7 +63,7 @@ class Card:
 
         digits, stated = len(str(sum(self.details["rows"].values()))), self.spec["license"]
         hub_id = re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", (stated or "unknown").lower())
-        is_judged = any(map(provenance.is_model_labelled, self._of("score")))
+        is_judged = any(provenance.is_model_labelled(s.spec["scorer"]) for s in self._of("score"))
         return DatasetCardData(
             pretty_name=self.key,
             license=hub_id[0] if hub_id else "other",
@@ -77,30 +77,32 @@ class Card:
         """It names no licence, since that of the data says nothing of the base model's."""
         from huggingface_hub import ModelCardData
 
-        first = self._of("train")[0].spec
+        last = self._of("train")[-1]
         return ModelCardData(
             library_name="transformers",
             pipeline_tag="text-generation",
-            base_model=first["policy"].get("model"),
-            tags=["driftline", first["method"]],
+            base_model=(provenance.base_policy(last, self.lineage) or {}).get("model"),
+            tags=["driftline", last.spec["method"]],
         ).to_yaml()
 
     def _data(self) -> Iterator[str]:
         kind, rows = _ROWS[self.spec["rows"]], self.details["rows"]
         tables = ", ".join(f"`{config['config_name']}`" for config in self.details["configs"][1:])
         yield f"{sum(rows.values()):,} {kind} ({counted(rows)}), made with Driftline."
+        if self.spec["rows"] == "trajectories":
+            yield "These are all of them, failures included. SFT chooses among them as it trains."
         yield md.code(f'datasets.load_dataset("artifacts/release/{self.key}")', "python")
         yield f"A second argument opens one of the tables behind them: {tables}."
 
     def _model(self) -> Iterator[str]:
         training, place = self._of("train")[-1], f"artifacts/release/{self.key}"
-        start = md.text(provenance.policy_text(training))
-        yield f"Trained with Driftline from {start}. That model's licence applies to this one."
+        start = md.text(provenance.policy_text(training, self.lineage))
+        yield f"Trained with Driftline from {start}. The base model's licence applies."
         yield md.code(f'transformers.AutoModelForCausalLM.from_pretrained("{place}")', "python")
         yield "## Evaluation"
         if evaluations := self._of("evaluate"):
             last = evaluations[-1]
-            yield f"The reference is {md.text(provenance.reference_text(last))}."
+            yield md.text(provenance.evaluation_text(last, self.lineage))
             for table in last.details:
                 yield md.table(before_and_after(last, table))
                 yield from (f"{gain.capitalize()}." for gain in gains(last, table))
@@ -115,7 +117,10 @@ class Card:
         sources = {n: provenance.source_text(s) for n, s in provenance.sources_of(tasks).items()}
         yield "## Source"
         yield f"Its licence: {md.text(self.spec['license'] or 'not stated')}."
-        yield _settings(tasks.spec.get("trajectories", tasks.spec) | sources)
+        settings = dict(tasks.spec.get("trajectories", tasks.spec))
+        if "release" in settings["source"]:  # it keeps its splits, whatever the shares
+            settings |= {"holdout": None, "validation": None}
+        yield _settings(settings | sources)
 
     def _sampling(self) -> Iterator[str]:
         samples = {
@@ -126,7 +131,7 @@ class Card:
         yield "## Policy and sampling"
         for label, sample in samples.items():
             step = f" in the step {md.text(label)}" if len(samples) > 1 else ""
-            yield f"Sampled{step} from {md.text(provenance.policy_text(sample))}."
+            yield f"Sampled{step} from {md.text(provenance.policy_text(sample, self.lineage))}."
             policy = {"policy": provenance.policy_settings(sample)}
             yield _settings(provenance.sampling_settings(sample) | policy)
         if any("sample" in training.spec for training in self._of("train")):
@@ -165,7 +170,7 @@ class Card:
                 yield _settings({"pair": step.spec | {"version": None}})
 
     def _overlap(self) -> Iterator[str]:
-        found = self.details["overlap"]
+        found = self.spec["overlap"]
         removed = self._of("tasks")[0].dropped.get("prompt_also_in_holdout", 0)
         yield "## Overlap with the holdout"
         if not found["held_out"]:

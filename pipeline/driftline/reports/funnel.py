@@ -53,6 +53,7 @@ def funnel_table(passages: list[Passage]) -> Table:
 
 def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Passage]:
     counts, dropped = own.counts, own.dropped
+    logs = sum(one.counts.get("logs", 0) for one in inputs if one.stage == "tasks")
     trajectories = sum(_trajectories(one) for one in inputs)
     if own.stage == "tasks" and "logs" in counts:
         kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
@@ -68,8 +69,7 @@ def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Pas
     elif own.stage == "tasks":
         yield Passage(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
     elif own.stage == "sample" and "imported" in counts:
-        entering = sum(one.counts.get("logs", 0) for one in inputs)
-        yield Passage(label, "trajectories", entering, {"imported": counts["imported"]}, {})
+        yield Passage(label, "trajectories", logs, {"imported": counts["imported"]}, {})
     elif own.stage == "sample":
         yield _sampling(label, own, inputs)
     elif own.stage == "weigh":
@@ -77,15 +77,15 @@ def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Pas
             label, "trajectories", trajectories, {"weighted": counts["weighted"]}, dropped
         )
     elif own.stage == "pair":
-        entering = sum(one.counts.get("paired", 0) for one in inputs) or trajectories
-        entering = entering or sum(one.counts.get("logs", 0) for one in inputs)
+        entering = sum(one.counts.get("paired", 0) for one in inputs) or trajectories or logs
         pairs = f"{counts['pairs']:,} pairs" if "pairs" in counts else ""
         yield Passage(label, "trajectories", entering, _chosen(own), dropped, pairs)
     elif own.stage == "train":
         chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage in ("weigh", "pair"))
         entering = counts.get("trajectories") or chosen or trajectories
         kept = {"trained on": own.details["trained"], "for validation": own.details["validated"]}
-        yield Passage(label, "trajectories", entering, kept, dropped)
+        left_out = dropped | {"held_out": own.details.get("held_out", 0)}
+        yield Passage(label, "trajectories", entering, kept, left_out)
 
 
 def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> Passage:

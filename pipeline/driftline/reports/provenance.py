@@ -30,24 +30,48 @@ def sources_of(tasks: Manifest) -> dict[str, Mapping[str, Any]]:
     return {name: spec[name] for name in settings if isinstance(spec.get(name), dict)}
 
 
-def policy_text(manifest: Manifest) -> str:
+def policy_text(manifest: Manifest, lineage: Lineage) -> str:
     """The model that a stage ran, or started from."""
-    policy, link = manifest.spec["policy"], manifest.inputs.get("policy")
-    if "model" in policy:
-        text = f"{policy['model']}, revision {policy['revision']}"
-    elif link and link["stage"] == RELEASE:
-        text = f"the release {link['key']}"
-    else:
-        origin = "the model of an earlier training" if link else "a local model"
-        text = f"{origin}, digest {policy['weights']}"
-    return text + (
-        f", with an adapter of digest {policy['adapter']}" if "adapter" in policy else ""
+    link = manifest.inputs.get("policy")
+    if link is None:
+        return _pinned_text(manifest.spec["policy"])
+    own = (
+        f"the release {link['key']}" if link["stage"] == RELEASE else "an earlier training's model"
     )
+    base = base_policy(manifest, lineage)
+    return f"{own}, which goes back to {_pinned_text(base)}" if base else own
 
 
-def reference_text(evaluation: Manifest) -> str:
-    rival = evaluation.spec.get("against")
-    return f"evaluate.against ({', '.join(rival.values())})" if rival else "the starting model"
+def base_policy(manifest: Manifest, lineage: Lineage) -> Mapping[str, Any] | None:
+    """The first in a chain of rounds, warm starts and champions, if the chain is whole."""
+    while link := manifest.inputs.get("policy"):
+        found = lineage.find(link)
+        if found and found.stage == RELEASE:
+            found = next((m for m in lineage.inputs(found).values() if m.stage == "train"), None)
+        if found is None:
+            return None
+        manifest = found
+    return dict(manifest.spec["policy"])
+
+
+def _pinned_text(policy: Mapping[str, Any]) -> str:
+    adapter = f", with an adapter of digest {policy['adapter']}" if "adapter" in policy else ""
+    if "model" in policy:
+        return f"{policy['model']}, revision {policy['revision']}{adapter}"
+    return f"a local model, digest {policy['weights']}{adapter}"
+
+
+def evaluation_text(evaluation: Manifest, lineage: Lineage) -> str:
+    rival, metric = evaluation.spec.get("against"), evaluation.spec["metric"]
+    reference = rival and (source_text(rival) if "release" in rival else _pinned_text(rival))
+    tasks = lineage.inputs(evaluation).get("tasks")
+    sources = sources_of(tasks) if tasks else {}
+    source = sources.get(evaluation.spec["split"]) or sources.get("source")
+    return (
+        f"The reference is {reference or 'the starting model'}. "
+        + (f"The tasks are from {source_text(source)}. " if source else "")
+        + f"The scores are {_origin_of_scores(metric)}, by the scorer {metric['kind']}."
+    )
 
 
 def policy_settings(manifest: Manifest) -> dict[str, Any]:
@@ -60,19 +84,23 @@ def sampling_settings(sample: Manifest) -> dict[str, Any]:
     return settings | {"seed": sample.spec["seed"][0], "engine": sample.details.get("engine")}
 
 
-def is_model_labelled(score: Manifest) -> bool:
-    return "model" in score.spec["scorer"]
+def is_model_labelled(scorer: Mapping[str, Any]) -> bool:
+    return "model" in scorer
 
 
 def scorers_table(steps: Mapping[str, Manifest]) -> Table:
     rows = []
-    for label, score in ((name, one) for name, one in steps.items() if one.stage == "score"):
-        scorer = score.spec["scorer"]
+    for label, step in steps.items():
+        scorers = step.spec.get("scorer", {}) if step.stage == "train" else {}  # on-policy SFT's
+        if step.stage == "score":
+            scorers = {label.replace("score ", "", 1): step.spec["scorer"]}
         statuses = {
-            n: c for n, c in score.counts.items() if n.startswith(("turns_", "trajectories_"))
+            n: c for n, c in step.counts.items() if n.startswith(("turns_", "trajectories_"))
         }
-        name = label.replace("score ", "", 1)
-        rows.append((name, _origin_of_scores(score), _settings_text(scorer), counted(statuses)))
+        rows += [
+            (name, _origin_of_scores(scorer), _settings_text(scorer), counted(statuses))
+            for name, scorer in scorers.items()
+        ]
     return Table(("Scorer", "Its scores are", "Settings", "Results"), rows)
 
 
@@ -89,10 +117,10 @@ def _imported_releases(steps: Iterable[Manifest], lineage: Lineage) -> Iterator[
         yield from lineage.inputs(step).values()
 
 
-def _origin_of_scores(score: Manifest) -> str:
-    if is_model_labelled(score):
+def _origin_of_scores(scorer: Mapping[str, Any]) -> str:
+    if is_model_labelled(scorer):
         return "model-labelled"
-    return "as imported" if score.spec["scorer"]["kind"] == "given" else "computed by a program"
+    return "as imported" if scorer["kind"] == "given" else "computed by a program"
 
 
 def _settings_text(settings: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from driftline import progress
+from driftline.checks.data import count_seen, tasks_behind
 from driftline.graph import Step
 from driftline.plan import Project
 from driftline.releases.making import model_name, publish
@@ -10,9 +11,10 @@ from driftline.retraining import gate, terms
 from driftline.retraining.ledger import Outcome, Record, State
 from driftline.runner import Runner
 from driftline.store.artifacts import Artifact
+from driftline.store.claims import forget_runs
+from driftline.store.lineage import inputs_in
 from driftline.store.releases import Releases
-
-_FEW_TASKS = 30
+from driftline.store.rows import read_tasks
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Contest:
     state: State
     record: Record
     """Filled as results come, so that it tells how far a failed cycle got."""
+    _parts: list[str] = field(default_factory=list)
 
     def hold(self) -> Verdict:
         project, name = self.runner.project, self.state.champion
@@ -49,27 +52,42 @@ class Contest:
         self.record["tasks"] = {
             split: counts[split] for split in ("train", "validation", "holdout")
         }
-        if champion and champion.manifest.spec["weights"] == candidate.manifest.digest:
+        if champion and champion.manifest.spec["weights"] == candidate.manifest.weights:
             return Verdict("unchanged", ["The candidate has the champion's own weights."])
-        if candidate.manifest.digest in self.state.withdrawn:
+        if candidate.manifest.weights in self.state.withdrawn:
             return Verdict("refused", ["This very model has been rolled back before."])
 
-        main = self.record["evaluation"] = self._result(against, "gate")
-        self.record["sets"] = {name: self._result(one, f"set {name}") for name, one in sets.items()}
-        if main["gain"] and (tasks := main["gain"]["tasks"]) < _FEW_TASKS:
-            progress.warn(f"The gate rests on {tasks} task(s), too few to trust. Hold out more.")
+        main = self.record["evaluation"] = self._result(against, "gate", champion)
+        for label, further in sets.items():
+            self.record["sets"][label] = self._result(further, f"set {label}", champion)
+        forget_runs(project.store, self._owner, but=self._parts)
         if reasons := list(gate.objections(project.recipe.retrain, main, self.record["sets"])):
             return Verdict("refused", reasons)
         release = publish(project, steps, model_name(project), None, model=True)
         return Verdict("promoted", release=release.manifest.key)
 
+    @property
+    def _owner(self) -> object:
+        return "retrain", self.record["name"]
+
     def _finish(self, project: Project, part: str) -> list[Step]:
-        runner = replace(self.runner, project=project, owner=("retrain", self.record["name"], part))
+        self._parts.append(part)
+        runner = replace(self.runner, project=project, owner=(self._owner, part))
         runner.run()
         return runner.hold(project.steps)
 
-    def _result(self, project: Project, part: str) -> gate.Result:
-        return gate.result_of(_last(self._finish(project, part), "evaluate").manifest)
+    def _result(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
+        evaluation = _last(self._finish(project, part), "evaluate").manifest
+        inputs = inputs_in(project.store.root, evaluation)
+        task_sets = (artifact for artifact in inputs if artifact.manifest.stage == "tasks")
+        tasks = [task for one in task_sets for task in read_tasks(one, evaluation.spec["split"])]
+        if leaked := champion and count_seen(tasks, tasks_behind(champion, project.store.root)):
+            warning = (
+                f"The champion was trained on {leaked} of the {len(tasks)} tasks of the {part}."
+            )
+            progress.warn(warning)
+            self.record["warnings"].append(warning)
+        return gate.result_of(evaluation)
 
 
 def _starting_from(project: Project, champion: Artifact) -> Project:

@@ -7,19 +7,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pydantic import Field
-
 from driftline.errors import BadInputError, DivergedError, DriftlineError, one_line
 from driftline.plan import Project
 from driftline.recipe.loading import RecipeText
-from driftline.recipe.retraining import RetrainSpec
+from driftline.recipe.retraining import Schedule
 from driftline.retraining import terms
 from driftline.retraining.contest import Contest, Verdict
 from driftline.retraining.hook import notify
 from driftline.retraining.ledger import Decision, Ledger, Record, State
 from driftline.retraining.outcome import CycleResult
 from driftline.runner import Runner
-from driftline.spec import Spec
 from driftline.store.claims import Claim
 from driftline.store.locks import locked_if_free
 from driftline.worker import Order, run_in_worker, storage_failure
@@ -30,13 +27,6 @@ _PAST = {
     "diverged": "diverged",
     "unchanged": "equalled the champion",
 }
-
-
-class Schedule(Spec):
-    """Read before the rest of the recipe, so that a source that is gone is logged and told too."""
-
-    name: str = Field(min_length=1)
-    retrain: RetrainSpec = RetrainSpec()
 
 
 @dataclass
@@ -56,6 +46,7 @@ class Cycle:
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "outcome": "failed",
             "reasons": [],
+            "warnings": [],
             **dict.fromkeys(("champion", "previous", "start", "candidate", "tasks", "evaluation")),
             "sets": {},
             "seconds": 0.0,
@@ -82,23 +73,25 @@ class Cycle:
 
     def roll_back(self) -> CycleResult:
         with self._ledger.state() as state:
-            if len(state.champions) < 2:
-                has = f"only one champion, {state.champion}" if state.champion else "no champion"
+            releases = self._ledger.releases
+            earlier = [key for key in state.champions[:-1] if (releases.folder / key).is_dir()]
+            if not earlier:
                 raise BadInputError(
-                    f"{self._record['name']} has had {has}, so there is none to restore."
+                    f"The store has no earlier champion of {self._record['name']} to restore."
                 )
-            self._ledger.releases.find(state.champions[-2]).require_whole()
-            withdrawn = self._record["previous"] = state.champions.pop()
+            releases.find(earlier[-1]).require_whole()
+            withdrawn = self._record["previous"] = state.champions[-1]
+            state.champions = earlier
             with suppress(DriftlineError):  # damage may be the very reason
-                state.withdrawn.append(
-                    self._ledger.releases.find(withdrawn).manifest.spec["weights"]
-                )
+                state.withdrawn.append(releases.find(withdrawn).manifest.spec["weights"])
             self._commit(state, "rolled_back")
         notify(self._spec, self._record, self.text.path.parent)
         return self._result()
 
     def _tick(self, state: State) -> None:
         project = Project(self.text, self.store)
+        if state.champion:
+            self._require_whole(state.champion)
         if not project.recipe.evaluates:
             raise BadInputError(
                 "A candidate is promoted on its evaluation, and these logs come with none. Set "
@@ -119,6 +112,14 @@ class Cycle:
                 self._decide(state, training, judging, Verdict("diverged", [str(error)]))
                 raise
         self._decide(state, training, judging, verdict)
+
+    def _require_whole(self, champion: str) -> None:
+        try:
+            self._ledger.releases.find(champion).require_whole(quick=True)
+        except BadInputError as error:
+            raise DriftlineError(
+                f"The champion {champion} is gone. Pull it again, or run `driftline rollback`."
+            ) from error
 
     def _decide(self, before: State, training: str, judging: str, verdict: Verdict) -> None:
         with self._ledger.state() as state:

@@ -32,6 +32,11 @@ def objections(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> I
     gain, old, new = main["gain"], main["champion"], main["candidate"]
     if not gain:
         yield "No task has a score for both models."
+    elif gain["tasks"] < spec.min_tasks:
+        yield (
+            f"An interval over {gain['tasks']} task(s) says nothing. Hold out at least "
+            f"{spec.min_tasks} (retrain.min_tasks)."
+        )
     elif not gain["low"] > spec.min_gain + _ROUNDING:
         yield (
             f"The gain in {main['measure']} is {gain['mean']:+.3f}, and its interval of "

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from driftline import progress
-from driftline.recipe.retraining import RetrainSpec
+from driftline.recipe.retraining import HookSpec
 from driftline.retraining.ledger import Record
 
 
-def notify(spec: RetrainSpec, record: Record, folder: Path) -> None:
+def notify(spec: HookSpec, record: Record, folder: Path) -> None:
     """The record never becomes part of the command. A failure is only a warning."""
     if spec.hook is None:
         return

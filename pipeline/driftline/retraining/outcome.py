@@ -15,7 +15,10 @@ class CycleResult:
 
     def __str__(self) -> str:
         record = self.record
-        lines = [self.outcome.replace("_", " "), *(f"  {reason}" for reason in record["reasons"])]
+        lines = [
+            self.outcome.replace("_", " "),
+            *(f"  {line}" for line in record["reasons"] + record["warnings"]),
+        ]
         results = {"gate": record["evaluation"]} | {
             f"set {n}": r for n, r in record["sets"].items()
         }

@@ -1,12 +1,16 @@
 """The evaluations of the gate, and digests that tell whether a cycle has anything to do."""
 
-from typing import Any
-
+from driftline import exact_json
 from driftline.errors import BadInputError
 from driftline.graph import evaluation_tasks
 from driftline.hashing import digest
 from driftline.plan import Project
+from driftline.recipe.retraining import HookSpec
+from driftline.records import Split
 from driftline.store.jobs import Job
+from driftline.store.rows import read_tasks
+
+_DIALOGUES = ("logs/", "demonstrations/")
 
 
 def further_sets(project: Project) -> dict[str, Project]:
@@ -39,22 +43,19 @@ def training_terms(project: Project) -> str:
     # Files count by their contents, wherever they lie.
     elsewhere = ("tasks", "trajectories", "policy", "score", "evaluate")
     settings = {name: value for name, value in recipe.identity().items() if name not in elsewhere}
+    del settings["sample"]["tasks_per_shard"]
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
-    policy: Any = (
-        project.pin_policy().identity()
-        if project.warm_start is None
-        else [recipe.policy.identity(), training_terms(project.warm_start)]
-    )
-    return digest(
-        settings, scorers, policy, recipe.retrain.start_from, _rows(project, project.tasks_job)
-    )
+    earlier = project.warm_start and training_terms(project.warm_start)
+    policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
+    released = recipe.release and recipe.release.manifest.spec["contents"]
+    rows = _rows(project, project.tasks_job, "train", "validation")
+    return digest(settings, scorers, policy, earlier, released, rows, recipe.retrain.start_from)
 
 
 def gate_terms(project: Project, sets: dict[str, Project]) -> str:
-    limits = project.recipe.retrain.model_dump(
-        exclude={"sets", "hook", "hook_timeout", "start_from"}
-    )
-    drops = {name: further.max_drop for name, further in project.recipe.retrain.sets.items()}
+    spec = project.recipe.retrain
+    limits = spec.model_dump(exclude={"sets", "start_from", *HookSpec.model_fields})
+    drops = {name: further.max_drop for name, further in spec.sets.items()}
     return digest(limits, drops, [_evaluation(one) for one in (project, *sets.values())])
 
 
@@ -62,12 +63,19 @@ def _evaluation(project: Project) -> object:
     recipe, store = project.settled(), project.store
     elsewhere = ("tasks", "metric", "against", "greedy")
     settings = {k: value for k, value in recipe.evaluate.identity().items() if k not in elsewhere}
-    own = evaluation_tasks(recipe, store)
+    tasks = evaluation_tasks(recipe, store) or project.tasks_job
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing
-    return settings, metric, own and _rows(project, own)
+    return settings, metric, _rows(project, tasks, recipe.evaluate.split)
 
 
-def _rows(project: Project, job: Job) -> object:
-    """A row that is left out, such as a duplicate, changes nothing."""
-    files = project.store.build(job).manifest.files
-    return {name: file.sha256 for name, file in files.items() if not name.startswith("dropped/")}
+def _rows(project: Project, job: Job, *splits: Split) -> str:
+    """A row that is left out, such as a duplicate, or that is of another split, changes nothing."""
+    task_set = project.store.build(job)
+
+    def read() -> str:
+        task_set.require_whole()
+        tasks = [exact_json.dumps(vars(task)) for task in read_tasks(task_set, *splits)]
+        files = task_set.manifest.files.items() if "train" in splits else ()
+        return digest(tasks, [f.sha256 for n, f in files if n.startswith(_DIALOGUES)])
+
+    return project.store.lookups.remember(("rows", task_set.manifest.digest, splits), read)

@@ -90,7 +90,8 @@ def job(context: Context, *, is_last: bool) -> Job:
         "is_last": is_last,
     }
     if rival := _rival(context):
-        spec["against"] = rival.contents
+        release = rival.inputs.get("policy")
+        spec["against"] = rival.contents | ({"release": release.manifest.key} if release else {})
     build = partial(_build, context, is_last)
     return Job("evaluate", 2, spec, build, context.inputs, holds_model=recipe.metric.holds_model)
 

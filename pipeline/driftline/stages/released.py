@@ -58,9 +58,9 @@ def sample_job(release: Artifact, context: Context) -> Job:
         counts = release.manifest.counts
         draft.counts |= {"imported": counts["trajectories"], "turns": counts["turns"]}
 
-    policies = [
-        m.spec["policy"] for m in _steps(release) if m.stage == "sample" and "policy" in m.spec
-    ]
+    samples = [step.spec for step in _steps(release) if step.stage == "sample"]
+    policies = [spec["policy"] for spec in samples if "policy" in spec]
+    policies += [policy for spec in samples for policy in spec.get("sampled_by", ())]
     spec = {"imported": True, "sampled_by": policies}
     return Job("sample", 1, spec, build, {**context.inputs, "release": release})
 

@@ -55,6 +55,7 @@ def _build(context: Context, draft: Draft) -> None:
     validation, validation_set = dataset("validation")
     _require_rows(training, weigh)
     _account(training, validation, draft)
+    draft.details["held_out"] = data.held_out()
     if settings.keep_best and not len(validation_set):
         raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
 

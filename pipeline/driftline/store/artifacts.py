@@ -44,7 +44,10 @@ class DamageError(DriftlineError):
         if self._folder.parent.name == RELEASE:
             if self.damage.problem == _STRANGER:
                 return f"{self.damage}. Move it elsewhere."
-            return f"{self.damage}. Restore it from a copy, as `driftline pull` does."
+            return (
+                f"{self.damage}. Restore it from a copy, as `driftline pull` does, "
+                "or delete the release's folder."
+            )
         manifest = self._folder / MANIFEST
         doomed = "it" if self.damage.file == manifest else f"it and {manifest}"
         return f"{self.damage}. Restore it, or delete {doomed} and run again to rebuild it."
@@ -162,18 +165,19 @@ class Draft:
             reasons.update(pq.ParquetFile(shard).read(["reason"])["reason"].to_pylist())
         self.counts |= {f"dropped_{reason}": count for reason, count in sorted(reasons.items())}
 
-    def seal(self) -> dict[str, FileRecord]:
-        """Syncs and digests every file that will belong to the artifact."""
-        records = {}
-        for file in sorted(self.path.rglob("*")):
-            if file.is_file() and not file.is_relative_to(self.scratch):
-                sync(file)
-                record = FileRecord(sha256=file_digest(file), size=file.stat().st_size)
-                records[file.relative_to(self.path).as_posix()] = record
-        return records
-
     def clear_scratch(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def sealed(folder: Path, without: Path | None = None) -> dict[str, FileRecord]:
+    """Syncs and digests every file."""
+    records = {}
+    for file in sorted(folder.rglob("*")):
+        if file.is_file() and not (without and file.is_relative_to(without)):
+            sync(file)
+            record = FileRecord(sha256=file_digest(file), size=file.stat().st_size)
+            records[file.relative_to(folder).as_posix()] = record
+    return records
 
 
 def is_whole_shard(path: Path) -> bool:

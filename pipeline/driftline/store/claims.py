@@ -9,12 +9,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from driftline.errors import DriftlineError
 from driftline.hashing import digest
 from driftline.store.files import write_text
 from driftline.store.jobs import Store
 from driftline.store.locks import is_locked, locked
 
 Stages = Mapping[str, list[str]]
+Owner = tuple[object, object]
+"""A recipe or a schedule, and one of the runs that it has."""
 
 
 def sweep_lock(store: Store) -> Path:
@@ -62,9 +65,9 @@ def clear_lapsed_claims(store: Store) -> None:
             lock.unlink(missing_ok=True)
 
 
-def note_run(store: Store, owner: object, finished: Stages, begun: Stages) -> None:
+def note_run(store: Store, owner: Owner, finished: Stages, begun: Stages) -> None:
     """A stage's earlier artifacts stay on the note until the run has replaced all of them."""
-    note = store.root / "latest" / f"{digest(owner)}.json"
+    note = _note_of(store, owner)
     before: dict[str, list[str]] = {}
     with suppress(OSError, ValueError):
         before = json.loads(note.read_bytes())
@@ -74,7 +77,22 @@ def note_run(store: Store, owner: object, finished: Stages, begun: Stages) -> No
             write_text(note, json.dumps(after))
 
 
+def forget_runs(store: Store, schedule: object, *, but: Iterable[object]) -> None:
+    kept = {_note_of(store, (schedule, part)) for part in but}
+    for note in set(store.root.glob(f"latest/{digest(schedule)}-*.json")) - kept:
+        note.unlink(missing_ok=True)
+
+
 def in_latest_runs(store: Store) -> Iterator[str]:
-    for note in (store.root / "latest").glob("*.json"):
-        for names in json.loads(note.read_bytes()).values():
-            yield from names
+    for note in store.root.glob("latest/*.json"):
+        try:
+            stages = json.loads(note.read_bytes())
+        except FileNotFoundError:
+            continue
+        except ValueError as error:
+            raise DriftlineError(f"{note} is damaged. Delete it, and run its recipe.") from error
+        yield from (name for names in stages.values() for name in names)
+
+
+def _note_of(store: Store, owner: Owner) -> Path:
+    return store.root / "latest" / f"{'-'.join(map(digest, owner))}.json"

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from driftline.hashing import digest
-from driftline.store.artifacts import Artifact, Draft
+from driftline.store.artifacts import Artifact, Draft, sealed
 from driftline.store.files import write_text
 from driftline.store.locks import locked
 from driftline.store.lookups import Lookups
@@ -96,10 +96,7 @@ def complete(
     started: float,
 ) -> Artifact:
     """Makes a draft an artifact, by writing its manifest."""
-    seconds, files, libraries = time.monotonic() - started, draft.seal(), {}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            libraries[name] = metadata.version(name)
+    seconds, files = time.monotonic() - started, sealed(draft.path, draft.scratch)
     manifest = Manifest(
         stage=stage,
         key=key,
@@ -111,9 +108,18 @@ def complete(
         warnings=draft.warnings,
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
         seconds=round(seconds, 3),
-        libraries=libraries,
+        libraries=_versions(),
         files=files,
     )
     write_text(draft.path / MANIFEST, manifest.model_dump_json(indent=1))
     draft.clear_scratch()
     return Artifact(draft.path, manifest)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

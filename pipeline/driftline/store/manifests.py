@@ -64,6 +64,11 @@ class Manifest(BaseModel):
         counts = self.counts.items()
         return {n.removeprefix("dropped_"): c for n, c in counts if n.startswith("dropped_")}
 
+    @property
+    def weights(self) -> str:
+        """The digest of a trained model's own files, without the tables in its subfolders."""
+        return content_digest({name: file for name, file in self.files.items() if "/" not in name})
+
     def link(self) -> dict[str, str]:
         """How another manifest names this one among its inputs."""
         return self.model_dump(include={"stage", "key", "digest"})

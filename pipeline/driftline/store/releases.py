@@ -2,6 +2,7 @@
 
 import re
 from contextlib import AbstractContextManager, suppress
+from datetime import datetime
 from pathlib import Path
 
 from pydantic import ValidationInfo
@@ -10,7 +11,7 @@ from driftline.errors import BadInputError, suggest
 from driftline.hashing import digest
 from driftline.spec import locate
 from driftline.store.artifacts import RELEASE, Artifact, Damage, DamageError
-from driftline.store.files import sync
+from driftline.store.files import sync, write_text
 from driftline.store.lineage import LINEAGE
 from driftline.store.locks import locked
 from driftline.store.manifests import MANIFEST
@@ -71,18 +72,25 @@ def named_in_a_recipe(written: str, info: ValidationInfo) -> Artifact | None:
 class Releases:
     def __init__(self, store: Path) -> None:
         self.folder = store.absolute() / RELEASE
+        self._issued = self.folder / ".issued"
 
     def references(self, name: str | None = None) -> list[str]:
         found = (path.name for path in self.folder.glob(f"{name or '*'}@*"))
         return sorted(filter(is_reference, found))
 
-    def versions(self, name: str | None = None) -> list[Artifact]:
-        """Oldest first."""
-        found = (Artifact.open(self.folder / reference) for reference in self.references(name))
-        return sorted(filter(None, found), key=lambda release: release.manifest.created)
+    def newest(self, name: str) -> str | None:
+        def created(reference: str) -> float:
+            with suppress(DamageError):
+                if release := Artifact.open(self.folder / reference):
+                    return datetime.fromisoformat(release.manifest.created).timestamp()
+            return (self.folder / reference).stat().st_mtime
+
+        return max(self.references(name), key=created, default=None)
 
     def next_version(self, name: str) -> str:
-        taken = (reference.partition("@")[2] for reference in self.references(name))
+        """A deleted release's number is not given out again."""
+        issued = (note.name for note in self._issued.glob(f"{name}@*"))
+        taken = (key.partition("@")[2] for key in (*self.references(name), *issued))
         return str(1 + max((int(version) for version in taken if version.isdecimal()), default=0))
 
     def lock(self, name: str) -> Path:
@@ -96,19 +104,17 @@ class Releases:
         return self.folder / f".{key}"
 
     def install(self, key: str) -> Artifact:
+        write_text(self._issued / key, "")
         self.staging(key).rename(self.folder / key)
         sync(self.folder)
         return self.find(key)
 
     def find(self, reference: str) -> Artifact:
         name, version = parse_name(reference)
-        if version == LATEST:
-            with suppress(IndexError):
-                return self.versions(name)[-1]
-        elif version and (release := Artifact.open(self.folder / reference)):
-            return release
-        elif version and (self.folder / reference).is_dir():
-            folder = self.folder / reference
+        key = self.newest(name) if version == LATEST else version and reference
+        if key and (folder := self.folder / key).is_dir():
+            if release := Artifact.open(folder):
+                return release
             raise DamageError(Damage(folder / MANIFEST, "is missing"), folder)
         known = self.references()
         hint = suggest(reference, known) if known else "`driftline release` or `pull` adds one."

@@ -1,19 +1,25 @@
 """Checkpoints that are known to be whole. Trainer writes them in place and trusts the newest."""
 
+import json
 import shutil
 import time
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
 from transformers import TrainerCallback
 
-from driftline.store.files import sync, write_text
+from driftline import progress
+from driftline.store.artifacts import file_problem, sealed
+from driftline.store.files import write_text
+from driftline.store.manifests import FileRecord
 
 _WHOLE = "whole"
+_FILES = TypeAdapter(dict[str, FileRecord])
 
 
 class Checkpoints(TrainerCallback):  # type: ignore[misc]
-    """Asks for a checkpoint every so many minutes, and marks each once it is on disk."""
+    """Asks for a checkpoint every so many minutes, and lists its files once they are on disk."""
 
     def __init__(self, minutes: float) -> None:
         self._seconds = 60 * minutes
@@ -28,18 +34,37 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-        for file in folder.rglob("*"):
-            sync(file)
-        write_text(folder / _WHOLE, "")
+        write_text(folder / _WHOLE, _FILES.dump_json(sealed(folder)).decode())
         self._last = time.monotonic()
 
 
-def last_whole_checkpoint(folder: Path) -> Path | None:
-    """The checkpoint to resume from. Half-written ones are removed."""
+def last_whole_checkpoint(folder: Path, *, needs_the_best: bool) -> Path | None:
+    """The checkpoint to resume from. Half-written and damaged ones are removed."""
     whole = []
-    for checkpoint in folder.glob("checkpoint-*"):
-        if (checkpoint / _WHOLE).exists():
+    for checkpoint in sorted(folder.glob("checkpoint-*"), key=lambda p: int(p.name.split("-")[-1])):
+        is_marked = (checkpoint / _WHOLE).exists()
+        problem = is_marked and (_damage(checkpoint) or (needs_the_best and _lost_best(checkpoint)))
+        if problem:
+            progress.warn(f"{checkpoint} is discarded: {problem}.")
+        if is_marked and not problem:
             whole.append(checkpoint)
         else:
             shutil.rmtree(checkpoint)
-    return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+    return whole[-1] if whole else None
+
+
+def _lost_best(checkpoint: Path) -> str | None:
+    best = json.loads((checkpoint / "trainer_state.json").read_bytes()).get("best_global_step")
+    is_lost = best and not checkpoint.with_name(f"checkpoint-{best}").is_dir()
+    return "the best one before it is gone" if is_lost else None
+
+
+def _damage(checkpoint: Path) -> str | None:
+    try:
+        files = _FILES.validate_json((checkpoint / _WHOLE).read_bytes())
+    except ValueError:
+        return "its list of files cannot be read"
+    for name, record in files.items():
+        if problem := file_problem(checkpoint / name, record):
+            return f"{name} {problem}"
+    return None

@@ -1,6 +1,6 @@
 """Reading a method's examples out of the artifacts that it trains on."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -29,6 +29,17 @@ class TrainingData:
     """The score from which SFT takes a trajectory."""
 
     def by_task(self, split: Split, examples: Examples) -> Iterator[_Made]:
+        records, make = self._records(split)
+        for _, task in groupby(records.iter_rows(named=True), itemgetter("task_id")):
+            yield make(task, examples)
+
+    def held_out(self) -> int:
+        """The trajectories, as logs can have, that belong to held-out tasks."""
+        records, _ = self._records("holdout")
+        names = ("chosen_id", "rejected_id") if self.spec.uses_pairs else ("trajectory_id",)
+        return len({one for name in names for one in records[name]})
+
+    def _records(self, split: Split) -> tuple[pl.DataFrame, Callable[[_Records, Examples], _Made]]:
         table, make = {
             "drift": (self._weights, self._weighted),
             "sft": (self._selection, self._imitated),
@@ -44,8 +55,7 @@ class TrainingData:
             .select("task_id", "split")
             .join(table(), on="task_id", maintain_order="left_right")
         )
-        for _, task in groupby(records.collect().iter_rows(named=True), itemgetter("task_id")):
-            yield make(task, examples)
+        return records.collect(), make
 
     def _weights(self) -> pl.LazyFrame:
         return scan("weights", self.inputs)

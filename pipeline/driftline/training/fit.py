@@ -71,7 +71,7 @@ class Fit:
     @explaining_shortages()
     def run(self, trainer: Any, draft: Draft) -> None:
         """Trains, and writes the model and its `training_log` into the draft."""
-        checkpoint = last_whole_checkpoint(draft.scratch)
+        checkpoint = last_whole_checkpoint(draft.scratch, needs_the_best=self.spec.keep_best)
         if checkpoint:
             progress.say(f"train: resuming from {checkpoint.name}")
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))

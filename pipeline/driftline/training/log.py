@@ -21,7 +21,7 @@ def log_rows(state: Any, round_number: int) -> Rows:
         round_number = int(entry.get("round", round_number))  # on-policy SFT logs its own
         rows += [
             {"step": entry["step"], "metric": metric, "value": value, "round": round_number}
-            for metric, value in entry.items()
+            for metric, value in sorted(entry.items())  # as a checkpoint stores them
             if metric not in ("step", "round") and not metric.endswith(_TIMINGS)
         ]
     return rows
