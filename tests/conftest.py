@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,10 @@ from support.judges import scripted_judge
 from support.logs import Logs
 from support.models import save_tiny
 from support.workspace import Workspace
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each training's collection walks all that the libraries have imported
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from driftline.derive.statistics import overlap
 from driftline.reports.cards import Card
 from driftline.reports.funnel import funnel
 from driftline.store.lineage import Lineage
-from support.logs import attempts
+from support.logs import attempts, dialogue
 from support.workspace import sums
 
 HOSTILE = "<script>x</script> | `a` **b** _c_ [d](http://e) ![f](g) $h$ &amp;\n# i\n```\n---\n\x1b"
@@ -73,8 +73,16 @@ def test_users_text_stays_text(workspace):
     assert card.data.license == "other"
 
 
-def test_a_model_card(workspace):
-    card = ModelCard(card_of(workspace.release(None, {"train.lora": {}}, model=True)))
+def test_a_model_card(workspace, server):
+    server.script = lambda prompt: "Score: 4"
+    settings = {
+        "train.lora": {},
+        "rounds": 2,
+        "evaluate.metric": server.judge("rubric", rubric="?"),
+    }
+    card = ModelCard(card_of(workspace.release(None, settings, model=True)))
+    assert "which goes back to a local model" in card.text
+    assert "The scores are model-labelled, by the scorer rubric" in card.text
     assert (card.data.library_name, card.data.tags) == ("transformers", ["driftline", "drift"])
     for fact in ("solved by turn 3", "95% interval", "| lora.rank | 16 |", "trained on", "--model"):
         assert fact in card.text
@@ -97,6 +105,22 @@ def test_the_funnel_of_each_method_accounts_for_every_row(workspace, settings):
     passages = funnel(lineage.inputs(release.manifest), lineage)
     assert passages[-1].step.endswith("train")
     assert [(p.step, p.unaccounted) for p in passages if p.unaccounted or not p.entering] == []
+
+
+@pytest.mark.parametrize("source", [{}, {"trajectories": "given@1"}])
+def test_the_funnel_of_given_pairs_counts_those_that_are_held_out(logs, model_folder, source):
+    sides = {"chosen": "a", "rejected": "b"}
+    logs.write([{"prompt": dialogue(f"{n}?")} | sides for n in range(20)], holdout=0.3)
+    logs.amend(train={"method": "mdpo"}, policy={"model": str(model_folder)}).release("given@1")
+    text = card_of(logs.release(None, source, model=True))
+    assert re.search(r"\| train \| 40 trajectories \| \d+ held out \|", text)
+    assert "unaccounted" not in text
+
+
+def test_the_card_follows_the_tasks_of_the_evaluation(workspace):
+    workspace.release()
+    leaky = workspace.release(None, {"evaluate.tasks": "tasks.jsonl"})
+    assert "Of 20 held-out prompts, 15 equal" in card_of(leaky)
 
 
 def test_overlap_counts_equal_and_close_prompts_apart():

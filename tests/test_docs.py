@@ -8,10 +8,14 @@ import yaml
 from driftline import environments, samplers, scorers
 from driftline.plugins import load_member
 from driftline.recipe.loading import RecipeText
+from driftline.retraining.terms import further_sets
+from driftline.runner import Runner
 from driftline.spec import Spec
 from driftline.store.schemas import SCHEMAS
+from driftline.worker import Order
 from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
+from support.workspace import sums
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -55,6 +59,21 @@ def test_the_examples_of_scorers_and_logs_are_valid(logs):
             settings = {"name": "x", "trajectories": "logs.jsonl"} | yaml.safe_load(example)
             logs.write_tasks([], "logs.jsonl")
             assert RecipeText(logs.recipe, settings).validate().scorers
+
+
+def test_the_nightly_recipe_passes_check_with_its_further_sets(workspace, model_folder):
+    (workspace.folder / "tasks").mkdir()
+    for name in ("tasks/monday.jsonl", "fractions.jsonl"):
+        workspace.write_tasks(sums(20), name)
+    (workspace.folder / "trivia.csv").write_text("question,answer\nWho?,Me\n")
+    workspace.recipe.write_text(block("operations.md", "yaml"))
+    sets = yaml.safe_load(
+        re.findall(r"(?ms)^```yaml\n(.*?)^```", (DOCS / "recipes.md").read_text())[-1]
+    )
+    project = workspace.project({"policy.model": str(model_folder)} | sets)
+    further = further_sets(project)
+    assert list(further) == ["fractions", "trivia"]
+    assert all(Runner(one, Order.carry_out).check() for one in (project, *further.values()))
 
 
 def test_every_table_and_column_is_documented():

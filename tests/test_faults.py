@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 from safetensors.torch import load_file
@@ -62,6 +63,11 @@ def finished_shards(store):
     return {shard: (shard.stat().st_ino, shard.stat().st_mtime_ns) for shard in shards}
 
 
+def checkpoints(store):
+    marks = store.glob("train/*/scratch/checkpoint-*/whole")
+    return {int(mark.parent.name.split("-")[1]): mark.stat().st_mtime_ns for mark in marks}
+
+
 def assert_same_results(workspace, quiet, settings):
     models = [place.release(None, settings, model=True) for place in (workspace, quiet)]
     assert_close(*(load_file(m.path / "model.safetensors") for m in models), atol=0, rtol=0)
@@ -83,7 +89,7 @@ def test_kills_at_random_moments_lose_nothing_and_repeat_no_shard(
     workspace, tmp_path, model_folder, name
 ):
     (settings, plan), draw = KILLS[name], random.Random(name)
-    quiet, finished = Workspace(tmp_path / "quiet", model_folder), {}
+    quiet, finished, earlier = Workspace(tmp_path / "quiet", model_folder), {}, {}
     logs = [
         {"task_id": n // 2, "messages": dialogue(f"{n // 2}?", "!" * (1 + n % 2)), "reward": n % 2}
         for n in range(600)
@@ -100,10 +106,46 @@ def test_kills_at_random_moments_lose_nothing_and_repeat_no_shard(
             )
             process.join()
             assert process.exitcode == -signal.SIGKILL
+            saved = checkpoints(workspace.store)
+            redone = saved.items() - earlier.items()
+            assert all(step > max(earlier, default=0) for step, _ in redone)
+            earlier = saved
             assert finished.items() <= (finished := finished_shards(workspace.store)).items()
     assert_same_results(workspace, quiet, settings)
     assert finished.items() <= finished_shards(workspace.store).items()
     assert not list(workspace.store.glob("*/*/*/.*.tmp"))
+
+
+def test_the_command_itself_resumes_after_a_kill_in_training(workspace, tmp_path, model_folder):
+    settings = QUICK | {"train.epochs": 6}
+    arguments = [f"--set={key}={value}" for key, value in settings.items()]
+    workspace.run("weigh", settings)
+    with workspace.start("run", "--until=train", *arguments) as process:
+        while not any(workspace.store.glob("train/*/scratch/checkpoint-3")):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.01)
+        process.kill()
+        process.communicate()
+    assert workspace.states(settings)["train"] == "partial"
+    assert "resuming from checkpoint" in workspace.cli("run", "--until=train", *arguments).stderr
+    quiet = Workspace(tmp_path / "quiet", model_folder)
+    assert workspace.cli("run", "--until=train", *arguments, "--store", quiet.store).returncode == 0
+    assert len({place.run("train", settings).manifest.digest for place in (workspace, quiet)}) == 1
+
+
+def test_a_cycle_that_is_killed_as_it_decides_promotes_once(workspace):
+    settings = QUICK | {"retrain": {"min_gain": -1, "min_tasks": 1}}
+    workspace.run("evaluate", settings)
+    link, folder = workspace.store / "champions/test", workspace.store / "retrain"
+    for count in range(2, 100, 2):
+        (process := start_run(workspace, settings, Moment(folder, count, 0))).join()
+        assert not link.is_symlink() or not driftline.verify(link).damage
+        if process.exitcode != -signal.SIGKILL:
+            break
+    assert (process.exitcode, link.resolve().name) == (0, "test-model@1")
+    log = (folder / "test/cycles.jsonl").read_text().splitlines()
+    assert [json.loads(line)["outcome"] for line in log].count("promoted") == 1
+    assert count > 6
 
 
 def test_two_runs_at_once_sample_each_row_once(workspace, tmp_path, model_folder):
@@ -118,7 +160,7 @@ def test_two_runs_at_once_sample_each_row_once(workspace, tmp_path, model_folder
     quiet = Workspace(tmp_path / "quiet", model_folder)
     assert_same_results(workspace, quiet, settings)
     assert len(workspace.take_calls()) == len(quiet.take_calls())
-    assert [release.name for release in (workspace.store / "release").iterdir()] == ["test-model@1"]
+    assert [release.name for release in workspace.store.glob("release/*@*")] == ["test-model@1"]
 
 
 FILLING = """

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import driftline
 from driftline import BadInputError, DriftlineError
-from support.logs import attempts
+from support.logs import attempts, call, dialogue
 from support.models import save_tiny
 from support.workspace import Workspace, command, flip_a_bit, sums
 
@@ -179,6 +179,35 @@ def test_released_logs_need_no_model_and_come_back_whole(logs, tmp_path):
         assert logs.sql(f"FROM {table}", again) == logs.sql(f"FROM {table}")
 
 
+def test_rows_keep_their_tools_and_context_and_equal_an_export(logs, tmp_path):
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+    calling = [
+        *dialogue("1?"),
+        {"role": "assistant", "content": None, "tool_calls": [call("add", n=1)]},
+    ]
+    weighted = dialogue("2?", "first", "and?", "context", "so?", "last")
+    weighted[3]["weight"] = 0
+    logs.write(
+        [
+            {"messages": calling, "tools": tools, "label": True},
+            {"messages": weighted, "label": False},
+        ]
+    )
+    logs.amend(train={"method": "mkto"})
+    rows = load(logs.release(), cache=tmp_path)["train"]
+    exported = logs.export("rows.jsonl", plain=True)
+    assert rows.select_columns(list(exported[0])).to_list() == exported
+
+
+def test_a_damaged_older_version_stands_in_no_ones_way(workspace):
+    older = workspace.release()
+    workspace.release(None, {"weigh.beta": 1})
+    (older.path / "manifest.json").write_text("{")
+    follows = workspace.release("next", {"tasks.source": "test@latest"})
+    assert "--set tasks.source=test@2" in follows.manifest.spec["command"]
+    assert workspace.release(None, {"weigh.beta": 2}).manifest.key == "test@3"
+
+
 def test_a_released_model_is_a_policy_with_its_settings_and_leads_back_to_its_tasks(workspace):
     release = workspace.release(None, {"policy.template_args": {"a": 1}}, model=True)
     assert release.manifest.key == "test-model@1"
@@ -241,6 +270,25 @@ def test_the_difference_names_settings_figures_and_rows(workspace):
     assert with_its_data["weights"] == {"added": 0, "removed": 0, "changed": 0, "same": 72}
 
 
+def test_no_file_of_a_release_holds_a_secret(workspace):
+    (workspace.folder / "mine.py").write_text(
+        "from driftline.scorers.exact import Exact\nclass Mine(Exact):\n"
+        "    api_key: str\n    stop_token: str\n"
+    )
+    settings = {
+        "score.scorers.correct": {
+            "kind": "mine.py:Mine",
+            "api_key": "HIDDEN",
+            "stop_token": "kept",
+        },
+        "retrain.hook": "tell HIDDEN",
+        "methods.drift.retrain.hook": "tell HIDDEN",
+    }
+    folder = workspace.release(None, settings).path
+    assert not any(b"HIDDEN" in file.read_bytes() for file in folder.glob("*.*"))
+    assert "stop_token: kept" in (folder / "recipe.yaml").read_text()
+
+
 def test_the_commands_and_the_command_on_the_card(workspace, tmp_path):
     def run(*arguments, store=workspace.store):
         done = command(*arguments, "--store", store, folder=workspace.folder)
@@ -252,8 +300,7 @@ def test_the_commands_and_the_command_on_the_card(workspace, tmp_path):
         "pair": {"margin": 0.0},
         "tasks.license": "1e5",
     }
-    made = workspace.release("sums@1", overrides | {"retrain.hook": "tell SECRET"})
-    assert not any(b"SECRET" in file.read_bytes() for file in made.path.glob("*.*"))
+    made = workspace.release("sums@1", overrides)
     _, *words = shlex.split(made.manifest.spec["command"])
     assert run(*words).splitlines() == [f"sums@1: {made.path}", "card: data_cards/sums@1.md"]
     assert (workspace.folder / "data_cards/sums@1.md").read_text() == (

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -99,7 +100,7 @@ def test_a_week(nightly):
     assert nightly.cli("rollback").returncode == 0
     assert nightly.cycle().run().outcome == "unchanged"
     assert (champion(nightly), sampled(nightly)) == ("nightly-model@1", set())
-    with pytest.raises(BadInputError, match="only one champion"):
+    with pytest.raises(BadInputError, match="no earlier champion"):
         nightly.cycle().roll_back()
 
     week = ["promoted", "unchanged", "promoted", "refused", "unchanged", "rolled_back", "unchanged"]
@@ -108,7 +109,9 @@ def test_a_week(nightly):
     assert len({tuple(record) for record in records(nightly)}) == 1
 
     (nightly.folder / "tasks-poison.jsonl").unlink()
-    assert "rolled back before" in nightly.cycle().run().record["reasons"][0]
+    nightly.write_tasks(cases([900]), "validation.jsonl")  # another log, but the same weights
+    again = nightly.cycle({"tasks.validation": "validation.jsonl"}).run()
+    assert "rolled back before" in again.record["reasons"][0]
     assert driftline.gc(store=nightly.store, keep_runs=False).removed
     assert not driftline.verify(store=nightly.store).damage
 
@@ -116,6 +119,8 @@ def test_a_week(nightly):
 def test_a_cycle_can_start_from_the_champion_and_promotion_alone_starts_none(nightly):
     settings = {"retrain.start_from": "champion"}
     assert [nightly.cycle(settings).run().outcome for _ in range(2)] == ["promoted", "unchanged"]
+    nightly.write_tasks(cases(range(800, 901)), "held.jsonl")
+    assert nightly.cycle(settings | {"sample.tasks_per_shard": 5}).run().outcome == "unchanged"
     nightly.take_calls()
     nightly.write_tasks(WEDNESDAY, "tasks-new.jsonl")
     second = nightly.cycle(settings).run()
@@ -195,12 +200,43 @@ def test_a_rollback_need_not_wait_for_a_cycle_which_then_promotes_nothing(nightl
     assert champion(nightly) == "nightly-model@1"
 
 
-def test_a_source_that_is_gone_is_logged_and_told(nightly):
-    (nightly.folder / "tasks.jsonl").unlink()
+@pytest.mark.parametrize(
+    ("mistake", "reason"),
+    [({"tasks.source": "gone.jsonl"}, "no file matches"), ({"retrain.min_gian": 1}, "min_gain")],
+)
+def test_a_mistake_in_the_recipe_is_logged_and_told(nightly, mistake, reason):
     with pytest.raises(BadInputError):
-        nightly.cycle().run()
+        nightly.cycle(mistake).run()
     [record] = records(nightly, "told.jsonl")
-    assert record["outcome"] == "failed" and "no file matches" in record["reasons"][0]
+    assert record["outcome"] == "failed" and reason in record["reasons"][0]
+
+
+def test_deleted_champions_are_noticed_and_passed_over_and_their_numbers_retired(nightly):
+    def promote(seed):
+        return nightly.cycle({"seed": seed, "retrain.min_gain": -1}).run().record["champion"]
+
+    for release in [promote(seed) for seed in range(3)][1:]:
+        shutil.rmtree(nightly.store / "release" / release)
+    with pytest.raises(DriftlineError, match="The champion nightly-model@3 is gone"):
+        promote(2)
+    assert nightly.cycle().roll_back().record["champion"] == "nightly-model@1"
+    nightly.write_tasks(MONDAY[:5] + cases(range(800, 820)), "held.jsonl")
+    assert promote(3) == "nightly-model@4"
+    assert "trained on 5 of the 25 tasks" in records(nightly)[-1]["warnings"][0]
+
+
+def test_a_new_release_of_the_same_trajectories_is_a_change(nightly):
+    settings = {
+        "tasks": None,
+        "trajectories": "data@latest",
+        "weigh": None,
+        "evaluate.environment": {"kind": "retry", "max_turns": 1, "verifier": "exact"},
+    }
+    candidates = set()
+    for beta in (0.1, 5):
+        nightly.release("data", {"weigh.beta": beta})
+        candidates.add(nightly.cycle(settings).run().record["candidate"])
+    assert len(candidates - {None}) == 2
 
 
 @pytest.mark.parametrize(
@@ -247,6 +283,7 @@ def test_a_data_set_on_the_hub_is_looked_at_again(nightly, monkeypatch):
     [
         (0.01, {}, {}, []),
         (0.0, {}, {}, ["min_gain"]),
+        (0.1, {}, {"min_tasks": 11}, ["min_tasks"]),
         (math.nan, {}, {}, ["min_gain"]),
         (0.05, {}, {"min_gain": 0.05}, ["min_gain"]),
         (-0.01, {}, {"min_gain": -0.02}, []),
@@ -257,7 +294,10 @@ def test_a_data_set_on_the_hub_is_looked_at_again(nightly, monkeypatch):
     ],
 )
 def test_the_gate(low, candidate, settings, blamed):
-    usual, gain = {"cut_off": 0.1, "tokens": 10}, {"mean": 0.2, "low": low, "high": 0.4}
+    usual, gain = (
+        {"cut_off": 0.1, "tokens": 10},
+        {"mean": 0.2, "low": low, "high": 0.4, "tasks": 10},
+    )
     result = {"measure": "success", "gain": gain, "champion": usual, "candidate": usual | candidate}
     found = objections(RetrainSpec(**settings), result, {})
     assert [reason.rpartition("retrain.")[2][:-2] for reason in found] == blamed

@@ -1,53 +1,16 @@
-"""Kills at random moments, the built wheel, and public data sets."""
+"""The built wheel, and public data sets."""
 
-import random
 import subprocess
 import sys
 import sysconfig
-import time
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
-from torch.testing import assert_close
 
 from support.public_data import public_file
-from support.workspace import TESTS, Workspace
+from support.workspace import TESTS
 
 pytestmark = pytest.mark.slow
-
-
-def test_a_run_that_is_killed_in_every_model_stage_ends_as_an_uninterrupted_one(
-    workspace, tmp_path, model_folder
-):
-    settings = {"sample.sampler.delay": 0.05, "train.checkpoint_minutes": 0, "train.epochs": 6}
-    arguments = [f"--set={key}={value}" for key, value in settings.items()]
-    draw = random.Random(0)
-    signs = {
-        "sample": "sample/*/trajectories/*.parquet",
-        "train": "train/*/scratch/checkpoint-3",
-        "evaluate": "attempts/*/trajectories/*.parquet",
-    }
-    for stage, sign in signs.items():
-        with workspace.start("run", *arguments) as process:
-            while not any(workspace.store.glob(sign)):
-                assert process.poll() is None, process.stderr.read()
-                time.sleep(0.01)
-            time.sleep(draw.uniform(0, 0.1))
-            process.kill()
-            process.communicate()
-        assert workspace.states(settings)[stage] == "partial"
-
-    other = Workspace(tmp_path / "other", model_folder)
-    for place in (workspace, other):
-        assert place.cli("run", *arguments).returncode == 0
-    for table in ("trajectories", "turns", "scores", "weights", "evaluations"):
-        query = f"FROM {table} ORDER BY ALL"
-        assert workspace.sql(query, settings) == other.sql(query, settings)
-    models = (
-        load_file(w.run("train", settings).path / "model.safetensors") for w in (workspace, other)
-    )
-    assert_close(*models, atol=0, rtol=0)
 
 
 def test_the_wheel_runs_outside_the_checkout(tmp_path, model_folder):

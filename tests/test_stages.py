@@ -16,6 +16,7 @@ from driftline.store.rows import stream_groups
 from driftline.training.trainers import DriftTrainer
 from support.models import reference_logprobs, save_adapter, save_tiny, tiny_model
 from support.training import logged
+from support.workspace import flip_a_bit
 
 PROBE = [1, 2, 3, 4, 5]
 
@@ -199,6 +200,29 @@ def test_training_resumes_from_its_last_whole_checkpoint(workspace, monkeypatch,
     assert steps == [0, 1, 2, *range(2, 16)]
     workspace.store = tmp_path / "uninterrupted"
     assert_close(weights_of(resumed), weights_of(workspace.run("train", overrides)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("keep_best", [False, True])
+def test_a_damaged_checkpoint_is_never_resumed_from(workspace, monkeypatch, tmp_path, keep_best):
+    overrides = {"train.checkpoint_minutes": 0, "train.keep_best": keep_best}
+    overrides |= {"train.validate_every": 1, "train.learning_rate": 1.0}
+    real_step = DriftTrainer.training_step
+
+    def interrupted(self, *arguments):
+        if self.state.global_step == 6:
+            raise KeyboardInterrupt
+        return real_step(self, *arguments)
+
+    monkeypatch.setattr(DriftTrainer, "training_step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        workspace.run("train", overrides)
+    monkeypatch.undo()
+    older, newer = sorted(workspace.store.glob("train/*/scratch/checkpoint-*"))
+    assert keep_best == (older.name != "checkpoint-5")  # the best one is kept instead
+    flip_a_bit((older if keep_best else newer) / "model.safetensors")
+    resumed = workspace.run("train", overrides).manifest
+    workspace.store = tmp_path / "uninterrupted"
+    assert resumed.digest == workspace.run("train", overrides).manifest.digest
 
 
 def test_a_loss_that_is_not_finite_saves_no_model(workspace):

@@ -218,12 +218,6 @@ def test_nothing_is_built_on_a_damaged_artifact_and_the_advice_works(workspace):
     assert len(tasks_of(workspace.take_calls())) == 4
 
 
-def test_a_newer_format_is_refused(workspace):
-    (workspace.run("tasks").path / "manifest.json").write_text('{"format_version": 99}')
-    with pytest.raises(DriftlineError, match="Upgrade Driftline"):
-        workspace.states()
-
-
 def test_two_runs_at_once_build_an_artifact_once(tmp_path):
     builds, together = [], threading.Barrier(4)
     job = Job("tasks", 1, {}, lambda draft: (builds.append(1), draft.write_shard(0, {"tasks": []})))

@@ -41,11 +41,14 @@ def _die():
 def _run(workspace, settings, moment):
     if moment:
         sys.addaudithook(moment.watch)
-    workspace.release(None, settings, model=True)
+    if "retrain" in settings:
+        workspace.cycle(settings).run()
+    else:
+        workspace.release(None, settings, model=True)
 
 
 def start_run(workspace, settings, moment=None):
-    """From the tasks to a released model."""
+    """From the tasks to a released model, or with a `retrain` section, to a champion."""
     process = _FORKS.Process(target=_run, args=(workspace, settings, moment))
     process.start()
     return process
