@@ -167,7 +167,7 @@ def test_set_values(text, value):
         ("tasks.holdout=128", "tasks.holdout: 128 is not a share"),
         ("tasks.holdout=0.96", "leave nothing to train on"),
         ("tasks.prompt=question", 'Write "{question}"'),
-        ("policy.model=./gone", "neither a folder nor a Hub name"),
+        ("policy.model=./gone", "no folder, release, or Hub name"),
         ("train.trl.packing=true", "packing is not passed to TRL"),
         ("train.trl.gradient_accumulation_steps=4", "set train.batch_size"),
         ("policy.template_date=2026-02-30", "policy.template_date: "),

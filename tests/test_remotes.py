@@ -163,7 +163,8 @@ def test_neither_side_lets_a_name_change_its_contents(workspace, url, tmp_path):
     ("change", "message"),
     [
         ({"format_version": 2}, "Upgrade Driftline"),
-        ({"key": "other@1"}, "holds other@1"),
+        ({"key": "other@1", "checksum": None}, "holds other@1"),
+        ({"counts": {}}, "has changed since"),
         ({"files": {"../../beside": {"sha256": "", "size": 0}}}, "cannot hold"),
     ],
 )

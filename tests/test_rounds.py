@@ -65,7 +65,7 @@ def test_each_round_samples_from_the_last_model_and_takes_it_as_reference(
         assert losses[2] < 0.6
     for stage in ("sample", "reference", "train"):
         later = of_stage(workspace, stage, overrides)[1].manifest
-        assert later.spec["policy"]["weights"] == first.manifest.digest
+        assert later.spec["policy"]["weights"] == first.manifest.weights
     tasks = workspace.sql(
         """SELECT split, count(DISTINCT round) AS rounds, count(*) AS n FROM trajectories
         JOIN tasks USING (task_id) GROUP BY split, task_id""",

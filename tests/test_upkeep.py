@@ -36,7 +36,7 @@ def test_verify_names_each_damaged_file_and_no_other(workspace):
     [unreadable] = workspace.store.glob("weigh/*/manifest.json")
     unreadable.write_text("{")
     [edited] = workspace.store.glob("score/*/manifest.json")
-    edited.write_text(json.dumps(json.loads(edited.read_text()) | {"files": {}}))
+    edited.write_text(json.dumps(json.loads(edited.read_text()) | {"counts": {}}))
     damaged = {flipped, cut, gone, added, unreadable, edited}
     assert {one.file for one in driftline.verify(store=workspace.store).damage} == damaged
     done = command("verify", "--store", workspace.store, folder=workspace.folder)

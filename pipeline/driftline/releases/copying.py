@@ -8,7 +8,7 @@ from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.releases.remotes import Remote, remote
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, file_problem
 from driftline.store.files import written_aside
-from driftline.store.manifests import MANIFEST, Manifest, content_digest
+from driftline.store.manifests import MANIFEST, Manifest
 from driftline.store.releases import LATEST, Releases, is_model, parse_name
 
 
@@ -18,9 +18,9 @@ def push(release: Artifact, url: str) -> str:
     key = release.manifest.key
     target = remote(url, key, is_model(release))
     with target.explaining_errors():
-        there = None
+        stored, there = target.manifest(), None
         with suppress(ValueError):  # a manifest that was cut short is of an upload that was too
-            there = Manifest.parse(target.manifest() or b"", target.place)
+            there = Manifest.parse(stored or b"", target.place)
         if there and there.digest != release.manifest.digest:
             raise BadInputError(
                 f"{target.place} exists with other contents, and a release never changes. Release "
@@ -44,10 +44,7 @@ def pull(key: str, url: str, store: Path) -> Artifact:
         folder = releases.staging(key) if is_new else releases.folder / key
         with suppress(DamageError):
             own = None if is_new else Artifact.open(folder)
-            if own and manifest.digest not in (
-                own.manifest.digest,
-                content_digest(own.manifest.files),
-            ):
+            if own and own.manifest.is_intact and own.manifest.digest != manifest.digest:
                 raise BadInputError(
                     f"This store has another {key}, and a release never changes. Pull into another "
                     "with --store."
@@ -70,8 +67,8 @@ def _checked(stored: bytes | None, key: str, place: str) -> Manifest:
         )
     try:
         manifest = Manifest.parse(stored, place)
-        if content_digest(manifest.files) != manifest.digest:
-            raise ValueError("it does not match its own digest")
+        if not manifest.is_intact:
+            raise ValueError("it has changed since it was written")
     except ValueError as error:
         raise DriftlineError(
             f"The manifest of {place} is damaged ({one_line(error)}). Delete it, and push again."

@@ -14,7 +14,7 @@ from driftline import progress
 from driftline.errors import DriftlineError, one_line
 from driftline.hashing import file_digest
 from driftline.store.files import TEMPORARY_SUFFIX, sync, written_aside
-from driftline.store.manifests import MANIFEST, FileRecord, Manifest, content_digest
+from driftline.store.manifests import MANIFEST, FileRecord, Manifest
 from driftline.store.schemas import SCHEMAS
 
 RELEASE = "release"
@@ -82,8 +82,8 @@ class Artifact:
 
     def damage(self, *, quick: bool = False) -> Iterator[Damage]:
         """All that differs from the manifest. `quick` reads only files that are newer than it."""
-        if content_digest(self.manifest.files) != self.manifest.digest:
-            yield Damage(self.path / MANIFEST, "does not match its own digest")
+        if not self.manifest.is_intact:
+            yield Damage(self.path / MANIFEST, "has changed since it was written")
         sealed = (self.path / MANIFEST).stat().st_mtime_ns if quick else None
         for name, record in self.manifest.files.items():
             if problem := file_problem(self.path / name, record, trusted_until=sealed):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from driftline.errors import DriftlineError
 from driftline.hashing import digest
@@ -26,7 +26,9 @@ class FileRecord(BaseModel):
 class Manifest(BaseModel):
     """Its presence alone means "complete"."""
 
-    format_version: int = FORMAT_VERSION
+    model_config = ConfigDict(extra="allow")  # or a later version's fields would fail the checksum
+
+    format_version: int
     stage: str
     key: str
     digest: str
@@ -39,6 +41,8 @@ class Manifest(BaseModel):
     seconds: float
     libraries: dict[str, str]
     files: dict[str, FileRecord]
+    checksum: str | None = None
+    """Of all the fields above, since promotions and cards go by them."""
 
     @classmethod
     def parse(cls, stored: bytes, place: object) -> "Manifest":
@@ -68,6 +72,14 @@ class Manifest(BaseModel):
     def weights(self) -> str:
         """The digest of a trained model's own files, without the tables in its subfolders."""
         return content_digest({name: file for name, file in self.files.items() if "/" not in name})
+
+    @property
+    def is_intact(self) -> bool:
+        return self.checksum in (None, self.signed().checksum)
+
+    def signed(self) -> "Manifest":
+        written = self.model_dump_json(exclude={"checksum"}, exclude_unset=True)
+        return self.model_copy(update={"checksum": digest(json.loads(written))})
 
     def link(self) -> dict[str, str]:
         """How another manifest names this one among its inputs."""
