@@ -196,7 +196,7 @@ def test_rows_keep_their_tools_and_context_and_equal_an_export(logs, tmp_path):
     logs.amend(train={"method": "mkto"})
     rows = load(logs.release(), cache=tmp_path)["train"]
     exported = logs.export("rows.jsonl", plain=True)
-    assert rows.select_columns(list(exported[0])).to_list() == exported
+    assert list(rows.select_columns(list(exported[0]))) == exported
 
 
 def test_a_damaged_older_version_stands_in_no_ones_way(workspace):
