@@ -1,4 +1,4 @@
-# Trains the policy on one device, and resumes from its last whole checkpoint.
+# Trains the policy as `train.launch` says, and resumes from its last whole checkpoint.
 .PHONY: train
 train: $(INSTALLED)
 	@$(RUN) --until train

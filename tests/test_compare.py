@@ -5,8 +5,8 @@ import yaml
 
 import driftline
 from driftline import BadInputError, comparing
+from driftline.orders import Order
 from driftline.runner import Runner
-from driftline.worker import Order
 
 QUICK = {"evaluate.greedy": False}
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import yaml
 
 from driftline import environments, samplers, scorers
+from driftline.orders import Order
 from driftline.plugins import load_member
 from driftline.recipe.loading import RecipeText
 from driftline.retraining.terms import further_sets
 from driftline.runner import Runner
 from driftline.spec import Spec
 from driftline.store.schemas import SCHEMAS
-from driftline.worker import Order
 from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
 from support.workspace import sums

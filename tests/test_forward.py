@@ -7,9 +7,11 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
 
+from driftline.models.cpu import pack_weights, speed_up_linear_layers
 from driftline.records import replay
-from driftline.training import forward as forward_module
+from driftline.training import attention, head
 from driftline.training.forward import (
+    ChunkedTreeForward,
     FlexTreeForward,
     PaddedForward,
     TreeForward,
@@ -66,8 +68,41 @@ def test_the_tree_holds_under_eager_attention():
     assert_agrees_with_plain(TREE, model, dialogue_rows("qwen3"))
 
 
+@pytest.mark.parametrize("size", [1, 7, 50])
+def test_attention_in_chunks_is_the_same_wherever_they_are_cut(monkeypatch, size):
+    monkeypatch.setattr(attention, "_LEAST_CHUNK", size)
+    monkeypatch.setattr(attention, "_MOST_COPIES", 10_000)
+    model = tiny_model()
+    model.set_attn_implementation(attention.ATTENTION)
+    assert_agrees_with_plain(ChunkedTreeForward(1), model, dialogue_rows("qwen3"), tiny_model())
+
+
+def test_a_model_that_keeps_its_own_attention_gets_the_dense_mask(monkeypatch, capsys):
+    model = tiny_model()
+    monkeypatch.setattr(model, "set_attn_implementation", lambda name: None)
+    forward = choose_forward(model)
+    assert forward.name == "dense_tree" and "dense tree mask" in capsys.readouterr().err
+    assert_agrees_with_plain(forward, model, dialogue_rows("qwen3"))
+
+
+def test_faster_linear_layers_give_the_same_values_and_gradients():
+    wide = {"hidden_size": 256, "intermediate_size": 384, "mlp_bias": True}
+    model, plain = (tiny_model(**wide, initializer_range=0.05) for _ in range(2))
+    speed_up_linear_layers(model)
+    if type(model.lm_head) is torch.nn.Linear:
+        pytest.skip("this processor keeps torch's own products")
+    assert_agrees_with_plain(TREE, model, dialogue_rows("qwen3"), plain)
+    with torch.no_grad():
+        pack_weights(model)
+        for one in (model, plain):
+            one.model.layers[0].mlp.up_proj.bias += 0.5
+            one.lm_head.weight *= 2
+        pack_weights(model)
+        assert_close(*(reference_logprobs(one, [1, 2, 3, 4]) for one in (model, plain)))
+
+
 def test_a_chunked_head_changes_nothing(monkeypatch):
-    monkeypatch.setattr(forward_module, "_LOGITS_PER_CHUNK", 3 * 264)
+    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 3 * 264)
     assert_agrees_with_plain(TREE, tiny_model(), dialogue_rows("qwen3"))
 
 
@@ -151,14 +186,33 @@ def test_sequences_that_belong_together_share_a_micro_batch_and_its_cost_is_know
         assert tokens == (nodes if forward is TREE else len(held) * max(map(len, held))) <= 40
 
 
+@pytest.mark.parametrize("forward", [TREE, PaddedForward()], ids=["tree", "padded"])
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_ranks_get_every_row_once_and_like_numbers_of_tokens(forward, ranks):
+    draw = random.Random(0)
+    lengths = [draw.choice([5, 10, 100]) for _ in range(300)]
+    units = [[[length, *draw.choices(range(99), k=length)]] for length in lengths]
+    shares = forward.shares(units, ranks)
+    assert sorted(number for share in shares for number in share) == list(range(300))
+    loads = [sum(n for _, n in forward.split([units[i] for i in one], 400)) for one in shares]
+    assert len(loads) == ranks and max(loads) < 1.15 * sum(loads) / ranks
+    assert forward.shares(units[:1], ranks) == [[0]] + [[]] * (ranks - 1)
+
+
 def test_the_flex_mask_is_the_dense_mask_and_its_filler_is_unseen():
     sequences = [row.ids for row in dialogue_rows("qwen3")]
     flex = FlexTreeForward(1024)
     dense, padded = PrefixTree.build(sequences, CPU), flex._tree(sequences, CPU)
     size, real = len(padded.ids), len(dense.ids)
-    mask = create_mask(flex._mask(padded, torch.float32).mask_mod, 1, 1, size, size, CPU)[0, 0]
-    expected = torch.block_diag(TREE._mask(dense, torch.float32)[0, 0] == 0, torch.eye(size - real))
+    blocks, additive = (
+        forward._masking(tree, torch.float32)["attention_mask"]
+        for forward, tree in ((flex, padded), (TREE, dense))
+    )
+    mask = create_mask(blocks.mask_mod, 1, 1, size, size, CPU)[0, 0]
+    expected = torch.block_diag(additive[0, 0] == 0, torch.eye(size - real))
     assert size > real
+    holds_any = expected.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).amax((1, 3))
+    assert torch.equal(blocks.to_dense()[0, 0].bool(), holds_any.bool())
     assert torch.equal(mask, expected.bool())
 
 
@@ -171,12 +225,3 @@ def test_flex_attention_gives_the_dense_masks_logprobs():
     dense = TREE.logprobs(model, *batch)
     model.set_attn_implementation("flex_attention")
     assert_close(FlexTreeForward(1024).logprobs(model, *batch), dense, atol=1e-4, rtol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="FlexAttention trains only on a GPU")
-def test_flex_attention_and_plain_forwards_agree():
-    model, plain = (tiny_model(head_dim=64).cuda() for _ in range(2))
-    forward = choose_forward(model)
-    assert forward.name == "flex_tree"
-    assert_agrees_with_plain(forward, model, dialogue_rows("qwen3"), plain, tolerance=2e-3)

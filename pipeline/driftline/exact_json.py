@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from json.encoder import encode_basestring
 from typing import Any, Self
 
 
@@ -33,6 +34,8 @@ DECODER = json.JSONDecoder(
     parse_float=Typed, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
 )
 """NaN and the infinities, which JSON does not have and pandas writes for a gap, read as null."""
+_OWN_DECODER = json.JSONDecoder(parse_float=Typed)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 def loads(text: str) -> Any:
@@ -42,13 +45,20 @@ def loads(text: str) -> Any:
         raise ValueError("it is nested too deeply") from error
 
 
+def loads_own(text: str) -> Any:
+    """Of what `dumps` wrote, which needs no checks."""
+    return _OWN_DECODER.decode(text)
+
+
 def dumps(value: Any) -> str:
     """Values that JSON lacks, such as a Parquet file's dates, are written as text."""
-    if isinstance(value, Mapping):
-        members = (f"{dumps(str(key))}: {dumps(item)}" for key, item in value.items())
+    if isinstance(value, str):
+        return encode_basestring(value)
+    if isinstance(value, dict | Mapping):
+        members = [f"{encode_basestring(str(key))}: {dumps(item)}" for key, item in value.items()]
         return f"{{{', '.join(members)}}}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(dumps, value))}]"
     if isinstance(value, float):
         return repr(value) if isinstance(value, Typed) or math.isfinite(value) else "null"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)

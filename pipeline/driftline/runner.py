@@ -8,6 +8,7 @@ from driftline import progress
 from driftline.checks import data as checks
 from driftline.errors import DriftlineError
 from driftline.graph import Step, evaluation_tasks
+from driftline.orders import Order
 from driftline.plan import STAGES, Project
 from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
@@ -15,9 +16,9 @@ from driftline.store.artifacts import Artifact
 from driftline.store.claims import Claim, Owner
 from driftline.store.jobs import Job
 from driftline.store.releases import release_in
-from driftline.store.rows import read_tasks
+from driftline.store.rows import read_tasks, stream_tasks
 from driftline.usage import folders_used, note_steps
-from driftline.worker import Order, run_in_worker
+from driftline.worker import run_in_worker, sharing_a_worker
 
 
 @dataclass(frozen=True)
@@ -36,29 +37,30 @@ class Runner:
                 return replace(self, claim=claim).check(stages)
         project, store = self.project, self.project.store
         task_set = self._tasks(project.tasks_job)
-        recipe, tasks = project.settled(task_set), read_tasks(task_set)
+        recipe = project.settled(task_set)
         due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
         if recipe.trajectories:
             checks.check_logs(recipe, task_set.manifest.counts, due)
             due.discard("sample")
         if "train" in due and recipe.train.method == "on_policy_sft":
             due |= {"sample", "score"}
-        checks.check_splits(recipe, tasks, due)
+        checks.check_splits(recipe, task_set.manifest.counts, due)
         if project.warm_start:
             earlier = self._tasks(project.warm_start.tasks_job)
-            checks.check_unseen(tasks, read_tasks(earlier, "train"), "The recipe in policy.model")
-        played = tasks
+            held_out, seen = read_tasks(task_set, "holdout"), stream_tasks(earlier, "train")
+            checks.check_unseen(held_out, seen, "The recipe in policy.model")
+        played = read_tasks(task_set, recipe.evaluate.split) if "evaluate" in due else []
         if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
             played = read_tasks(self._tasks(own))
-            checks.check_unseen(played, read_tasks(task_set, "train"), "This recipe")
+            checks.check_unseen(played, stream_tasks(task_set, "train"), "This recipe")
         if "evaluate" in due and (release := release_in(Path(recipe.policy.model))):
             checks.check_unseen(played, checks.tasks_behind(release, store.root), "policy.model")
-        scored = CaseReader(task_set).distinct_tasks() if "score" in due else tasks
+        scored = CaseReader(task_set).distinct_tasks() if "score" in due else stream_tasks(task_set)
         checks.check_scoring(recipe, store.lookups, scored, played, due)
         # After a sample, training alone checks itself as it starts. Logs get their turn here.
-        if {"sample", "evaluate"} & due or (
-            recipe.trajectories and "tokenize" in due and project.policy
-        ):
+        is_launched = "train" in due and not recipe.train.launch.is_alone
+        is_spelled = recipe.trajectories and "tokenize" in due
+        if {"sample", "evaluate"} & due or ((is_launched or is_spelled) and project.policy):
             self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
@@ -84,6 +86,7 @@ class Runner:
     def run_data(self) -> None:
         self._run(self.project.data_steps, self.project.needs_policy("pair"))
 
+    @sharing_a_worker()
     def _run(self, plan: Callable[[], list[Step]], needs_policy: bool) -> None:
         if self.claim is None:
             with Claim(self.project.store) as claim:
@@ -113,7 +116,8 @@ class Runner:
                 task_set = self.check([step.stage for step in steps if step.artifact is None])
             built.add(job.key)
             if task_set and job.holds_model:
-                self.dispatch(Order(project.text, project.store.root, task_set, build=job.key))
+                where = project.text, project.store.root, task_set
+                self.dispatch(Order(*where, build=job.key, launch=job.launch))
             else:
                 project.store.build(job)
 

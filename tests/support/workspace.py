@@ -9,12 +9,12 @@ from pathlib import Path
 import yaml
 
 import driftline
+from driftline.orders import Order
 from driftline.plan import Project
 from driftline.recipe.loading import RecipeText
 from driftline.releases import making
 from driftline.retraining.cycle import Cycle
 from driftline.runner import Runner
-from driftline.worker import Order
 
 TESTS = Path(__file__).parents[1]
 

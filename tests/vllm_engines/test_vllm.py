@@ -80,6 +80,7 @@ def in_process(tmp_path_factory):
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     adapted = save_adapter(base, folder / "adapter")
     overrides = {"sample.sampler": IN_PROCESS, "policy.adapter": str(folder / "adapter")}
+    overrides["replicas.sample"] = 1  # the on-policy tests run it without one
     return sample(folder, MODEL, overrides), adapted
 
 

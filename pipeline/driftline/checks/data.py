@@ -1,14 +1,17 @@
 """Checks of the tasks, the logs and what the scorers need of them."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import get_args
 
 from driftline import progress
-from driftline.concurrency import in_threads
+from driftline.concurrency import batched, in_threads
 from driftline.environments.base import Environment
 from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
-from driftline.records import Task
+from driftline.records import Split, Task
+from driftline.replicas.cluster import check_cluster
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
@@ -20,6 +23,7 @@ from driftline.store.rows import read_tasks
 
 _SHOWN = 5
 _THREADS = 4
+_AT_ONCE = 4096
 
 
 def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
@@ -45,7 +49,7 @@ def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str
 def check_scoring(
     recipe: Recipe,
     lookups: Lookups,
-    tasks: Sequence[Task],
+    tasks: Iterable[Task],
     played: Sequence[Task],
     stages: Collection[str],
 ) -> None:
@@ -66,39 +70,43 @@ def check_scoring(
                 f"reward.{name} has no effect. It counts the answers that a verifier reads in each "
                 "turn, so name one in weigh.scorer."
             )
-    _check_gold(tasks, [part.gold_problem for part in readers])
+    replicas = recipe.replicas
+    is_spread = replicas.sample and {"sample", "evaluate"} & set(stages)
+    if replicas.ray and (is_spread or (replicas.score and "score" in stages)):
+        check_cluster(replicas.ray)
+    _check_gold(tasks, [part.gold_problem for part in readers if not isinstance(part, Given)])
     held_out = [task for task in played if task.split == recipe.evaluate.split]
     _check_gold(held_out, [part.gold_problem for part in evaluators])
 
 
-def _check_gold(tasks: Sequence[Task], askers: Sequence[Callable[[Task], str | None]]) -> None:
+def _check_gold(tasks: Iterable[Task], askers: Sequence[Callable[[Task], str | None]]) -> None:
     def problem(task: Task) -> str | None:
         return next(filter(None, (ask(task) for ask in askers)), None)
 
-    found = zip(tasks, in_threads(_THREADS, problem, tasks), strict=True)
-    problems = [(task, problem) for task, problem in found if problem]
-    if (
-        problems
-        and all(problem == NO_GOLD for _, problem in problems)
-        and not any(t.answer for t in tasks)
-    ):
+    shown: list[tuple[Task, str]] = []
+    total, unreadable, has_gold = 0, 0, False
+    for some in batched(tasks if askers else (), _AT_ONCE):
+        found = zip(some, in_threads(_THREADS, problem, some), strict=True)
+        problems = [(task, why) for task, why in found if why]
+        has_gold |= any(t.answer for t in some) or any(why != NO_GOLD for _, why in problems)
+        total, unreadable = total + len(some), unreadable + len(problems)
+        shown = (shown + problems)[:_SHOWN]
+    if shown and not has_gold:
         raise BadInputError(
-            f"No column holds the gold answer. The rows have {', '.join(tasks[0].columns)}. Name "
-            "it in the source's `answer` setting. Where there is none, name a judge in "
+            f"No column holds the gold answer. The rows have {', '.join(shown[0][0].columns)}. "
+            "Name it in the source's `answer` setting. Where there is none, name a judge in "
             "score.scorers and set sample.environment=single."
         )
-    if problems:
-        lines = (
-            f"\n  task {t.task_id}, answer {t.answer[:80]!r}: {why}" for t, why in problems[:_SHOWN]
-        )
+    if shown:
+        lines = (f"\n  task {t.task_id}, answer {t.answer[:80]!r}: {why}" for t, why in shown)
         raise BadInputError(
-            f"{len(problems)} of {len(tasks)} gold answers are unreadable. Point the source's "
+            f"{unreadable} of {total} gold answers are unreadable. Point the source's "
             f"`answer` setting at the final answer, or mend these rows:{''.join(lines)}"
         )
 
 
-def check_splits(recipe: Recipe, tasks: Sequence[Task], stages: Collection[str]) -> None:
-    splits = {task.split for task in tasks}
+def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
+    splits = {name: counts[name] for name in get_args(Split) if counts[name]}
     section, split = "trajectories" if recipe.trajectories else "tasks", recipe.evaluate.split
     if isinstance(recipe.origin.source, Released):
         for name in ("holdout", "validation"):
@@ -106,18 +114,20 @@ def check_splits(recipe: Recipe, tasks: Sequence[Task], stages: Collection[str])
                 progress.warn(f"{section}.{name} has no effect: a release keeps its splits.")
     if "evaluate" in stages and not recipe.evaluate.tasks and split not in splits:
         raise BadInputError(
-            f"None of the {len(tasks)} tasks is in the {split} split, so there is nothing to "
-            f"evaluate on. Raise {section}.{split}, set evaluate.tasks, or run with --until train."
+            f"None of the {sum(splits.values())} tasks is in the {split} split, so there is "
+            f"nothing to evaluate on. Raise {section}.{split}, set evaluate.tasks, or run with "
+            "--until train."
         )
     if "train" in stages and recipe.train.keep_best and "validation" not in splits:
         raise BadInputError(f"train.keep_best needs validation tasks. Raise {section}.validation.")
-    training, rounds = [task for task in tasks if task.split == "train"], recipe.rounds
-    if rounds.tasks == "disjoint" and rounds.count > max(1, len(training)):
+    training, rounds = counts["train"], recipe.rounds
+    if rounds.tasks == "disjoint" and rounds.count > max(1, training):
         raise BadInputError(
-            f"{len(training)} training task(s) cannot fill {rounds.count} disjoint rounds. Lower "
+            f"{training} training task(s) cannot fill {rounds.count} disjoint rounds. Lower "
             "rounds.count, or set rounds.tasks=same."
         )
-    if "pair" in stages and recipe.train.method == "mkto" and len(rounds.tasks_of(1, training)) < 2:
+    first_round = rounds.tasks_of(1, range(training))
+    if "pair" in stages and recipe.train.method == "mkto" and len(first_round) < 2:
         raise BadInputError(
             "M-KTO estimates its baseline by giving each prompt the replies to another, so a round "
             "needs at least two training tasks. Add tasks, or use fewer rounds."
@@ -132,8 +142,8 @@ def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
 
 
 def count_seen(tasks: Iterable[Task], trained_on: Iterable[Task]) -> int:
-    seen = {plain_text(task.prompt) for task in trained_on}
-    return sum(plain_text(task.prompt) in seen for task in tasks)
+    prompts = Counter(plain_text(task.prompt) for task in tasks)
+    return sum(prompts.pop(plain_text(task.prompt), 0) for task in trained_on)
 
 
 def check_unseen(tasks: Sequence[Task], trained_on: Iterable[Task], trainer: str) -> None:

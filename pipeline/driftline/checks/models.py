@@ -12,10 +12,12 @@ from driftline.records import Task
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
 from driftline.sources.templates import columns_in
 from driftline.stages import evaluate
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import read_tasks
 
 
 def check_models(
-    recipe: Recipe, policy: Policy, tasks: Sequence[Task], stages: Collection[str]
+    recipe: Recipe, policy: Policy, task_set: Artifact, stages: Collection[str]
 ) -> None:
     """The template, the prompts' lengths, the samplers and TRL's arguments. Imports torch."""
     if "sample" in stages:
@@ -27,6 +29,7 @@ def check_models(
         (recipe.evaluate.environment or recipe.sample.environment).check()
     chat = Chat.load(policy)
     if "sample" in stages or not recipe.trajectories:
+        tasks = read_tasks(task_set)
         _check_prompts(recipe.sample, chat, tasks)
         _check_template(recipe.sample.environment, chat, tasks[0])
     if "train" in stages:

@@ -11,19 +11,28 @@ def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFra
     `score` is null if any of a trajectory's scores failed. `draw` is a random number that every
     run agrees on, and `content` is equal for trajectories with equal replies.
     """
-    reply, last_call = pl.col("token_ids").list.len(), pl.col("tool_status").drop_nulls().last()
-    by_turn = turns.group_by("trajectory_id").agg(
-        tokens=reply.sum().cast(pl.Int64),
-        length=(pl.col("context_kept") + pl.col("context_added").list.len() + reply).max(),
-        has_cut_off_turn=(pl.col("stop_reason") != "stop").any(),
-        ends_on_tool_error=last_call.is_in(["error", "timeout", "not_run"]).fill_null(False),
-        draw=pl.col("seed").first(),
-        content=pl.col("token_ids").hash().implode().hash().first(),
+    # Lists become numbers first: inside a group, polars would take them one group at a time.
+    reply, status = pl.col("token_ids").list.len(), pl.col("tool_status")
+    narrow = turns.select(
+        "trajectory_id",
+        tokens=reply.cast(pl.Int64),
+        length=pl.col("context_kept") + pl.col("context_added").list.len() + reply,
+        has_cut_off_turn=pl.col("stop_reason") != "stop",
+        ends_on_tool_error=status.is_in(["error", "timeout", "not_run"]),
+        draw="seed",
+        content=pl.struct("turn", pl.col("token_ids").hash()).hash(),
     )
-    value, is_whole = pl.col("value"), pl.col("turn").is_null()
+    by_turn = narrow.group_by("trajectory_id").agg(
+        pl.col("tokens").sum(),
+        pl.col("length", "has_cut_off_turn").max(),
+        pl.col("ends_on_tool_error").last(ignore_nulls=True).fill_null(False),
+        pl.col("draw").first(),
+        pl.col("content").bitwise_xor(),
+    )
+    value, whole = pl.col("value"), pl.when(pl.col("turn").is_null())
     by_score = scores.group_by("trajectory_id").agg(
-        score=pl.when(value.null_count() == 0).then(value.filter(is_whole).first()),
-        truncated=pl.col("status").filter(is_whole).first() == "truncated",
+        score=pl.when(value.null_count() == 0).then(whole.then(value).max()),
+        truncated=whole.then(pl.col("status") == "truncated").max(),
     )
     is_expert = pl.col("end_reason") == DEMONSTRATION
     # Imports may have no token ids yet, and their seeds are hashes of their messages.

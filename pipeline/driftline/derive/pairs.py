@@ -21,6 +21,7 @@ class PairSpec(Spec):
     labels: Literal["pairs", "threshold", "given"] = "pairs"
 
 
+_COUPLES_AT_ONCE = 2**21
 _ROUNDING = 1e-9
 """Returns are sums of powers, so rewards that differ by less than this are equal."""
 
@@ -66,22 +67,49 @@ def make_pairs(
 
     With a judge's `comparisons`, only those that have a winner are candidates, at a margin of 1.
     """
-    rows = screen(rows, spec)
+    names, task_ids = rows["trajectory_id"], rows["task_id"]
+    decided = None if comparisons is None else _decided(comparisons, names)
+    # Row numbers stand in for the ids, and for a task, that of its first row.
+    number, task = pl.int_range(pl.len(), dtype=pl.UInt32), pl.col("task_id")
+    rows = rows.with_columns(trajectory_id=number).with_columns(
+        task_id=pl.col("trajectory_id").min().over(task)
+    )
+    couples = (pl.len().cast(pl.Int64).over(task) ** 2 * (task == number)).cum_sum().gather(task)
+    batches = rows.with_columns(batch=couples // _COUPLES_AT_ONCE).partition_by("batch")
+    made = [_pair_off(screen(batch, spec), spec, decided) for batch in batches or [rows]]
+    pairs = pl.concat(pairs for pairs, _ in made).sort("chosen_id", "rejected_id")
+    dropped = pl.concat(dropped for _, dropped in made).sort("trajectory_id")
+    sides = (names.gather(pairs[side]).alias(side) for side in ("chosen_id", "rejected_id"))
+    return (
+        pairs.with_columns(*sides, task_ids.gather(pairs["task_id"])),
+        dropped.with_columns(names.gather(dropped["trajectory_id"])),
+    )
+
+
+def _decided(comparisons: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
+    first, second, winner = map(pl.col, ("first_id", "second_id", "winner_id"))
+    loser = pl.when(winner == first).then(second).otherwise(first)
+    numbers = pl.int_range(len(names), dtype=pl.UInt32, eager=True)
+    sides = comparisons.select(chosen_id=winner, rejected_id=loser)
+    return sides.select(pl.all().replace_strict(names, numbers, default=None))
+
+
+def _pair_off(
+    rows: pl.DataFrame, spec: PairSpec, decided: pl.DataFrame | None
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     usable = rows.filter(pl.col("reason").is_null())
     # Every ordered couple within a task is a candidate, and each condition narrows them down.
     couples = (
         _side(usable, "chosen")
         .join(_side(usable, "rejected"), on="task_id", maintain_order="left_right")
+        .filter(_rule(spec))
         .with_columns(margin=pl.col("chosen_reward") - pl.col("rejected_reward"))
+        .collect()
     )
-    if comparisons is not None:
-        first, second, winner = map(pl.col, ("first_id", "second_id", "winner_id"))
-        loser = pl.when(winner == first).then(second).otherwise(first)
-        decided = comparisons.select(chosen_id=winner, rejected_id=loser)
+    if decided is not None:
         couples = couples.join(decided, on=decided.columns, how="semi", maintain_order="left")
         couples = couples.with_columns(margin=1.0)
-    rows = _explain(rows, couples.filter(_rule(spec)), _no_counterpart(spec))
-    couples = couples.filter(_rule(spec))
+    rows = _explain(rows, couples, _no_counterpart(spec))
     for reason, condition in _conditions(spec).items():
         couples = couples.filter(condition)
         rows = _explain(rows, couples, pl.lit(reason))
@@ -90,9 +118,9 @@ def make_pairs(
     return pairs, rows.drop_nulls("reason").select("trajectory_id", "reason")
 
 
-def _side(rows: pl.DataFrame, name: str) -> pl.DataFrame:
+def _side(rows: pl.DataFrame, name: str) -> pl.LazyFrame:
     columns = ("reward", "tokens", "draw", "is_winner", "is_expert", "may_be_chosen")
-    return rows.select(
+    return rows.lazy().select(
         "task_id",
         pl.col("trajectory_id").alias(f"{name}_id"),
         pl.col(columns).name.prefix(f"{name}_"),

@@ -4,6 +4,7 @@ The default is the return of DRIFT (arXiv 2605.31455). Its penalty for malformed
 authors' code; the paper's figure leaves it out.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -68,23 +69,36 @@ def normalised_answer() -> pl.Expr:
     return pl.col("answer").str.to_lowercase().str.replace_all(r"\s", "")
 
 
-def returns(scores: pl.LazyFrame, turns: pl.LazyFrame, reward: Reward) -> pl.LazyFrame:
+def worst_values(scores: pl.LazyFrame, reward: Reward) -> dict[str, float | None]:
+    """What each scorer gives to an unfinished reply.
+
+    Among scores below zero, or those that count against it, a zero would make not finishing pay.
+    """
+    value, costs = pl.col("value"), [name for name, t in reward.spec.terms.items() if t.weight < 0]
+    extremes = scores.group_by("scorer").agg(
+        most=value.max(), least=value.min().clip(upper_bound=0)
+    )
+    rows = extremes.collect(engine="streaming").iter_rows()
+    return {name: most if name in costs else least for name, most, least in rows}
+
+
+def returns(
+    scores: pl.LazyFrame,
+    turns: pl.LazyFrame,
+    reward: Reward,
+    worst: Mapping[str, float | None] | None = None,
+) -> pl.LazyFrame:
     """R = sum of weight * gate * aggregate, - lambda (1 - u/m) - kappa f - length_penalty * tokens.
 
     Takes the two stored tables, and gives each trajectory's `total_return` and `solved`. The first
-    is null if a score that it needs is.
+    is null if a score that it needs is. A part of the tables needs the `worst_values` of the whole.
     """
-    spec, value = reward.spec, pl.col("value")
-    # Among scores below zero, or those that count against it, a zero would make not finishing pay.
-    is_a_cost = pl.col("scorer").is_in([name for name, t in spec.terms.items() if t.weight < 0])
-    worst = (
-        pl.when(is_a_cost)
-        .then(value.max().over("scorer"))
-        .otherwise(value.min().over("scorer").clip(upper_bound=0))
-    )
+    spec, value, scorer = reward.spec, pl.col("value"), pl.col("scorer")
+    worst = worst or worst_values(scores, reward)
+    unfinished = scorer.replace_strict(worst, default=None, return_dtype=pl.Float64)
     rows = scores.with_columns(
-        value=pl.when(pl.col("status") == "truncated").then(worst).otherwise(value),
-        passes=(value >= pl.col("scorer").replace_strict(reward.passing, default=None))
+        value=pl.when(pl.col("status") == "truncated").then(unfinished).otherwise(value),
+        passes=(value >= scorer.replace_strict(reward.passing, default=None))
         & (pl.col("status") == "ok"),
         answer=normalised_answer(),
     )

@@ -71,6 +71,10 @@ class JudgeModel(ModelScorer, _Address):
     def holds_model(self) -> bool:
         return self.base_url is None
 
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.sampler.gpus_per_replica if self.holds_model else 0
+
     def model_identity(self, lookups: Lookups) -> Any:
         """An endpoint's weights cannot be checked beyond what the recipe calls them."""
         return [self.model, self.revision] if self.base_url else super().model_identity(lookups)

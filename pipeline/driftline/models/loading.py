@@ -1,26 +1,28 @@
 """Loading a policy's weights with transformers."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from driftline.errors import BadInputError, one_line
-from driftline.models.policy import Policy
+
+if TYPE_CHECKING:  # the GPU checks run without pydantic
+    from driftline.models.policy import Policy
 
 
 def has_bf16_gpu() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def sampling_dtype(policy: Policy) -> str:
+def sampling_dtype(policy: "Policy") -> str:
     if policy.spec.dtype != "auto":
         return policy.spec.dtype
     return "bfloat16" if has_bf16_gpu() else "float32"
 
 
-def load_model(policy: Policy, dtype: str) -> Any:
+def load_model(policy: "Policy", dtype: str) -> Any:
     """The policy as one plain model on the best device, with its adapter merged in."""
     if policy.spec.adapter:
         model = with_adapters(policy)
@@ -31,7 +33,7 @@ def load_model(policy: Policy, dtype: str) -> Any:
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
-def with_adapters(policy: Policy, further: Path | None = None) -> Any:
+def with_adapters(policy: "Policy", further: Path | None = None) -> Any:
     """The policy with its own adapter and a further one merged in, in float32 so none is lost."""
     from peft import PeftModel
 
@@ -47,7 +49,7 @@ def with_adapters(policy: Policy, further: Path | None = None) -> Any:
     return model.requires_grad_(True)
 
 
-def _load_base(policy: Policy, dtype: torch.dtype) -> Any:
+def _load_base(policy: "Policy", dtype: torch.dtype) -> Any:
     model, report = policy.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise BadInputError(

@@ -1,12 +1,13 @@
 """The `rounds` section of a recipe, and which tasks each round gets."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
-from driftline.records import Task
 from driftline.spec import Spec
+
+T = TypeVar("T")
 
 
 class RoundsSpec(Spec):
@@ -26,7 +27,7 @@ class RoundsSpec(Spec):
             raise ValueError(f"expected `disjoint`, `same` or a number of tasks, not {given!r}")
         return given
 
-    def tasks_of(self, number: int, tasks: Sequence[Task]) -> list[Task]:
+    def tasks_of(self, number: int, tasks: Sequence[T]) -> list[T]:
         """Round `number`'s part of the training tasks, which are given in sampling order."""
         total = len(tasks)
         if self.tasks == "same":

@@ -17,6 +17,7 @@ from driftline.derive.reward import Reward, RewardSpec
 from driftline.environments import AnyEnvironment
 from driftline.errors import suggest
 from driftline.models.policy import PolicySpec, model_location
+from driftline.placement import ReplicasSpec
 from driftline.recipe.retraining import RetrainSpec
 from driftline.recipe.rounds import RoundsSpec
 from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
@@ -92,6 +93,7 @@ class Recipe(Spec):
     train: TrainSpec = TrainSpec()
     rounds: RoundsSpec = RoundsSpec()
     evaluate: EvaluateSpec = EvaluateSpec()
+    replicas: Annotated[ReplicasSpec, RUNTIME] = ReplicasSpec()
     retrain: Annotated[RetrainSpec, RUNTIME] = RetrainSpec()
     methods: Annotated[dict[Method, dict[str, Any] | None] | None, RUNTIME] = None
     """Settings for each method. Those of `train.method` are already in the sections above."""

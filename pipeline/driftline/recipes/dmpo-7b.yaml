@@ -35,5 +35,6 @@ train:
   batch_size: 32      # pairs
   learning_rate: 1.0e-6
   warmup: 0.1
-  # In full, training holds about 122 GB on one GPU. With an adapter, raise the learning rate:
+  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
+  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
   # lora: {rank: 16}

@@ -50,8 +50,8 @@ train:
   warmup: 0.1
   weight_decay: 0.1
   max_grad_norm: 1.0
-  # Training runs on one GPU. In full it holds 16 bytes a parameter, about 122 GB here, before
-  # activations. On a smaller card train an adapter, with a higher learning rate:
+  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
+  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
   # lora: {rank: 16}
 
 evaluate:

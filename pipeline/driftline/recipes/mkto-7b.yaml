@@ -45,7 +45,8 @@ train:
   validate_every: 50
   keep_best: true
   trl: {lr_scheduler_type: cosine}
-  # In full, training holds about 122 GB on one GPU. With an adapter, raise the learning rate:
+  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
+  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
   # lora: {rank: 16}
 
 evaluate:

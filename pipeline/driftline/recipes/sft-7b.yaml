@@ -23,7 +23,8 @@ train:
   method: sft
   batch_size: 64
   learning_rate: 5.0e-6
-  # In full, training holds about 122 GB on one GPU. With an adapter, raise the learning rate:
+  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
+  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
   # lora: {rank: 16}
 
 evaluate:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from driftline.errors import BadInputError, DivergedError, DriftlineError, one_line
+from driftline.orders import Order
 from driftline.plan import Project
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.retraining import Schedule
@@ -19,7 +20,7 @@ from driftline.retraining.outcome import CycleResult
 from driftline.runner import Runner
 from driftline.store.claims import Claim
 from driftline.store.locks import locked_if_free
-from driftline.worker import Order, run_in_worker, storage_failure
+from driftline.worker import run_in_worker, storage_failure
 
 _PAST = {
     "promoted": "was promoted",

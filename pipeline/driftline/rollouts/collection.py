@@ -1,48 +1,25 @@
 """Filling a draft with shards of trajectories, sampling only what no earlier run has."""
 
 import asyncio
-import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from statistics import fmean
 
 from driftline import exact_json, progress
 from driftline.concurrency import together
 from driftline.errors import DriftlineError
 from driftline.hashing import digest, uniform_from
-from driftline.models.chat import Chat
-from driftline.models.policy import Policy
+from driftline.placement import Replicas
 from driftline.records import Task, Trajectory
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.replicas.pool import spread
+from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
-from driftline.samplers.base import Engine, Sampler
+from driftline.rollouts.shards import Played, Rollouts
 from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, trajectory_tables
-
-
-@dataclass(frozen=True)
-class Rollouts:
-    """How a policy is to be played. Equal identities give samples of one distribution."""
-
-    label: str
-    policy: Policy
-    sampler: Sampler
-    spec: RolloutSpec
-    stream: tuple[object, ...]
-    tasks_per_shard: int
-    round: int = 1
-    origin: str | None = None
-
-    def identity(self) -> dict[str, Any]:
-        return self.spec.identity() | {
-            "options": self.spec.options(),
-            "policy": self.policy.identity(),
-            "sampler": self.sampler.identity(),
-            "seed": list(self.stream),
-            "round": self.round,
-            "origin": self.origin,
-        }
 
 
 def in_sampling_order(tasks: Iterable[Task]) -> list[Task]:
@@ -54,7 +31,7 @@ def collect(rollouts: Rollouts, tasks: Sequence[Task], draft: Draft, *, watch: b
     """Samples `per_task` trajectories for each task. With `watch`, warns after the first shard."""
     size = rollouts.tasks_per_shard
     shards = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-    asyncio.run(_Collector(rollouts, draft, watch).fill(shards))
+    _Collector(rollouts, draft, watch).fill(shards)
     draft.counts |= count_trajectories(draft.path)
 
 
@@ -71,9 +48,10 @@ class _Collector:
         self._rollouts = rollouts
         self._draft = draft
         self._watching = watch
+        self._is_first = True
         self._earlier = Reusable(draft.relatives, "trajectories", "group_digest", read_groups)
 
-    async def fill(self, shards: list[Sequence[Task]]) -> None:
+    def fill(self, shards: list[Sequence[Task]]) -> None:
         missing: list[_Shard] = []
         for index, tasks in enumerate(shards):
             if not self._draft.has_shard(index, "turns", "trajectories"):
@@ -84,60 +62,56 @@ class _Collector:
                     self._write(_Shard(index, tasks, new), [])
         total, per_task = sum(map(len, shards)), self._rollouts.spec.per_task
         reused = self._draft.counts["tasks_reused"] = total - sum(len(s.new) for s in missing)
-        if missing:  # otherwise no model is loaded
-            chat = Chat.load(self._rollouts.policy)
-            engine = await self._rollouts.sampler.start(self._rollouts.policy, chat.context_limit)
-            try:
-                label = self._rollouts.label
-                with progress.bar(label, total * per_task, "traj", reused * per_task) as bar:
-                    await self._sample(missing, chat, engine, bar.update)
-            finally:
-                await engine.close()
+        if not missing:  # so no model is loaded
+            return
+        size = fmean(len(shard.new) for shard in missing)
+        with progress.bar(self._rollouts.label, total * per_task, "traj", reused * per_task) as bar:
+            if replicas := self._rollouts.replicas:
+                self._sample_on(replicas, missing, size, bar.update)
+            else:
+                asyncio.run(self._sample_here(missing, size, bar.update))
 
-    async def _sample(
-        self,
-        missing: list[_Shard],
-        chat: Chat,
-        engine: Engine,
-        count_one: Callable[[], object],
+    async def _sample_here(
+        self, missing: list[_Shard], size: float, count: Callable[[], object]
     ) -> None:
-        rollouts, spec = self._rollouts, self._rollouts.spec
-        player = Player(spec, chat, engine, rollouts.stream, rollouts.round, rollouts.origin)
-        self._draft.details |= {
-            "engine": type(engine).__name__,
-            "context_limit": player.context_limit,
-            "stop_ids": list(chat.stop_ids),
-        }
-        if player.context_limit < chat.context_limit:
+        waiting = iter(missing)
+        async with self._rollouts.started() as player:
+
+            async def lane() -> None:
+                for shard in waiting:
+                    self._take(shard, await player.play(shard.new, count))
+
+            await together([lane() for _ in range(player.lanes(size))])
+
+    def _sample_on(
+        self, replicas: Replicas, missing: list[_Shard], size: float, count: Callable[[int], object]
+    ) -> None:
+        assert self._draft.service
+        items = {number: shard.new for number, shard in enumerate(missing)}
+        with closing(spread(replicas, partial(self._draft.service, size), items)) as results:
+            for number, played in results:
+                self._take(missing[number], played)
+                count(sum(map(len, played.groups)))
+
+    def _take(self, shard: _Shard, played: Played) -> None:
+        require_working_verifier(played.groups, played.verdicts)
+        self._write(shard, played.groups, played.is_cramped)
+        if self._is_first:
+            self._is_first = False
+            self._report(played)
+
+    def _report(self, played: Played) -> None:
+        names = ("engine", "context_limit", "stop_ids")
+        self._draft.details |= {name: getattr(played, name) for name in names}
+        if played.is_cramped:
             self._draft.warn(
-                f"The sampler's context of {player.context_limit} tokens is below the policy's "
-                f"{chat.context_limit}, and longer dialogues end there. To sample those again, "
+                f"The sampler's context of {played.context_limit} tokens is below the policy's "
+                f"{played.policys_limit}, and longer dialogues end there. To sample those again, "
                 "give the server a longer context and set policy.max_context to it."
             )
-        waiting = iter(missing)
-
-        async def play(task: Task, sample: int) -> Trajectory:
-            trajectory = await player.play(task, sample)
-            count_one()
-            return trajectory
-
-        async def group(task: Task) -> list[Trajectory]:
-            return await together([play(task, i) for i in range(spec.per_task)])
-
-        async def lane() -> None:
-            for shard in waiting:
-                groups = await together([group(task) for task in shard.new])
-                require_working_verifier(groups, player.verdicts)
-                self._write(shard, groups, player.context_limit < chat.context_limit)
-                if self._watching:
-                    self._watching = False
-                    for warning in early_warnings(groups, player.verdicts, spec):
-                        self._draft.warn(warning)
-                player.verdicts.clear()
-
-        # Spare shards keep the engine full while the last trajectories of others finish.
-        per_shard = spec.per_task * sum(len(shard.new) for shard in missing) / len(missing)
-        await together([lane() for _ in range(2 * math.ceil(engine.concurrency / per_shard))])
+        if self._watching:
+            for warning in early_warnings(played.groups, played.verdicts, self._rollouts.spec):
+                self._draft.warn(warning)
 
     def _name(self, task: Task) -> str:
         return group_digest(task, self._rollouts.spec)

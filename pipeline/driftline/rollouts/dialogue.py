@@ -1,8 +1,10 @@
 """One trajectory, from its opening messages to a named ending."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Annotated
 
 from pydantic import Field
 
@@ -14,6 +16,7 @@ from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.records import StopReason, Task, Trajectory, Turn, Verdict
 from driftline.samplers.base import Completion, Distribution, Engine, Request
+from driftline.spec import RUNTIME
 
 
 class RolloutSpec(Distribution):
@@ -21,6 +24,7 @@ class RolloutSpec(Distribution):
     per_task: int = Field(default=8, ge=1)
     max_tokens: int = Field(default=512, ge=1)
     max_total_tokens: int | None = Field(default=None, ge=1)
+    environment_threads: Annotated[int | None, RUNTIME] = Field(default=None, ge=1)
 
 
 @dataclass
@@ -50,6 +54,10 @@ class Player:
     @cached_property
     def _seats(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(self.engine.concurrency)
+
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self.spec.environment_threads)
 
     async def play(self, task: Task, sample: int) -> Trajectory:
         async with self._seats:
@@ -100,8 +108,9 @@ class Player:
         )
 
     async def _respond(self, task: Task, turns: list[Turn]) -> Response:
+        respond = partial(self.spec.environment.respond, task, tuple(turns))
         try:
-            response = await asyncio.to_thread(self.spec.environment.respond, task, tuple(turns))
+            response = await asyncio.wrap_future(self._threads.submit(respond))
         except Exception as error:
             raise DriftlineError(
                 f"The environment failed on task {task.task_id} ({one_line(error)}). Mend it and "

@@ -83,6 +83,10 @@ class Sampler(Plugin):
     loads_weights: ClassVar[bool] = True
     """False where the weights are out of our hands, so a trained model cannot be sampled."""
 
+    @property
+    def gpus_per_replica(self) -> int:
+        return int(self.loads_weights)
+
     def check(self, policy: Policy) -> None:
         """Raises BadInputError if `start` is bound to fail. Loads no weights."""
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import uuid
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,11 @@ class VllmSampler(ExactSampler):
 
     def identity(self) -> dict[str, Any]:
         return {k: v for k, v in self.engine_args.items() if k in _CHANGE_THE_RESULT}
+
+    @property
+    def gpus_per_replica(self) -> int:
+        others = (self.engine_args.get(f"{way}_parallel_size", 1) for way in ("pipeline", "data"))
+        return self.tensor_parallel_size * math.prod(n for n in others if isinstance(n, int))
 
     def check(self, policy: Policy) -> None:
         if importlib.util.find_spec("vllm") is None:
@@ -128,13 +134,16 @@ class VllmEngine(Engine):
             else:
                 path = {"weights_path": policy.spec.model}
                 await self._llm.collective_rpc("reload_weights", kwargs=path)
-            if not await self._llm.reset_prefix_cache():
-                raise RuntimeError("its prefix cache still holds values of the old ones")
+            await self.clear()
         except Exception as error:
             raise DriftlineError(
                 f"vLLM did not take the new weights ({one_line(error)}). Finished rounds are kept: "
                 "mend the cause in its log above, or set sample.sampler=transformers."
             ) from error
+
+    async def clear(self) -> None:
+        if not await self._llm.reset_prefix_cache():
+            raise RuntimeError("its prefix cache could not be emptied")
 
     async def generate(self, request: Request) -> Completion:
         from vllm.inputs import tokens_input

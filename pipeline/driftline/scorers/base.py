@@ -65,6 +65,10 @@ class Scorer(Plugin):
     def holds_model(self) -> bool:
         return False
 
+    @property
+    def gpus_per_replica(self) -> int:
+        return int(self.holds_model)
+
     def passes(self, verdict: Verdict) -> bool:
         return verdict.status == "ok" and (verdict.value or 0) >= self.passing
 

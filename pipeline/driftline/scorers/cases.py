@@ -1,14 +1,15 @@
 """A trajectory together with all else that a scorer may read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from driftline.logs import Log, turn_places
-from driftline.records import IMPORTED, Message, Task, ToolSchema, Trajectory, Turn
+from driftline.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
 from driftline.sources.imports import task_of
 from driftline.store.artifacts import Artifact, shard_path
-from driftline.store.rows import read_logs, read_tasks, read_trajectories
+from driftline.store.rows import read_logs, read_trajectories, scan, stream_tasks
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,10 @@ class Case:
 @dataclass
 class CaseReader:
     task_set: Artifact
-    tasks: dict[str, Task] = field(init=False)
 
-    def __post_init__(self) -> None:
-        self.tasks = {task.task_id: task for task in read_tasks(self.task_set)}
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        return {task.task_id: task for task in stream_tasks(self.task_set)}
 
     def sampled(self, shard: Path) -> list[Case]:
         """From a shard of `trajectories` that a policy played."""
@@ -55,16 +56,31 @@ class CaseReader:
 
     def of(self, shard: Path) -> list[Case]:
         """From a shard of the recipe's sample. An imported one has a shard of `logs` to match."""
-        if not self.task_set.shards("logs"):
+        if not self.task_set.has("logs"):
             return self.sampled(shard)
         logs = read_logs(shard_path(self.task_set.path, "logs", int(shard.stem)))
         return [
-            Case(task_of(log, self.tasks[log.task_id]), trajectory, log)
+            Case(self._task_of(log), trajectory, log)
             for log, trajectory in zip(logs, read_trajectories(shard), strict=True)
         ]
 
-    def distinct_tasks(self) -> list[Task]:
+    def distinct_tasks(self) -> Iterator[Task]:
         """The tasks, and again for each log whose row has other columns than its task's first."""
-        logs = (log for shard in self.task_set.shards("logs") for log in read_logs(shard))
-        own = (log for log in logs if log.columns != self.tasks[log.task_id].columns)
-        return [*self.tasks.values(), *(task_of(log, self.tasks[log.task_id]) for log in own)]
+        if not self.task_set.has("logs"):
+            yield from stream_tasks(self.task_set)
+        for shard in self.task_set.shards("logs"):
+            firsts: dict[str, Log] = {}
+            for log in read_logs(shard):
+                first = firsts.setdefault(log.task_id, log)
+                if log is first or log.columns != first.columns:
+                    yield self._task_of(log)
+
+    def _task_of(self, log: Log) -> Task:
+        split, answer = self._splits_and_answers[log.task_id]
+        return task_of(log, Task(log.task_id, split, "", answer))
+
+    @cached_property
+    def _splits_and_answers(self) -> dict[str, tuple[Split, str]]:
+        """All that a log lacks of its task. There may be as many tasks as logs."""
+        rows = scan("tasks", {"": self.task_set}).select("task_id", "split", "answer").collect()
+        return {name: (split, answer) for name, split, answer in rows.iter_rows()}

@@ -1,11 +1,11 @@
 """Rows of logs become trajectories with ids, grouped into tasks with splits."""
 
 import unicodedata
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 
 from driftline import exact_json
 from driftline.errors import BadInputError
@@ -17,8 +17,11 @@ from driftline.sources.log_formats import read_dialogues
 from driftline.sources.messages import read_tools
 from driftline.sources.rows import Row, Sieve
 from driftline.sources.splits import split_of
+from driftline.sources.spool import Spool
 from driftline.sources.templates import as_text
+from driftline.store.artifacts import Rows
 from driftline.store.lookups import Lookups
+from driftline.store.rows import as_log, log_row
 
 
 @dataclass(frozen=True)
@@ -35,24 +38,30 @@ class _ReadRow:
 @dataclass(frozen=True)
 class Imported:
     rows: int
-    groups: list[tuple[Task, list[Log]]]
+    equal_pairs: int
+    groups: Iterator[tuple[Task, Rows]]
     """In the order of their ids, so that the order of the source's rows changes nothing."""
 
 
-def load_logs(spec: LogsSpec, lookups: Lookups, sieve: Sieve) -> Imported:
+def load_logs(spec: LogsSpec, lookups: Lookups, sieve: Sieve, spool: Spool) -> Imported:
     source = islice(spec.source.rows(lookups, spec.wanted()), spec.limit)
-    rows = list(sieve.apply(partial(_read, spec), source))
+    rows = equal_pairs = 0
+    for row in sieve.apply(partial(_read, spec), source):
+        _add(row, spool)
+        _note_answer(row, spool)
+        rows += 1
+        if "chosen" in row.logs:
+            equal_pairs += row.logs["chosen"].messages == row.logs["rejected"].messages
     if not rows:
         raise BadInputError("trajectories.source has no rows. Point it at a source of dialogues.")
-    groups: dict[str, list[Log]] = defaultdict(list)
-    for log in _with_ids(rows):
-        groups[log.task_id].append(log)
-    answers, tasks = _answers(rows), []
-    for task_id, logs in sorted(groups.items()):
-        logs.sort(key=lambda log: log.trajectory_id)
-        split = split_of(task_id, spec.holdout, spec.validation)
-        tasks.append((task_of(logs[0], Task(task_id, split, "", answers.get(task_id, ""))), logs))
-    return Imported(len(rows) + len(sieve.skipped), tasks)
+    return Imported(rows + len(sieve.skipped), equal_pairs, _groups(spec, spool))
+
+
+def _groups(spec: LogsSpec, spool: Spool) -> Iterator[tuple[Task, Rows]]:
+    for task_id, group in groupby(spool.rows(), itemgetter("task_id")):
+        logs, split = list(group), split_of(task_id, spec.holdout, spec.validation)
+        answer, _ = spool.first_answer(task_id) or ("", "")
+        yield task_of(as_log(logs[0]), Task(task_id, split, "", answer)), logs
 
 
 def task_of(log: Log, task: Task) -> Task:
@@ -69,45 +78,44 @@ def _read(spec: LogsSpec, row: Row) -> _ReadRow:
     tools = read_tools(columns.value("tools"), row)
     answer = as_text(columns.value("answer")).strip()
     first = next(iter(found.by_name.values())).messages
-    opening = [as_message(message) for message in first[: turn_places(first)[0]]]
-    asked = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
-    task_id = columns.text("task_id") or digest(asked)[:16]
+    if not (task_id := columns.text("task_id")):
+        opening = [as_message(message) for message in first[: turn_places(first)[0]]]
+        asked = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
+        task_id = digest(asked)[:16]
     logs = {
         part: Log("", task_id, one.messages, tools, one.reward, one.label, None, found.columns)
         for part, one in found.by_name.items()
     }
-    contents = [(list(map(as_message, log.messages)), log.reward) for log in logs.values()]
-    given = columns.text("id")
-    name = given or f"{task_id}/{digest(contents)[:8]}"
+    if not (name := (given := columns.text("id"))):
+        contents = [(list(map(as_message, log.messages)), log.reward) for log in logs.values()]
+        name = f"{task_id}/{digest(contents)[:8]}"
     return _ReadRow(row.place, task_id, answer, name, bool(given), logs)
 
 
-def _with_ids(rows: list[_ReadRow]) -> Iterator[Log]:
-    owners: dict[str, _ReadRow] = {}
-    copies: Counter[str] = Counter()
-    for row in rows:
-        copies[row.name] += 1
-        is_copy = copies[row.name] > 1 and not row.is_named
-        stem = f"{row.name}-{copies[row.name]}" if is_copy else row.name
-        for part, log in row.logs.items():
-            name = f"{stem}/{part}" if part else stem
-            if (owner := owners.setdefault(name, row)) is not row:
-                raise BadInputError(
-                    f"{row.place}: the id '{row.name}' also names another row ({owner.place}). If "
-                    "that column names the task, give it to trajectories.task_id. Otherwise point "
-                    'trajectories.id at a unique column, or set it to "" to derive ids.'
-                )
-            rejected = f"{stem}/rejected" if part == "chosen" else None
-            yield replace(log, trajectory_id=name, rejected_id=rejected)
-
-
-def _answers(rows: list[_ReadRow]) -> dict[str, str]:
-    firsts: dict[str, _ReadRow] = {}
-    for row in (row for row in rows if row.answer):
-        if (first := firsts.setdefault(row.task_id, row)).answer != row.answer:
+def _add(row: _ReadRow, spool: Spool) -> None:
+    copies = 1 if row.is_named else spool.count_copy(row.name)
+    stem = f"{row.name}-{copies}" if copies > 1 else row.name
+    for part, log in row.logs.items():
+        ids = {
+            "trajectory_id": f"{stem}/{part}" if part else stem,
+            "rejected_id": f"{stem}/rejected" if part == "chosen" else None,
+        }
+        if other := spool.add(log_row(log) | ids, row.place):
             raise BadInputError(
-                f"{row.place}: task '{row.task_id}' has the answer {row.answer[:60]!r} here and "
-                f"{first.answer[:60]!r} at {first.place}. Mend one, or set trajectories.answer or "
-                "trajectories.task_id to another column."
+                f"{row.place}: the id '{row.name}' also names another row ({other}). If "
+                "that column names the task, give it to trajectories.task_id. Otherwise point "
+                'trajectories.id at a unique column, or set it to "" to derive ids.'
             )
-    return {task_id: row.answer for task_id, row in firsts.items()}
+
+
+def _note_answer(row: _ReadRow, spool: Spool) -> None:
+    if not row.answer:
+        return
+    if (first := spool.first_answer(row.task_id)) is None:
+        spool.add_answer(row.task_id, row.answer, row.place)
+    elif first[0] != row.answer:
+        raise BadInputError(
+            f"{row.place}: task '{row.task_id}' has the answer {row.answer[:60]!r} here and "
+            f"{first[0][:60]!r} at {first[1]}. Mend one, or set trajectories.answer or "
+            "trajectories.task_id to another column."
+        )

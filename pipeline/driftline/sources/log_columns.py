@@ -1,6 +1,7 @@
 """The `trajectories` section of a recipe, and finding its columns in a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -98,8 +99,12 @@ class LogsSpec(Spec):
         written = getattr(self, role) or []
         return list(map(as_template, [written] if isinstance(written, str) else written))
 
+    @cached_property
+    def all_named(self) -> list[str]:
+        return [template for role in _USUAL for template in self.named(role)]
+
     def wanted(self) -> list[str]:
-        named = (name for role in _USUAL for t in self.named(role) for name in columns_in(t))
+        named = (name for template in self.all_named for name in columns_in(template))
         return [*named, *(name for names in _USUAL.values() for name in names)]
 
 
@@ -109,16 +114,21 @@ class Columns:
 
     spec: LogsSpec
     row: Row
+    _templates: dict[str, str | None] = field(default_factory=dict)
 
     def template(self, role: str) -> str | None:
+        if role not in self._templates:
+            self._templates[role] = self._look_for(role)
+        return self._templates[role]
+
+    def _look_for(self, role: str) -> str | None:
         if getattr(self.spec, role) is not None:
             return next(iter(self.spec.named(role)), None)
         if role == "prompt":
             return usual_template(self.row, ["input.messages"]) or usual.prompt_template(self.row)
         found = usual_template(self.row, _USUAL[role])
         # A column that the recipe gives to one role does not also play its usual one.
-        is_taken = any(found in self.spec.named(other) for other in _USUAL)
-        return None if is_taken else found
+        return None if found in self.spec.all_named else found
 
     def value(self, role: str) -> Any:
         """None where there is no such column. Several columns give a list."""
@@ -129,7 +139,8 @@ class Columns:
         return pick(template, self.row, setting) if template else None
 
     def has(self, role: str) -> bool:
-        return (value := self.value(role)) != [] and bool(as_text(value).strip())
+        value = self.value(role)
+        return bool(value) if isinstance(value, list) else bool(as_text(value).strip())
 
     def text(self, role: str) -> str:
         read = fill_id if role.endswith("id") else fill

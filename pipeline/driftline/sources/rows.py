@@ -1,10 +1,10 @@
 """A source's rows, the limits on them, and what becomes of those that cannot be used."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from driftline import exact_json
 from driftline.errors import BadInputError
 from driftline.store.artifacts import Draft
 
@@ -76,7 +76,7 @@ def _require_whole(row: Row) -> None:
             break
     else:
         raise row.error(f"{TOO_DEEP}. Flatten or remove it.")
-    text = exact_json.dumps(row.values)
+    text = json.dumps(row.values, ensure_ascii=False, default=str)
     if len(text) > MAX_ROW_CHARACTERS:
         raise row.error(f"{TOO_LARGE}. Shorten or remove it.")
     try:

@@ -33,6 +33,15 @@ def plain_name(name: str) -> str:
     return _NAME_BREAK.sub("", name).casefold()
 
 
+@lru_cache(maxsize=256)
+def _by_plain_name(keys: tuple[Any, ...]) -> dict[str, list[Any]]:
+    """Most rows of a source have the same keys."""
+    found: dict[str, list[Any]] = {}
+    for key in keys:
+        found.setdefault(plain_name(str(key)), []).append(key)
+    return found
+
+
 def fill(template: str, row: Row, setting: str) -> str:
     """`{a}` is a column, `{a.b}` a field inside it, and `{{` and `}}` are literal braces."""
 
@@ -118,12 +127,11 @@ def _find(row: Row, column: str) -> Any:
 def _member(row: Row, value: Any, name: str) -> Any:
     if isinstance(value, list):
         return value[int(name)] if name.isdecimal() and int(name) < len(value) else _MISSING
-    if not isinstance(value, Mapping):
+    if not isinstance(value, dict | Mapping):
         return _MISSING
     if name in value:
         return value[name]
-    wanted = plain_name(name)
-    keys = [key for key in value if plain_name(str(key)) == wanted]
+    keys = _by_plain_name(tuple(value)).get(plain_name(name), ())
     if len(keys) > 1:
         raise row.error(f"both '{keys[0]}' and '{keys[1]}' could be '{name}'. Rename one.")
     return value[keys[0]] if keys else _MISSING

@@ -15,8 +15,9 @@ from driftline.derive.metrics import by_attempt, summarise
 from driftline.hashing import digest
 from driftline.models.policy import Policy, PolicySpec
 from driftline.recipe.sections import Recipe
-from driftline.rollouts.collection import Rollouts, collect
+from driftline.rollouts.collection import collect
 from driftline.rollouts.dialogue import RolloutSpec
+from driftline.rollouts.shards import Rollouts
 from driftline.samplers.auto import AutoSampler
 from driftline.samplers.base import Sampler
 from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
@@ -116,7 +117,9 @@ def _attempts(
     split, size = recipe.evaluate.split, recipe.sample.tasks_per_shard
     label = f"evaluate {model}{'' if spec.temperature else ', greedy'}"
     # Both models get the same seeds, which narrows the interval on their difference.
-    rollouts = Rollouts(label, policy, sampler(recipe), spec, (recipe.seed, "evaluate"), size)
+    stream, player = (recipe.seed, "evaluate"), sampler(recipe)
+    replicas = recipe.replicas.of("sample", player.gpus_per_replica)
+    rollouts = Rollouts(label, policy, player, spec, stream, size, replicas=replicas)
     return Job(
         stage="attempts",
         version=2,
@@ -125,6 +128,7 @@ def _attempts(
         inputs={"tasks": tasks, **policy.inputs},
         family=digest(rollouts.identity()),
         holds_model=True,
+        service=rollouts.service,
     )
 
 

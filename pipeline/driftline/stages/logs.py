@@ -1,22 +1,26 @@
 """The tasks and sample stages of a recipe that imports its trajectories. They load no model."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
+from driftline.concurrency import batched
 from driftline.errors import DriftlineError
 from driftline.hashing import digest, seed_from
 from driftline.logs import Log, as_message, turn_places
 from driftline.records import IMPORTED, Task, Trajectory, Turn
-from driftline.sources.imports import Imported, load_logs
+from driftline.sources.imports import load_logs
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.rows import Sieve
+from driftline.sources.spool import spooling
 from driftline.stages import Context
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Draft, Rows
 from driftline.store.jobs import Job
 from driftline.store.lookups import Lookups
-from driftline.store.rows import log_row, read_logs, task_tables, trajectory_tables
+from driftline.store.rows import read_logs, task_tables, trajectory_tables
 
 _TRAJECTORIES_PER_SHARD = 256
+_TASKS_PER_SHARD = 16_384
+_GIVEN = {"given_rewards": "reward", "given_pairs": "rejected_id", "given_labels": "label"}
 
 
 def tasks_job(spec: LogsSpec, lookups: Lookups) -> Job:
@@ -24,13 +28,14 @@ def tasks_job(spec: LogsSpec, lookups: Lookups) -> Job:
 
     def build(draft: Draft) -> None:
         sieve = Sieve("trajectories", spec.skip_bad_rows)
-        imported = load_logs(spec, lookups, sieve)
-        if spec.contents(lookups) != contents:  # the key would stand for other rows
-            raise DriftlineError("A log file changed while it was being read. Run again.")
-        draft.write_shard(0, task_tables([task for task, _ in imported.groups]))
-        for index, logs in enumerate(_shards(imported.groups)):
-            draft.write_shard(index, {"logs": list(map(log_row, logs))})
-        _account(imported, draft)
+        with spooling(draft.scratch / "logs.sqlite") as spool:
+            imported = load_logs(spec, lookups, sieve, spool)
+            if spec.contents(lookups) != contents:  # the key would stand for other rows
+                raise DriftlineError("A log file changed while it was being read. Run again.")
+            draft.counts["rows"] = imported.rows
+            _write(imported.groups, draft)
+        if equal := imported.equal_pairs:
+            draft.warn(f"{equal} given pair(s) have equal sides. They are kept, and teach nothing.")
         draft.write_dropped("tasks", sieve.report(draft))
         draft.count_dropped()
 
@@ -56,32 +61,37 @@ def sample_job(context: Context) -> Job:
     return Job("sample", 1, {"imported": True}, build, context.inputs)
 
 
-def _shards(groups: Sequence[tuple[Task, list[Log]]]) -> Iterator[list[Log]]:
-    shard: list[Log] = []
-    for _, logs in groups:
-        if len(shard) >= _TRAJECTORIES_PER_SHARD:
+def _write(groups: Iterable[tuple[Task, Rows]], draft: Draft) -> None:
+    counts: Counter[str] = Counter()
+
+    def tasks() -> Iterator[Task]:
+        """Writes their logs as it goes."""
+        for index, shard in enumerate(_shards(groups)):
+            logs = [log for _, group in shard for log in group]
+            draft.write_shard(index, {"logs": logs})
+            counts["logs"] += len(logs)
+            for name, column in _GIVEN.items():
+                counts[name] += sum(log[column] is not None for log in logs)
+            yield from (task for task, _ in shard)
+
+    for index, some in enumerate(batched(tasks(), _TASKS_PER_SHARD)):
+        draft.write_shard(index, task_tables(some))
+        counts.update(task.split for task in some)
+        counts["given_answers"] += sum(bool(task.answer) for task in some)
+    names = ("train", "validation", "holdout", "logs", *_GIVEN, "given_answers")
+    draft.counts |= {name: counts[name] for name in names}
+
+
+def _shards(groups: Iterable[tuple[Task, Rows]]) -> Iterator[list[tuple[Task, Rows]]]:
+    shard: list[tuple[Task, Rows]] = []
+    size = 0
+    for task, logs in groups:
+        if size >= _TRAJECTORIES_PER_SHARD:
             yield shard
-            shard = []
-        shard += logs
+            shard, size = [], 0
+        shard.append((task, logs))
+        size += len(logs)
     yield shard
-
-
-def _account(imported: Imported, draft: Draft) -> None:
-    tasks = [task for task, _ in imported.groups]
-    logs = [log for _, group in imported.groups for log in group]
-    splits = Counter(task.split for task in tasks)
-    draft.counts |= {"rows": imported.rows}
-    draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
-    draft.counts |= {
-        "logs": len(logs),
-        "given_rewards": sum(log.reward is not None for log in logs),
-        "given_pairs": sum(log.rejected_id is not None for log in logs),
-        "given_labels": sum(log.label is not None for log in logs),
-        "given_answers": sum(bool(task.answer) for task in tasks),
-    }
-    messages = {log.trajectory_id: log.messages for log in logs}
-    if equal := sum(messages.get(log.rejected_id or "") == log.messages for log in logs):
-        draft.warn(f"{equal} given pair(s) have equal sides. They are kept, and teach nothing.")
 
 
 def _trajectory(log: Log) -> Trajectory:

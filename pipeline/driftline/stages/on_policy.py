@@ -46,7 +46,8 @@ def job(context: Context) -> Job:
         "passing": _passing(scorer),
     }
     build = partial(_build, context)
-    return Job("train", 2, spec, build, context.inputs_and_policy, holds_model=True)
+    inputs, launch = context.inputs_and_policy, recipe.train.launch
+    return Job("train", 2, spec, build, inputs, holds_model=True, launch=launch)
 
 
 def _passing(scorer: Scorer) -> float | None:

@@ -13,11 +13,12 @@ from driftline.derive.labels import (
 )
 from driftline.derive.outcomes import outcomes
 from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
-from driftline.derive.reward import returns
+from driftline.derive.reward import returns, worst_values
 from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
+from driftline.store.batches import in_batches
 from driftline.store.jobs import Job
 from driftline.store.rows import scan
 
@@ -111,14 +112,20 @@ def _given(inputs: Inputs) -> pl.DataFrame:
 
 
 def _ranked(recipe: Recipe, inputs: Inputs) -> pl.DataFrame:
-    scores, turns = scan("scores", inputs), scan("turns", inputs)
-    deciding = scores.filter(pl.col("scorer") == recipe.pair_scorer)
-    rows = outcomes(scan("trajectories", inputs), turns, deciding)
-    if recipe.pair.rank_by == "score":
-        return rows.with_columns(reward="score").collect()
-    totals = returns(scores, turns, recipe.resolved_reward)
-    ranked = rows.join(totals, on="trajectory_id", maintain_order="left")
-    return ranked.with_columns(reward="total_return").collect()
+    reward, by_return = recipe.resolved_reward, recipe.pair.rank_by == "return"
+    worst = worst_values(scan("scores", inputs), reward) if by_return else None
+
+    def rank(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame) -> pl.LazyFrame:
+        rows = outcomes(trajectories, turns, scores.filter(scorer=recipe.pair_scorer))
+        if not recipe.pair.max_length:  # so that no context is read
+            rows = rows.drop("length")
+        if not by_return:
+            return rows.with_columns(reward="score")
+        totals = returns(scores, turns, reward, worst)
+        ranked = rows.join(totals, on="trajectory_id", maintain_order="left")
+        return ranked.with_columns(reward="total_return")
+
+    return in_batches(rank, inputs)
 
 
 def _comparisons(recipe: Recipe, inputs: Inputs) -> pl.DataFrame | None:
@@ -128,13 +135,14 @@ def _comparisons(recipe: Recipe, inputs: Inputs) -> pl.DataFrame | None:
 
 
 def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
-    tasks = scan("tasks", inputs).select("task_id", "split", pl.col("prompt").rank("dense"))
-    return rows.join(tasks.collect(), on="task_id", maintain_order="left")
+    """Equal prompts have equal numbers in `prompt`."""
+    tasks = scan("tasks", inputs).select("task_id", "split", pl.col("prompt").hash())
+    return rows.join(tasks.collect(engine="streaming"), on="task_id", maintain_order="left")
 
 
 def _write(draft: Draft, table: str, rows: pl.DataFrame, dropped: pl.DataFrame, stage: str) -> None:
     draft.write_shard(0, {table: rows.to_arrow()})
-    draft.write_dropped(stage, dropped.select("trajectory_id", "reason").iter_rows())
+    draft.write_dropped(stage, dropped.select("trajectory_id", "reason").to_arrow())
     draft.count_dropped()
 
 

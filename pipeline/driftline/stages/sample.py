@@ -1,7 +1,8 @@
 """The sample stage: a policy plays one round's training tasks, and the validation tasks."""
 
 from driftline.hashing import digest
-from driftline.rollouts.collection import Rollouts, collect
+from driftline.rollouts.collection import collect
+from driftline.rollouts.shards import Rollouts
 from driftline.stages import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
@@ -20,6 +21,7 @@ def job(context: Context, *, previous: bool = False) -> Job:
         tasks_per_shard=settings.tasks_per_shard,
         round=number,
         origin="previous" if previous else None,
+        replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
     )
 
     def build(draft: Draft) -> None:
@@ -30,4 +32,4 @@ def job(context: Context, *, previous: bool = False) -> Job:
         "tasks_per_shard": settings.tasks_per_shard,
     }
     inputs, family = context.inputs_and_policy, digest(rollouts.identity())
-    return Job("sample", 2, spec, build, inputs, family, holds_model=True)
+    return Job("sample", 2, spec, build, inputs, family, holds_model=True, service=rollouts.service)

@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -13,6 +14,8 @@ import pyarrow.parquet as pq
 
 from driftline import progress
 from driftline.hashing import digest
+from driftline.placement import Service
+from driftline.replicas.pool import spread
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.given import Given
@@ -22,7 +25,7 @@ from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.files import write_text
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
-from driftline.store.rows import scan, scan_shards
+from driftline.store.rows import read_rows, scan, scan_shards
 
 _OUTAGE = 512
 """After so many failures in a row, a stage that is over its limit does not go on."""
@@ -33,7 +36,9 @@ def job(context: Context, name: str) -> Job:
     contents = scorer.contents(context.store.lookups)
     spec, build = {"name": name, "scorer": contents}, partial(_build, context, name)
     family, limit = digest(contents), _failure_limit(context, name)
-    usual = Job("score", 2, spec, build, context.inputs, family, scorer.holds_model)
+    in_worker = scorer.holds_model or bool(context.recipe.replicas.score)
+    service = partial(_service, context, name)
+    usual = Job("score", 2, spec, build, context.inputs, family, in_worker, service)
     if (done := context.store.find(usual)) and done.manifest.details["failure_rate"] > limit:
         # An artifact never changes, so a stricter limit retries its failures in a new one.
         return replace(usual, spec=spec | {"max_failure_rate": limit})
@@ -48,43 +53,90 @@ def _failure_limit(context: Context, name: str) -> float:
 
 def _build(context: Context, name: str, draft: Draft) -> None:
     scorer, limit = context.recipe.scorers[name], _failure_limit(context, name)
-    reader, sources = (
-        CaseReader(context.inputs["tasks"]),
-        context.inputs["sample"].shards("trajectories"),
-    )
+    sources = context.inputs["sample"].shards("trajectories")
     total = scan("trajectories", context.inputs).select(pl.len()).collect().item()
-    folders = [] if scorer.compares else [draft.path, *draft.relatives]
-    earlier = Reusable(folders, "scores", "scored_digest", _settled_scores)
-    tables = ("scores", "comparisons") if scorer.compares else ("scores",)
-    causes, in_a_row = list[str | None](), 0
+    due = {
+        index: source
+        for index, source in enumerate(sources)
+        if not draft.has_shard(index, *_tables(scorer))
+        or _causes(read_rows(shard_path(draft.path, "scores", index)))
+    }
+    failures: dict[int, list[str | None]] = {}
+    in_a_row = 0
     with (
         _usage_of_all_runs(draft) as usage,
-        scorer.scoring(context.store, usage) as scoring,
-        progress.bar(f"score {name}", len(sources), "shard") as bar,
+        closing(_scored(context, name, draft, due, usage)) as results,
+        progress.bar(f"score {name}", len(sources), "shard", len(sources) - len(due)) as bar,
     ):
-        for index, source in enumerate(sources):
-            shard = shard_path(draft.path, "scores", index)
-            if not draft.has_shard(index, *tables) or _causes(shard):
-                rows = _score(scorer, scoring, reader.of(source), earlier)
-                named = {table: [row | {"scorer": name} for row in rows[table]] for table in tables}
-                draft.write_shard(index, named)
-            causes += (failed := _causes(shard))
-            in_a_row = (
-                in_a_row + len(failed) if len(failed) == pq.read_metadata(source).num_rows else 0
-            )
+        for index, tables in results:
+            draft.write_shard(index, tables)
+            if failed := _causes(tables["scores"]):
+                failures[index] = failed
+            is_outage = failed and len(failed) == pq.read_metadata(due[index]).num_rows
+            in_a_row = in_a_row + len(failed) if is_outage else 0
             if in_a_row >= _OUTAGE:
-                summary_of_failures(name, causes, total, limit)
+                summary_of_failures(name, list(chain(*failures.values())), total, limit)
             bar.update()
+    causes = [cause for index in sorted(failures) for cause in failures[index]]
     if summary := summary_of_failures(name, causes, total, limit):
         draft.warn(f"{summary} Those scores are null, and give no weight and no pair.")
     draft.details["failure_rate"] = len(causes) / total
     _count(scorer, draft)
 
 
+def _scored(
+    context: Context, name: str, draft: Draft, due: Mapping[int, Path], usage: Counter[str]
+) -> Generator[tuple[int, dict[str, Rows]]]:
+    scorer = context.recipe.scorers[name]
+    folders = [] if scorer.compares else [draft.path, *draft.relatives]
+    if due and (replicas := context.recipe.replicas.of("score", scorer.gpus_per_replica)):
+        assert draft.service
+        with closing(spread(replicas, partial(draft.service, folders), due)) as results:
+            for index, (tables, spent) in results:
+                usage.update(spent)
+                yield index, tables
+    else:
+        with _shard_scorer(context, name, folders, usage) as score:
+            yield from ((index, score(source)) for index, source in due.items())
+
+
+@contextmanager
+def _service(context: Context, name: str, folders: list[Path]) -> Iterator[Service]:
+    """With each shard's rows, it gives what they cost."""
+    usage: Counter[str] = Counter()
+    with _shard_scorer(context, name, folders, usage) as score:
+
+        def work(source: Path) -> tuple[dict[str, Rows], Counter[str]]:
+            usage.clear()
+            return score(source), usage.copy()
+
+        yield Service(work)
+
+
+@contextmanager
+def _shard_scorer(
+    context: Context, name: str, folders: list[Path], usage: Counter[str]
+) -> Iterator[Callable[[Path], dict[str, Rows]]]:
+    """`folders` may hold scores that need not be paid for again."""
+    scorer, reader = context.recipe.scorers[name], CaseReader(context.inputs["tasks"])
+    earlier = Reusable(folders, "scores", "scored_digest", _settled_scores)
+    with scorer.scoring(context.store, usage) as scoring:
+
+        def score(source: Path) -> dict[str, Rows]:
+            rows = _score(scorer, scoring, reader.of(source), earlier)
+            return {t: [row | {"scorer": name} for row in rows[t]] for t in _tables(scorer)}
+
+        yield score
+
+
+def _tables(scorer: Scorer) -> tuple[str, ...]:
+    return ("scores", "comparisons") if scorer.compares else ("scores",)
+
+
 def _score(
     scorer: Scorer, scoring: Scoring, cases: Sequence[Case], earlier: Reusable[Rows]
 ) -> dict[str, Rows]:
-    known = [earlier.get(scorer.digest_of(case)) for case in cases]
+    known = [earlier.get(scorer.digest_of(case)) if earlier else None for case in cases]
     scored = scoring([case for case, rows in zip(cases, known, strict=True) if rows is None])
     fresh = iter(scored.verdicts)
     scores = [
@@ -109,17 +161,19 @@ def _usage_of_all_runs(draft: Draft) -> Iterator[Counter[str]]:
     draft.counts |= usage
 
 
-def _causes(shard: Path) -> list[str | None]:
+def _causes(scores: Rows) -> list[str | None]:
     """Why each trajectory that has a null score has it."""
-    failed = pl.scan_parquet(shard, glob=False).filter(pl.col("value").is_null())
-    causes = failed.group_by("trajectory_id", maintain_order=True).agg(pl.col("detail").first())
-    return causes.collect()["detail"].to_list()
+    causes: dict[str, str | None] = {}
+    for row in scores:
+        if row["value"] is None:
+            causes.setdefault(row["trajectory_id"], row["detail"])
+    return list(causes.values())
 
 
 def _settled_scores(shard: Path) -> dict[str, Rows]:
     """The rows for each digest, unless one of them failed and deserves another try."""
     by_trajectory: dict[str, Rows] = defaultdict(list)
-    for row in pq.ParquetFile(shard).read().to_pylist():
+    for row in read_rows(shard):
         by_trajectory[row["trajectory_id"]].append(row)
     settled = (rows for rows in by_trajectory.values() if all(r["value"] is not None for r in rows))
     return {rows[0]["scored_digest"]: rows for rows in settled}

@@ -26,7 +26,8 @@ def job(context: Context) -> Job:
     if recipe.train.method == "sft" and not recipe.imitates_demonstrations:
         spec["passing"] = recipe.scorers[recipe.reward_scorer].passing
     build = partial(_build, context)
-    return Job("train", 2, spec, build, context.inputs_and_policy, holds_model=True)
+    inputs, launch = context.inputs_and_policy, recipe.train.launch
+    return Job("train", 2, spec, build, inputs, holds_model=True, launch=launch)
 
 
 def _build(context: Context, draft: Draft) -> None:

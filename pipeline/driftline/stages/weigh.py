@@ -14,9 +14,10 @@ from driftline.derive.drift import (
     with_weights,
 )
 from driftline.derive.outcomes import first_reason
-from driftline.derive.reward import Reward, returns
+from driftline.derive.reward import Reward, returns, worst_values
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
+from driftline.store.batches import in_batches
 from driftline.store.jobs import Job
 from driftline.store.rows import scan
 
@@ -28,14 +29,16 @@ def job(context: Context) -> Job:
 
 
 def _build(spec: WeighSpec, reward: Reward, inputs: Mapping[str, Artifact], draft: Draft) -> None:
-    rows = (
-        scan("trajectories", inputs)
-        .select("trajectory_id", "task_id")
-        .join(scan("tasks", inputs).select("task_id", "split"), on="task_id")
-        .join(returns(scan("scores", inputs), scan("turns", inputs), reward), on="trajectory_id")
-        .sort("trajectory_id")
-        .collect()
-    )
+    worst = worst_values(scan("scores", inputs), reward)
+
+    def totals(
+        trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame
+    ) -> pl.LazyFrame:
+        found = returns(scores, turns, reward, worst)
+        return trajectories.select("trajectory_id", "task_id").join(found, on="trajectory_id")
+
+    splits = scan("tasks", inputs).select("task_id", "split").collect()
+    rows = in_batches(totals, inputs).join(splits, on="task_id").sort("trajectory_id")
     failed = pl.col("total_return").is_null()
     never_solved = ~(pl.col("solved") & ~failed).any().over("task_id")
     reason = first_reason(failed_score=failed, never_solved=never_solved & spec.drop_unsolved)
@@ -46,7 +49,7 @@ def _build(spec: WeighSpec, reward: Reward, inputs: Mapping[str, Artifact], draf
     beta = _choose_beta(spec, kept.filter(is_train), draft)
     weighted = with_weights(kept, beta)
     draft.write_shard(0, {"weights": weighted.to_arrow()})
-    draft.write_dropped("weigh", dropped.select("trajectory_id", "reason").iter_rows())
+    draft.write_dropped("weigh", dropped.select("trajectory_id", "reason").to_arrow())
     draft.counts["weighted"] = weighted.height
     draft.count_dropped()
     draft.details |= {"beta": beta} | _describe(

@@ -2,7 +2,8 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from driftline import progress
+from driftline.concurrency import batched, in_threads
 from driftline.errors import DriftlineError, one_line
 from driftline.hashing import file_digest
+from driftline.placement import Service
 from driftline.store.files import TEMPORARY_SUFFIX, sync, written_aside
 from driftline.store.manifests import MANIFEST, FileRecord, Manifest
 from driftline.store.schemas import SCHEMAS
@@ -21,9 +24,11 @@ RELEASE = "release"
 """The stage of an artifact that a user has named. Its key is that name."""
 
 PARQUET = {"compression": "zstd", "write_page_checksum": True}
+_READERS = 4
 _STRANGER = "is no part of the release"
 
 Rows = list[dict[str, Any]]
+Starter = Callable[..., AbstractContextManager[Service]]
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,9 @@ class Artifact:
         names = sorted(name for name in self.manifest.files if name.startswith(f"{table}/"))
         return [self.path / name for name in names]
 
+    def has(self, table: str) -> bool:
+        return f"{table}/{shard_path(self.path, table, 0).name}" in self.manifest.files
+
     def read(self, table: str) -> pa.Table:
         return pq.read_table(self.shards(table), schema=SCHEMAS[table], partitioning=None)
 
@@ -85,9 +93,13 @@ class Artifact:
         if not self.manifest.is_intact:
             yield Damage(self.path / MANIFEST, "has changed since it was written")
         sealed = (self.path / MANIFEST).stat().st_mtime_ns if quick else None
-        for name, record in self.manifest.files.items():
-            if problem := file_problem(self.path / name, record, trusted_until=sealed):
-                yield Damage(self.path / name, problem)
+
+        def find(files: list[tuple[str, FileRecord]]) -> list[Damage]:
+            found = ((name, file_problem(self.path / name, one, sealed)) for name, one in files)
+            return [Damage(self.path / name, problem) for name, problem in found if problem]
+
+        for some in in_threads(_READERS, find, batched(self.manifest.files.items(), 64)):
+            yield from some
         if self.manifest.stage == RELEASE:  # other tools read it by pattern, not by manifest
             for file in self.strangers():
                 if not any(part.startswith(".") for part in file.relative_to(self.path).parts):
@@ -122,8 +134,12 @@ def file_problem(file: Path, record: FileRecord, trusted_until: int | None = Non
 class Draft:
     """An artifact's folder before its manifest exists. What is in it survives a crash."""
 
-    def __init__(self, path: Path, relatives: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, path: Path, relatives: Iterable[Path] = (), service: Starter | None = None
+    ) -> None:
         self.path = path
+        self.service = service
+        """The job's own, in a form that can be sent to another process."""
         self.relatives = list(relatives)
         """Folders of artifacts that were made the same way from other rows."""
         self.scratch = path / "scratch"
@@ -153,16 +169,23 @@ class Draft:
             with written_aside(shard_path(self.path, table, index)) as aside:
                 pq.write_table(rows.select(schema.names).cast(schema), aside, **PARQUET)
 
-    def write_dropped(self, stage: str, reasons: Iterable[tuple[str, str]], index: int = 0) -> None:
-        """Writes one shard of `dropped`, from (id, reason) pairs."""
-        rows = [{"stage": stage, "id": name, "reason": reason} for name, reason in reasons]
-        self.write_shard(index, {"dropped": rows})
+    def write_dropped(
+        self, stage: str, reasons: Iterable[tuple[str, str]] | pa.Table, index: int = 0
+    ) -> None:
+        """Writes one shard of `dropped`, from (id, reason) pairs or from a table of the two."""
+        if not isinstance(reasons, pa.Table):
+            pairs = list(reasons)
+            reasons = pa.table([[pair[i] for pair in pairs] for i in (0, 1)], ["id", "reason"])
+        rows = reasons.rename_columns(["id", "reason"])
+        stages = pa.repeat(stage, len(rows))
+        self.write_shard(index, {"dropped": rows.append_column("stage", stages)})
 
     def count_dropped(self) -> None:
         """Counts by reason what all shards of `dropped` hold, an earlier run's included."""
         reasons: Counter[str] = Counter()
         for shard in (self.path / "dropped").glob("*.parquet"):
-            reasons.update(pq.ParquetFile(shard).read(["reason"])["reason"].to_pylist())
+            found = pq.ParquetFile(shard).read(["reason"])["reason"].value_counts().to_pylist()
+            reasons.update({one["values"]: one["counts"] for one in found})
         self.counts |= {f"dropped_{reason}": count for reason, count in sorted(reasons.items())}
 
     def clear_scratch(self) -> None:

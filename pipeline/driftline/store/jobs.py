@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from driftline.hashing import digest
-from driftline.store.artifacts import Artifact, Draft, sealed
+from driftline.placement import LaunchSpec
+from driftline.store.artifacts import Artifact, Draft, Starter, sealed
 from driftline.store.files import write_text
 from driftline.store.locks import locked
 from driftline.store.lookups import Lookups
@@ -36,6 +37,10 @@ class Job:
     family: str | None = None
     """Jobs of one family may copy each other's rows."""
     holds_model: bool = False
+    """Or has another reason to run in a worker."""
+    service: Starter | None = None
+    """What a replica of it runs."""
+    launch: LaunchSpec = field(default_factory=LaunchSpec)
 
     @cached_property
     def key(self) -> str:
@@ -64,7 +69,7 @@ class Store:
         name = job.family and digest(job.stage, job.version, job.family)
         return self.root / "families" / name if name else None
 
-    def build(self, job: Job) -> Artifact:
+    def build(self, job: Job, service: Starter | None = None) -> Artifact:
         """Runs a job, or resumes it, unless another process has finished it meanwhile."""
         waiting = f"{job.stage}: waiting for another run that is building {job.key}"
         with locked(self.lock(job.key), waiting):
@@ -73,7 +78,7 @@ class Store:
             for artifact in job.inputs.values():
                 artifact.require_whole()
             started = time.monotonic()
-            draft = Draft(self.folder(job), self._join_family(job))
+            draft = Draft(self.folder(job), self._join_family(job), service)
             job.build(draft)
             spec = {"version": job.version, **job.spec}
             return complete(draft, job.stage, job.key, spec, job.inputs, started)

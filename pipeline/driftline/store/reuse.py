@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from driftline import progress
 from driftline.errors import DriftlineError
 from driftline.store.artifacts import Artifact, file_problem, is_whole_shard
+from driftline.store.schemas import SCHEMAS
 
 T = TypeVar("T")
 
@@ -39,6 +40,9 @@ class Reusable(Generic[T]):
             for digest in digests:
                 self._shards.setdefault(digest, []).append(shard)
 
+    def __bool__(self) -> bool:
+        return bool(self._shards)
+
     def get(self, digest: str) -> T | None:
         for shard in filter(self._is_sound, self._shards.get(digest, ())):
             try:
@@ -57,8 +61,9 @@ class Reusable(Generic[T]):
             return False
         if artifact is None:
             return all(map(is_whole_shard, folder.glob(f"*/{shard.name}")))
-        for name, record in artifact.manifest.files.items():
-            if name.endswith(shard.name) and (problem := file_problem(folder / name, record)):
+        for name in (f"{table}/{shard.name}" for table in SCHEMAS):
+            record = artifact.manifest.files.get(name)
+            if record and (problem := file_problem(folder / name, record)):
                 progress.warn(f"{folder / name} {problem}, so its rows are not reused.")
                 return False
         return True

@@ -28,14 +28,21 @@ def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
     return pl.scan_parquet(shards, glob=False)
 
 
-def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
+def stream_tasks(artifact: Artifact, *splits: Split) -> Iterator[Task]:
     """The tasks of the given splits, or all of them, in their stored order."""
-    rows, columns = artifact.read("tasks").to_pylist(), artifact.read("task_columns").to_pylist()
-    return [
-        Task(**row, columns=exact_json.loads(more["columns"]))
-        for row, more in zip(rows, columns, strict=True)
-        if not splits or row["split"] in splits
-    ]
+    for shards in zip(artifact.shards("tasks"), artifact.shards("task_columns"), strict=True):
+        for row, more in zip(*map(read_rows, shards), strict=True):
+            if not splits or row["split"] in splits:
+                yield Task(**row, columns=exact_json.loads_own(more["columns"]))
+
+
+def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
+    return list(stream_tasks(artifact, *splits))
+
+
+def read_rows(shard: Path) -> Rows:
+    rows: Rows = pq.ParquetFile(shard).read(use_threads=False).to_pylist()
+    return rows
 
 
 def task_tables(tasks: Sequence[Task]) -> dict[str, Rows]:
@@ -47,11 +54,12 @@ def log_row(log: Log) -> dict[str, Any]:
     return vars(log) | {name: exact_json.dumps(getattr(log, name)) for name in _JSON_IN_LOGS}
 
 
+def as_log(row: Mapping[str, Any]) -> Log:
+    return Log(**{**row} | {name: exact_json.loads_own(row[name]) for name in _JSON_IN_LOGS})
+
+
 def read_logs(shard: Path) -> list[Log]:
-    return [
-        Log(**row | {name: exact_json.loads(row[name]) for name in _JSON_IN_LOGS})
-        for row in pq.ParquetFile(shard).read().to_pylist()
-    ]
+    return list(map(as_log, read_rows(shard)))
 
 
 def trajectory_tables(
@@ -76,11 +84,11 @@ def turns_shard(shard: Path) -> Path:
 def read_groups(shard: Path) -> dict[str, list[Trajectory]]:
     """One shard of `trajectories` with its turns, by group digest. A group is one task's."""
     turns: dict[str, list[Turn]] = defaultdict(list)
-    for row in pq.ParquetFile(turns_shard(shard)).read().to_pylist():
+    for row in read_rows(turns_shard(shard)):
         owner = row.pop("trajectory_id")
         turns[owner].append(Turn(**row))
     groups: dict[str, list[Trajectory]] = defaultdict(list)
-    for row in pq.ParquetFile(shard).read().to_pylist():
+    for row in read_rows(shard):
         name = row["trajectory_id"]
         groups[row["group_digest"]].append(
             Trajectory(name, row["task_id"], row["messages"], turns[name], row["end_reason"])

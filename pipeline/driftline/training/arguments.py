@@ -14,6 +14,9 @@ from driftline.errors import BadInputError, one_line, suggest
 from driftline.training.model import uses_bf16
 from driftline.training.settings import TrainSpec
 
+_SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}
+"""For a rank that must report, upload and delete nothing."""
+
 
 def trl_arguments(
     spec: TrainSpec,
@@ -23,6 +26,7 @@ def trl_arguments(
     tasks_per_step: int,
     validating: bool,
     recompute: bool,
+    is_silent: bool = False,
 ) -> Any:
     kind, own = _method_arguments(spec)
     # What DPOConfig and KTOConfig add shapes their own losses, and would have no effect on ours.
@@ -66,7 +70,7 @@ def trl_arguments(
         "dataloader_pin_memory": False,
     }
     try:
-        config = kind(**arguments | own | spec.trl)
+        config = kind(**arguments | own | spec.trl | (_SILENT if is_silent else {}))
     except (ValueError, TypeError, ImportError) as error:
         raise BadInputError(
             f"train.trl: TRL refuses these arguments ({one_line(error)})"
@@ -91,6 +95,7 @@ def _method_arguments(spec: TrainSpec) -> tuple[Any, dict[str, Any]]:
 
 def check_arguments(spec: TrainSpec) -> None:
     """Finds now what would otherwise stop training, after the sampling has been paid for."""
+    spec.launch.check(torch.cuda.device_count())
     with tempfile.TemporaryDirectory() as folder:
         config = trl_arguments(
             spec, folder=Path(folder), seed=0, tasks_per_step=1, validating=True, recompute=False

@@ -13,6 +13,7 @@ from driftline import progress
 from driftline.store.artifacts import file_problem, sealed
 from driftline.store.files import write_text
 from driftline.store.manifests import FileRecord
+from driftline.training.ranks import Ranks
 
 _WHOLE = "whole"
 _FILES = TypeAdapter(dict[str, FileRecord])
@@ -21,20 +22,22 @@ _FILES = TypeAdapter(dict[str, FileRecord])
 class Checkpoints(TrainerCallback):  # type: ignore[misc]
     """Asks for a checkpoint every so many minutes, and lists its files once they are on disk."""
 
-    def __init__(self, minutes: float) -> None:
-        self._seconds = 60 * minutes
+    def __init__(self, minutes: float, ranks: Ranks) -> None:
+        self._seconds, self._ranks = 60 * minutes, ranks
         self._last = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:
-            control.should_save |= time.monotonic() - self._last >= self._seconds
+            waited = self._ranks.from_first(lambda: time.monotonic() - self._last)
+            control.should_save |= waited >= self._seconds
         elif args.eval_strategy == "steps":  # the last step need not be a multiple of the interval
             control.should_evaluate = True
             control.should_save |= args.load_best_model_at_end
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
-        write_text(folder / _WHOLE, _FILES.dump_json(sealed(folder)).decode())
+        if self._ranks.is_first:
+            write_text(folder / _WHOLE, _FILES.dump_json(sealed(folder)).decode())
         self._last = time.monotonic()
 
 

@@ -12,6 +12,7 @@ import polars as pl
 from driftline.derive.outcomes import not_imitated, outcomes
 from driftline.records import Split, mismatched_sequences, token_sequences
 from driftline.store.artifacts import Artifact
+from driftline.store.batches import in_batches
 from driftline.store.rows import TrajectoryIndex, scan
 from driftline.training.examples import Example, Examples, Row, as_row, thinned_weight
 from driftline.training.settings import TrainSpec
@@ -67,11 +68,11 @@ class TrainingData:
         return scan("labels", self.inputs)
 
     def _selection(self) -> pl.LazyFrame:
-        trajectories = scan("trajectories", self.inputs)
         if "demonstrations" in self.inputs:  # trained on as they were given
-            return trajectories.select("task_id", "trajectory_id", reason=None)
-        rows = outcomes(trajectories, scan("turns", self.inputs), scan("scores", self.inputs))
-        return rows.select("task_id", "trajectory_id", reason=not_imitated(self.passing))
+            return scan("trajectories", self.inputs).select("task_id", "trajectory_id", reason=None)
+        return self._outcomes.lazy().select(
+            "task_id", "trajectory_id", reason=not_imitated(self.passing)
+        )
 
     def _weighted(self, records: _Records, examples: Examples) -> _Made:
         for record in records:
@@ -109,6 +110,10 @@ class TrainingData:
         """Only a row over `max_length`, which is then dropped, has no reference values."""
         sequences = token_sequences(self._trajectories[name].turns)
         return as_row(sequences, self._reference.get((name, None), ()))
+
+    @cached_property
+    def _outcomes(self) -> pl.DataFrame:
+        return in_batches(outcomes, self.inputs)
 
     @cached_property
     def _trajectories(self) -> TrajectoryIndex:

@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import pyarrow as pa
 
+from driftline.concurrency import batched
 from driftline.hashing import uniform_from
 from driftline.records import TokenSequence, Trajectory, replay, token_sequences
-from driftline.store.artifacts import Draft
+
+if TYPE_CHECKING:  # the GPU checks run without pydantic
+    from driftline.store.artifacts import Draft
 
 
 class Row(TypedDict):
@@ -34,6 +37,7 @@ class Example(TypedDict):
     mismatched: NotRequired[Row | None]
 
 
+_TASKS_AT_ONCE = 64
 _TOKENS = pa.list_(pa.list_(pa.int32()))
 _ROW = pa.struct({"ids": _TOKENS, "turn": _TOKENS, "reference": pa.list_(pa.float64())})
 _EXAMPLE = pa.struct(
@@ -146,7 +150,7 @@ class Examples:
         return example
 
 
-def warn_of_long_rows(draft: Draft) -> None:
+def warn_of_long_rows(draft: "Draft") -> None:
     if count := draft.counts.get("dropped_too_long"):
         draft.warn(f"Left out {count} row(s) that are longer than train.max_length or the context.")
 
@@ -160,7 +164,7 @@ def as_dataset(tasks: Iterable[Iterable[Example | None]], file: Path) -> Any:
 
     file.parent.mkdir(parents=True, exist_ok=True)
     with pa.ipc.new_stream(str(file), _ITEM) as writer:
-        for task in tasks:
-            if examples := list(filter(None, task)):
-                writer.write_batch(pa.RecordBatch.from_pylist([{"examples": examples}], _ITEM))
+        items = ({"examples": kept} for task in tasks if (kept := list(filter(None, task))))
+        for some in batched(items, _TASKS_AT_ONCE):
+            writer.write_batch(pa.RecordBatch.from_pylist(some, _ITEM))
     return datasets.Dataset.from_file(str(file))

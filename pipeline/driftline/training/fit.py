@@ -1,7 +1,9 @@
 """One training run: load the policy, train it or resume, and save a plain model."""
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from driftline.training.log import ProgressBar, log_rows
 from driftline.training.lora import lora_config
 from driftline.training.model import RowModel, explaining_shortages, save_model
 from driftline.training.on_policy import OnPolicyTrainer
+from driftline.training.parallel import hold
+from driftline.training.ranks import Ranks
 from driftline.training.settings import TrainSpec
 from driftline.training.trainers import DriftTrainer, MktoTrainer, PairTrainer, SftTrainer
 
@@ -41,7 +45,9 @@ class Fit:
 
     @explaining_shortages()
     def trainer(self, train: Any, validation: Any, folder: Path) -> Any:
-        spec = self.spec
+        spec, ranks = self.spec, Ranks.current()
+        if ranks.is_first:
+            ranks.hand_out(partial(self._assist, train, validation, folder))
         row_model = RowModel.load(self.policy, spec)
         recompute = spec.gradient_checkpointing
         if recompute is None:
@@ -58,24 +64,27 @@ class Fit:
                 tasks_per_step=self.tasks_per_step,
                 validating=len(validation) > 0,
                 recompute=recompute,
+                is_silent=not ranks.is_first,
             ),
             train_dataset=train,
             eval_dataset=validation if len(validation) else None,
             processing_class=Chat.load(self.policy).tokenizer,
             peft_config=lora_config(spec),
-            callbacks=[Checkpoints(spec.checkpoint_minutes), ProgressBar()],
+            callbacks=[Checkpoints(spec.checkpoint_minutes, ranks)],
         )
         trainer.remove_callback(PrinterCallback)
+        if ranks.is_first:
+            trainer.add_callback(ProgressBar())
+        # Only now, since TRL has just added any adapter.
+        holding = hold(trainer.model, spec.launch.strategy, ranks)
+        trainer.row_model = replace(row_model, holding=holding)
         return trainer
 
     @explaining_shortages()
     def run(self, trainer: Any, draft: Draft) -> None:
         """Trains, and writes the model and its `training_log` into the draft."""
-        checkpoint = last_whole_checkpoint(draft.scratch, needs_the_best=self.spec.keep_best)
-        if checkpoint:
-            progress.say(f"train: resuming from {checkpoint.name}")
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        save_model(trainer, self.policy, draft.path, draft.scratch)
+        save = partial(save_model, trainer, self.policy, draft.path, draft.scratch)
+        self._train(trainer, draft.scratch, save)
         if (events := draft.scratch / "runs").is_dir():  # where TensorBoard logs
             shutil.copytree(events, draft.path / "runs", dirs_exist_ok=True)
         state = trainer.state
@@ -86,7 +95,21 @@ class Fit:
             "bf16": trainer.args.bf16,
             "epochs": state.epoch,
             "kept_step": state.best_global_step if self.spec.keep_best else state.global_step,
+            "ranks": trainer.row_model.holding.ranks.count,
         }
+
+    @explaining_shortages()
+    def _assist(self, train: Any, validation: Any, folder: Path) -> None:
+        """What the other ranks do while the first calls `trainer` and `run`."""
+        self._train(self.trainer(train, validation, folder), folder, save=lambda: None)
+
+    def _train(self, trainer: Any, folder: Path, save: Callable[[], None]) -> None:
+        holding = trainer.row_model.holding
+        find = partial(last_whole_checkpoint, folder, needs_the_best=self.spec.keep_best)
+        if (checkpoint := holding.ranks.from_first(find)) and holding.ranks.is_first:
+            progress.say(f"train: resuming from {checkpoint.name}")
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        holding.save(save)
 
 
 def _activations_are_large(model: Any, tokens: int) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
 from driftline import progress
 from driftline.errors import one_line
@@ -21,10 +21,13 @@ from driftline.models.packing import (
     probe_sequences,
 )
 from driftline.records import shared_prefix
+from driftline.training.attention import ATTENTION, Chunks
+from driftline.training.head import head_logprobs
 from driftline.training.tree import PrefixTree
 
-_LOGITS_PER_CHUNK = 2**25
 _FLEX_BLOCK = 128
+_IMBALANCE = 0.01
+"""How far the largest share may lie above the least that is possible."""
 
 Unit = Sequence[list[int]]
 """Sequences that must go through the model together, such as both sides of a pair."""
@@ -47,29 +50,34 @@ class Forward(ABC):
     def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
         """Micro-batches as (unit numbers, tokens computed). A unit over the budget goes alone."""
 
+    @abstractmethod
+    def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
+        """Unit numbers in `count` parts of about equal tokens."""
+
 
 class TreeForward(Forward):
     """Computes each shared prefix once, and the output head only where a token is scored."""
 
-    name = "tree"
+    name = "dense_tree"
+    attention: str | None = None
+    """The implementation that the model must be switched to."""
 
     def __init__(self, default_budget: int) -> None:
         self.default_budget = default_budget
 
     def logprobs(self, model: Any, sequences: Sequence[list[int]], scored: Tensor) -> Tensor:
-        tree = self._tree(
-            [ids[:-1] for ids in sequences], model.device
-        )  # last tokens predict nothing
+        inputs = [ids[:-1] for ids in sequences]  # last tokens predict nothing
+        tree = self._tree(inputs, model.device)
         hidden = model.base_model(
             input_ids=tree.ids[None],
             position_ids=tree.depths[None],
-            attention_mask=self._mask(tree, model.dtype),
             use_cache=False,
+            **self._masking(tree, model.dtype),
         ).last_hidden_state[0]
         rows, columns = scored.nonzero(as_tuple=True)
         nodes, slots = tree.paths[rows, columns - 1].unique(return_inverse=True)
         targets = pad(sequences, 0, model.device)[rows, columns]
-        values = _head_logprobs(model.get_output_embeddings(), hidden[nodes], slots, targets)
+        values = head_logprobs(model.get_output_embeddings(), hidden[nodes], slots, targets)
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
     def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
@@ -87,33 +95,57 @@ class TreeForward(Forward):
         if batch:
             yield batch, tokens
 
+    def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
+        """The least budget that `count` batches do with. Cuts between branches repeat little."""
+        if count == 1:
+            return [list(range(len(units)))]
+        parts = list(self.split(units, sys.maxsize))
+        low, high = 0, sum(tokens for _, tokens in parts)
+        while high - low > max(1, _IMBALANCE * high):
+            middle = (low + high) // 2
+            if len(tried := list(self.split(units, middle))) <= count:
+                parts, high = tried, middle
+            else:
+                low = middle
+        return [numbers for numbers, _ in parts] + [[]] * (count - len(parts))
+
     def _tree(self, sequences: Sequence[list[int]], device: torch.device) -> PrefixTree:
         return PrefixTree.build(sequences, device)
 
-    def _mask(self, tree: PrefixTree, dtype: torch.dtype) -> Any:
+    def _masking(self, tree: PrefixTree, dtype: torch.dtype) -> dict[str, Any]:
         nodes = torch.arange(len(tree.ids), device=tree.ids.device)
-        # Additive, since eager attention would add a boolean mask as ones and zeros.
-        mask = torch.zeros(len(nodes), len(nodes), dtype=dtype, device=nodes.device)
-        return mask.masked_fill_(~tree.sees(nodes[:, None], nodes), torch.finfo(dtype).min)[
-            None, None
-        ]
+        return {"attention_mask": tree.mask(nodes, nodes, dtype)[None, None]}
+
+
+class ChunkedTreeForward(TreeForward):
+    """The same at about the cost of its paths, where a dense mask costs the square of the row."""
+
+    name = "tree"
+    attention = ATTENTION
+
+    def _masking(self, tree: PrefixTree, dtype: torch.dtype) -> dict[str, Any]:
+        # Told that nothing is padded, the model builds no mask of its own.
+        unpadded = torch.ones_like(tree.ids)[None]
+        return {"attention_mask": unpadded, "tree_chunks": Chunks(tree, dtype)}
 
 
 class FlexTreeForward(TreeForward):
-    """The same on FlexAttention, which skips masked blocks where a dense mask pays for them."""
+    """The same on FlexAttention, which skips the blocks that are masked."""
 
     name = "flex_tree"
+    attention = "flex_attention"
 
     def _tree(self, sequences: Sequence[list[int]], device: torch.device) -> PrefixTree:
         return PrefixTree.build(sequences, device, multiple_of=_FLEX_BLOCK)
 
-    def _mask(self, tree: PrefixTree, dtype: torch.dtype) -> Any:
+    def _masking(self, tree: PrefixTree, dtype: torch.dtype) -> dict[str, Any]:
         size = len(tree.ids)
-        return create_block_mask(
+        blocks = create_block_mask(
             lambda _row, _head, query, key: tree.sees(query, key),
             *(None, None, size, size),
             device=tree.ids.device,
         )
+        return {"attention_mask": blocks}
 
 
 class PaddedForward(Forward):
@@ -148,35 +180,45 @@ class PaddedForward(Forward):
         if batch:
             yield batch, height * widths[batch[0]]
 
+    def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
+        costs, loads = [sum(map(len, unit)) for unit in units], [0] * count
+        parts: list[list[int]] = [[] for _ in loads]
+        for number in sorted(range(len(units)), key=lambda number: -costs[number]):
+            lightest = loads.index(min(loads))
+            parts[lightest].append(number)
+            loads[lightest] += costs[number]
+        return parts
+
 
 def choose_forward(model: Any) -> Forward:
     """The fastest forward pass that agrees with the model's own, which it is checked against."""
-    obstacle = packing_obstacle(model)
-    if obstacle is None:
-        on_gpu = model.device.type == "cuda"
-        if on_gpu:
-            flex, attention = FlexTreeForward(8192), model.config._attn_implementation
-            if (problem := _mismatch(model, flex, "flex_attention")) is None:
-                return flex
-            model.set_attn_implementation(attention)
-            progress.say(f"Training with a dense tree mask, not FlexAttention, because {problem}.")
-        dense = TreeForward(4096 if on_gpu else 1024)  # its mask costs the square of the row
+    if (obstacle := packing_obstacle(model)) is None:
+        fast: TreeForward
+        if model.device.type == "cuda":
+            fast, dense = FlexTreeForward(8192), TreeForward(4096)
+        else:
+            fast, dense = ChunkedTreeForward(2048), TreeForward(1024)
+        attention = model.config._attn_implementation
+        if (problem := _mismatch(model, fast)) is None:
+            return fast
+        model.set_attn_implementation(attention)
         if (obstacle := _mismatch(model, dense)) is None:
+            progress.say(f"Training with a dense tree mask, which is slower, because {problem}.")
             return dense
     progress.say(f"Training on padded rows, not a prefix tree, because {obstacle}.")
     return PaddedForward()
 
 
-def _mismatch(model: Any, forward: Forward, attention: str | None = None) -> str | None:
-    probes = probe_sequences(model)
+def _mismatch(model: Any, forward: TreeForward) -> str | None:
+    probes, is_compiled = probe_sequences(model), isinstance(forward, FlexTreeForward)
     plain = torch.cat([plain_logprobs(model, ids) for ids in probes])
     scored = pad([[0] + [1] * (len(ids) - 1) for ids in probes], 0, model.device).bool()
     try:
-        if attention:
-            model.set_attn_implementation(attention)
-        with torch.set_grad_enabled(attention is not None):
+        if forward.attention:
+            model.set_attn_implementation(forward.attention)
+        with torch.set_grad_enabled(is_compiled):
             packed = forward.logprobs(model, probes, scored)[scored]
-        if attention:  # a compiled kernel can work forwards and still fail backwards
+        if is_compiled:  # such a kernel can work forwards and still fail backwards
             torch.autograd.grad(packed.sum(), model.get_input_embeddings().weight)
     except Exception as error:
         return f"the model cannot run that way ({one_line(error)})"
@@ -192,23 +234,3 @@ def _insert(held: list[list[int]], unit: Unit) -> int:
         new += len(ids) - max((shared_prefix(ids, other) for other in neighbours), default=0)
         held.insert(place, ids)
     return new
-
-
-def _head_logprobs(head: Any, hidden: Tensor, slots: Tensor, targets: Tensor) -> Tensor:
-    """log p(targets[i] | hidden[slots[i]]). Only one chunk of logits exists at a time."""
-
-    def chunk_logprobs(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        logprobs: Tensor = head(states).float().log_softmax(-1)
-        return logprobs[rows, tokens]
-
-    size = max(1, _LOGITS_PER_CHUNK // head.weight.shape[0])
-    if len(hidden) <= size:
-        return chunk_logprobs(hidden, slots, targets)
-    values = hidden.new_zeros(len(targets), dtype=torch.float32)
-    for start in range(0, len(hidden), size):
-        inside = (slots >= start) & (slots < start + size)
-        chunk = (hidden[start : start + size], slots[inside] - start, targets[inside])
-        values = values.index_put(
-            (inside,), checkpoint(chunk_logprobs, *chunk, use_reentrant=False)
-        )
-    return values

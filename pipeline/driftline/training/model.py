@@ -3,20 +3,27 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from driftline.errors import DivergedError, DriftlineError, one_line
+from driftline.models.cpu import speed_up_linear_layers
 from driftline.models.loading import has_bf16_gpu, load_model, with_adapters
-from driftline.models.policy import Policy
 from driftline.objectives.turns import Turns, turn_sums
 from driftline.training.examples import Row
 from driftline.training.forward import Forward, PaddedForward, choose_forward, pad
-from driftline.training.settings import TrainSpec
+from driftline.training.parallel import Holding
+
+if TYPE_CHECKING:  # the GPU checks run without pydantic
+    from driftline.models.policy import Policy
+    from driftline.training.settings import TrainSpec
+
+T = TypeVar("T")
 
 _FAILED_WRITE = re.compile(
     r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error"
@@ -24,7 +31,7 @@ _FAILED_WRITE = re.compile(
 """How safetensors, tokenizers and torch report a full disk. None of them raises OSError."""
 
 
-def uses_bf16(spec: TrainSpec) -> bool:
+def uses_bf16(spec: "TrainSpec") -> bool:
     # Rounding to bfloat16 hides a short run's updates from its own forward pass, and blurs every
     # log-ratio. Only a GPU gains enough speed to make up for that.
     return has_bf16_gpu() if spec.precision == "auto" else spec.precision == "bfloat16"
@@ -39,28 +46,48 @@ class RowModel:
     forward: Forward
     budget: int
     bf16: bool
+    holding: Holding = field(default_factory=Holding)
 
     @classmethod
-    def load(cls, policy: Policy, spec: TrainSpec) -> "RowModel":
+    def load(cls, policy: "Policy", spec: "TrainSpec") -> "RowModel":
         bf16 = uses_bf16(spec)
         # Weights that are updated stay float32: small steps vanish in bfloat16.
         model = load_model(policy, "bfloat16" if spec.lora and bf16 else "float32")
+        return cls.of(model, bf16, spec.micro_batch_tokens, padded=spec.forward == "padded")
+
+    @classmethod
+    def of(
+        cls, model: Any, bf16: bool, budget: int | None = None, *, padded: bool = False
+    ) -> "RowModel":
         _turn_off_dropout(model)
-        forward = PaddedForward() if spec.forward == "padded" else choose_forward(model)
-        return cls(model, forward, spec.micro_batch_tokens or forward.default_budget, bf16)
+        speed_up_linear_layers(model)
+        forward = PaddedForward() if padded else choose_forward(model)
+        return cls(model, forward, budget or forward.default_budget, bf16)
 
     def split(self, groups: Sequence[Sequence[Row]]) -> Iterator[tuple[list[int], int]]:
-        """Micro-batches of whole groups, as (group numbers, tokens computed)."""
+        """This rank's micro-batches of whole groups, as (group numbers, tokens computed)."""
         units = [[ids for row in group for ids in row["ids"]] for group in groups]
-        return self.forward.split(units, self.budget)
+        own = self.forward.shares(units, self.holding.ranks.count)[self.holding.ranks.index]
+        for batch, tokens in self.forward.split([units[i] for i in own], self.budget):
+            yield [own[i] for i in batch], tokens
+
+    def in_lockstep(self, batches: Sequence[T]) -> list[T | None]:
+        """Fills up to the most that any rank has. For each None, a rank must call `idle`."""
+        most = max(self.holding.ranks.gather(len(batches)))
+        return [*batches, *[None] * (most - len(batches))]
+
+    def idle(self) -> Tensor:
+        """A loss of 0, from a pass in which this rank lends its weights and joins the mean."""
+        return 0 * self.tokens([Row(ids=[[0, 0]], turn=[[0, 1]], reference=[])])[0].sum()
 
     def tokens(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
         """[sequence, token]: the trained tokens' log-probabilities, and every token's turn."""
         device = self.model.device
         turn = pad([turn for row in rows for turn in row["turn"]], -1, device)
         sequences = [ids for row in rows for ids in row["ids"]]
+        logprobs = partial(self.forward.logprobs, self.model, sequences, turn > 0)
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-            return self.forward.logprobs(self.model, sequences, turn > 0), turn
+            return self.holding.run(logprobs), turn
 
     def turns(self, rows: Sequence[Row]) -> Turns:
         logprobs, turn = self.tokens(rows)
@@ -94,7 +121,7 @@ def require_finite(model: Any) -> None:
         )
 
 
-def save_model(trainer: Any, policy: Policy, folder: Path, scratch: Path) -> None:
+def save_model(trainer: Any, policy: "Policy", folder: Path, scratch: Path) -> None:
     """Writes a plain model that loads without Driftline, with any new adapter merged in."""
     model = trainer.model
     require_finite(model)

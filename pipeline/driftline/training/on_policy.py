@@ -40,22 +40,24 @@ class OnPolicyTrainer(SftTrainer):
     _round: tuple[int, Round] | None = None
 
     def training_step(self, model: Any, inputs: dict[str, Step], *_: Any) -> Tensor:
+        model.train()
+        if not (examples := self.row_model.holding.ranks.from_first(self._examples)):
+            return torch.zeros((), device=self.args.device)
+        loss = super().training_step(model, {"step": Step.of(examples, self.row_model)})
+        self.record("loss", loss.item())
+        return loss
+
+    def _examples(self) -> list[Example]:
         earlier_rounds, place = divmod(self.state.global_step, self.steps_per_round)
         number = earlier_rounds + 1
         if self._round is None or self._round[0] != number:
             self._round = number, self.play(number)
         played, size = self._round[1], self.spec.batch_size
-        model.train()
         if place == 0:
             for metric, value in played.metrics.items():
                 self.record(metric, value)
         self.record("round", number)
-        examples = played.examples[place * size : (place + 1) * size]
-        if not examples:
-            return torch.zeros((), device=self.args.device)
-        loss = super().training_step(model, {"step": Step.of(examples, self.row_model)})
-        self.record("loss", loss.item())
-        return loss
+        return played.examples[place * size : (place + 1) * size]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" not in self._metrics["train"]:  # a step without rows has no loss, not one of 0

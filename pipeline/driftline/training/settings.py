@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
+from driftline.placement import LaunchSpec
 from driftline.spec import RUNTIME, Spec
 
 Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft"]
@@ -60,7 +61,7 @@ _NOT_PASSED_THROUGH = {
     **dict.fromkeys(
         ("chat_template_path", "eos_token", "model_init_kwargs"), "the policy section sets this"
     ),
-    **dict.fromkeys(("fsdp", "deepspeed"), "training runs on one device"),
+    **dict.fromkeys(("fsdp", "deepspeed"), "set train.launch instead"),
     **dict.fromkeys(("output_dir", "resume_from_checkpoint"), "the store decides this"),
     **dict.fromkeys(("dataset_kwargs", "remove_unused_columns"), "the trainer depends on it"),
     "train_sampling_strategy": "a step takes whole tasks, and is packed without padding",
@@ -110,6 +111,7 @@ class TrainSpec(Spec):
     micro_batch_tokens: Annotated[int | None, RUNTIME] = Field(default=None, ge=1)
     gradient_checkpointing: Annotated[bool | None, RUNTIME] = None
     checkpoint_minutes: Annotated[float, RUNTIME] = Field(default=15, ge=0)
+    launch: Annotated[LaunchSpec, RUNTIME] = LaunchSpec()
 
     @model_validator(mode="before")
     @classmethod
@@ -126,6 +128,11 @@ class TrainSpec(Spec):
             raise ValueError(
                 "on_policy_sft trains once on each round and keeps the last model. Set `rounds` "
                 "instead of epochs, max_steps or keep_best"
+            )
+        if self.method == "on_policy_sft" and self.launch.strategy == "fsdp":
+            raise ValueError(
+                "on_policy_sft samples from the weights of one rank, which under fsdp holds only a "
+                "part of them. Set launch.strategy to ddp, and if need be, train a `lora`"
             )
         return self
 

@@ -2,13 +2,17 @@
 
 A data set item is one task's examples and a batch is one optimiser step. Each step is split into
 micro-batches by a token budget and divided once by its whole denominator, so the result does not
-depend on that budget.
+depend on that budget, nor on how many ranks share the micro-batches.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +21,9 @@ from transformers.trainer_utils import EvalLoopOutput
 from driftline.errors import DivergedError
 from driftline.training.examples import Example, Row
 from driftline.training.model import RowModel
-from driftline.training.settings import TrainSpec
+
+if TYPE_CHECKING:  # the GPU checks run without pydantic
+    from driftline.training.settings import TrainSpec
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Step:
+    examples: list[Example]
+    """Those that have rows, on any rank."""
     micro_batches: list[MicroBatch]
+    """This rank's."""
     denominator: float
 
     @classmethod
@@ -43,6 +52,7 @@ class Step:
         trained = [example for example in examples if example["rows"]]
         batches = row_model.split([example["rows"] for example in trained])
         return cls(
+            trained,
             [MicroBatch([trained[i] for i in batch], denominator, size) for batch, size in batches],
             denominator,
         )
@@ -54,12 +64,14 @@ class TreeSteps:
     args: Any
     state: Any
     model: Any
+    optimizer: Any
     eval_dataset: Any
     _metrics: dict[str, dict[str, list[float]]]
 
-    def __init__(self, spec: TrainSpec, row_model: RowModel, **arguments: Any) -> None:
+    def __init__(self, spec: "TrainSpec", row_model: RowModel, **arguments: Any) -> None:
         def collate(items: list[dict[str, Any]]) -> dict[str, Step]:
-            return {"step": Step.of([e for item in items for e in item["examples"]], row_model)}
+            examples = [example for item in items for example in item["examples"]]
+            return {"step": Step.of(examples, self.row_model)}
 
         self.spec, self.row_model = spec, row_model
         super().__init__(**arguments, data_collator=collate)  # type: ignore[call-arg]
@@ -76,23 +88,32 @@ class TreeSteps:
         if values:
             self._metrics["train" if self.model.training else "eval"][metric] += values
 
-    def compute_loss(self, model: Any, inputs: dict[str, MicroBatch], **_: Any) -> Tensor:
-        return self.loss(inputs["batch"]).float()
+    def compute_loss(self, model: Any, inputs: dict[str, MicroBatch | None], **_: Any) -> Tensor:
+        loss = self.loss(inputs["batch"]) if inputs["batch"] else self.row_model.idle()
+        return loss.float() * self.row_model.holding.ranks.count  # of which they take the mean
 
     def training_step(self, model: Any, inputs: dict[str, Step], *_: Any) -> Tensor:
         model.train()
-        step, loss = inputs["step"], torch.zeros((), device=self.args.device)
-        self.begin(step)
-        for batch in step.micro_batches:
-            loss += super().training_step(model, {"batch": batch})  # type: ignore[misc]
+        step, holding = inputs["step"], self.row_model.holding
+        loss = torch.zeros((), device=self.args.device)
+        with self._pooling_records("train"):
+            self.begin(step)
+            batches = self.row_model.in_lockstep(step.micro_batches)
+            for number, batch in enumerate(batches, start=1):
+                with holding.accumulating() if number < len(batches) else nullcontext():
+                    loss += super().training_step(model, {"batch": batch})  # type: ignore[misc]
+        loss.fill_(sum(holding.ranks.gather(loss.item())) / holding.ranks.count)
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss became {loss.item()} in step {self.state.global_step + 1}, so no model "
                 "is saved. Lower train.learning_rate, or set train.precision=float32."
             )
-        rows = [row for batch in step.micro_batches for row in batch.rows]
-        self.record("computed_tokens", sum(batch.tokens for batch in step.micro_batches))
+        loads = holding.ranks.gather(sum(batch.tokens for batch in step.micro_batches))
+        rows = [row for example in step.examples for row in example["rows"]]
+        self.record("computed_tokens", sum(loads))
         self.record("plain_tokens", sum(len(ids) for row in rows for ids in row["ids"]))
+        if len(loads) > 1 and any(loads):
+            self.record("rank_balance", fmean(loads) / max(loads))
         return loss
 
     @torch.no_grad()
@@ -102,10 +123,14 @@ class TreeSteps:
         """The loss of the whole set as one step, which a mean over batches is not."""
         self.model.eval()
         total = denominator = 0.0
-        for step in (inputs["step"] for inputs in dataloader):
-            self.begin(step)
-            total += step.denominator * sum(self.loss(batch).item() for batch in step.micro_batches)
-            denominator += step.denominator
+        with self._pooling_records("eval"):
+            for step in (inputs["step"] for inputs in dataloader):
+                self.begin(step)
+                batches = self.row_model.in_lockstep(step.micro_batches)
+                losses = (self.loss(batch) if batch else self.row_model.idle() for batch in batches)
+                total += step.denominator * sum(loss.item() for loss in losses)
+                denominator += step.denominator
+        total = sum(self.row_model.holding.ranks.gather(total))
         metrics = {f"{metric_key_prefix}_loss": total / denominator}
         return EvalLoopOutput(None, None, metrics, num_samples=len(self.eval_dataset))
 
@@ -113,6 +138,33 @@ class TreeSteps:
         if num_training_steps == 1:  # a warm-up starts at rate 0, so this run would learn nothing
             self.args.warmup_steps = 0
         return super().create_scheduler(num_training_steps, *others, **named)  # type: ignore[misc]
+
+    @contextmanager
+    def _pooling_records(self, mode: str) -> Iterator[None]:
+        """Every rank gets what any of them records meanwhile."""
+        earlier, self._metrics[mode] = self._metrics[mode], defaultdict(list)
+        yield
+        for own in self.row_model.holding.ranks.gather(self._metrics[mode]):
+            for metric, values in own.items():
+                earlier[metric] += values
+        self._metrics[mode] = earlier
+
+    def _save_checkpoint(self, *arguments: Any) -> None:
+        holding, state = self.row_model.holding, self.state
+        save = partial(super()._save_checkpoint, *arguments)  # type: ignore[misc]
+        holding.save(save, self.optimizer)
+        state.best_model_checkpoint = holding.ranks.from_first(lambda: state.best_model_checkpoint)
+
+    def _load_from_checkpoint(self, *arguments: Any) -> None:
+        read = partial(super()._load_from_checkpoint, *arguments)  # type: ignore[misc]
+        self.row_model.holding.load(read)
+
+    def _load_best_model(self) -> None:
+        self.row_model.holding.load(super()._load_best_model)  # type: ignore[misc]
+
+    def _load_optimizer_and_scheduler(self, *arguments: Any) -> None:
+        read = partial(super()._load_optimizer_and_scheduler, *arguments)  # type: ignore[misc]
+        self.row_model.holding.load_optimiser(read, self.optimizer.optimizer)
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset  # TRL would tokenise it again, and cut it

@@ -49,13 +49,15 @@ class PairTrainer(TreeSteps, DPOTrainer):  # type: ignore[misc]
 class MktoTrainer(TreeSteps, KTOTrainer):  # type: ignore[misc]
     @torch.no_grad()
     def begin(self, step: Step) -> None:
-        examples = (example for batch in step.micro_batches for example in batch.examples)
-        rows = [row for example in examples if (row := example["mismatched"])]
+        model = self.row_model
+        rows = [row for example in step.examples if (row := example["mismatched"])]
         log_ratios = torch.zeros(len(rows), dtype=torch.float64)
-        for batch, _ in self.row_model.split([[row] for row in rows]):
-            turns = self.row_model.turns([rows[i] for i in batch])
-            log_ratios[batch] = turns.log_ratios.sum(dim=1).cpu()
-        self._baseline = kl_baseline(log_ratios)
+        for batch in model.in_lockstep([batch for batch, _ in model.split([[r] for r in rows])]):
+            if batch:
+                log_ratios[batch] = model.turns([rows[i] for i in batch]).log_ratios.sum(1).cpu()
+            else:
+                model.idle()
+        self._baseline = kl_baseline(torch.stack(model.holding.ranks.gather(log_ratios)).sum(0))
         self.record("kl", self._baseline)
 
     def loss(self, batch: MicroBatch) -> Tensor:

@@ -53,3 +53,8 @@ class PrefixTree:
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         """Whether node `query` attends to node `key`: itself and its ancestors."""
         return (key <= query) & (query < self.ends[key])
+
+    def mask(self, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+        """Additive, since eager attention would add a boolean mask as ones and zeros."""
+        mask = torch.zeros(len(queries), len(keys), dtype=dtype, device=keys.device)
+        return mask.masked_fill_(~self.sees(queries[:, None], keys), torch.finfo(dtype).min)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from driftline.errors import DriftlineError
+from driftline.models.cpu import pack_weights, speed_up_linear_layers
 from driftline.samplers.base import Completion, Engine, Request
 from driftline.samplers.embedded.decoders import choose_decoder
 from driftline.samplers.embedded.drawing import draw, likeliest
@@ -36,7 +37,9 @@ class EmbeddedEngine(Engine):
 
     def __init__(self, model: Any, concurrency: int) -> None:
         self.concurrency = concurrency
-        self._thread = ThreadPoolExecutor(1)
+        self._model, self._thread = model, ThreadPoolExecutor(1)
+        speed_up_linear_layers(model)
+        pack_weights(model)
         self._decoder = self._thread.submit(choose_decoder, model, concurrency).result()
         self._open: dict[str, _Reply] = {}
         self._loop: asyncio.Task[None] | None = None
@@ -53,7 +56,8 @@ class EmbeddedEngine(Engine):
         self._thread.submit(self._decoder.forget, trajectory_id)
 
     def clear(self) -> None:
-        """Drops every cached key and value, which a change of the weights makes wrong."""
+        """Drops all that a change of the weights makes wrong."""
+        pack_weights(self._model)
         self._thread.submit(self._decoder.clear)
 
     async def close(self) -> None:

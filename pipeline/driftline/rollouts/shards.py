@@ -1,0 +1,110 @@
+"""Playing whole shards of tasks on one engine, here or in a replica."""
+
+import asyncio
+import math
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from driftline.concurrency import together
+from driftline.models.chat import Chat
+from driftline.models.policy import Policy
+from driftline.placement import Replicas, Service
+from driftline.records import Task, Trajectory, Verdict
+from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.samplers.base import Sampler
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How a policy is to be played. Equal identities give samples of one distribution."""
+
+    label: str
+    policy: Policy
+    sampler: Sampler
+    spec: RolloutSpec
+    stream: tuple[object, ...]
+    tasks_per_shard: int
+    round: int = 1
+    origin: str | None = None
+    replicas: Replicas | None = None
+
+    def identity(self) -> dict[str, Any]:
+        return self.spec.identity() | {
+            "options": self.spec.options(),
+            "policy": self.policy.identity(),
+            "sampler": self.sampler.identity(),
+            "seed": list(self.stream),
+            "round": self.round,
+            "origin": self.origin,
+        }
+
+    @asynccontextmanager
+    async def started(self) -> AsyncIterator["ShardPlayer"]:
+        chat = Chat.load(self.policy)
+        engine = await self.sampler.start(self.policy, chat.context_limit)
+        try:
+            yield ShardPlayer(Player(self.spec, chat, engine, self.stream, self.round, self.origin))
+        finally:
+            await engine.close()
+
+    @contextmanager
+    def service(self, tasks_per_shard: float) -> Iterator[Service]:
+        """The engine on an event loop of its own, to which any thread can hand a shard."""
+        loop, held = asyncio.new_event_loop(), AsyncExitStack()
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+
+        def run(coroutine: Any) -> Any:
+            return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+        try:
+            player = run(held.enter_async_context(self.started()))
+            yield Service(lambda tasks: run(player.play(tasks)), player.lanes(tasks_per_shard))
+        finally:
+            run(held.aclose())
+            loop.call_soon_threadsafe(loop.stop)
+
+
+@dataclass(frozen=True)
+class Played:
+    groups: list[list[Trajectory]]
+    verdicts: list[Verdict]
+    """On the turns that the engine has played since the last shard."""
+    engine: str
+    stop_ids: list[int]
+    context_limit: int
+    policys_limit: int
+
+    @property
+    def is_cramped(self) -> bool:
+        return self.context_limit < self.policys_limit
+
+
+class ShardPlayer:
+    def __init__(self, player: Player) -> None:
+        self._player = player
+
+    def lanes(self, tasks_per_shard: float) -> int:
+        """Spare shards keep the engine full while the last trajectories of others finish."""
+        per_shard = self._player.spec.per_task * tasks_per_shard
+        return 2 * math.ceil(self._player.engine.concurrency / per_shard)
+
+    async def play(
+        self, tasks: Sequence[Task], count_one: Callable[[], object] = lambda: None
+    ) -> Played:
+        player, chat = self._player, self._player.chat
+
+        async def one(task: Task, sample: int) -> Trajectory:
+            trajectory = await player.play(task, sample)
+            count_one()
+            return trajectory
+
+        async def group(task: Task) -> list[Trajectory]:
+            return await together([one(task, i) for i in range(player.spec.per_task)])
+
+        groups = await together(map(group, tasks))
+        verdicts, player.verdicts = player.verdicts, []
+        engine, limits = type(player.engine).__name__, (player.context_limit, chat.context_limit)
+        return Played(groups, verdicts, engine, list(chat.stop_ids), *limits)

@@ -1,0 +1,18 @@
+"""Run by torchrun: trains each pickled case as a worker would, for the price of one start-up."""
+
+import pickle
+import sys
+from pathlib import Path
+
+from driftline.store.artifacts import Draft
+from driftline.training.ranks import Ranks
+
+if __name__ == "__main__":
+    ranks = Ranks.join()
+    Draft.clear_scratch = lambda draft: None  # the checkpoints stay, to be resumed from
+    if ranks.is_first:
+        for workspace, settings in pickle.loads(Path(sys.argv[1]).read_bytes()):
+            workspace.run("train", settings)
+    else:
+        ranks.follow()
+    ranks.leave()
