@@ -20,15 +20,20 @@ endif
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(basename $(CONSTRAINTS))
+VLLM_BIN := $(if $(filter 1,$(GPU)),$(BIN),$(VLLM_VENV)/bin)
+VLLM_INSTALLED := $(if $(filter 1,$(GPU)),$(INSTALLED),$(VLLM_VENV)/.installed)
+# The GPU checks install nothing, so that they run on a machine without a network.
+BARE_PYTHON = PYTHONPATH=pipeline$${PYTHONPATH:+:$$PYTHONPATH} \
+	$(or $(wildcard $(BIN)/python),$(PYTHON))
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
 .PHONY: quickstart install run check status compare retrain rollback
-.PHONY: lint test test-slow test-vllm check-constraints
+.PHONY: lint test test-slow test-vllm test-gpu check-constraints
 
 quickstart: $(INSTALLED)
 	@$(BIN)/driftline run $(QUICKSTART) $(ARGS)
 
-include stages/*.mk
+include stages/*.mk benchmarks/benchmarks.mk
 
 run check status compare retrain rollback: $(INSTALLED)
 	@$(BIN)/driftline $@ "$(RECIPE)" $(ARGS)
@@ -53,13 +58,15 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
 
-ifeq ($(GPU),1)
-test-vllm: $(INSTALLED)
-	$(BIN)/pytest -m vllm tests/vllm_engines $(ARGS)
-else
-test-vllm: $(VLLM_VENV)/.installed
-	$(VLLM_VENV)/bin/pytest -m vllm tests/vllm_engines $(ARGS)
-endif
+test-vllm: $(VLLM_INSTALLED)
+	$(VLLM_BIN)/pytest -m vllm tests/vllm_engines $(ARGS)
+
+test-gpu:
+	@$(BARE_PYTHON) -c 'import torch; exit(0 if torch.cuda.is_available() else "There is no GPU.")'
+	$(BARE_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+	@if $(BARE_PYTHON) -c 'import vllm' 2>/dev/null; \
+	then $(BARE_PYTHON) -m pytest -m vllm tests/vllm_engines $(ARGS); \
+	else echo "vLLM is not installed, so its tests were left out." >&2; fi
 
 # The CPU build of vLLM needs an older transformers, so it gets an environment of its own. The
 # media libraries that it pulls in are built for CUDA and fail to import beside a CPU torch.

@@ -1,0 +1,55 @@
+"""`python -m benchmarks NAME...` runs them, and merges their results into build/bench.json."""
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.machine import description
+from driftline import progress
+from driftline.errors import suggest
+
+RESULTS = Path("build/bench.json")
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+BENCHMARKS = {
+    "train_short": "quickstart_rows:short",
+    "train_thinned": "quickstart_rows:thinned",
+    "train_shared_prompt": "long_rows:shared_prompt",
+    "train_long_reply": "long_rows:long_reply",
+    "train_dpo": "long_rows:dpo",
+    "sample_embedded": "sampling:embedded",
+    "sample_vllm": "sampling:with_a_slow_tool",
+    "derive": "derive:run",
+    "round": "round:run",
+    "scale": "scale:run",
+    "online_rl": "online_rl:run",
+    "gpu_train_shared_prompt": "long_rows:shared_prompt_on_a_gpu",
+    "gpu_train_long_reply": "long_rows:long_reply_on_a_gpu",
+    "gpu_train_dpo": "long_rows:dpo_on_a_gpu",
+}
+
+
+def main(names: list[str]) -> None:
+    for name in set(names) - BENCHMARKS.keys():
+        sys.exit(f"There is no benchmark named '{name}'. {suggest(name, BENCHMARKS)}")
+    for variable, value in _QUIET.items():
+        os.environ.setdefault(variable, value)
+    RESULTS.parent.mkdir(exist_ok=True)
+    for name in names:
+        progress.say(name)
+        module, function = BENCHMARKS[name].split(":")
+        figures = getattr(importlib.import_module(f"benchmarks.{module}"), function)()
+        results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
+        results[name] = figures | {"machine": description()}
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+        print(f"{name}: {figures['ratio']:.2f}x" if "ratio" in figures else f"{name}: {RESULTS}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

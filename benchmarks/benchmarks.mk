@@ -1,0 +1,21 @@
+# docs/speed.md describes these. Each merges its results into build/bench.json.
+.PHONY: bench bench-scale bench-grpo bench-gpu
+
+WITH_VLLM := sample_embedded sample_vllm
+ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo \
+	$(WITH_VLLM) derive round
+HERE = $(filter-out $(WITH_VLLM),$(ONLY))
+THERE = $(filter $(WITH_VLLM),$(ONLY))
+
+bench: $(if $(HERE),$(INSTALLED)) $(if $(THERE),$(VLLM_INSTALLED))
+	@$(if $(HERE),$(BIN)/python -m benchmarks $(HERE))
+	@$(if $(THERE),$(VLLM_BIN)/python -m benchmarks $(THERE))
+
+bench-scale: $(INSTALLED)
+	@$(BIN)/python -m benchmarks scale
+
+bench-grpo: $(INSTALLED)
+	@$(BIN)/python -m benchmarks online_rl
+
+bench-gpu:
+	@$(BARE_PYTHON) -m benchmarks gpu_train_shared_prompt gpu_train_long_reply gpu_train_dpo

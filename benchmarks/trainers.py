@@ -1,0 +1,143 @@
+"""Stock TRL's trainers and ours, on the same rows and with the same number of updates.
+
+The clock runs from a loaded model to the last update.
+"""
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from datasets import Dataset, disable_progress_bars
+from transformers import PrinterCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+from benchmarks.harness import Figures, timed
+from benchmarks.subjects import Subject, padding_tokenizer
+from driftline.memory import keep_freed_memory
+from driftline.training.examples import Example, Row, as_dataset
+from driftline.training.model import RowModel
+from driftline.training.reference import turn_logprobs
+from driftline.training.trainers import DriftTrainer, PairTrainer
+
+
+@dataclass(frozen=True)
+class Workload:
+    subject: Subject
+    tasks: list[list[Example]]
+    tasks_per_step: int
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for task in self.tasks for example in task]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for example in self.examples for row in example["rows"]]
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.tasks_per_step * len(self.tasks[0])
+
+    @property
+    def is_paired(self) -> bool:
+        return len(self.examples[0]["rows"]) == 2
+
+
+class _TokenisedDPOTrainer(DPOTrainer):  # type: ignore[misc]
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset  # it takes only text otherwise, and ours is not charged for tokenising
+
+
+def stock_sft(work: Workload, batch: int, **settings: Any) -> Figures:
+    rows = [
+        {"input_ids": ids, "labels": [i if t else -100 for i, t in zip(ids, turn, strict=True)]}
+        for row in work.rows
+        for ids, turn in zip(row["ids"], row["turn"], strict=True)
+    ]
+    with _training(work) as (model, arguments, figures):
+        config = SFTConfig(**arguments, **_batches(work, batch), **settings)
+        _train(SFTTrainer, model=model, args=config, train_dataset=Dataset.from_list(rows))
+    return figures
+
+
+def stock_dpo(work: Workload, batch: int, *, precompute: bool) -> Figures:
+    pairs = []
+    for chosen, rejected in (example["rows"] for example in work.examples):
+        start = chosen["turn"][0].index(1)
+        ids = {"prompt_ids": chosen["ids"][0][:start], "chosen_ids": chosen["ids"][0][start:]}
+        pairs.append(ids | {"rejected_ids": rejected["ids"][0][start:]})
+    reference = None if precompute else work.subject.load()
+    with _training(work) as (model, arguments, figures):
+        config = DPOConfig(
+            **arguments, **_batches(work, batch), precompute_ref_log_probs=precompute
+        )
+        models = {"model": model, "ref_model": reference}
+        _train(_TokenisedDPOTrainer, **models, args=config, train_dataset=Dataset.from_list(pairs))
+    return figures
+
+
+def ours(work: Workload) -> Figures:
+    keep_freed_memory()  # as the process of every stage does
+    with _training(work) as (model, arguments, figures):
+        row_model = RowModel.of(model, bf16=work.subject.on_gpu)
+        arguments |= {"per_device_train_batch_size": work.tasks_per_step}
+        arguments |= {"remove_unused_columns": False}
+        if work.is_paired:
+            for row, values in zip(work.rows, turn_logprobs(row_model, work.rows), strict=True):
+                row["reference"] = values
+            kind, config = PairTrainer, DPOConfig(**arguments, precompute_ref_log_probs=True)
+        else:
+            unprepared = {"skip_prepare_dataset": True}
+            kind, config = DriftTrainer, SFTConfig(**arguments, dataset_kwargs=unprepared)
+        data = as_dataset(work.tasks, Path(config.output_dir, "train.arrow"))
+        # All that a loss reads of a recipe. TrainSpec needs pydantic, which a bare machine lacks.
+        spec = SimpleNamespace(method="mdpo", beta=0.1, nll_coef=0.0)
+        log = _train(kind, spec, row_model, model=model, args=config, train_dataset=data)
+    computed = sum(entry.get("computed_tokens", 0) for entry in log)
+    return figures | {"forward": row_model.forward.name, "packed_tokens": round(computed)}
+
+
+@contextmanager
+def _training(work: Workload) -> Iterator[tuple[Any, dict[str, Any], Figures]]:
+    """A fresh model, the arguments that both sides share, and a running clock."""
+    disable_progress_bars()
+    gc.collect()  # the last run's trainer
+    model, on_gpu = work.subject.load(), work.subject.on_gpu
+    recompute = ("activation_checkpointing", "gradient_checkpointing")  # transformers renamed it
+    with tempfile.TemporaryDirectory() as folder, timed() as figures:
+        arguments = {
+            "output_dir": folder,
+            "num_train_epochs": 1,
+            "learning_rate": 1e-6,
+            "use_cpu": not on_gpu,
+            "bf16": on_gpu,
+            next(name for name in recompute if name in SFTConfig.__dataclass_fields__): False,
+            "max_length": None,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+            "dataloader_pin_memory": on_gpu,
+        }
+        yield model, arguments, figures
+        if on_gpu:
+            torch.cuda.synchronize()
+
+
+def _batches(work: Workload, batch: int) -> dict[str, int]:
+    accumulation = work.examples_per_step // batch
+    return {"per_device_train_batch_size": batch, "gradient_accumulation_steps": accumulation}
+
+
+def _train(kind: Callable[..., Any], *first: Any, **named: Any) -> list[dict[str, float]]:
+    named["args"]._n_gpu = min(1, named["args"].n_gpu)
+    trainer = kind(*first, **named, processing_class=padding_tokenizer())
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return list(trainer.state.log_history)
