@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from driftline import progress
 
 REPEATS = 3
+_LONG_SECONDS = 30
 
 Figures = dict[str, Any]
 Side = Callable[[], Figures]
@@ -48,8 +49,10 @@ def fastest(candidates: Mapping[str, Side]) -> tuple[str, Figures]:
     """The best of a baseline's settings, and the seconds of one run of each."""
     seconds = {}
     with _process() as process:
-        for name in (next(iter(candidates)), *candidates):  # a process's first run is slow
-            seconds[name] = process.submit(candidates[name]).result()["seconds"]
+        for name, side in candidates.items():
+            seconds[name] = process.submit(side).result()["seconds"]
+            if len(seconds) == 1 and seconds[name] < _LONG_SECONDS:  # a process starts slowly
+                seconds[name] = process.submit(side).result()["seconds"]
             progress.say(f"  trying {name}: {seconds[name]:.2f} s")
     best = min(seconds, key=seconds.__getitem__)
     return best, {"baseline_settings": best, "baseline_settings_tried": seconds}

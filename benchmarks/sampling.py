@@ -1,6 +1,7 @@
 """Our sampling beside a turn-by-turn loop. Engines are started before the clock is."""
 
 import asyncio
+import gc
 import math
 import os
 import time
@@ -23,10 +24,9 @@ from driftline.models.policy import Policy
 from driftline.records import Message, Task, Trajectory, Turn
 from driftline.rollouts.dialogue import Player, RolloutSpec
 from driftline.samplers.base import Distribution, Engine, Request
-from driftline.samplers.embedded import EmbeddedSampler
 from driftline.samplers.vllm import VllmEngine, VllmSampler
 
-_TASKS, _CONTEXT = 8, 512
+_TASKS, _CONTEXT = 16, 512
 _WITH_A_TOOL = {"per_task": 1, "max_tokens": 64, "environment_threads": 16}
 _VLLM_ON_CPU = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "2"}
 
@@ -46,7 +46,7 @@ def embedded() -> Figures:
     """The sides draw different replies, so the ratios are of seconds for each sampled token."""
     _, _, spec, tasks = _quickstart()
     settings = {f"batch {n}": partial(_generate, n) for n in (32, 64)}
-    best, chosen = fastest(settings)
+    best, chosen = fastest({name: partial(side, _TASKS // 2) for name, side in settings.items()})
     with _vllm() as (loop, engine):
         on_vllm = partial(_play_on_vllm, loop, engine, spec, tasks[:_TASKS])
         sides = in_turn(baseline=settings[best], ours=_embedded, vllm=on_vllm, here={"vllm"})
@@ -87,12 +87,12 @@ def _quickstart() -> tuple[Policy, Chat, RolloutSpec, list[Task]]:
     return policy, Chat.load(policy), spec, tasks
 
 
-def _generate(batch: int) -> Figures:
+def _generate(batch: int, count: int = _TASKS) -> Figures:
     policy, chat, spec, tasks = _quickstart()
     generate = generating(load_model(policy, "float32"), chat, spec, batch)
     torch.manual_seed(0)
     with timed() as figures:
-        dialogues = play_by_turn(generate, chat, spec, tasks[:_TASKS])
+        dialogues = play_by_turn(generate, chat, spec, tasks[:count])
     return figures | _tokens(dialogues)
 
 
@@ -100,7 +100,7 @@ def _embedded() -> Figures:
     keep_freed_memory()  # as the process of every stage does
     policy, _, spec, tasks = _quickstart()
     with asyncio.Runner() as loop:
-        engine = loop.run(EmbeddedSampler().start(policy, _CONTEXT))
+        engine = loop.run(quickstart.project({}).recipe.sample.sampler.start(policy, _CONTEXT))
         figures = loop.run(_play(engine, spec, tasks[:_TASKS]))
         loop.run(engine.close())
     return figures
@@ -113,7 +113,7 @@ def _vllm() -> Iterator[tuple[asyncio.Runner, VllmEngine]]:
     cores = ",".join(map(str, os.sched_getaffinity(0)))
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", cores)  # or it leaves one idle
     # On CPU, a seeded request that is chunked kills the engine.
-    options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 64}
+    options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 128}
     sampler = VllmSampler(engine_args=options | {"max_num_batched_tokens": 1024})
     with asyncio.Runner() as loop:
         engine = loop.run(sampler.start(_quickstart()[0], _CONTEXT))
@@ -122,6 +122,7 @@ def _vllm() -> Iterator[tuple[asyncio.Runner, VllmEngine]]:
             yield loop, engine
         finally:
             loop.run(engine.close())
+            gc.collect()  # vLLM's finaliser raises if it is left until the interpreter exits
 
 
 def _play_on_vllm(

@@ -21,6 +21,9 @@ sample:
     kind: retry       # a wrong answer gets fixed feedback and another turn
     max_turns: 3
     verifier: {kind: math}
+  sampler:
+    kind: auto        # vLLM on a GPU, and transformers elsewhere
+    concurrency: 128  # dialogues at once. These are short, so the cache stays small
   per_task: 8
   max_tokens: 16      # for each turn; a reply that is cut off is never a success
   temperature: 1.0

@@ -1,5 +1,7 @@
 """The default sampler: vLLM where there is a GPU, and transformers elsewhere."""
 
+from pydantic import Field
+
 from driftline.models.policy import Policy
 from driftline.samplers.base import Engine, ExactSampler, Learner, Sampler
 from driftline.samplers.embedded import EmbeddedSampler
@@ -7,17 +9,19 @@ from driftline.samplers.vllm import VllmSampler
 
 
 class AutoSampler(ExactSampler):
+    concurrency: int | None = Field(default=None, ge=1)
+
     def check(self, policy: Policy) -> None:
-        _choose().check(policy)
+        self._chosen().check(policy)
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
-        return await _choose().start(policy, context_limit)
+        return await self._chosen().start(policy, context_limit)
 
     async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
-        return await _choose().follow(learner, context_limit, engine)
+        return await self._chosen().follow(learner, context_limit, engine)
 
+    def _chosen(self) -> Sampler:
+        import torch
 
-def _choose() -> Sampler:
-    import torch
-
-    return VllmSampler() if torch.cuda.device_count() else EmbeddedSampler()
+        kind = VllmSampler if torch.cuda.device_count() else EmbeddedSampler
+        return kind(concurrency=self.concurrency) if self.concurrency else kind()
