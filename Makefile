@@ -25,6 +25,8 @@ VLLM_INSTALLED := $(if $(filter 1,$(GPU)),$(INSTALLED),$(VLLM_VENV)/.installed)
 # The GPU checks install nothing, so that they run on a machine without a network.
 BARE_PYTHON = PYTHONPATH=pipeline$${PYTHONPATH:+:$$PYTHONPATH} \
 	$(or $(wildcard $(BIN)/python),$(PYTHON))
+REQUIRE_GPU = $(BARE_PYTHON) -c \
+	'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
 .PHONY: quickstart install run check status compare retrain rollback
@@ -62,7 +64,7 @@ test-vllm: $(VLLM_INSTALLED)
 	$(VLLM_BIN)/pytest -m vllm tests/vllm_engines $(ARGS)
 
 test-gpu:
-	@$(BARE_PYTHON) -c 'import torch; exit(0 if torch.cuda.is_available() else "There is no GPU.")'
+	@$(REQUIRE_GPU)
 	$(BARE_PYTHON) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 	@if $(BARE_PYTHON) -c 'import vllm' 2>/dev/null; \
 	then $(BARE_PYTHON) -m pytest -m vllm tests/vllm_engines $(ARGS); \

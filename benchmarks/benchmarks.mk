@@ -18,4 +18,5 @@ bench-grpo: $(INSTALLED)
 	@$(BIN)/python -m benchmarks online_rl
 
 bench-gpu:
+	@$(REQUIRE_GPU)
 	@$(BARE_PYTHON) -m benchmarks gpu_train_shared_prompt gpu_train_long_reply gpu_train_dpo

@@ -1,5 +1,6 @@
 """Timing several ways of doing the same work, in turn and each in a process of its own."""
 
+import gc
 import multiprocessing
 import sys
 import time
@@ -81,6 +82,8 @@ def measured(side: Side) -> Figures:
     peaks = {"peak_gb": int(own) * 1024 / 1e9}
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         peaks["peak_gpu_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        gc.collect()
+        torch.cuda.empty_cache()  # the other side's turn is next
     return peaks | figures
 
 

@@ -1,7 +1,6 @@
 """Our sampling beside a turn-by-turn loop. Engines are started before the clock is."""
 
 import asyncio
-import gc
 import math
 import os
 import time
@@ -122,7 +121,6 @@ def _vllm() -> Iterator[tuple[asyncio.Runner, VllmEngine]]:
             yield loop, engine
         finally:
             loop.run(engine.close())
-            gc.collect()  # vLLM's finaliser raises if it is left until the interpreter exits
 
 
 def _play_on_vllm(

@@ -19,7 +19,7 @@ from driftline.models.loading import load_model
 from driftline.records import Split
 
 # The fastest of the settings that sample_embedded and train_short try.
-_SAMPLING_BATCH, _TRAINING_BATCH = 32, 4
+_SAMPLING_BATCH, _TRAINING_BATCH = 32, 2
 
 
 def main(folder: str) -> None:

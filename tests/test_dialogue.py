@@ -1,10 +1,11 @@
 """Tokens are the record: what is sampled is what is continued, stored and trained on."""
 
 import asyncio
+import threading
 
 import pytest
 
-from driftline import BadInputError, DriftlineError, Task, Verdict, Verifier
+from driftline import BadInputError, DriftlineError, Environment, Response, Task, Verdict, Verifier
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.policy import PolicySpec
@@ -228,3 +229,20 @@ def test_a_trajectory_does_not_wait_for_others_between_turns():
 
     asyncio.run(both())
     assert [request.trajectory_id for request in engine.requests] == ["t/0"] * 3 + ["t/1"] * 3
+
+
+def test_as_many_turns_wait_on_the_environment_as_it_has_threads():
+    everyone = threading.Barrier(40, timeout=60)  # more than Python's default allows
+
+    class Meeting(Environment):
+        def respond(self, task, turns):
+            everyone.wait()
+            return Response(end_reason="met")
+
+    async def run():
+        chat = tiny_chat()
+        spec = RolloutSpec(environment=Meeting(), environment_threads=40)
+        player = Player(spec, chat, Replies(chat, "5"), (0,))
+        return await asyncio.gather(*(player.play(TASK, i) for i in range(40)))
+
+    assert {trajectory.end_reason for trajectory in asyncio.run(run())} == {"met"}

@@ -88,6 +88,25 @@ def test_no_token_is_computed_twice_and_finished_rows_leave():
     assert sum(fed) == len(prefixes) + len(trajectories) - 1
 
 
+def test_an_engine_that_is_cleared_samples_from_the_changed_weights():
+    model = tiny_model(hidden_size=256, initializer_range=0.05)  # wide enough to be packed
+    request = Request("a", [1, 2, 3], 4, (), 0, Distribution())
+
+    async def run():
+        engine = EmbeddedEngine(model, 2)
+        await engine.generate(request)
+        model.lm_head.weight.data *= 2
+        engine.clear()
+        reply = await engine.generate(request)
+        await engine.close()
+        return reply
+
+    reply, changed = asyncio.run(run()), tiny_model(hidden_size=256, initializer_range=0.05)
+    changed.lm_head.weight.data *= 2
+    plain = reference_logprobs(changed, [1, 2, 3, *reply.token_ids])[3:]
+    assert reply.logprobs == pytest.approx(plain.tolist(), abs=1e-4)
+
+
 def generate(policy, prompt, seeds):
     async def run():
         engine = await EmbeddedSampler().start(policy, 512)

@@ -93,6 +93,7 @@ def test_each_replica_gets_a_group_of_gpus_to_itself(monkeypatch):
 
 
 def test_a_cluster_that_is_not_there_is_found_before_sampling(workspace):
+    pytest.importorskip("ray")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"

@@ -6,7 +6,7 @@ import shutil
 import socket
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -66,6 +66,11 @@ class ReplicasSpec(Spec):
         if self.ray and not (self.sample or self.score):
             raise ValueError("nothing would run on the cluster. Set `sample` or `score` as well")
         return self
+
+    def cluster_for(self, stages: Collection[str]) -> str | None:
+        """Its address, if any of these stages would use it."""
+        counts = {"sample": self.sample, "evaluate": self.sample, "score": self.score}
+        return self.ray if any(map(counts.get, stages)) else None
 
     def of(self, stage: Literal["sample", "score"], gpus: int) -> Replicas | None:
         count = self.sample if stage == "sample" else self.score

@@ -10,6 +10,7 @@ from driftline.errors import DriftlineError
 from driftline.graph import Step, evaluation_tasks
 from driftline.orders import Order
 from driftline.plan import STAGES, Project
+from driftline.replicas.cluster import check_cluster
 from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
@@ -44,6 +45,8 @@ class Runner:
             due.discard("sample")
         if "train" in due and recipe.train.method == "on_policy_sft":
             due |= {"sample", "score"}
+        if address := recipe.replicas.cluster_for(due):
+            check_cluster(address)
         checks.check_splits(recipe, task_set.manifest.counts, due)
         if project.warm_start:
             earlier = self._tasks(project.warm_start.tasks_job)

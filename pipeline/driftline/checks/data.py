@@ -11,7 +11,6 @@ from driftline.environments.base import Environment
 from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
 from driftline.records import Split, Task
-from driftline.replicas.cluster import check_cluster
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
@@ -70,10 +69,6 @@ def check_scoring(
                 f"reward.{name} has no effect. It counts the answers that a verifier reads in each "
                 "turn, so name one in weigh.scorer."
             )
-    replicas = recipe.replicas
-    is_spread = replicas.sample and {"sample", "evaluate"} & set(stages)
-    if replicas.ray and (is_spread or (replicas.score and "score" in stages)):
-        check_cluster(replicas.ray)
     _check_gold(tasks, [part.gold_problem for part in readers if not isinstance(part, Given)])
     held_out = [task for task in played if task.split == recipe.evaluate.split]
     _check_gold(held_out, [part.gold_problem for part in evaluators])
