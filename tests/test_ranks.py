@@ -24,15 +24,15 @@ from support.workspace import TESTS, Workspace
 # Adam and clipping would both hide a gradient of the wrong size.
 PLAIN = {"train.trl.optim": "sgd", "train.max_grad_norm": 0, "train.warmup": 0}
 SMALL_PASSES = {"train.micro_batch_tokens": 120}
-KEPT = {"train.keep_best": True, "train.validate_every": 2, "train.learning_rate": 0.03}
-KEPT |= {"train.warmup": 2}
+# The highest validation loss counts as the best, so that the kept checkpoint is an early one.
+KEPT = {"train.keep_best": True, "train.validate_every": 2, "train.trl.greater_is_better": True}
 CASES = {
     **{m: PLAIN | SMALL_PASSES | {"train.method": m} for m in ("drift", "mdpo", "dmpo", "mkto")},
     "sft": PLAIN | {"train.method": "sft", "train.forward": "padded"},
     "on_policy_sft": PLAIN | {"train.method": "on_policy_sft", "rounds": 2},
     "thinned": PLAIN | {"train.thinning": 1, "train.batch_size": 4, "weigh.beta": 0.01},
     "adam": {"train.checkpoint_minutes": 0, "train.gradient_checkpointing": True},
-    "best_adapter": KEPT | {"train.lora": {"rank": 2}, "train.max_steps": 10},
+    "best_adapter": PLAIN | KEPT | {"train.lora": {"rank": 2}, "train.max_steps": 6},
     "resumed": {"train.checkpoint_minutes": 0, "train.epochs": 2},
 }
 RUNS = [(s, c) for s in ("ddp", "fsdp") for c in CASES if (s, c) != ("fsdp", "on_policy_sft")]

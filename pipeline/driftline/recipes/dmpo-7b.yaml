@@ -35,6 +35,7 @@ train:
   batch_size: 32      # pairs
   learning_rate: 1.0e-6
   warmup: 0.1
-  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
-  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
+  # In full, training holds about 122 GB. Shard that over every GPU:
+  # launch: {processes: auto, strategy: fsdp}
+  # Or train an adapter, with a higher learning rate:
   # lora: {rank: 16}

@@ -50,8 +50,9 @@ train:
   warmup: 0.1
   weight_decay: 0.1
   max_grad_norm: 1.0
-  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
-  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
+  # In full, training holds about 122 GB. Shard that over every GPU:
+  # launch: {processes: auto, strategy: fsdp}
+  # Or train an adapter, with a higher learning rate:
   # lora: {rank: 16}
 
 evaluate:

@@ -43,8 +43,9 @@ train:
   validate_every: 50
   keep_best: true
   trl: {lr_scheduler_type: cosine}
-  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
-  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
+  # In full, training holds about 122 GB. Shard that over every GPU:
+  # launch: {processes: auto, strategy: fsdp}
+  # Or train an adapter, with a higher learning rate:
   # lora: {rank: 16}
 
 evaluate:

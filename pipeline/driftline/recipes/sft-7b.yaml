@@ -23,8 +23,9 @@ train:
   method: sft
   batch_size: 64
   learning_rate: 5.0e-6
-  launch: {processes: auto, strategy: fsdp}   # a rank on each GPU
-  # In full, training holds about 122 GB over all GPUs. With an adapter, raise the learning rate:
+  # In full, training holds about 122 GB. Shard that over every GPU:
+  # launch: {processes: auto, strategy: fsdp}
+  # Or train an adapter, with a higher learning rate:
   # lora: {rank: 16}
 
 evaluate:
