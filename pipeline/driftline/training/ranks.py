@@ -3,11 +3,13 @@
 The first runs the stage as it would alone. The others do what it hands them, and write nothing.
 """
 
+import atexit
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -76,7 +78,15 @@ class Ranks:
         while work := self.from_first(lambda: None):
             work()
 
-    def leave(self) -> None:
+    def leave(self) -> NoReturn:
+        """Ends the process without taking the interpreter down first.
+
+        A thread of gloo's may still be freeing the last message, which aborts a closing Python.
+        """
         if self.is_first:
             self.hand_out(None)
         dist.destroy_process_group()
+        atexit._run_exitfuncs()  # where trackers send what they have left
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
