@@ -17,7 +17,7 @@ import driftline
 from benchmarks import quickstart
 from benchmarks.harness import Figures, apart, timed
 from driftline import progress
-from driftline.memory import keep_freed_memory
+from driftline.process import keep_freed_memory
 from driftline.records import Task
 from driftline.rollouts.shards import Rollouts
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import quickstart
 from benchmarks.harness import Figures, compared, in_turn, timed
 
-SLICE = {"tasks.source.count": 24, "evaluate.greedy": False}
+SLICE = {"tasks.source.count": 50, "evaluate.greedy": False}
 
 
 def run() -> Figures:

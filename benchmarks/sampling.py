@@ -16,10 +16,10 @@ from benchmarks.harness import Figures, compared, fastest, in_turn, timed
 from driftline.concurrency import together
 from driftline.environments.base import Environment, Response
 from driftline.hashing import seed_from, uniform_from
-from driftline.memory import keep_freed_memory
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
 from driftline.models.policy import Policy
+from driftline.process import keep_freed_memory
 from driftline.records import Message, Task, Trajectory, Turn
 from driftline.rollouts.dialogue import Player, RolloutSpec
 from driftline.samplers.base import Distribution, Engine, Request

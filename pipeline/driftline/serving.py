@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from driftline.errors import DriftlineError
-from driftline.memory import keep_freed_memory, return_freed_memory
 from driftline.orders import Order
+from driftline.process import end_at_once, keep_freed_memory, return_freed_memory
 from driftline.worker import DONE, FAILURE, ORDER, PARENT, POLL_SECONDS, post, storage_failure
 
 
@@ -35,6 +35,7 @@ def _alone(folder: Path) -> None:
         return_freed_memory()
         sys.stdout.flush()
         (folder / DONE).touch()
+    end_at_once()
 
 
 def _as_a_rank(folder: Path) -> None:

@@ -20,6 +20,7 @@ from pathlib import Path
 from driftline.errors import DriftlineError, one_line
 from driftline.orders import Order
 from driftline.placement import QUIET, LaunchSpec
+from driftline.process import HUGE_PAGES
 from driftline.store.files import written_aside
 
 ORDER, DONE, FAILURE = "order", "done", "failure"
@@ -71,11 +72,12 @@ class _Worker(ExitStack):
         import_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
         # The bars for downloads and weights would flood a log file.
         bars = {} if os.isatty(2) else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        defaults = QUIET | HUGE_PAGES | bars | launch.variables()
         process = subprocess.Popen(
             command if launch.is_alone else [*launch.torchrun(), *command, "--rank"],
             stdin=subprocess.DEVNULL,
             stdout=2,  # libraries print, and standard output is for results
-            env=QUIET | bars | launch.variables() | os.environ | {"PYTHONPATH": import_path},
+            env=defaults | os.environ | {"PYTHONPATH": import_path},
             start_new_session=True,
         )
         self._process = self.enter_context(process)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
+from pathlib import Path
 
 from driftline.logs import LogMessage
 from driftline.models.tool_calls import read_calls, text_before_calls
@@ -40,7 +41,7 @@ class Dialogues:
         self._shards, self._tools = shards_by_trajectory(artifacts), tools
         reader = CaseReader(next(a for a in artifacts.values() if a.manifest.stage == "tasks"))
         self._read = lru_cache(maxsize=8)(
-            lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(shard)}
+            lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(Path(shard))}
         )
 
     def __iter__(self) -> Iterator[str]:

@@ -8,7 +8,7 @@ from multiprocessing.managers import BaseManager
 from typing import Any
 
 from driftline.errors import BadInputError
-from driftline.memory import keep_freed_memory
+from driftline.process import keep_freed_memory
 from driftline.replicas.base import MOST_LANES, Host, Replica, Site
 
 

@@ -105,11 +105,12 @@ def stream_groups(artifact: Artifact) -> Iterator[list[Trajectory]]:
         yield from read_groups(shard).values()
 
 
-def shards_by_trajectory(artifacts: Mapping[str, Artifact]) -> dict[str, Path]:
+def shards_by_trajectory(artifacts: Mapping[str, Artifact]) -> dict[str, str]:
+    """Paths as text, since Python's collector walks any other dict of this size again and again."""
+    shards = (str(shard) for one in artifacts.values() for shard in one.shards("trajectories"))
     return {
         name: shard
-        for artifact in artifacts.values()
-        for shard in artifact.shards("trajectories")
+        for shard in shards
         for name in pq.ParquetFile(shard).read(["trajectory_id"])["trajectory_id"].to_pylist()
     }
 
@@ -120,7 +121,7 @@ class TrajectoryIndex:
     def __init__(self, artifacts: Mapping[str, Artifact]) -> None:
         self._shards = shards_by_trajectory(artifacts)
         self._read = lru_cache(maxsize=8)(
-            lambda shard: {one.trajectory_id: one for one in read_trajectories(shard)}
+            lambda shard: {one.trajectory_id: one for one in read_trajectories(Path(shard))}
         )
 
     def __getitem__(self, name: str) -> Trajectory:

@@ -91,8 +91,8 @@ class Examples:
     counts: Counter[str] = field(default_factory=Counter)
     dropped: dict[str, str] = field(default_factory=dict)
     """The reason for each trajectory that is not trained on."""
-    kept: set[str] = field(default_factory=set)
-    """The other trajectories. One may be in several pairs."""
+    kept: dict[str, None] = field(default_factory=dict)
+    """The others, each once. Python's collector would walk a set of them again and again."""
     longest: int = 0
 
     def weighted(
@@ -143,7 +143,7 @@ class Examples:
         return not unfit
 
     def _count(self, example: Example, *names: str) -> Example:
-        self.kept.update(names)
+        self.kept |= dict.fromkeys(names)
         for row in example["rows"]:
             self.longest = max(self.longest, length(row))
             self.counts.update(rows=1, trained_tokens=trained_tokens(row))

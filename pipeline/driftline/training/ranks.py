@@ -3,9 +3,7 @@
 The first runs the stage as it would alone. The others do what it hands them, and write nothing.
 """
 
-import atexit
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,6 +11,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from driftline.process import end_at_once
 
 T = TypeVar("T")
 
@@ -79,14 +79,8 @@ class Ranks:
             work()
 
     def leave(self) -> NoReturn:
-        """Ends the process without taking the interpreter down first.
-
-        A thread of gloo's may still be freeing the last message, which aborts a closing Python.
-        """
         if self.is_first:
             self.hand_out(None)
         dist.destroy_process_group()
-        atexit._run_exitfuncs()  # where trackers send what they have left
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(0)
+        # A gloo thread may still be freeing the last message, and would abort a closing Python.
+        end_at_once()

@@ -17,6 +17,7 @@ from transformers import AttentionInterface
 
 ATTENTION = "driftline_slots"
 _GROWTH = 64
+_FIRST_SLOTS = 16
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class SlotCache:
     def __init__(self, slots: int) -> None:
         self.ids = np.full((slots, _GROWTH), -1)
         """The tokens whose keys and values each slot holds, then -1."""
-        self._layers: dict[int, tuple[Tensor, Tensor]] = {}  # each [slot, head, position, dim]
+        self._layers: dict[int, list[Tensor]] = {}  # keys and values: [slot, head, position, dim]
+        self._height = 0
 
     def matches(self, ids: Sequence[int]) -> np.ndarray:
         """For each slot, how many leading tokens of `ids` it holds."""
@@ -43,8 +45,9 @@ class SlotCache:
     def copy(self, source: int, target: int, span: slice) -> None:
         self.ids[target, span] = self.ids[source, span]
         self.ids[target, span.stop :] = -1
+        self._use(target)
         for layer in self._layers.values():
-            for held in layer:
+            for held in self._enlarged(layer):
                 held[target, :, span] = held[source, :, span]
 
     def forward(self, model: Any, feeds: Sequence[Feed]) -> Tensor:
@@ -54,6 +57,7 @@ class SlotCache:
             extra = needed - self.ids.shape[1] + max(_GROWTH, needed // 4)
             self.ids = np.pad(self.ids, ((0, 0), (0, extra)), constant_values=-1)
         for feed in feeds:
+            self._use(feed.slot)
             self.ids[feed.slot, feed.start :] = -1
             self.ids[feed.slot, feed.start : feed.start + len(feed.ids)] = feed.ids
         step = _Step(self, feeds, model.device)
@@ -68,15 +72,24 @@ class SlotCache:
         return logits
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """One layer's keys and values, made or widened to fit `ids`."""
-        slots, width = self.ids.shape
-        old = self._layers.get(index)
-        if old is None or old[0].shape[2] < width:
-            keys, values = (t.new_zeros(slots, t.shape[1], width, t.shape[3]) for t in (key, value))
-            if old is not None:
-                keys[:, :, : old[0].shape[2]], values[:, :, : old[1].shape[2]] = old
-            self._layers[index] = (keys, values)
-        return self._layers[index]
+        """One layer's keys and values, made or enlarged to fit the slots in use."""
+        if index not in self._layers:
+            self._layers[index] = [t.new_zeros(0, t.shape[1], 0, t.shape[3]) for t in (key, value)]
+        keys, values = self._enlarged(self._layers[index])
+        return keys, values
+
+    def _use(self, slot: int) -> None:
+        """Only slots in use take memory, which a small job would spend much of its time on."""
+        if slot >= self._height:
+            self._height = min(len(self.ids), max(slot + 1, 2 * self._height, _FIRST_SLOTS))
+
+    def _enlarged(self, layer: list[Tensor]) -> list[Tensor]:
+        for place, old in enumerate(layer):
+            slots, heads, width, size = old.shape
+            if (slots, width) != (self._height, self.ids.shape[1]):
+                layer[place] = old.new_zeros(self._height, heads, self.ids.shape[1], size)
+                layer[place][:slots, :, :width] = old
+        return layer
 
 
 class _Step:
