@@ -96,11 +96,12 @@ def _first_attempts(model: Path | None, tasks: list[Task]) -> float:
     once = {"sample.environment.max_turns": 1, "sample.per_task": _ATTEMPTS}
     project = quickstart.project(once | ({"policy.model": str(model)} if model else {}))
     sample = project.recipe.sample
-    rollouts = Rollouts("", project.pin_policy(), sample.sampler, sample.rollout_spec(), (), 1)
+    spec, lookups = sample.rollout_spec(), project.store.lookups
+    rollouts = Rollouts("", project.pin_policy(), sample.sampler, spec, (), 1, lookups)
 
     async def play() -> float:
         async with rollouts.started() as player:
-            groups = (await player.play(tasks)).groups
+            groups = (await player.play(dict.fromkeys(tasks, _ATTEMPTS))).groups
         return fmean(one.end_reason == "solved" for group in groups for one in group)
 
     return asyncio.run(play())

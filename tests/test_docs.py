@@ -5,14 +5,16 @@ from pathlib import Path
 
 import yaml
 
-from driftline import environments, samplers, scorers
+from driftline import credit, environments, samplers, scorers
 from driftline.orders import Order
 from driftline.plugins import load_member
 from driftline.recipe.loading import RecipeText
 from driftline.retraining.terms import further_sets
+from driftline.rollouts import branching
 from driftline.runner import Runner
 from driftline.spec import Spec
 from driftline.store.schemas import SCHEMAS
+from driftline.training.settings import METHODS
 from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
 from support.workspace import sums
@@ -31,11 +33,28 @@ def test_the_plug_in_example_runs(workspace):
     workspace.run("evaluate", overrides)
     endings = workspace.sql("SELECT DISTINCT end_reason FROM trajectories ORDER BY 1", overrides)
     assert [row["end_reason"] for row in endings] == ["confirmed", "max_turns"]
+    advantages = workspace.sql("SELECT DISTINCT advantage FROM advantages ORDER BY 1", overrides)
+    assert [row["advantage"] for row in advantages] == [-1, 0, 1]
+
+
+def test_the_catalogue_lists_every_objective_and_rule():
+    page = (DOCS / "catalogue.md").read_text()
+    assert [name for name in (*METHODS, *credit.BUILT_IN) if f"{name}`" not in page] == []
+
+
+def test_the_examples_of_environments_and_turns_are_valid(workspace):
+    workspace.write_tasks([], "passages.jsonl")
+    for page in ("environments.md", "turns.md"):
+        for example in re.findall(r"(?ms)^```yaml\n(.*?)^```", (DOCS / page).read_text()):
+            settings = {"name": "x", "tasks": {"source": "tasks.jsonl"}} | yaml.safe_load(example)
+            assert RecipeText(workspace.recipe, settings).validate().scorers
 
 
 def test_every_setting_is_documented():
-    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("recipes", "scorers", "logs"))
-    for package in (environments.BUILT_IN, samplers.BUILT_IN, scorers.SCORERS):
+    pages = ("recipes", "scorers", "logs", "environments", "turns")
+    manual = "".join((DOCS / f"{page}.md").read_text() for page in pages)
+    parts = (environments, samplers, credit, branching)
+    for package in (*(part.BUILT_IN for part in parts), scorers.SCORERS):
         assert [
             kind
             for kind, name in package.items()

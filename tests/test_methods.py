@@ -204,7 +204,7 @@ def test_reference_values_resume_and_are_reused_only_for_the_same_rows_and_round
         sequence.turn[5] = 1
         return [sequence]
 
-    monkeypatch.setattr(reference_stage, "token_sequences", with_another_mask)
+    monkeypatch.setattr("driftline.store.rows.token_sequences", with_another_mask)
     again = workspace.run("reference", MDPO | {"train.max_length": 500}).manifest.counts["rows"]
     assert len(scored_rows) == 2 * rows + again
 

@@ -28,6 +28,10 @@ SMALL_PASSES = {"train.micro_batch_tokens": 120}
 KEPT = {"train.keep_best": True, "train.validate_every": 2, "train.trl.greater_is_better": True}
 CASES = {
     **{m: PLAIN | SMALL_PASSES | {"train.method": m} for m in ("drift", "mdpo", "dmpo", "mkto")},
+    **{
+        m: PLAIN | SMALL_PASSES | {"train.method": m, "train.max_steps": 2}
+        for m in ("awr", "refuel")
+    },
     "sft": PLAIN | {"train.method": "sft", "train.forward": "padded"},
     "on_policy_sft": PLAIN | {"train.method": "on_policy_sft", "rounds": 2},
     "thinned": PLAIN | {"train.thinning": 1, "train.batch_size": 4, "weigh.beta": 0.01},

@@ -15,6 +15,7 @@ from driftline.derive.reward import RewardSpec, returns
 from driftline.objectives.dpo import dmpo_loss, mdpo_loss, turn_weights
 from driftline.objectives.drift import drift_loss
 from driftline.objectives.kto import kl_baseline, mkto_loss
+from driftline.objectives.refuel import refuel_loss
 from driftline.objectives.sft import sft_loss
 from driftline.objectives.turns import Turns, turn_sums
 from driftline.recipe.scoring import resolve_reward
@@ -143,6 +144,22 @@ def test_mkto(case):
     assert (baseline, loss.item()) == close_to((expected["z0"], expected["loss"]))
     batch.assert_gradients(expected["grad"])
     assert all(row.grad is None for row in mismatched.rows)
+
+
+@cases("refuel")
+def test_refuel(case):
+    pairs, expected = case["inputs"]["pairs"], case["expected"]
+
+    def at_the_branch(pair, side):
+        return pair[side] | {"turn": [int(t == pair["branch_turn"]) for t in pair[side]["turn"]]}
+
+    a, b = (Batch([at_the_branch(pair, side) for pair in pairs]) for side in "ab")
+    gaps = torch.tensor([p["a"]["reward"] - p["b"]["reward"] for p in pairs], dtype=torch.float64)
+    loss = refuel_loss(a.turns(), b.turns(), gaps, case["inputs"]["eta"], len(pairs)).loss
+    loss.backward()
+    assert loss.item() == close_to(expected["loss"])
+    a.assert_gradients(expected["grad_a"])
+    b.assert_gradients(expected["grad_b"])
 
 
 @cases("on_policy_sft")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from driftline.api.keeping import diff, gc, lineage, pull, push, release, verify
     from driftline.api.reading import agree, export, report, show, sql
     from driftline.api.running import check, compare, init, retrain, rollback, run, status
+    from driftline.credit.base import CreditRule
     from driftline.environments.base import Environment, Response
     from driftline.errors import BadInputError, DriftlineError
     from driftline.records import Task, Turn, Verdict
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadInputError",
     "Completion",
+    "CreditRule",
     "DriftlineError",
     "Engine",
     "Environment",
@@ -51,7 +53,7 @@ __all__ = [
 ]
 
 _HOMES = (
-    *("errors", "records", "scorers.base", "environments.base", "samplers.base"),
+    *("errors", "records", "scorers.base", "environments.base", "samplers.base", "credit.base"),
     *("api.running", "api.reading", "api.keeping"),
 )
 

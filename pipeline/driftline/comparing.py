@@ -26,7 +26,8 @@ def compare(runners: Mapping[str, Runner]) -> Comparison:
             failure = error
             continue
         steps = runner.project.steps()
-        needed = [s.artifact for s in steps if s.artifact and s.is_needed and not s.is_preparation]
+        counted = (s for s in steps if not (s.is_preparation and s.stage == "evaluate"))
+        needed = [step.artifact for step in counted if step.artifact and step.is_needed]
         results.append(MethodResult.of(method, needed))
         title = evaluation_title(needed[-1].manifest)
     if all(result.error for result in results):
@@ -55,7 +56,7 @@ def _terms(project: Project) -> dict[str, Any]:
         "set of tasks": (recipe.tasks, recipe.trajectories, recipe.evaluate.tasks),
         "evaluation (`evaluate` takes what it leaves out from `sample`)": (
             table,
-            decoding.identity(),
+            decoding.contents(project.store.lookups),
             sampler(recipe).identity(),
             recipe.metric.contents(project.store.lookups),
             recipe.metric.passing,

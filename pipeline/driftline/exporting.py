@@ -18,7 +18,7 @@ from driftline.records import ToolSchema
 from driftline.store.artifacts import Artifact
 from driftline.store.files import written_aside
 
-_MADE_BY = {"trajectories": "sample", "pairs": "pair", "labels": "pair"}
+_MADE_BY = {"trajectories": "sample", "advantages": "credit", "pairs": "pair", "labels": "pair"}
 _SPLITS = ("train", "validation", "holdout")
 
 
@@ -75,9 +75,10 @@ class _Rows:
 
     def of(self, table: str, records: pl.DataFrame, *, plain: bool) -> Iterator[Fields]:
         for record in records.iter_rows(named=True):
+            turn = record.get("turn")
             if table == "pairs":
                 (chosen, tools), (rejected, _) = (
-                    self._load(record[f"{s}_id"]) for s in ("chosen", "rejected")
+                    self._load(record[f"{s}_id"], turn) for s in ("chosen", "rejected")
                 )
                 if not shared_messages(chosen, rejected):
                     self._writer.losses["pair(s) whose sides share no prompt are left out"] += 1
@@ -85,7 +86,7 @@ class _Rows:
                 row = self._writer.pair(chosen, rejected, tools)
             else:
                 record = {"id": record.pop("trajectory_id")} | record
-                messages, tools = self._load(record["id"])
+                messages, tools = self._load(record["id"], turn)
                 if table == "labels":
                     row = self._writer.labelled(messages, record.pop("desirable"), tools)
                 else:
@@ -93,10 +94,11 @@ class _Rows:
             self.by_split[record["split"]] += 1
             yield row if plain else record | row
 
-    def _load(self, name: str) -> tuple[Messages, Sequence[ToolSchema]]:
-        cut_off = sum(turn.cut_off for turn in self._dialogues.case(name).trajectory.turns)
+    def _load(self, name: str, turn: int | None) -> tuple[Messages, Sequence[ToolSchema]]:
+        turns = self._dialogues.case(name).trajectory.turns
+        cut_off = sum(one.cut_off for one in turns if turn in (None, one.turn))
         self._writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off
-        return self._dialogues.load(name)
+        return self._dialogues.load(name, turn)
 
 
 def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:

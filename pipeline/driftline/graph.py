@@ -10,13 +10,16 @@ from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.stages import (
     Context,
+    credit,
     demonstrations,
     evaluate,
     logs,
     on_policy,
     pair,
+    pilot,
     reference,
     released,
+    revisions,
     sample,
     score,
     tasks,
@@ -71,6 +74,8 @@ class Graph:
     """None while the recipe that trains it has not run, or while nothing has needed it."""
     _steps: list[Step] = field(default_factory=list)
     _round: int = 1
+    _derived: _Inputs = field(default_factory=dict)
+    """The round's own tasks, if it has any. Its jobs read them beside the recipe's."""
 
     def steps(self) -> list[Step]:
         """All that follows the tasks, in running order, as the store stands now."""
@@ -78,14 +83,33 @@ class Graph:
             self._evaluate(self._add("train", on_policy.job, policy=self.start), is_last=True)
             return self._steps
         policy, previous, count = self.start, None, self.recipe.rounds.count
+        earlier: _Inputs = {}
         for number in range(1, count + 1):
             self._round = number
+            self._derive_tasks(policy, earlier)
             samples = self._import() if self.recipe.trajectories else self._sample(policy, previous)
-            inputs = self._derive(policy, samples)
+            scores = self._score(policy, samples)
+            inputs = self._derive(policy, samples, scores)
             model = self._add("train", train.job, inputs, policy=policy)
+            outcome = scores["sample", self.recipe.reward_scorer]
+            earlier = {"sample": samples["sample"].artifact, "scores": outcome, **self._derived}
+            self._derived = {}
             self._evaluate(model, is_last=number == count)
             previous, policy = policy, policy.trained_in(model) if policy and model else None
         return self._steps
+
+    def _derive_tasks(self, policy: Policy | None, earlier: _Inputs) -> None:
+        if earlier and self.recipe.curriculum.derives_tasks:
+            made = self._add("curriculum", revisions.job, earlier, "revisions", policy=policy)
+            self._derived = {"derived tasks": made}
+
+    def _pilot(self, policy: Policy | None) -> _Inputs:
+        if not self.recipe.curriculum.pilot or self.recipe.imitates_demonstrations:
+            return {}
+        context, attempts = self._context({}, policy), None
+        if context:
+            attempts = self._prepare("curriculum", "pilot attempts", pilot.attempts_job(context))
+        return {"pilot": self._add("curriculum", pilot.job, {"attempts": attempts}, "pilot")}
 
     def _import(self) -> dict[str, _Sample]:
         release = self.recipe.release
@@ -101,13 +125,19 @@ class Graph:
     def _sample(self, policy: Policy | None, previous: Policy | None) -> dict[str, _Sample]:
         recipe, samples = self.recipe, {}
 
-        def add(name: str, make: _Make, player: Policy | None, needed: bool) -> None:
+        def add(
+            name: str,
+            make: _Make,
+            player: Policy | None,
+            needed: bool,
+            inputs: _Inputs | None = None,
+        ) -> None:
             label = None if name == "sample" else name
-            artifact = self._add("sample", make, name=label, policy=player, needed=needed)
+            artifact = self._add("sample", make, inputs, label, policy=player, needed=needed)
             samples[name] = _Sample(artifact, needed)
 
         plays = not recipe.imitates_demonstrations
-        add("sample", sample.job, policy, plays)
+        add("sample", sample.job, policy, plays, self._pilot(policy))
         if recipe.rounds.previous and self._round > 1:
             add("previous", partial(sample.job, previous=True), previous, plays)
         meets_experts = recipe.pair.rule == "expert" and recipe.train.method != "sft"
@@ -120,19 +150,23 @@ class Graph:
             )
         return samples
 
-    def _score(self, samples: dict[str, _Sample]) -> _Scores:
+    def _score(self, policy: Policy | None, samples: dict[str, _Sample]) -> _Scores:
         recipe, scores = self.recipe, {}
         for (source, (artifact, needed)), scorer in product(samples.items(), recipe.scorers):
             name = scorer if source == "sample" else f"{scorer} of {source}"
             needed &= not recipe.imitates_demonstrations  # those are trained on as they are
             make, inputs = partial(score.job, name=scorer), {"sample": artifact}
-            scores[source, scorer] = self._add("score", make, inputs, name, needed=needed)
+            probed: _Needed = policy if recipe.scorers[scorer].runs_policy else False
+            scores[source, scorer] = self._add(
+                "score", make, inputs, name, policy=probed, needed=needed
+            )
         return scores
 
-    def _derive(self, policy: Policy | None, sources: dict[str, _Sample]) -> _Inputs:
+    def _derive(
+        self, policy: Policy | None, sources: dict[str, _Sample], scores: _Scores
+    ) -> _Inputs:
         """Adds what lies between sampling and training, and returns the inputs of training."""
         recipe, method = self.recipe, self.recipe.train.method
-        scores = self._score(sources)
         samples: _Inputs = {name: source.artifact for name, source in sources.items()}
         spelled = samples
         if recipe.trajectories:
@@ -145,15 +179,20 @@ class Graph:
         weights = self._add("weigh", weighing, scored, needed=method == "drift")
         ranking = {recipe.pair_scorer, *(rewarding if recipe.pair.rank_by == "return" else ())}
         ranked = samples | _pick(scores, ranking)
+        credited = self._credit(samples["sample"], scores)
         if method == "mkto" and recipe.pair.labels != "pairs":
-            labelled = spelled | self._labels({} if recipe.pair.labels == "given" else ranked)
+            basis = {"given": {}, "credit": credited}.get(recipe.pair.labels, ranked)
+            labelled = spelled | self._labels(basis)
             return labelled | self._reference(policy, labelled, "labels", "mismatches")
 
-        source = {} if recipe.pair.rule == "given" else ranked
+        by_turn = {"sample": samples["sample"]} | credited
+        source = {"given": {}, "siblings": by_turn}.get(recipe.pair.rule, ranked)
         pairing = self._given_or(pair.job, "pairs", recipe.pair.rule == "given")
         pairs = {"pair": self._add("pair", pairing, source, needed=recipe.train.uses_reference)}
         if method == "drift":
             return {"sample": spelled["sample"], "weigh": weights}
+        if recipe.train.weighs_turns:
+            return {"sample": spelled["sample"]} | credited
         if recipe.imitates_demonstrations:
             return {
                 "demonstrations": spelled["sample" if recipe.trajectories else "demonstrations"]
@@ -165,6 +204,15 @@ class Graph:
         labelled = spelled | self._labels(pairs)
         shared = self._reference(policy, spelled | pairs, "pairs")  # M-DPO's and DMPO's own
         return labelled | shared | self._reference(policy, labelled, "mismatches")
+
+    def _credit(self, played: Artifact | None, scores: _Scores) -> _Inputs:
+        recipe = self.recipe
+        is_asked_for = recipe.credit.model_fields_set or recipe.pair.rule == "siblings"
+        if not (recipe.uses_credit or is_asked_for):
+            return {}
+        inputs = {"sample": played} | _pick(scores, recipe.scorers, only="sample")
+        make = self._given_or(credit.job, "advantages", not recipe.has_its_own_credit)
+        return {"credit": self._add("credit", make, inputs, needed=recipe.uses_credit)}
 
     def _labels(self, source: _Inputs) -> _Inputs:
         make = self._given_or(pair.label_job, "labels", self.recipe.pair.labels == "given")
@@ -182,17 +230,17 @@ class Graph:
         if not self.recipe.evaluates:
             return
         inputs = {"train": model}
-
-        def prepare(name: str, job: Job) -> None:
-            inputs[name] = found = self.store.find(job)
-            self._steps.append(Step("evaluate", job, found, name, self._round, is_preparation=True))
-
         if own := evaluation_tasks(self.recipe, self.store):
-            prepare("tasks", own)
+            inputs["tasks"] = self._prepare("evaluate", "tasks", own)
         if context := self._context(inputs, self.start):
             for name, job in evaluate.attempt_jobs(context, is_last=is_last).items():
-                prepare(name, job)
+                inputs[name] = self._prepare("evaluate", name, job)
         self._add("evaluate", partial(evaluate.job, is_last=is_last), inputs, policy=self.start)
+
+    def _prepare(self, stage: str, name: str, job: Job) -> Artifact | None:
+        found = self.store.find(job)
+        self._steps.append(Step(stage, job, found, name, self._round, is_preparation=True))
+        return found
 
     def _add(
         self,
@@ -212,7 +260,7 @@ class Graph:
         return artifact
 
     def _context(self, inputs: _Inputs, policy: _Needed) -> Context | None:
-        wanted = {"tasks": self.tasks} | inputs
+        wanted = {"tasks": self.tasks} | self._derived | inputs
         done = {name: artifact for name, artifact in wanted.items() if artifact}
         if len(done) < len(wanted) or policy is None:
             return None

@@ -1,13 +1,16 @@
 """Gathering all that the store knows about one trajectory."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 from driftline.errors import BadInputError
+from driftline.exports.records import table_of
 from driftline.models.chat import Chat
 from driftline.plan import Project
 from driftline.queries import Tables
 from driftline.records import Trajectory, Turn
+from driftline.reports.tables import counted
 from driftline.reports.transcript import Span, Transcript, spans_of
 from driftline.training.examples import thinned_weight
 
@@ -17,6 +20,10 @@ def transcript(project: Project, wanted: str | None) -> Transcript:
     if not inspector.has_tokens:
         raise BadInputError("The logs have no tokens yet. Run `driftline run --until tokenize`.")
     return inspector.transcript(wanted)
+
+
+def _at_turn(row: dict[str, Any]) -> str:
+    return f" at turn {row['turn']}" if row.get("turn") else ""
 
 
 class Inspector:
@@ -46,6 +53,7 @@ class Inspector:
             row["end_reason"],
         )
         notes, is_trained = self._part_in_training(row)
+        notes = [*self._how_it_went(name), *notes]
         return Transcript(
             trajectory_id=name,
             end_reason=trajectory.end_reason,
@@ -68,7 +76,36 @@ class Inspector:
             return [
                 Span(f"{m['role']}: {m['content']}\n", [], 0, False) for m in trajectory.messages
             ]
-        return spans_of(trajectory, self._chat, last_turn_only=self._recipe.train.method == "drift")
+        return spans_of(trajectory, self._chat, self._trained_turns(trajectory))
+
+    def _trained_turns(self, trajectory: Trajectory) -> list[int]:
+        method, turns = self._recipe.train.method, [turn.turn for turn in trajectory.turns]
+        table = table_of(method)
+        if method == "drift":
+            return turns[-1:]
+        if table == "trajectories" or "turn" not in self.tables.columns(table):
+            return turns
+        holds = {
+            "advantages": "trajectory_id = ? AND weight IS NOT NULL",
+            "pairs": "? IN (chosen_id, rejected_id)",
+            "labels": "trajectory_id = ?",
+        }
+        query = f"SELECT turn FROM {table} WHERE {holds[table]}"
+        return [row["turn"] for row in self._rows(table, query, trajectory.trajectory_id)]
+
+    def _how_it_went(self, name: str) -> Iterator[str]:
+        def rows(table: str) -> list[dict[str, Any]]:
+            return self._rows(table, f"FROM {table} WHERE trajectory_id = ? ORDER BY turn", name)
+
+        for branch in (branch for branch in rows("branches") if branch["parent_id"]):
+            yield f"branches from {branch['parent_id']} at turn {branch['turn']}"
+        for event in rows("events"):
+            yield f"turn {event['turn']}: {counted({event['event']: event['count']})}"
+        for turn in rows("advantages"):
+            advantage = "none" if turn["advantage"] is None else f"{turn['advantage']:+.4g}"
+            fate = turn["reason"] or f"weight {turn['weight']:.4g}"
+            shown = f", {fate.replace('_', ' ')}" if self._recipe.train.weighs_turns else ""
+            yield f"turn {turn['turn']}: advantage {advantage}{shown}"
 
     def _find(self, wanted: str | None) -> dict[str, Any]:
         weighed = "weights" in self.tables.names
@@ -94,13 +131,13 @@ class Inspector:
     def _part_in_training(self, row: dict[str, Any]) -> tuple[list[str], bool]:
         """Notes on it, and whether it is trained on, as far as the finished stages tell."""
         name = row["trajectory_id"]
-        sides = """SELECT 'chosen' AS role, rejected_id AS other FROM pairs WHERE chosen_id = $1
-            UNION ALL SELECT 'rejected', chosen_id FROM pairs WHERE rejected_id = $1 ORDER BY ALL"""
-        notes = [
-            f"{s['role']} in a pair with {s['other']}" for s in self._rows("pairs", sides, name)
-        ]
-        labels = self._rows("labels", "SELECT desirable FROM labels WHERE trajectory_id = ?", name)
-        notes += [f"labelled {'' if label['desirable'] else 'un'}desirable" for label in labels]
+        notes = []
+        pairs = "FROM pairs WHERE ? IN (chosen_id, rejected_id) ORDER BY ALL"
+        for pair in self._rows("pairs", pairs, name):
+            role, other = ("chosen", "rejected")[:: 1 if pair["chosen_id"] == name else -1]
+            notes.append(f"{role} in a pair with {pair[f'{other}_id']}{_at_turn(pair)}")
+        for label in self._rows("labels", "FROM labels WHERE trajectory_id = ?", name):
+            notes.append(f"labelled {'' if label['desirable'] else 'un'}desirable{_at_turn(label)}")
         reasons = "SELECT reason FROM dropped WHERE id = ? AND stage != 'tasks'"
         if dropped := self._rows("dropped", reasons, name):
             return [*notes, f"left out of training: {dropped[0]['reason']}"], False

@@ -15,7 +15,11 @@ from driftline.recipe.sections import Recipe
 from driftline.store.artifacts import Artifact
 from driftline.store.jobs import Job, Store
 
-STAGES = ("tasks", "sample", "score", "tokenize", "weigh", "pair", "reference", "train", "evaluate")
+STAGES = (
+    *("tasks", "curriculum", "sample", "score", "tokenize", "weigh", "credit", "pair"),
+    *("reference", "train", "evaluate"),
+)
+_DERIVING = ("weigh", "credit", "pair")
 State = Literal["done", "partial", "missing"]
 
 
@@ -86,7 +90,7 @@ class Project:
         """Imported logs are scored, weighed and paired without one."""
         if not self.recipe.trajectories:
             return until != "tasks"
-        derives = until in ("weigh", "pair") and not self.recipe.derives_from_tokens
+        derives = until in _DERIVING and not self.recipe.derives_from_tokens
         return until not in ("tasks", "sample", "score") and not derives
 
     @property
@@ -113,11 +117,14 @@ class Project:
         wanted = STAGES[: STAGES.index(until) + 1]
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
         if until != "evaluate" and not any(step.stage == until for step in steps):
+            if until in ("curriculum", "credit"):
+                raise BadInputError(f"This recipe has no {until} stage. Add a `{until}` section.")
             raise BadInputError(
                 f"Here, {self.recipe.train.method} has no {until} stage. Run it until train."
             )
-        if until in ("sample", "score", "weigh", "pair"):
-            asked = ["sample", "score", until]  # whether or not the method needs them
+        if until in ("sample", "score", *_DERIVING):
+            asked = ["curriculum", "sample", "score", until]  # whether or not the method needs them
+            asked += ["credit"] if until == "pair" else []
             asked += ["tokenize"] if self.recipe.derives_from_tokens else []
             steps = [step for step in steps if step.stage in asked or step.artifact]
         else:
@@ -128,7 +135,7 @@ class Project:
         """What it takes to make the data that the last round trains on."""
         first = self.steps("tasks")[0]
         steps = [step for step in self.possible_steps(first.artifact) if step.is_needed]
-        last, stages = steps[-1].round, {"sample", "score", "weigh", "pair"}
+        last, stages = steps[-1].round, {"curriculum", "sample", "score", *_DERIVING}
         stages |= {"tokenize"} if self.recipe.derives_from_tokens else set()
         earlier = (s for s in steps if s.round < last and s.stage != "evaluate")
         return [first, *earlier, *(s for s in steps if s.round == last and s.stage in stages)]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from driftline.errors import BadInputError
 from driftline.store.artifacts import Artifact
-from driftline.store.schemas import SCHEMAS
+from driftline.store.schemas import OPTIONAL, SCHEMAS
 
 
 class Tables:
@@ -26,8 +26,13 @@ class Tables:
             if shards := [str(shard) for artifact in finished for shard in artifact.shards(table)]:
                 # DuckDB reads these as globs, and folders named like a=b as columns.
                 patterns = [glob.escape(shard) for shard in shards]
-                self._connection.read_parquet(patterns, hive_partitioning=False).create_view(table)
+                self._connection.read_parquet(
+                    patterns, hive_partitioning=False, union_by_name=table in OPTIONAL
+                ).create_view(table)
                 self.names.append(table)
+
+    def columns(self, table: str) -> list[str]:
+        return list(self._connection.view(table).columns) if table in self.names else []
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:
         try:

@@ -1,8 +1,8 @@
 """The records that the stages exchange: tasks, turns, trajectories and verdicts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Final, Literal, TypedDict
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, Literal, NamedTuple, TypedDict
 
 Split = Literal["train", "validation", "holdout"]
 StopReason = Literal["stop", "max_tokens", "max_total_tokens", "context_limit"]
@@ -12,6 +12,8 @@ ToolStatus = Literal["ok", "error", "timeout", "not_run", "logged"]
 DEMONSTRATION: Final = "demonstration"
 IMPORTED: Final = "imported"
 """The `end_reason`s of trajectories that were given, not sampled."""
+DERIVED_AS: Final = "driftline_derived_as"
+"""The column that marks a task which was made from an earlier round's replies."""
 
 
 class Message(TypedDict):
@@ -53,6 +55,10 @@ class Task:
         system = [Message(role="system", content=self.system)] if self.system else []
         return [*system, Message(role="user", content=self.prompt)]
 
+    @property
+    def derived_as(self) -> Literal["revise", "verify"] | None:
+        return self.columns.get(DERIVED_AS)
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -92,6 +98,28 @@ class Turn:
     def cut_off(self) -> bool:
         return self.stop_reason != "stop"
 
+    @property
+    def uncertainty(self) -> float:
+        """The mean negative log-probability of its tokens, or 0 where none are known."""
+        return -sum(self.logprobs) / max(1, len(self.logprobs))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Its own turns begin at `turn`. Those before are copies of its parent's."""
+
+    parent_id: str | None = None
+    turn: int = 1
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something to count that happened at a turn, such as a hint that gave the answer away."""
+
+    turn: int
+    event: str
+    count: int
+
 
 @dataclass(frozen=True)
 class Trajectory:
@@ -100,6 +128,13 @@ class Trajectory:
     messages: list[Message]
     turns: list[Turn]
     end_reason: str
+    branch: Branch | None = None
+    """None for a plain sample, which no choice of ours has steered."""
+    events: tuple[Event, ...] = ()
+
+    @property
+    def own_turns(self) -> list[Turn]:
+        return self.turns[self.branch.turn - 1 :] if self.branch else self.turns
 
 
 @dataclass(frozen=True)
@@ -108,6 +143,15 @@ class TokenSequence:
 
     ids: list[int]
     turn: list[int]
+
+
+class Piece(NamedTuple):
+    """A trajectory, or one turn of it. With a partner, that one's replies replace its own."""
+
+    trajectory_id: str
+    turn: int | None = None
+    partner_id: str | None = None
+    partner_turn: int | None = None
 
 
 def replay(turns: Sequence[Turn]) -> TokenSequence:
@@ -119,6 +163,15 @@ def replay(turns: Sequence[Turn]) -> TokenSequence:
         ids += turn.context_added + turn.token_ids
         origin += [0] * len(turn.context_added) + [turn.turn] * len(turn.token_ids)
     return TokenSequence(ids, origin)
+
+
+def turn_alone(turns: Sequence[Turn], number: int | None) -> list[Turn]:
+    """One turn as a dialogue of its own, with its history as the prompt. None gives them all."""
+    if number is None:
+        return list(turns)
+    turn, ids = turns[number - 1], replay(turns[:number]).ids
+    history = ids[: len(ids) - len(turn.token_ids)]
+    return [replace(turn, turn=1, context_kept=0, context_added=history)]
 
 
 def token_sequences(turns: Sequence[Turn]) -> list[TokenSequence]:

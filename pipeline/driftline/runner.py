@@ -43,6 +43,8 @@ class Runner:
         if recipe.trajectories:
             checks.check_logs(recipe, task_set.manifest.counts, due)
             due.discard("sample")
+        if "curriculum" in due and recipe.curriculum.pilot:
+            due |= {"sample", "score"}
         if "train" in due and recipe.train.method == "on_policy_sft":
             due |= {"sample", "score"}
         if address := recipe.replicas.cluster_for(due):

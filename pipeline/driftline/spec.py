@@ -11,6 +11,8 @@ from driftline.errors import suggest
 
 RUNTIME: Final = "runtime"
 """Marks a field, as `Annotated[int, RUNTIME]`, that says where or how fast a stage runs."""
+IF_SET: Final = "if set"
+"""Marks a field that came after a release. At its default it is not hashed, so old keys hold."""
 
 
 class Spec(BaseModel):
@@ -38,6 +40,7 @@ class Spec(BaseModel):
             name: _identity(getattr(self, name))
             for name, field in type(self).model_fields.items()
             if RUNTIME not in field.metadata
+            if IF_SET not in field.metadata or getattr(self, name) != field.default
         }
 
 

@@ -93,3 +93,24 @@ class SolverEngine(Engine):
         reply = self.settings.layout.format(int(left) + int(right) + miss)
         ids = [*self.chat.encode(reply), request.stop_ids[0]][: request.max_tokens]
         return Completion(ids, [-1.0] * len(ids))
+
+
+class Script(Sampler):
+    """Draws each turn from its list of `replies`, by the seed. The last list repeats."""
+
+    replies: list[list[str]]
+
+    async def start(self, policy, context_limit):
+        return ScriptEngine(self.replies, Chat.load(policy))
+
+
+class ScriptEngine(Engine):
+    def __init__(self, replies, chat):
+        self.replies, self.chat = replies, chat
+
+    async def generate(self, request):
+        turn = self.chat.decode(request.prompt_ids).count("<|im_start|>assistant")
+        chance = random.Random(request.seed)
+        reply = chance.choice(self.replies[min(turn, len(self.replies)) - 1])
+        ids = [*self.chat.encode(reply), request.stop_ids[0]][: request.max_tokens]
+        return Completion(ids, [-chance.random() for _ in ids])

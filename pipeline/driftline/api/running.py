@@ -119,11 +119,11 @@ def compare(
     overrides: Overrides = None,
     store: Location | None = None,
 ) -> "Comparison":
-    """Runs the recipe with each method, by default all but `sft`. They share what they can."""
+    """Runs the recipe with each method, sharing what they can. By default, with five of them."""
     from driftline import comparing
 
     runners: dict[str, Runner] = {}
-    for method in methods or (method for method in METHODS if method != "sft"):
+    for method in methods or ("drift", "mdpo", "mkto", "dmpo", "on_policy_sft"):
         if method not in METHODS:
             raise BadInputError(f"There is no method named '{method}'. {suggest(method, METHODS)}")
         with opened(recipe, _with_method(overrides, method), store) as project:

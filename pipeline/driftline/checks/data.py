@@ -58,6 +58,8 @@ def check_scoring(
     evaluators: list[Scorer | Environment] = []
     if "evaluate" in stages:
         evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
+    for environment in (part for part in (*readers, *evaluators) if isinstance(part, Environment)):
+        environment.check_setup(lookups)
     parts = (getattr(part, "verifier", part) for part in (*readers, *evaluators))
     for scorer in {id(part): part for part in parts if isinstance(part, Scorer)}.values():
         scorer.check_setup(lookups)
@@ -76,6 +78,8 @@ def check_scoring(
 
 def _check_gold(tasks: Iterable[Task], askers: Sequence[Callable[[Task], str | None]]) -> None:
     def problem(task: Task) -> str | None:
+        if task.derived_as == "verify":  # its answer is yes or no, whatever the verifier
+            return None
         return next(filter(None, (ask(task) for ask in askers)), None)
 
     shown: list[tuple[Task, str]] = []

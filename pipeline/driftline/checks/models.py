@@ -38,6 +38,11 @@ def check_models(
 
         for name in sorted(recipe.train.unused & recipe.train.model_fields_set):
             progress.warn(f"train.{name} has no effect on the method {recipe.train.method}.")
+        if recipe.credit.model_fields_set and not recipe.uses_credit:
+            progress.warn(
+                f"`credit` has no effect here on the method {recipe.train.method}. It serves awr, "
+                "rise, pair.rule=siblings and pair.labels=credit."
+            )
         check_arguments(recipe.train)
         if recipe.train.lora:
             check_lora(policy, recipe.train)
@@ -84,8 +89,14 @@ def _check_sampling(recipe: Recipe) -> None:
         )
     if method == "drift" and sample.per_task == 1:
         progress.warn("With sample.per_task at 1 every weight is 1. Sample several for each task.")
+    if method == "drift" and sample.environment.without_feedback():
+        progress.warn(
+            "DRIFT trains each last turn with the hints before it, and so aims at a policy that "
+            "gets hints. Set evaluate.budgets to see how it does without."
+        )
     pairs = recipe.train.uses_pairs or (method == "mkto" and recipe.pair.labels == "pairs")
-    if pairs and recipe.pair.rule != "expert" and (sample.per_task == 1 or not sample.temperature):
+    is_single = sample.per_task == 1 and not sample.branching
+    if pairs and recipe.pair.rule != "expert" and (is_single or not sample.temperature):
         raise BadInputError(
             f"The method {method} pairs a task's rollouts, so it needs several that differ. Set "
             "sample.per_task above 1 and sample.temperature above 0, or pair.rule=expert."

@@ -38,7 +38,8 @@ def run(
         str | None,
         typer.Option(
             metavar="STAGE",
-            help="tasks, sample, score, tokenize, weigh, pair, reference, train or evaluate.",
+            help="tasks, curriculum, sample, score, tokenize, weigh, credit, pair, reference, "
+            "train or evaluate.",
         ),
     ] = None,
     assignments: Assignments = None,
@@ -54,7 +55,9 @@ def compare(
     further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="METHOD")] = None,
     methods: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help="Separated by commas or spaces. Default: all but sft."),
+        typer.Option(
+            metavar="NAMES", help="Separated by commas or spaces. Default: the five main methods."
+        ),
     ] = None,
     assignments: Assignments = None,
     store: StorePath = None,

@@ -2,17 +2,32 @@
 
 import polars as pl
 
+from driftline.derive.outcomes import first_reason
 from driftline.derive.pairs import PairSpec, screen
 
 
 def labels_from_pairs(pairs: pl.DataFrame) -> pl.DataFrame:
-    """Each paired trajectory once. One that is both chosen and rejected gets a `reason`."""
+    """Each paired trajectory or turn once. One that is on both sides gets a `reason`."""
+    keys = pairs.select("task_id", pl.col("^turn$")).columns
     sides = pairs.select(
-        "task_id", trajectory_id=pl.concat_list("chosen_id", "rejected_id"), desirable=[True, False]
+        *keys, trajectory_id=pl.concat_list("chosen_id", "rejected_id"), desirable=[True, False]
     ).explode("trajectory_id", "desirable")
     desirable = pl.col("desirable")
-    return sides.group_by("task_id", "trajectory_id", maintain_order=True).agg(
+    return sides.group_by(*keys, "trajectory_id", maintain_order=True).agg(
         desirable.first(), reason=pl.when(desirable.n_unique() > 1).then(pl.lit("on_both_sides"))
+    )
+
+
+def labels_from_credit(advantages: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
+    """A turn is labelled by the sign of its advantage. One that was cut off is never desirable."""
+    advantage, is_cut_off = pl.col("advantage"), pl.col("reason").eq_missing("cut_off")
+    reason = first_reason(
+        unfinished=is_cut_off & ((advantage > 0) | (not spec.capped_losers)),
+        no_advantage=advantage.is_null() | (advantage == 0),
+        below_margin=advantage.abs() < spec.margin,
+    )
+    return advantages.select(
+        "task_id", "trajectory_id", "turn", reason=reason, desirable=advantage > 0
     )
 
 
@@ -30,24 +45,25 @@ def given_labels(logs: pl.DataFrame) -> pl.DataFrame:
 def with_partners(labels: pl.DataFrame) -> pl.DataFrame:
     """Adds `partner_id`: a row of the next `prompt` in the same `split`, by a cyclic shift.
 
-    It is null where a split has a single prompt.
+    It is null where a split has a single prompt. Labels of turns also get `partner_turn`.
     """
     prompts = (
-        labels.group_by("split", "prompt", maintain_order=True)
-        .agg(rows="trajectory_id")
+        labels.with_row_index("row")
+        .group_by("split", "prompt", maintain_order=True)
+        .agg(rows="row")
         .with_columns(
             partners=pl.coalesce(pl.col("rows").shift(-1), pl.col("rows").first()).over("split"),
             alone=pl.len().over("split") == 1,
         )
     )
     partners, place = pl.col("partners"), pl.col("place")
+    partner = pl.when(~pl.col("alone")).then(partners.list.get(place % partners.list.len()))
     return (
         labels.with_columns(place=pl.int_range(pl.len()).over("split", "prompt"))
         .join(prompts, on=["split", "prompt"], maintain_order="left")
         .select(
             *labels.columns,
-            partner_id=pl.when(~pl.col("alone")).then(
-                partners.list.get(place % partners.list.len())
-            ),
+            pl.col("^turn$").gather(partner).name.prefix("partner_"),
+            partner_id=pl.col("trajectory_id").gather(partner),
         )
     )

@@ -1,5 +1,7 @@
 """What an evaluation reports, and how sure the difference between two models is."""
 
+import math
+from statistics import fmean, linear_regression
 from typing import Any
 
 import numpy as np
@@ -86,4 +88,32 @@ def _metrics(rows: pl.DataFrame, max_turns: int) -> dict[str, Any]:
         "cut_off": ratio("cut_off", "turns_used"),
         "tokens": rows["tokens"].mean(),
         "unscored": rows.height - scored.height,
+    } | ({"pass_at": found} if len(found := pass_at(scored)) > 1 else {})
+
+
+def pass_at(scored: pl.DataFrame) -> dict[str, float]:
+    """By k, the unbiased 1 - C(n - c, k) / C(n, k), over the tasks with at least k attempts.
+
+    k takes the powers of two, and the most attempts that a task has.
+    """
+    tasks = scored.group_by("task_id").agg(pl.len(), pl.col("solved").sum()).drop("task_id").rows()
+    most = max((n for n, _ in tasks), default=0)
+    sizes = sorted({*(2**power for power in range(most.bit_length())), most} - {0})
+    return {
+        str(k): fmean(1 - math.comb(n - c, k) / math.comb(n, k) for n, c in tasks if n >= k)
+        for k in sizes
+    }
+
+
+def by_budget(evaluations: pl.DataFrame) -> dict[str, Any]:
+    """MINT's figures for one model: success by `budget`, its slope, and what `feedback` adds."""
+    rates = evaluations.group_by("feedback", "budget").agg(pl.col("solved").mean())
+    rows = rates.drop_nulls().sort("budget").rows()
+    usual, bare = ({k: rate for told, k, rate in rows if told == side} for side in (True, False))
+    both = usual.keys() & bare.keys()
+    return {
+        "solved": {str(budget): rate for budget, rate in usual.items()},
+        "without_feedback": {str(budget): rate for budget, rate in bare.items()},
+        "slope": linear_regression([*usual], [*usual.values()]).slope if len(usual) > 1 else None,
+        "feedback_gain": usual[max(both)] - bare[max(both)] if both else None,
     }

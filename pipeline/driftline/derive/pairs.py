@@ -10,7 +10,9 @@ from driftline.spec import Spec
 
 
 class PairSpec(Spec):
-    rule: Literal["random", "best_worst", "expert", "judge", "given"] = "random"
+    rule: Literal["random", "best_worst", "expert", "judge", "given", "branches", "siblings"] = (
+        "random"
+    )
     per_task: int = Field(default=1, ge=1)
     rank_by: Literal["score", "return"] = "score"
     threshold: float = 1.0
@@ -18,11 +20,11 @@ class PairSpec(Spec):
     max_length_gap: int | None = Field(default=None, ge=0)
     max_length: int | None = Field(default=None, ge=2)
     capped_losers: bool = False
-    labels: Literal["pairs", "threshold", "given"] = "pairs"
+    labels: Literal["pairs", "threshold", "given", "credit"] = "pairs"
 
 
 _COUPLES_AT_ONCE = 2**21
-_ROUNDING = 1e-9
+ROUNDING = 1e-9
 """Returns are sums of powers, so rewards that differ by less than this are equal."""
 
 
@@ -150,9 +152,9 @@ def _conditions(spec: PairSpec) -> dict[str, pl.Expr]:
     """What a pair must meet, by the reason that is given when none of a trajectory's does."""
     margin = pl.col("margin")
     conditions = {
-        "tie": margin > _ROUNDING,
+        "tie": margin > ROUNDING,
         "no_winner": pl.col("chosen_may_be_chosen"),
-        "below_margin": margin >= spec.margin - _ROUNDING,
+        "below_margin": margin >= spec.margin - ROUNDING,
     }
     if spec.max_length_gap is not None:
         gap = (pl.col("chosen_tokens") - pl.col("rejected_tokens")).abs()

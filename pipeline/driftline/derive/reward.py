@@ -13,7 +13,13 @@ from pydantic import Field, field_validator, model_validator
 
 from driftline.spec import Spec
 
-Aggregation = Literal["whole", "discounted", "first_success", "sum", "last", "mean", "tcsr"]
+Aggregation = Literal[
+    "whole", "discounted", "first_success", "attempts", "sum", "last", "mean", "tcsr"
+]
+_PRESETS: dict[str, dict[str, float]] = {
+    "ufo": {"gamma": 0.5},
+    "attempts": {"gamma": 1.0, "repeat_penalty": 0.0, "format_penalty": 0.0},
+}
 
 
 class Term(Spec):
@@ -34,7 +40,7 @@ class Term(Spec):
 
 
 class RewardSpec(Spec):
-    preset: Literal["drift", "ufo"] = "drift"
+    preset: Literal["drift", "ufo", "attempts"] = "drift"
     terms: dict[str, Term] = {}
     gamma: float = Field(default=0.9, ge=0, le=1)
     repeat_penalty: float = Field(default=0.5, ge=0)
@@ -45,8 +51,8 @@ class RewardSpec(Spec):
     @classmethod
     def _take_the_presets_defaults(cls, given: Any) -> Any:
         given = {"preset": given} if isinstance(given, str) else given
-        is_ufo = isinstance(given, dict) and given.get("preset") == "ufo"
-        return {"gamma": 0.5} | given if is_ufo else given
+        is_a_section = isinstance(given, dict)
+        return _PRESETS.get(str(given.get("preset")), {}) | given if is_a_section else given
 
 
 @dataclass(frozen=True)
@@ -136,9 +142,13 @@ def _aggregate(name: str, term: Term, gamma: float) -> pl.Expr:
         return whole
     value, turn = _by_turn(name, "value"), _by_turn(name, "turn")
     discount = pl.lit(gamma).pow(turn - 1)
+    passes, has_answered = _by_turn(name, "passes"), _by_turn(name, "answer").count() > 0
     aggregate = {
         "discounted": (discount * value).sum(),
-        "first_success": (discount * _by_turn(name, "passes")).max(),
+        "first_success": (discount * passes).max(),
+        "attempts": pl.when(passes.any())
+        .then(gamma * (discount * passes).max())
+        .otherwise(pl.when(has_answered).then(-0.5).otherwise(-1.0)),
         "sum": value.sum(),
         "last": value.last(),
         "mean": value.mean(),

@@ -12,6 +12,10 @@ BUILT_IN = {
     "single": "driftline.environments.single:Single",
     "python": "driftline.environments.python:Python",
     "tools": "driftline.environments.tools:Tools",
+    "attempts": "driftline.environments.attempts:Attempts",
+    "search": "driftline.environments.search:Search",
+    "teacher": "driftline.partners.teacher:Teacher",
+    "simulated_user": "driftline.partners.user:SimulatedUser",
 }
 
 AnyEnvironment = Annotated[SerializeAsAny[Environment], by_kind(Environment, BUILT_IN)]

@@ -24,6 +24,11 @@ class ExampleMessage(Spec):
     content: str
 
 
+def with_examples(opening: Sequence[Message], examples: Sequence[ExampleMessage]) -> list[Message]:
+    *system, question = opening
+    return [*system, *(Message(role=m.role, content=m.content) for m in examples), question]
+
+
 class ToolEnvironment(Environment):
     feedback_role: ClassVar[str] = "tool"
 
@@ -40,12 +45,7 @@ class ToolEnvironment(Environment):
         return read_calls(reply)
 
     def opening(self, task: Task) -> list[Message]:
-        *system, question = super().opening(task)
-        return [
-            *system,
-            *(Message(role=m.role, content=m.content) for m in self.examples),
-            question,
-        ]
+        return with_examples(super().opening(task), self.examples)
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
         turn, problem = turns[-1], None

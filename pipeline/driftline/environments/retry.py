@@ -1,6 +1,7 @@
 """The retry environment of DRIFT (arXiv 2605.31455): a wrong answer earns another attempt."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -11,6 +12,8 @@ from driftline.scorers.base import judge
 
 
 class Retry(Environment):
+    hides_budget: ClassVar[bool] = True
+
     verifier: AnyVerifier = Field(default="math", validate_default=True)
     feedback: str = Field(default="That is not correct. Try again.", min_length=1)
 

@@ -39,7 +39,7 @@ class Dialogues:
 
     def __init__(self, artifacts: Mapping[str, Artifact], tools: Sequence[ToolSchema]) -> None:
         self._shards, self._tools = shards_by_trajectory(artifacts), tools
-        reader = CaseReader(next(a for a in artifacts.values() if a.manifest.stage == "tasks"))
+        reader = CaseReader.among(artifacts.values())
         self._read = lru_cache(maxsize=8)(
             lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(Path(shard))}
         )
@@ -50,10 +50,18 @@ class Dialogues:
     def case(self, name: str) -> Case:
         return self._read(self._shards[name])[name]
 
-    def load(self, name: str) -> tuple[list[LogMessage], Sequence[ToolSchema]]:
+    def load(
+        self, name: str, turn: int | None = None
+    ) -> tuple[list[LogMessage], Sequence[ToolSchema]]:
+        """With a `turn`, the dialogue ends there, and the replies before it have weight 0."""
         case = self.case(name)
         tools = case.tools if case.log else self._tools
-        return messages_of(case, has_tools=bool(tools)), tools
+        messages = messages_of(case, has_tools=bool(tools))
+        if turn:
+            *history, reply = messages[: case.places[turn - 1] + 1]
+            history = [m | {"weight": 0} if m["role"] == "assistant" else m for m in history]
+            messages = [*history, reply]
+        return messages, tools
 
 
 def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:

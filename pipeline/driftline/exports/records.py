@@ -7,10 +7,16 @@ import polars as pl
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import scan
 
+_TABLES = {
+    **dict.fromkeys(("mdpo", "dmpo", "refuel"), "pairs"),
+    **dict.fromkeys(("awr", "rise"), "advantages"),
+    "mkto": "labels",
+}
+
 
 def table_of(method: str) -> str:
     """The table whose rows it trains on."""
-    return {"mdpo": "pairs", "dmpo": "pairs", "mkto": "labels"}.get(method, "trajectories")
+    return _TABLES.get(method, "trajectories")
 
 
 def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl.DataFrame:
@@ -20,6 +26,8 @@ def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl
         return any(artifact.shards(name) for artifact in artifacts.values())
 
     rows = scan(table, artifacts)
+    if table == "advantages":
+        rows = rows.drop_nulls("weight").drop("history", "reason")
     if table == "trajectories":
         rows = rows.select("trajectory_id", "task_id")
         extras = [scan("logs", artifacts).select("trajectory_id", "reward")] if has("logs") else []
@@ -35,4 +43,4 @@ def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl
     joined = rows.join(tasks, on="task_id", maintain_order="left").collect()
     # An empty column would shadow another when it is read back.
     empty = (column.name for column in joined if column.null_count() == joined.height)
-    return joined.drop("partner_id", *empty, strict=False)
+    return joined.drop("partner_id", "partner_turn", *empty, strict=False)

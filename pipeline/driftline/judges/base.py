@@ -12,13 +12,14 @@ from typing import TypeVar
 from driftline.hashing import digest, seed_from
 from driftline.judges.asking import NoVerdictError, Question, Reply, Respondent
 from driftline.judges.hosted import Hosted
-from driftline.judges.settings import JudgeModel
+from driftline.judges.settings import ChatModel, JudgeModel
 from driftline.judges.verdicts import VerdictForm
 from driftline.records import Message
 from driftline.scorers.base import Scored, Scoring
 from driftline.scorers.cases import Case
 from driftline.store.files import write_text
 from driftline.store.jobs import Store
+from driftline.store.lookups import Lookups
 
 T = TypeVar("T")
 
@@ -103,8 +104,12 @@ class Bench:
         return reply
 
     async def _start(self) -> Respondent:
-        if self._judge.base_url:
-            from driftline.judges.endpoint import Endpoint
+        return await start_model(self._judge, self._store.lookups, self._usage)
 
-            return Endpoint(self._judge, self._usage)
-        return await Hosted.start(self._judge, self._judge.pinned(self._store.lookups), self._usage)
+
+async def start_model(settings: ChatModel, lookups: Lookups, usage: Counter[str]) -> Respondent:
+    if settings.base_url:
+        from driftline.judges.endpoint import Endpoint
+
+        return Endpoint(settings, usage)
+    return await Hosted.start(settings, settings.pinned(lookups), usage)

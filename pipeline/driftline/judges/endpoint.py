@@ -13,7 +13,7 @@ import openai
 from driftline import progress
 from driftline.errors import BadInputError, DriftlineError
 from driftline.judges.asking import NoVerdictError, Question, Reply, digit_tokens
-from driftline.judges.settings import JudgeModel
+from driftline.judges.settings import ChatModel
 
 _LONGEST_PAUSE = 120
 """The client waits as long as Retry-After says, up to this many seconds."""
@@ -23,7 +23,7 @@ _GREETING_SECONDS = 15
 
 
 class Endpoint:
-    def __init__(self, settings: JudgeModel, usage: Counter[str]) -> None:
+    def __init__(self, settings: ChatModel, usage: Counter[str]) -> None:
         self._settings, self._usage = settings, usage
         self._key = os.environ.get(settings.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -50,14 +50,13 @@ class Endpoint:
                 raise NoVerdictError(f"no reply within {settings.timeout:g} s", "timeout") from None
             except openai.AuthenticationError:
                 raise BadInputError(
-                    f"The judge at {settings.base_url} refused our key. Put one that may use "
-                    f"{settings.model} in ${settings.api_key_env}."
+                    f"The {settings.role} at {settings.base_url} refused our key. Put one that may "
+                    f"use {settings.model} in ${settings.api_key_env}."
                 ) from None  # its message may quote the key
             except openai.NotFoundError as error:
                 raise BadInputError(
                     f"{settings.base_url} has no chat model named {settings.model} "
-                    f"({self._quoted(error.response.text)[:300]}). Correct the judge's base_url "
-                    "or model."
+                    f"({self._quoted(error.response.text)[:300]}). Correct its base_url or model."
                 ) from None
             except openai.APIStatusError as error:
                 self._require_a_short_pause(error.response.headers.get("retry-after", ""))
@@ -122,8 +121,8 @@ class Endpoint:
             )
             if pause > _LONGEST_PAUSE:
                 raise DriftlineError(
-                    f"The judge at {self._settings.base_url} asks for a pause of {pause:.0f} s. "
-                    "Its replies so far are kept: run again after that."
+                    f"The {self._settings.role} at {self._settings.base_url} asks for a pause of "
+                    f"{pause:.0f} s. Finished work is kept: run again after that."
                 )
 
     def _read(self, response: Any) -> Reply:

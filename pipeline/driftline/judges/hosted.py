@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from driftline.judges.asking import NoVerdictError, Question, Reply, digit_tokens
-from driftline.judges.settings import JudgeModel
+from driftline.judges.settings import ChatModel
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.policy import Policy
@@ -16,14 +16,14 @@ _ALTERNATIVES = 20
 
 class Hosted:
     def __init__(
-        self, settings: JudgeModel, chat: Chat, engine: Engine, usage: Counter[str]
+        self, settings: ChatModel, chat: Chat, engine: Engine, usage: Counter[str]
     ) -> None:
         self._settings, self._chat, self._engine, self._usage = settings, chat, engine, usage
         self._seats = asyncio.Semaphore(engine.concurrency)
         self._limit = min(chat.context_limit, engine.context_limit or chat.context_limit)
 
     @classmethod
-    async def start(cls, settings: JudgeModel, policy: Policy, usage: Counter[str]) -> "Hosted":
+    async def start(cls, settings: ChatModel, policy: Policy, usage: Counter[str]) -> "Hosted":
         chat = Chat.load(policy)
         return cls(settings, chat, await settings.sampler.start(policy, chat.context_limit), usage)
 

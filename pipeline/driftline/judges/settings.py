@@ -1,6 +1,6 @@
-"""The settings that say which model a judge asks, and where."""
+"""The settings that say which model a judge or an environment asks, and where."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
@@ -8,12 +8,12 @@ from driftline.models.policy import Policy, PolicySpec, model_location
 from driftline.samplers import AnySampler
 from driftline.samplers.server import BaseUrl
 from driftline.scorers.base import Scorer
-from driftline.spec import RUNTIME
+from driftline.spec import RUNTIME, Spec
 from driftline.store.lookups import Lookups
 
 
-class ModelScorer(Scorer):
-    # Locations are not hashed: `contents` stands in for them.
+class NamedModel(Spec):
+    # Locations are not hashed: `model_identity` stands in for them.
     model: Annotated[str, RUNTIME] = Field(min_length=1)
     revision: Annotated[str | None, RUNTIME] = None
     trust_remote_code: Annotated[bool, RUNTIME] = False
@@ -25,15 +25,13 @@ class ModelScorer(Scorer):
         return written if info.data.get("base_url") else model_location(written, info)
 
     @property
-    def holds_model(self) -> bool:
-        return True
+    def setting(self) -> str:
+        """What names it, for error messages."""
+        return "The partner's model"
 
     def pinned(self, lookups: Lookups) -> Policy:
         spec = PolicySpec.model_construct(**self.model_dump(include=set(PolicySpec.model_fields)))
-        return Policy.pin(spec, lookups, setting=f"The {self.kind} scorer's model")
-
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return super().contents(lookups) | {"model": self.model_identity(lookups)}
+        return Policy.pin(spec, lookups, self.setting)
 
     def model_identity(self, lookups: Lookups) -> Any:
         return self.pinned(lookups).contents
@@ -42,13 +40,15 @@ class ModelScorer(Scorer):
         self.pinned(lookups)
 
 
-class _Address(Scorer):
+class _Address(Spec):
     """First among the fields, so that `model` is validated knowing it."""
 
     base_url: Annotated[BaseUrl | None, RUNTIME] = None
 
 
-class JudgeModel(ModelScorer, _Address):
+class ChatModel(NamedModel, _Address):
+    role: ClassVar[str] = "judge"
+
     temperature: float = Field(default=0.0, ge=0, le=2)
     max_tokens: int = Field(default=1024, ge=1)
     sampler: AnySampler = Field(default="auto", validate_default=True)
@@ -64,9 +64,32 @@ class JudgeModel(ModelScorer, _Address):
         remote = {"request", "api_key_env", "concurrency", "retries", "timeout"}
         for name in sorted(self.model_fields_set & (hosted if self.base_url else remote)):
             place = "on our own sampler. Remove it or" if self.base_url else "at an endpoint. Add"
-            raise ValueError(f"{name} is for a judge {place} base_url")
+            raise ValueError(f"{name} is for a {self.role} {place} base_url")
         return self
 
+    def model_identity(self, lookups: Lookups) -> Any:
+        """An endpoint's weights cannot be checked beyond what the recipe calls them."""
+        return [self.model, self.revision] if self.base_url else super().model_identity(lookups)
+
+    def check_setup(self, lookups: Lookups) -> None:
+        if not self.base_url:
+            self.sampler.check(self.pinned(lookups))
+
+
+class ModelScorer(NamedModel, Scorer):
+    @property
+    def setting(self) -> str:
+        return f"The {self.kind} scorer's model"
+
+    @property
+    def holds_model(self) -> bool:
+        return True
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return super().contents(lookups) | {"model": self.model_identity(lookups)}
+
+
+class JudgeModel(ChatModel, ModelScorer):
     @property
     def holds_model(self) -> bool:
         return self.base_url is None
@@ -74,11 +97,3 @@ class JudgeModel(ModelScorer, _Address):
     @property
     def gpus_per_replica(self) -> int:
         return self.sampler.gpus_per_replica if self.holds_model else 0
-
-    def model_identity(self, lookups: Lookups) -> Any:
-        """An endpoint's weights cannot be checked beyond what the recipe calls them."""
-        return [self.model, self.revision] if self.base_url else super().model_identity(lookups)
-
-    def check_setup(self, lookups: Lookups) -> None:
-        if self.holds_model:
-            self.sampler.check(self.pinned(lookups))

@@ -4,8 +4,9 @@ Sampled ids are never re-encoded where the chat template only appends. Where it 
 the context is what deployment would render.
 """
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from driftline.models.chat import OPEN_THOUGHT, Chat
 from driftline.records import Message, ToolSchema, shared_prefix
@@ -26,6 +27,11 @@ class Conversation:
         """How many ids of `context` are shared with the previous context and reply."""
         self._reply: list[int] = []
         self._reply_text = ""
+
+    def copy(self) -> Self:
+        other = copy.copy(self)  # the lists of ids are replaced, and never changed
+        other.messages, other._disguised = list(self.messages), list(self._disguised)
+        return other
 
     def write(self, reply: str, calls: Sequence[dict[str, Any]] = ()) -> list[int]:
         """Takes a written reply, and gives the ids that the policy would sample for it."""

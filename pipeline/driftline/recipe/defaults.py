@@ -25,10 +25,15 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
     rule = "best_worst" if outcome.is_graded or is_combined else "random"
     if outcome.compares and not is_combined:
         rule = "judge"
+    if recipe.train.method == "refuel" or recipe.branching_kind == "two_ways":
+        rule = "branches"
+    elif recipe.branching_kind == "tree":
+        rule = "siblings"
+    labels = "credit" if recipe.credit.rule else "given" if counts.get("given_labels") else "pairs"
     pair = _unless_set(
         recipe.pair,
         rule="given" if counts.get("given_pairs") else rule,
-        labels="given" if counts.get("given_labels") else "pairs",
+        labels=labels,
         rank_by="return" if is_combined or "preset" in recipe.reward.model_fields_set else "score",
     )
     recipe = recipe.model_copy(update={"pair": pair})

@@ -21,10 +21,13 @@ from driftline.training.settings import TrainSpec
 Settings = TypeVar("Settings", bound=Spec)
 
 _SHORT_FOR = {
-    **dict.fromkeys(("environment", "verifier", "sampler"), "kind"),
+    **dict.fromkeys(("environment", "verifier", "sampler", "branching", "rule"), "kind"),
     **dict.fromkeys(("trajectories", "tasks"), "source"),
     "reward": "preset",
     "rounds": "count",
+    "credit": "rule",
+    "partner": "model",
+    "corpus": "files",
 }
 """The key that one value stands for, where it takes the place of a section."""
 _ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight", "sets": "tasks"}

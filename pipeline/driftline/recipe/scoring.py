@@ -14,6 +14,11 @@ from driftline.scorers.math.verifier import MathVerifier
 from driftline.spec import RUNTIME, Spec
 
 USUAL_VERIFIER = MathVerifier(kind="math")
+_USUAL_AGGREGATION: dict[str, Aggregation] = {
+    "drift": "discounted",
+    "ufo": "first_success",
+    "attempts": "attempts",
+}
 
 
 class ScoreSpec(Spec):
@@ -37,7 +42,7 @@ class ScoreSpec(Spec):
 
 def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str | None) -> Reward:
     """`outcome` is `weigh.scorer`. Raises ValueError where the settings do not fit the scorers."""
-    candidates = spec.terms or scorers
+    candidates = spec.terms or [name for name, s in scorers.items() if not s.runs_policy] or scorers
     outcome = outcome or ("correct" if "correct" in candidates else next(iter(candidates)))
     terms = spec.terms or {outcome: Term()}
     named = dict.fromkeys(terms, "reward.terms") | {outcome: "weigh.scorer"}
@@ -55,7 +60,7 @@ def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str
                 f"reward.terms.{name}.turns: that scorer scores no turns. Give it `per: turn`"
             )
     answers = outcome if reads_answers(outcome) else None
-    usual: Aggregation = "first_success" if spec.preset == "ufo" else "discounted"
+    usual = _USUAL_AGGREGATION[spec.preset]
     filled = {
         name: term.model_copy(
             update={"turns": term.turns or (usual if reads_answers(name) else "whole")}

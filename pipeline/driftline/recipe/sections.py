@@ -5,12 +5,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     Field,
     PlainValidator,
+    PositiveInt,
     TypeAdapter,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
+from driftline.credit.weights import CreditSpec
+from driftline.derive.curriculum import CurriculumSpec
 from driftline.derive.drift import WeighSpec
 from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
@@ -18,9 +22,11 @@ from driftline.environments import AnyEnvironment
 from driftline.errors import suggest
 from driftline.models.policy import PolicySpec, model_location
 from driftline.placement import ReplicasSpec
+from driftline.recipe import turn_level
 from driftline.recipe.retraining import RetrainSpec
 from driftline.recipe.rounds import RoundsSpec
 from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
+from driftline.rollouts.branching import AnyBranching
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.samplers import AnySampler
 from driftline.scorers import SCORERS, AnyScorer
@@ -28,7 +34,7 @@ from driftline.scorers.base import Scorer
 from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
-from driftline.spec import RUNTIME, Spec
+from driftline.spec import IF_SET, RUNTIME, Spec
 from driftline.store.artifacts import Artifact
 from driftline.training.settings import Method, TrainSpec
 
@@ -38,6 +44,7 @@ _ALSO_UNDER_WEIGH = ("gamma", "repeat_penalty", "format_penalty")
 class SampleSpec(RolloutSpec):
     sampler: AnySampler = Field(default="auto", validate_default=True)
     tasks_per_shard: int = Field(default=32, ge=1)
+    branching: Annotated[AnyBranching | None, IF_SET] = None
 
     def rollout_spec(self, **changes: object) -> RolloutSpec:
         return RolloutSpec.model_validate(
@@ -65,6 +72,13 @@ class EvaluateSpec(Spec):
     environment: AnyEnvironment | None = None
     sampler: AnySampler | None = None
     against: str | None = None
+    budgets: Annotated[tuple[PositiveInt, ...], IF_SET] = ()
+
+    @field_validator("budgets", mode="wrap")
+    @classmethod
+    def _a_number_is_the_most(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        is_a_number = isinstance(given, int) and given > 0
+        return tuple(sorted(set(validate(list(range(1, given + 1)) if is_a_number else given))))
 
     @field_validator("against")
     @classmethod
@@ -89,9 +103,11 @@ class Recipe(Spec):
     score: ScoreSpec = ScoreSpec()
     reward: RewardSpec = RewardSpec()
     weigh: WeighSpec = WeighSpec()
+    credit: Annotated[CreditSpec, IF_SET] = CreditSpec()
     pair: PairSpec = PairSpec()
     train: TrainSpec = TrainSpec()
     rounds: RoundsSpec = RoundsSpec()
+    curriculum: Annotated[CurriculumSpec, IF_SET] = CurriculumSpec()
     evaluate: EvaluateSpec = EvaluateSpec()
     replicas: Annotated[ReplicasSpec, RUNTIME] = ReplicasSpec()
     retrain: Annotated[RetrainSpec, RUNTIME] = RetrainSpec()
@@ -121,6 +137,30 @@ class Recipe(Spec):
     @property
     def resolved_reward(self) -> Reward:
         return resolve_reward(self.reward, self.scorers, self.weigh.scorer)
+
+    @property
+    def resolved_credit(self) -> CreditSpec:
+        is_rise = self.train.method == "rise"
+        usual = "rise" if is_rise else "tree" if self.branching_kind == "tree" else "trloo"
+        defaults = CreditSpec.model_validate({"rule": usual} | ({"beta": 0.4} if is_rise else {}))
+        own = {name: value for name, value in self.credit if name in self.credit.model_fields_set}
+        return defaults.model_copy(update=own | {"rule": self.credit.rule or defaults.rule})
+
+    @property
+    def uses_credit(self) -> bool:
+        if self.train.method == "mkto" and self.pair.labels != "pairs":
+            return self.pair.labels == "credit"
+        return self.train.weighs_turns or (
+            self.train.uses_reference and self.pair.rule == "siblings"
+        )
+
+    @property
+    def branching_kind(self) -> str | None:
+        return self.sample.branching.kind if self.sample.branching else None
+
+    @property
+    def is_branched(self) -> bool:
+        return bool(self.sample.branching or (self.release and self.release.shards("branches")))
 
     @property
     def reward_scorer(self) -> str:
@@ -168,6 +208,12 @@ class Recipe(Spec):
         )
 
     @property
+    def has_its_own_credit(self) -> bool:
+        return bool(
+            self.score.scorers or self.reward.model_fields_set or self.credit.model_fields_set
+        )
+
+    @property
     def derives_from_tokens(self) -> bool:
         """Whether imported logs need their token ids before they are weighed or paired."""
         limits = (self.pair.max_length, self.pair.max_length_gap)
@@ -196,7 +242,7 @@ class Recipe(Spec):
     def _put_settings_in_their_places(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        given = dict(given)
+        given = dict(turn_level.with_the_methods_sampling(given))
         weigh, reward = given.get("weigh"), given.get("reward") or {}
         reward = {"preset": reward} if isinstance(reward, str) else reward
         if isinstance(weigh, dict) and isinstance(reward, dict):
@@ -253,4 +299,6 @@ class Recipe(Spec):
                 f"rounds.previous: {method} holds only for samples of the model that it trains. "
                 "Set it to 0"
             )
+        for problem in turn_level.problems(self):
+            raise ValueError(problem)
         return self

@@ -64,3 +64,13 @@ methods:
     train: {learning_rate: 2.0e-5, batch_size: 104}   # one step a round
   sft:
     train: {learning_rate: 2.0e-5, batch_size: 12}
+  awr:
+    credit: {rule: {kind: trloo, gamma: 0.9}, beta: 0.25, drop_unsolved: true}
+    train: {learning_rate: 2.0e-5, batch_size: 24}        # turns
+  rise:                     # this and refuel sample anew, for about as many tokens as the others
+    sample: {per_task: 2, branching: {kind: best_of_n, candidates: [1, 8]}}
+    train: {learning_rate: 2.0e-5, batch_size: 12}
+  refuel:
+    sample: {per_task: 6}
+    pair: {capped_losers: true}
+    train: {learning_rate: 2.0e-5, batch_size: 24, eta: 10}

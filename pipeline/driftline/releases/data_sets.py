@@ -51,7 +51,7 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
             "No row of the training split is left to release. The `dropped` table says why."
         )
     files, draft.details["rows"] = [], {}
-    writer = RowWriter(table, Dialogues(inputs, spec["tools"]))
+    writer = RowWriter(table, Dialogues(inputs, spec["tools"]), has_turns="turn" in records.columns)
     for split in get_args(Split):
         if (rows := records.filter(split=split)).height:
             # `datasets` keys its cache by file names, and would confuse two stores' releases.
@@ -69,7 +69,11 @@ def _statistics(records: pl.DataFrame, inputs: Artifacts) -> dict[str, Any]:
     if "chosen_id" not in records.columns:
         rows = records.join(sizes, on="trajectory_id", maintain_order="left")
         names = {"weight": "weight", "total_return": "return", "reward": "score", "turns": "turns"}
-        return {"spreads": _spreads(rows, names | {"length": f"{unit} in the replies"})}
+        if "turn" in records.columns:
+            names = {"weight": "weight", "advantage": "advantage", "turn": "turn"}
+        else:
+            names["length"] = f"{unit} in the replies"
+        return {"spreads": _spreads(rows, names)}
     rows = with_length_gaps(records, sizes)
     names = {
         "margin": "margin",

@@ -21,8 +21,9 @@ _ROW_KEYS = {
     "turns": ["trajectory_id", "turn"],
     "scores": ["trajectory_id", "turn", "scorer"],
     "weights": ["trajectory_id"],
-    "pairs": ["chosen_id", "rejected_id"],
-    "labels": ["trajectory_id"],
+    "advantages": ["trajectory_id", "turn"],
+    "pairs": ["chosen_id", "rejected_id", "turn"],
+    "labels": ["trajectory_id", "turn"],
 }
 _BOOKKEEPING = ("group_digest", "scored_digest")
 _WIDEST = 100

@@ -1,5 +1,6 @@
 """A released data set's rows, in the columns of TRL's conversational formats."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,9 @@ _PLAIN_MESSAGES = SCHEMAS["trajectories"].field("messages").type
 class RowWriter:
     """Messages are a role and a content where that is all of them, and otherwise JSON."""
 
-    def __init__(self, table: str, dialogues: Dialogues) -> None:
+    def __init__(self, table: str, dialogues: Dialogues, *, has_turns: bool) -> None:
         self._table, self._dialogues = table, dialogues
-        self._is_plain = not any(
+        self._is_plain = not has_turns and not any(
             tools or any(message.keys() & {"tool_calls", "weight"} for message in messages)
             for messages, tools in map(dialogues.load, dialogues)
         )
@@ -45,7 +46,7 @@ class RowWriter:
         return batch
 
     def _fields(self, record: dict[str, Any]) -> Fields:
-        load = self._dialogues.load
+        load = partial(self._dialogues.load, turn=record.get("turn"))
         if self._table == "pairs":
             (chosen, tools), (rejected, _) = load(record["chosen_id"]), load(record["rejected_id"])
             return Trl().pair(chosen, rejected, tools)

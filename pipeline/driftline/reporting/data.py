@@ -14,6 +14,7 @@ from driftline.records import DEMONSTRATION
 from driftline.reporting import charts
 from driftline.reporting.charts import Chart
 from driftline.reporting.sections import Section
+from driftline.reporting.turns import credit_section, pilot_section
 from driftline.reports.summaries import percent
 from driftline.reports.tables import Table, number
 from driftline.scorers.base import Verifier
@@ -44,8 +45,9 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
         recipe.resolved_reward,
     )
     if reward.outcome in scorers and (outcomes := _outcomes(recipe, rows, scores)).height:
-        yield _sample(outcomes, unit)
-    if scorers >= reward.passing.keys() and recipe.train.method != "on_policy_sft":
+        yield _sample(outcomes, unit, is_branched=recipe.is_branched)
+    is_plain = recipe.train.method != "on_policy_sft" and not recipe.is_branched
+    if scorers >= reward.passing.keys() and is_plain:
         totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
         weighing = recipe.weigh
         for taken in (a.manifest for a in artifacts.values() if "released" in a.manifest.spec):
@@ -57,6 +59,10 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
             yield _prospects(weighing, known)
     if has("weights") and (weights := trained(scan("weights", artifacts))).height:
         yield _weights(weights)
+    if has("advantages") and (turns := trained(scan("advantages", artifacts))).height:
+        yield from credit_section(turns)
+    if has("pilot"):
+        yield pilot_section(scan("pilot", artifacts).collect())
     if has("pairs"):
         yield _pairs(trained(scan("pairs", artifacts)), unit, sizes)
 
@@ -75,7 +81,7 @@ def _outcomes(recipe: Recipe, rows: pl.DataFrame, scores: pl.LazyFrame) -> pl.Da
     return known.with_columns(pl.col("solved_at").fill_null(pl.col("turns")))
 
 
-def _sample(rows: pl.DataFrame, unit: str) -> Section:
+def _sample(rows: pl.DataFrame, unit: str, *, is_branched: bool) -> Section:
     turns = range(1, max(rows["turns"]) + 1)
     by_turn = [
         rows.select((pl.col("solved") & (pl.col("solved_at") <= t)).mean()).item() for t in turns
@@ -95,7 +101,8 @@ def _sample(rows: pl.DataFrame, unit: str) -> Section:
     length = Chart("Length", f"Of all its replies together. The mean is {fmean(sizes):,.1f}.")
     return Section(
         "The sample",
-        f"{rows.height:,} scored trajectories of the training split.",
+        f"{rows.height:,} scored trajectories of the training split."
+        + " They are branched, so their success is not the policy's own." * is_branched,
         [
             charts.lines(success, "turn", {"solved": (turns, by_turn)}, is_share=True),
             charts.histogram(

@@ -1,7 +1,8 @@
 """The page's sections on training, its effect and its cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
 
@@ -75,10 +76,18 @@ def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
             charts.lines(by_turn, "turn", series, is_share=True),
             _gains(evaluations),
             charts.bars(capped, cut_off),
+            *_budgets(main),
         ],
         [before_and_after(last, table) for table in last.details],
         {meaning: " → ".join(map(percent, shares)) for meaning, shares in headlines.items()},
     )
+
+
+def _budgets(results: Mapping[str, Any]) -> Iterator[Chart]:
+    for key, title in (("solved", "Success by budget"), ("without_feedback", "Without feedback")):
+        rates = {m: results[m].get("budgets", {}).get(key) for m in ("reference", "trained")}
+        if series := {m: ([*map(int, own)], [*own.values()]) for m, own in rates.items() if own}:
+            yield charts.lines(Chart(title), "turns allowed", series, is_share=True)
 
 
 def _gains(evaluations: Sequence[Manifest]) -> Chart:
@@ -120,7 +129,8 @@ def _label(step: Step, rounds: int) -> str:
     if not step.is_preparation:
         return step.label(rounds)
     table, _, model = (step.name or "").rpartition("/")
-    return replace(step, name=f"{model}, greedy" if "greedy" in table else model).label(rounds)
+    way = "greedy" if "greedy" in table else table if table.startswith("budget") else ""
+    return replace(step, name=", ".join(filter(None, (model, way)))).label(rounds)
 
 
 def _tokens(manifest: Manifest) -> tuple[float, float, float]:

@@ -20,6 +20,7 @@ _SPREAD = ("", "Least", "Median", "Mean", "90th percentile", "Most")
 _ROWS = {
     "weights": "weighted trajectories",
     "trajectories": "trajectories",
+    "advantages": "weighted turns",
     "pairs": "preference pairs",
     "labels": "labelled trajectories",
 }
@@ -87,6 +88,8 @@ class Card:
 
     def _data(self) -> Iterator[str]:
         kind, rows = _ROWS[self.spec["rows"]], self.details["rows"]
+        if self.spec["rows"] == "labels" and any("labelled" in s.counts for s in self._of("pair")):
+            kind = "labelled turns"
         tables = ", ".join(f"`{config['config_name']}`" for config in self.details["configs"][1:])
         yield f"{sum(rows.values()):,} {kind} ({counted(rows)}), made with Driftline."
         if self.spec["rows"] == "trajectories":
@@ -134,6 +137,10 @@ class Card:
             yield f"Sampled{step} from {md.text(provenance.policy_text(sample, self.lineage))}."
             policy = {"policy": provenance.policy_settings(sample)}
             yield _settings(provenance.sampling_settings(sample) | policy)
+            yield f"It holds {md.text(counted(sample.counts))}."
+        for one in self._of("curriculum"):
+            yield f"Curriculum: {md.text(counted(one.counts) or 'no new task')}."
+            yield _settings({"curriculum": one.spec | {"policy": None, "version": None}})
         if any("sample" in training.spec for training in self._of("train")):
             yield "Training sampled and scored each round itself, with the settings above."
         elif not samples:
@@ -166,8 +173,8 @@ class Card:
                     "solved."
                 )
                 yield _settings({"reward": step.spec["reward"]["spec"]})
-            elif step.stage == "pair":
-                yield _settings({"pair": step.spec | {"version": None}})
+            elif step.stage in ("credit", "pair"):
+                yield _settings({step.stage: step.spec | {"version": None}})
 
     def _overlap(self) -> Iterator[str]:
         found = self.spec["overlap"]

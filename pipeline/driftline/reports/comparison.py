@@ -42,8 +42,8 @@ class MethodResult:
             tokens_trained=round(
                 sum(m.counts.get("trained_tokens", 0) * m.details["epochs"] for m in trained)
             ),
-            sampling_seconds=seconds("sample", "score") + in_the_loop,
-            training_seconds=seconds("tokenize", "weigh", "pair", "reference", "train")
+            sampling_seconds=seconds("attempts", "curriculum", "sample", "score") + in_the_loop,
+            training_seconds=seconds("tokenize", "weigh", "credit", "pair", "reference", "train")
             - in_the_loop,
             samples=tuple(
                 m.key

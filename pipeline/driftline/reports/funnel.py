@@ -76,12 +76,17 @@ def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Pas
         yield Passage(
             label, "trajectories", trajectories, {"weighted": counts["weighted"]}, dropped
         )
+    elif own.stage == "curriculum" and "drafts" in own.details:
+        yield Passage(label, "new tasks", own.details["drafts"], _derived(own), dropped)
+    elif own.stage == "credit":
+        turns = counted({n[6:]: count for n, count in counts.items() if n.startswith("turns_")})
+        yield Passage(label, "trajectories", trajectories, _chosen(own), dropped, f"turns: {turns}")
     elif own.stage == "pair":
-        entering = sum(one.counts.get("paired", 0) for one in inputs) or trajectories or logs
+        entering = sum(sum(_chosen(one).values()) for one in inputs) or trajectories or logs
         pairs = f"{counts['pairs']:,} pairs" if "pairs" in counts else ""
         yield Passage(label, "trajectories", entering, _chosen(own), dropped, pairs)
     elif own.stage == "train":
-        chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage in ("weigh", "pair"))
+        chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage != "train")
         entering = counts.get("trajectories") or chosen or trajectories
         kept = {"trained on": own.details["trained"], "for validation": own.details["validated"]}
         left_out = dropped | {"held_out": own.details.get("held_out", 0)}
@@ -95,9 +100,13 @@ def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> Passage:
         kept, becoming = {"demonstrated": counts["demonstrations"]}, ""
         left_out |= {"without_a_demonstration": counts["tasks_without_one"], **own.dropped}
     else:
-        kept = {"played": counts["trajectories"] // own.spec["per_task"]}
+        usual = counts["trajectories"] // own.spec["per_task"]
+        kept = {"played": own.details.get("tasks_played", usual)}
         becoming = f"{counts['trajectories']:,} trajectories"
     entering = sum(tasks[split] for split in _SPLITS)
+    entering += sum(sum(_derived(one).values()) for one in inputs)
+    if passed_over := sum(one.counts.get("not_selected", 0) for one in inputs):
+        left_out["not_selected"] = passed_over
     if own.spec["tasks"] != "same":
         left_out["for_other_rounds"] = entering - sum(kept.values()) - sum(left_out.values())
     return Passage(label, "tasks", entering, kept, left_out, becoming)
@@ -110,6 +119,10 @@ def _trajectories(manifest: Manifest) -> int:
     return counts.get("trajectories") or counts.get("imported") or counts.get("demonstrations", 0)
 
 
+def _derived(manifest: Manifest) -> dict[str, int]:
+    return {n: count for n, count in manifest.counts.items() if n in ("to_revise", "to_verify")}
+
+
 def _chosen(manifest: Manifest) -> dict[str, int]:
-    names = ("weighted", "paired", "desirable", "undesirable")
+    names = ("weighted", "credited", "paired", "labelled", "desirable", "undesirable")
     return {name: manifest.counts[name] for name in names if name in manifest.counts}

@@ -118,6 +118,8 @@ def _imported_releases(steps: Iterable[Manifest], lineage: Lineage) -> Iterator[
 
 
 def _origin_of_scores(scorer: Mapping[str, Any]) -> str:
+    if "policy" in scorer:
+        return "the policy's own log-probabilities"
     if is_model_labelled(scorer):
         return "model-labelled"
     return "as imported" if scorer["kind"] == "given" else "computed by a program"

@@ -45,7 +45,7 @@ def evaluation_table(manifest: Manifest) -> str:
 def before_and_after(manifest: Manifest, table: str) -> Table:
     results, is_graded = manifest.details[table], manifest.spec["is_graded"]
     before, after = (dict(_cells(results[model], is_graded)) for model in ("reference", "trained"))
-    rows = [(name, before[name], after[name]) for name in before]
+    rows = [(name, before.get(name, "-"), after.get(name, "-")) for name in before | after]
     return Table((evaluation_title(manifest, table), "reference", "trained"), rows, range(1, 3))
 
 
@@ -86,11 +86,23 @@ def _points(gain: Mapping[str, float]) -> list[str]:
     return [f"{100 * gain[part]:+.1f}" for part in ("mean", "low", "high")]
 
 
+def _budget_cells(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    for key, label in (("solved", "solved with"), ("without_feedback", "without feedback, with")):
+        for budget, share in figures.get(key, {}).items():
+            yield f"{label} a budget of {budget}", percent(share)
+    for key, label in (("slope", "for each turn of budget"), ("feedback_gain", "from feedback")):
+        if figures.get(key) is not None:
+            yield f"points {label}", f"{100 * figures[key]:+.1f}"
+
+
 def _cells(metrics: Mapping[str, Any], is_graded: bool) -> Iterator[tuple[str, str]]:
     if is_graded:
         yield "mean score", "-" if metrics["score"] is None else f"{metrics['score']:.3g}"
     for turn, share in enumerate(metrics["solved_by_turn"], start=1):
         yield f"solved by turn {turn}", percent(share)
+    for size, share in metrics.get("pass_at", {}).items():
+        yield f"pass@{size}", percent(share)
+    yield from _budget_cells(metrics.get("budgets", {}))
     yield "recovered after a wrong first turn", percent(metrics["recovery"])
     yield "repeated answers", percent(metrics["repeated"])
     yield "replies cut off", percent(metrics["cut_off"])

@@ -1,6 +1,6 @@
 """One trajectory as the trainer sees it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -39,7 +39,7 @@ class Transcript:
 
     def score_lines(self) -> Iterator[str]:
         for score in self.scores:
-            part = f"turn {score['turn']}" if score["turn"] else "whole"
+            part = f"turn {score['turn']}" if score["turn"] is not None else "whole"
             value = "null" if score["value"] is None else f"{score['value']:g}"
             answer = "" if score["answer"] is None else f", answer {score['answer']!r}"
             yield f"score {score['scorer']}, {part}: {value} ({score['status']}{answer})"
@@ -66,8 +66,10 @@ class Transcript:
         return text
 
 
-def spans_of(trajectory: Trajectory, chat: Chat, *, last_turn_only: bool) -> list[Span]:
+def spans_of(trajectory: Trajectory, chat: Chat, trained: Collection[int]) -> list[Span]:
+    """`trained` holds the turns that carry the loss."""
     turns = trajectory.turns
+    last_turn_only = set(trained) == {len(turns)}
     spans = []
     for place, sequence in enumerate([replay(turns)] if last_turn_only else token_sequences(turns)):
         if place:
@@ -81,6 +83,5 @@ def spans_of(trajectory: Trajectory, chat: Chat, *, last_turn_only: bool) -> lis
             )
         for turn, pairs in groupby(zip(sequence.turn, sequence.ids, strict=True), lambda p: p[0]):
             ids = [token for _, token in pairs]
-            trained = turn == len(turns) if last_turn_only else turn > 0
-            spans.append(Span(chat.decode(ids), ids, turn, trained))
+            spans.append(Span(chat.decode(ids), ids, turn, turn in trained))
     return spans

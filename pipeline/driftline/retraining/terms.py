@@ -44,6 +44,7 @@ def training_terms(project: Project) -> str:
     elsewhere = ("tasks", "trajectories", "policy", "score", "evaluate")
     settings = {name: value for name, value in recipe.identity().items() if name not in elsewhere}
     del settings["sample"]["tasks_per_shard"]
+    settings["sample"]["environment"] = recipe.sample.environment.contents(lookups)
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
     earlier = project.warm_start and training_terms(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
@@ -63,6 +64,8 @@ def _evaluation(project: Project) -> object:
     recipe, store = project.settled(), project.store
     elsewhere = ("tasks", "metric", "against", "greedy")
     settings = {k: value for k, value in recipe.evaluate.identity().items() if k not in elsewhere}
+    if environment := recipe.evaluate.environment:
+        settings["environment"] = environment.contents(store.lookups)
     tasks = evaluation_tasks(recipe, store) or project.tasks_job
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing
     return settings, metric, _rows(project, tasks, recipe.evaluate.split)

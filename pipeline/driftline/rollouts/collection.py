@@ -1,14 +1,14 @@
 """Filling a draft with shards of trajectories, sampling only what no earlier run has."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
 from driftline import exact_json, progress
-from driftline.concurrency import together
+from driftline.concurrency import batched, together
 from driftline.errors import DriftlineError
 from driftline.hashing import digest, uniform_from
 from driftline.placement import Replicas
@@ -19,7 +19,7 @@ from driftline.rollouts.health import count_trajectories, early_warnings, requir
 from driftline.rollouts.shards import Played, Rollouts
 from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
-from driftline.store.rows import read_groups, trajectory_tables
+from driftline.store.rows import read_groups, write_groups
 
 
 def in_sampling_order(tasks: Iterable[Task]) -> list[Task]:
@@ -27,19 +27,29 @@ def in_sampling_order(tasks: Iterable[Task]) -> list[Task]:
     return sorted(tasks, key=lambda task: uniform_from("order", task.task_id))
 
 
-def collect(rollouts: Rollouts, tasks: Sequence[Task], draft: Draft, *, watch: bool) -> None:
-    """Samples `per_task` trajectories for each task. With `watch`, warns after the first shard."""
-    size = rollouts.tasks_per_shard
-    shards = [tasks[start : start + size] for start in range(0, len(tasks), size)]
-    _Collector(rollouts, draft, watch).fill(shards)
+def collect(
+    rollouts: Rollouts,
+    tasks: Sequence[Task],
+    draft: Draft,
+    *,
+    watch: bool,
+    counts: Mapping[str, int] | None = None,
+) -> None:
+    """Starts each task as often as `counts` says, or else `per_task` times.
+
+    With `watch`, it warns after the first shard.
+    """
+    wanted = ((task, (counts or {}).get(task.task_id, rollouts.spec.per_task)) for task in tasks)
+    shards = batched(((task, count) for task, count in wanted if count), rollouts.tasks_per_shard)
+    _Collector(rollouts, draft, watch).fill(list(map(dict, shards)))
     draft.counts |= count_trajectories(draft.path)
 
 
 @dataclass(frozen=True)
 class _Shard:
     index: int
-    tasks: Sequence[Task]
-    new: Sequence[Task]
+    tasks: Mapping[Task, int]
+    new: Mapping[Task, int]
     """Those of its tasks that no earlier run has sampled."""
 
 
@@ -51,28 +61,30 @@ class _Collector:
         self._is_first = True
         self._earlier = Reusable(draft.relatives, "trajectories", "group_digest", read_groups)
 
-    def fill(self, shards: list[Sequence[Task]]) -> None:
+    def fill(self, shards: list[dict[Task, int]]) -> None:
         missing: list[_Shard] = []
         for index, tasks in enumerate(shards):
             if not self._draft.has_shard(index, "turns", "trajectories"):
-                new = [task for task in tasks if self._earlier.get(self._name(task)) is None]
+                new = {t: n for t, n in tasks.items() if not self._earlier.get(self._name(t, n))}
                 if new:
                     missing.append(_Shard(index, tasks, new))
                 else:
                     self._write(_Shard(index, tasks, new), [])
-        total, per_task = sum(map(len, shards)), self._rollouts.spec.per_task
-        reused = self._draft.counts["tasks_reused"] = total - sum(len(s.new) for s in missing)
+        reused = sum(map(len, shards)) - sum(len(shard.new) for shard in missing)
+        self._draft.counts["tasks_reused"] = reused
         if not missing:  # so no model is loaded
             return
         size = fmean(len(shard.new) for shard in missing)
-        with progress.bar(self._rollouts.label, total * per_task, "traj", reused * per_task) as bar:
+        total = sum(sum(tasks.values()) for tasks in shards)
+        done = total - sum(sum(shard.new.values()) for shard in missing)
+        with progress.bar(self._rollouts.label, total, "traj", done) as bar:
             if replicas := self._rollouts.replicas:
                 self._sample_on(replicas, missing, size, bar.update)
             else:
                 asyncio.run(self._sample_here(missing, size, bar.update))
 
     async def _sample_here(
-        self, missing: list[_Shard], size: float, count: Callable[[], object]
+        self, missing: list[_Shard], size: float, count: Callable[[int], object]
     ) -> None:
         waiting = iter(missing)
         async with self._rollouts.started() as player:
@@ -91,7 +103,7 @@ class _Collector:
         with closing(spread(replicas, partial(self._draft.service, size), items)) as results:
             for number, played in results:
                 self._take(missing[number], played)
-                count(sum(map(len, played.groups)))
+                count(sum(missing[number].new.values()))
 
     def _take(self, shard: _Shard, played: Played) -> None:
         require_working_verifier(played.groups, played.verdicts)
@@ -113,15 +125,16 @@ class _Collector:
             for warning in early_warnings(played.groups, played.verdicts, self._rollouts.spec):
                 self._draft.warn(warning)
 
-    def _name(self, task: Task) -> str:
-        return group_digest(task, self._rollouts.spec)
+    def _name(self, task: Task, count: int) -> str:
+        name = group_digest(task, self._rollouts.spec)
+        return name if count == self._rollouts.spec.per_task else digest(name, count)
 
     def _write(self, shard: _Shard, sampled: list[list[Trajectory]], cramped: bool = False) -> None:
         """`cramped` says that the engine's context is shorter than the policy's."""
         new = dict(zip(shard.new, sampled, strict=True))
         groups = []
-        for task in shard.tasks:
-            name = self._name(task)
+        for task, count in shard.tasks.items():
+            name = self._name(task, count)
             group = new.get(task) or self._earlier.get(name)
             if group is None:
                 raise DriftlineError("An artifact was deleted while being reused. Run again.")
@@ -129,9 +142,9 @@ class _Collector:
             if cramped and any(trajectory.end_reason == "context_limit" for trajectory in group):
                 name += "-cramped"
             groups.append((name, group))
-        self._draft.write_shard(shard.index, trajectory_tables(groups, self._rollouts.round))
+        write_groups(self._draft, shard.index, groups, self._rollouts.round)
 
 
 def group_digest(task: Task, spec: RolloutSpec) -> str:
-    read = exact_json.dumps(spec.environment.columns_read(task))
+    read = exact_json.dumps(spec.environment_for(task).columns_read(task))
     return digest(task.task_id, task.system, task.prompt, task.answer, read)

@@ -1,22 +1,27 @@
 """One trajectory, from its opening messages to a named ending."""
 
 import asyncio
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from driftline.environments import AnyEnvironment
-from driftline.environments.base import Environment, Response
+from driftline.environments.base import Environment, Response, Scene, Voice
+from driftline.environments.retry import Retry
 from driftline.errors import BadInputError, DriftlineError, one_line
 from driftline.hashing import seed_from
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.records import StopReason, Task, Trajectory, Turn, Verdict
-from driftline.samplers.base import Completion, Distribution, Engine, Request
+from driftline.records import Branch, Event, Message, StopReason, Task, Trajectory, Turn, Verdict
+from driftline.rollouts.replies import has_stopped, up_to_stop_text
+from driftline.samplers.base import Distribution, Engine, Request
 from driftline.spec import RUNTIME
+from driftline.store.lookups import Lookups
 
 
 class RolloutSpec(Distribution):
@@ -25,6 +30,45 @@ class RolloutSpec(Distribution):
     max_tokens: int = Field(default=512, ge=1)
     max_total_tokens: int | None = Field(default=None, ge=1)
     environment_threads: Annotated[int | None, RUNTIME] = Field(default=None, ge=1)
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return self.identity() | {"environment": self.environment.contents(lookups)}
+
+    def environment_for(self, task: Task) -> Environment:
+        """A derived task has its history in its prompt, and gets one attempt."""
+        if not task.derived_as:
+            return self.environment
+        return Retry(kind="retry", verifier=vars(self.environment)["verifier"], max_turns=1)
+
+
+@dataclass(frozen=True)
+class Position:
+    """A dialogue between two turns. It never changes, so any number of branches can start here."""
+
+    task: Task
+    conversation: Conversation
+    before: "Position | None" = None
+    turns: tuple[Turn, ...] = ()
+    messages: Sequence[Message] = ()
+    """Up to the last reply: feedback that is never read is not recorded."""
+    events: tuple[Event, ...] = ()
+    verdict: Verdict | None = None
+    end_reason: str | None = None
+
+    def before_turn(self, number: int) -> "Position":
+        position = self
+        while len(position.turns) >= number and position.before:
+            position = position.before
+        return position
+
+    def noting(self, event: str, count: int) -> "Position":
+        return replace(self, events=(*self.events, Event(len(self.turns), event, count)))
+
+    def trajectory(self, name: str, branch: Branch | None = None) -> Trajectory:
+        assert self.end_reason
+        own = tuple(event for event in self.events if not branch or event.turn >= branch.turn)
+        parts = list(self.messages), list(self.turns), self.end_reason
+        return Trajectory(name, self.task.task_id, *parts, branch, own)
 
 
 @dataclass
@@ -39,6 +83,7 @@ class Player:
     round: int = 1
     origin: str | None = None
     """Sets these trajectories' ids and seeds apart from the round's other samples."""
+    voice: Voice | None = None
     verdicts: list[Verdict] = field(default_factory=list)
     """The environment's verdicts on recent turns."""
 
@@ -60,32 +105,66 @@ class Player:
         return ThreadPoolExecutor(self.spec.environment_threads)
 
     async def play(self, task: Task, sample: int) -> Trajectory:
-        async with self._seats:
-            return await self._play(task, sample)
+        return (await self.play_on(task, sample)).trajectory(self.name(task, sample))
 
-    async def _play(self, task: Task, sample: int) -> Trajectory:
-        name = trajectory_name(task, self.round, self.origin, str(sample))
-        stream = self.stream if self.round == 1 else (*self.stream, self.round, self.origin)
-        conversation = open_conversation(self.chat, self.spec.environment, task)
+    async def play_on(
+        self, start: Task | Position, sample: int | str, until: int | None = None
+    ) -> Position:
+        """To the end, or to the turn `until`. `sample` sets the seeds apart within the task."""
+        name = self.name(start if isinstance(start, Task) else start.task, sample)
+        async with self._seated(name):
+            position = self.opening(start) if isinstance(start, Task) else start
+            while position.end_reason is None and len(position.turns) != until:
+                position = await self._advance(position, name, sample)
+        return position
+
+    def opening(self, task: Task) -> Position:
+        conversation = open_conversation(self.chat, self.spec.environment_for(task), task)
         require_room(task, len(conversation.context), self.context_limit)
-        turns: list[Turn] = []
-        end_reason = None
-        while end_reason is None:
-            seed = seed_from(*stream, task.task_id, sample, len(turns) + 1)
-            turns.append(await self._take_turn(name, conversation, turns, seed))
-            messages = list(conversation.messages)  # feedback that is never read is not recorded
-            response = await self._respond(task, turns)
-            turns[-1] = replace(turns[-1], tool_status=response.tool_status)
-            end_reason = response.end_reason or self._cap_reached(turns)
-            if end_reason is None:
-                conversation.add_feedback(response.feedback)
-                if len(conversation.context) >= self.context_limit:
-                    end_reason = "context_limit"
-        self.engine.forget(name)
-        return Trajectory(name, task.task_id, messages, turns, end_reason)
+        return Position(task, conversation)
+
+    def name(self, task: Task, sample: int | str) -> str:
+        return trajectory_name(task, self.round, self.origin, str(sample))
+
+    def seed(self, task: Task, *parts: object) -> int:
+        stream = self.stream if self.round == 1 else (*self.stream, self.round, self.origin)
+        return seed_from(*stream, task.task_id, *parts)
+
+    @asynccontextmanager
+    async def _seated(self, name: str) -> AsyncIterator[None]:
+        async with self._seats:
+            yield
+            self.engine.forget(name)
+
+    async def _advance(self, position: Position, name: str, sample: int | str) -> Position:
+        task, conversation = position.task, position.conversation.copy()
+        environment, number = self.spec.environment_for(task), len(position.turns) + 1
+        seed = self.seed(task, sample, number)
+        turn = await self._take_turn(name, conversation, position.turns, seed, environment)
+        messages = list(conversation.messages)
+        response = await self._respond(environment, task, (*position.turns, turn))
+        turns = (*position.turns, replace(turn, tool_status=response.tool_status))
+        end_reason = response.end_reason or self._cap_reached(environment, turns)
+        if end_reason is None and self.voice:
+            response = await self.voice(Scene(task, turns, messages, response, seed))
+            end_reason = response.end_reason
+        if end_reason is None:
+            conversation.add_feedback(response.feedback)
+            if len(conversation.context) >= self.context_limit:
+                end_reason = "context_limit"
+        noted = (Event(number, *counted) for counted in response.events.items() if counted[1])
+        events = (*position.events, *noted)
+        return Position(
+            task, conversation, position, turns, messages, events, response.verdict, end_reason
+        )
 
     async def _take_turn(
-        self, name: str, conversation: Conversation, earlier: list[Turn], seed: int
+        self,
+        name: str,
+        conversation: Conversation,
+        earlier: Sequence[Turn],
+        seed: int,
+        environment: Environment,
     ) -> Turn:
         caps: dict[StopReason, int] = {}
         if self.spec.max_total_tokens is not None:
@@ -96,9 +175,12 @@ class Player:
         context, stop_ids = conversation.context, self.chat.stop_ids
         request = Request(name, context, caps[tightest], stop_ids, seed, self._distribution)
         completion = await self.engine.generate(request)
+        stopped = has_stopped(request, completion)
+        if shorter := up_to_stop_text(completion, environment.stop_texts, self.chat):
+            completion, stopped = shorter, True
         return Turn(
             turn=len(earlier) + 1,
-            stop_reason="stop" if _stopped(request, completion) else tightest,
+            stop_reason="stop" if stopped else tightest,
             text=conversation.add_reply(completion.token_ids),
             token_ids=completion.token_ids,
             logprobs=completion.logprobs,
@@ -107,8 +189,10 @@ class Player:
             seed=seed,
         )
 
-    async def _respond(self, task: Task, turns: list[Turn]) -> Response:
-        respond = partial(self.spec.environment.respond, task, tuple(turns))
+    async def _respond(
+        self, environment: Environment, task: Task, turns: Sequence[Turn]
+    ) -> Response:
+        respond = partial(environment.respond, task, turns)
         try:
             response = await asyncio.wrap_future(self._threads.submit(respond))
         except Exception as error:
@@ -120,10 +204,10 @@ class Player:
             self.verdicts.append(response.verdict)
         return response
 
-    def _cap_reached(self, turns: list[Turn]) -> str | None:
+    def _cap_reached(self, environment: Environment, turns: Sequence[Turn]) -> str | None:
         if turns[-1].stop_reason in ("context_limit", "max_total_tokens"):
             return turns[-1].stop_reason
-        if len(turns) == self.spec.environment.max_turns:
+        if len(turns) == environment.max_turns:
             return "max_turns"
         return "max_total_tokens" if _tokens(turns) == self.spec.max_total_tokens else None
 
@@ -148,21 +232,5 @@ def require_room(task: Task, prompt_tokens: int, context_limit: int) -> None:
         )
 
 
-def _tokens(turns: list[Turn]) -> int:
+def _tokens(turns: Sequence[Turn]) -> int:
     return sum(len(turn.token_ids) for turn in turns)
-
-
-def _stopped(request: Request, completion: Completion) -> bool:
-    """Whether the policy ended the reply itself. The ids decide, not an engine's label."""
-    ids = completion.token_ids
-    if 0 < len(ids) == len(completion.logprobs) <= request.max_tokens:
-        if ids[-1] in request.stop_ids:
-            return True
-        if len(ids) == request.max_tokens:
-            return False
-    raise DriftlineError(
-        f"The sampler returned {len(ids)} tokens and {len(completion.logprobs)} log-probabilities "
-        f"for {request.trajectory_id}. A reply must end on one of the stop ids {request.stop_ids} "
-        f"or at its cap of {request.max_tokens}. Check that the sampler runs the policy's model "
-        "and sets no limit of its own."
-    )

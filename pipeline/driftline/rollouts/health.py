@@ -72,11 +72,15 @@ def early_warnings(
 
 
 def count_trajectories(folder: Path) -> dict[str, int]:
-    """Totals over all shards. `duplicates` repeat another rollout of their task token for token."""
+    """Totals over all shards, in which a turn that branches share counts once.
+
+    `duplicates` repeat another rollout of their task token for token.
+    """
     counts: Counter[str] = Counter()
+    events: Counter[str] = Counter()
     for shard in sorted((folder / "trajectories").glob("*.parquet")):
         for group in read_groups(shard).values():
-            turns = [turn for trajectory in group for turn in trajectory.turns]
+            turns = [turn for trajectory in group for turn in trajectory.own_turns]
             distinct = {tuple(tuple(turn.token_ids) for turn in t.turns) for t in group}
             counts.update(
                 trajectories=len(group),
@@ -86,4 +90,6 @@ def count_trajectories(folder: Path) -> dict[str, int]:
                 tokens=sum(len(turn.token_ids) for turn in turns),
             )
             counts.update(f"ended_{trajectory.end_reason}" for trajectory in group)
-    return dict(counts)
+            for event in (event for trajectory in group for event in trajectory.events):
+                events[event.event] += event.count
+    return {**counts, **events, **counts}  # an event cannot take the name of another count

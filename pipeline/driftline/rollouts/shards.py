@@ -3,7 +3,7 @@
 import asyncio
 import math
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,10 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.placement import Replicas, Service
 from driftline.records import Task, Trajectory, Verdict
+from driftline.rollouts.branching.base import Branching
 from driftline.rollouts.dialogue import Player, RolloutSpec
 from driftline.samplers.base import Sampler
+from driftline.store.lookups import Lookups
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,15 @@ class Rollouts:
     spec: RolloutSpec
     stream: tuple[object, ...]
     tasks_per_shard: int
+    lookups: Lookups
     round: int = 1
     origin: str | None = None
     replicas: Replicas | None = None
+    branching: Branching | None = None
 
     def identity(self) -> dict[str, Any]:
-        return self.spec.identity() | {
+        return self.spec.contents(self.lookups) | {
+            **({"branching": self.branching.identity()} if self.branching else {}),
             "options": self.spec.options(),
             "policy": self.policy.identity(),
             "sampler": self.sampler.identity(),
@@ -46,7 +51,9 @@ class Rollouts:
         chat = Chat.load(self.policy)
         engine = await self.sampler.start(self.policy, chat.context_limit)
         try:
-            yield ShardPlayer(Player(self.spec, chat, engine, self.stream, self.round, self.origin))
+            async with self.spec.environment.started(self.lookups) as voice:
+                seeds = self.stream, self.round, self.origin
+                yield ShardPlayer(Player(self.spec, chat, engine, *seeds, voice), self.branching)
         finally:
             await engine.close()
 
@@ -83,8 +90,8 @@ class Played:
 
 
 class ShardPlayer:
-    def __init__(self, player: Player) -> None:
-        self._player = player
+    def __init__(self, player: Player, branching: Branching | None) -> None:
+        self._player, self._branching = player, branching
 
     def lanes(self, tasks_per_shard: float) -> int:
         """Spare shards keep the engine full while the last trajectories of others finish."""
@@ -92,17 +99,22 @@ class ShardPlayer:
         return 2 * math.ceil(self._player.engine.concurrency / per_shard)
 
     async def play(
-        self, tasks: Sequence[Task], count_one: Callable[[], object] = lambda: None
+        self, tasks: Mapping[Task, int], count: Callable[[int], object] = lambda _: None
     ) -> Played:
+        """Starts each task so many times. `count` is told as those are done."""
         player, chat = self._player, self._player.chat
 
         async def one(task: Task, sample: int) -> Trajectory:
             trajectory = await player.play(task, sample)
-            count_one()
+            count(1)
             return trajectory
 
         async def group(task: Task) -> list[Trajectory]:
-            return await together([one(task, i) for i in range(player.spec.per_task)])
+            if self._branching is None:
+                return await together([one(task, i) for i in range(tasks[task])])
+            grown = await self._branching.grow(player, task, tasks[task])
+            count(tasks[task])
+            return grown
 
         groups = await together(map(group, tasks))
         verdicts, player.verdicts = player.verdicts, []

@@ -23,6 +23,7 @@ SCORERS = VERIFIERS | {
     "checklist": "driftline.judges.checklist:Checklist",
     "pairwise": "driftline.judges.pairwise:Pairwise",
     "reward_model": "driftline.judges.reward_model:RewardModel",
+    "gold_probe": "driftline.training.gold_probe:GoldProbe",
 }
 
 AnyVerifier = Annotated[SerializeAsAny[Verifier], by_kind(Verifier, VERIFIERS)]

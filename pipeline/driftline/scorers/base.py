@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -15,9 +15,12 @@ from driftline import exact_json
 from driftline.concurrency import in_threads
 from driftline.errors import one_line
 from driftline.hashing import digest
+from driftline.models.policy import Policy
 from driftline.plugins import Plugin
 from driftline.records import Task, Turn, Verdict
 from driftline.scorers.cases import Case
+from driftline.scorers.words import mentions
+from driftline.scorers.yes_or_no import verify_yes_or_no
 from driftline.spec import RUNTIME
 from driftline.store.artifacts import Rows
 from driftline.store.jobs import Store
@@ -45,6 +48,8 @@ class Scorer(Plugin):
     """Its values rank trajectories, whether or not any of them passes."""
     compares: ClassVar[bool] = False
     """A trajectory's value depends on the others of its task."""
+    runs_policy: ClassVar[bool] = False
+    """It measures the policy that sampled, and says nothing of success."""
 
     pass_at: float | None = None
 
@@ -75,6 +80,10 @@ class Scorer(Plugin):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         """All that changes its values."""
         return {name: value for name, value in self.identity().items() if name != "pass_at"}
+
+    def on(self, policy: Policy) -> Self:
+        """One that runs the policy is asked for a copy that knows it."""
+        return self
 
     def check_setup(self, lookups: Lookups) -> None:
         """Raises BadInputError if it is bound to fail on every task. Loads no weights."""
@@ -127,6 +136,13 @@ class Verifier(DirectScorer):
     def verify(self, task: Task, reply: str) -> Verdict:
         """Judges a reply that the policy finished. A value of 1 or more is a success."""
 
+    def reveals(self, task: Task, text: str) -> bool:
+        """Whether text, such as a hint, gives the answer away. If that is unknown, it does."""
+        if mentions(text, task.answer):
+            return True
+        verdict = _checked(lambda: self.verify(task, text), text)
+        return verdict.value is None or self.passes(verdict)
+
     @property
     def scores_turns(self) -> bool:
         return self.per == "turn"
@@ -134,7 +150,8 @@ class Verifier(DirectScorer):
     def verdicts_on(self, case: Case) -> Verdicts:
         """As a whole, a trajectory scores what its last turn does."""
         *earlier, last = case.trajectory.turns
-        whole = self._verdict_at(case, last)
+        is_a_claim = case.task.derived_as == "verify"
+        whole = judge(self, case.task, last) if is_a_claim else self._verdict_at(case, last)
         if not self.scores_turns:
             return {None: whole}
         answers = (turn for turn in earlier if not turn.tool_status)
@@ -146,13 +163,16 @@ class Verifier(DirectScorer):
 
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
-    return guarded(turn, lambda: verifier.verify(task, turn.text))
+    verify = verify_yes_or_no if task.derived_as == "verify" else verifier.verify
+    return guarded(turn, lambda: verify(task, turn.text))
 
 
 def guarded(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:
     """An unfinished reply is never a success, and a verifier's failure is never a zero."""
-    if turn.cut_off or turn.tool_status:
-        return TRUNCATED
+    return TRUNCATED if turn.cut_off or turn.tool_status else _checked(verify, turn.text)
+
+
+def _checked(verify: Callable[[], Verdict], reply: str) -> Verdict:
     try:
         verdict = verify()
         if verdict.status in ("timeout", "error"):
@@ -161,7 +181,7 @@ def guarded(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:
             return Verdict(0.0, verdict.status, None, verdict.detail)
         if verdict.value is None or not math.isfinite(verdict.value):
             raise ValueError(f"the verifier returned {verdict.value} with the status 'ok'")
-        answer = turn.text if verdict.answer is None else str(verdict.answer)
+        answer = reply if verdict.answer is None else str(verdict.answer)
         return Verdict(float(verdict.value), "ok", answer, verdict.detail)
     except Exception as error:
         return Verdict(None, "error", detail=one_line(error))

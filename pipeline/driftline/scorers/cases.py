@@ -1,6 +1,6 @@
 """A trajectory together with all else that a scorer may read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,10 +45,21 @@ class Case:
 @dataclass
 class CaseReader:
     task_set: Artifact
+    derived: Sequence[Artifact] = ()
+    """Those that hold further tasks."""
+
+    @classmethod
+    def among(cls, artifacts: Iterable[Artifact]) -> "CaseReader":
+        holders = sorted(
+            (artifact for artifact in artifacts if artifact.has("tasks")),
+            key=lambda artifact: artifact.manifest.stage != "tasks",
+        )
+        return cls(holders[0], holders[1:])
 
     @cached_property
     def tasks(self) -> dict[str, Task]:
-        return {task.task_id: task for task in stream_tasks(self.task_set)}
+        holders = (self.task_set, *self.derived)
+        return {task.task_id: task for holder in holders for task in stream_tasks(holder)}
 
     def sampled(self, shard: Path) -> list[Case]:
         """From a shard of `trajectories` that a policy played."""

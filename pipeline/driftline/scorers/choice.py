@@ -7,8 +7,8 @@ from typing import Any, Literal
 from driftline.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column, problem_in
-from driftline.scorers.exact import words
 from driftline.scorers.marks import marked_text
+from driftline.scorers.words import words
 from driftline.sources.templates import as_text, unpacked
 
 _OPEN, _CLOSE = r"""(?:[\s*$(\["'`]|\\\()*+""", r"""(?:[*$)\]"'`}]|\\\))*+"""

@@ -1,26 +1,13 @@
 """The `exact` verifier: the answer's words against those of the gold answer and its aliases."""
 
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Sequence
 from typing import Any
-
-import regex
 
 from driftline.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import marked_text
+from driftline.scorers.words import f1, mentions, words
 from driftline.sources.templates import as_text, unpacked
-
-# A number keeps its sign and inner marks: -5 is not 5, and 3.10 is not 310. Nor is O+ O-.
-_WORD = regex.compile(
-    r"(?<!\w)(?:-?\.|-)?\d+(?:[.,:/]\d+)*\w*|\w+(?:-(?!\w))?|[<>=+#\u2260\u2264\u2265]"
-)
-"""Unlike that of `re`, this library's `\\w` takes the vowel marks of Hindi or Thai."""
-_SILENT = re.compile(r"['\u2019]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3}(?!\d))")
-_ARTICLES = ("a", "an", "the")
 
 
 class Exact(Verifier):
@@ -40,6 +27,9 @@ class Exact(Verifier):
             max(self._value(one, gold) for one in readings for gold in golds), answer=answer
         )
 
+    def reveals(self, task: Task, text: str) -> bool:
+        return any(mentions(text, gold) for gold in self._golds(task))
+
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: self._golds(task))
 
@@ -53,26 +43,16 @@ class Exact(Verifier):
         return float(words(answer) == words(gold) if self.normalise else answer == gold)
 
     def _golds(self, task: Task) -> list[str]:
-        golds = [task.answer]
-        if isinstance(listed := unpacked(task.answer), list) and all(
-            isinstance(a, str) for a in listed
-        ):
-            golds += listed
-        aliases = unpacked(self.columns_read(task))
-        golds += map(as_text, aliases if isinstance(aliases, list) else [aliases])
-        if not (golds := [gold.strip() for gold in golds if gold.strip()]):
-            raise ValueError(NO_GOLD)
-        return golds
+        golds = gold_forms(task, self.columns_read(task))
+        return list(dict.fromkeys(filter(None, [task.answer.strip(), *golds])))
 
 
-def words(text: str) -> list[str]:
-    """Without letter case, punctuation or English articles."""
-    plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
-    found = _WORD.findall(_SILENT.sub("", plain))
-    # A last "a" is no article, as in "vitamin A".
-    return [word for word in found[:-1] if word not in _ARTICLES] + found[-1:] or plain.split()
-
-
-def f1(given: Sequence[str], gold: Sequence[str]) -> float:
-    shared = (Counter(given) & Counter(gold)).total()
-    return 2 * shared / (len(given) + len(gold)) if shared else 0.0
+def gold_forms(task: Task, aliases: Any) -> list[str]:
+    """The gold answer, or each entry where it is a list of texts, and then the aliases."""
+    listed, aliases = unpacked(task.answer), unpacked(aliases)
+    is_a_list = listed and isinstance(listed, list) and all(isinstance(a, str) for a in listed)
+    golds = [*listed] if is_a_list else [task.answer]
+    golds += map(as_text, aliases if isinstance(aliases, list) else [aliases])
+    if not (golds := [gold.strip() for gold in golds if gold.strip()]):
+        raise ValueError(NO_GOLD)
+    return golds

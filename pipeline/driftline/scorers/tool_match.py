@@ -12,8 +12,8 @@ from driftline.records import Task, Turn, Verdict, without_reasoning
 from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column, problem_in
-from driftline.scorers.exact import f1, words
 from driftline.scorers.marks import marked_text
+from driftline.scorers.words import f1, words
 from driftline.sources.templates import as_text, unpacked, without_nulls
 
 _UNREADABLE = ToolCall("", {})

@@ -62,6 +62,9 @@ class Files(Source):
         return {"files": [[path.name, lookups.file_digest(path)] for path in self._paths()]}
 
     def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+        return self.read(wanted)
+
+    def read(self, wanted: Collection[str]) -> Iterator[Row]:
         for path in self._paths():
             yield from read_file(path, wanted)
 

@@ -34,8 +34,12 @@ class Context:
         return {**self.inputs, **self.policy.inputs}
 
     def tasks_of_the_round(self) -> list[Task]:
-        """Its training tasks and all validation tasks, in sampling order."""
+        """Its training tasks and all validation tasks, in sampling order.
+
+        Any that were derived from the round before come on top.
+        """
         tasks = self.inputs["tasks"]
         training = in_sampling_order(read_tasks(tasks, "train"))
         chosen = self.recipe.rounds.tasks_of(self.round, training)
+        chosen += read_tasks(derived) if (derived := self.inputs.get("derived tasks")) else []
         return in_sampling_order([*chosen, *read_tasks(tasks, "validation")])

@@ -11,10 +11,11 @@ from typing import Any
 
 import polars as pl
 
-from driftline.derive.metrics import by_attempt, summarise
+from driftline.derive.metrics import by_attempt, by_budget, summarise
 from driftline.hashing import digest
 from driftline.models.policy import Policy, PolicySpec
 from driftline.recipe.sections import Recipe
+from driftline.rollouts.budgets import BudgetRun, budget_runs
 from driftline.rollouts.collection import collect
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.shards import Rollouts
@@ -24,7 +25,7 @@ from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifie
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import causes_of_failure, storable, summary_of_failures
 from driftline.stages import Context
-from driftline.store.artifacts import Artifact, Draft
+from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks
 
@@ -68,9 +69,10 @@ def attempt_jobs(context: Context, *, is_last: bool) -> dict[str, Job]:
     """The sampling jobs that `job` needs, by "table/model". The policy is the starting one."""
     reference = _rival(context) or context.policy
     trained = context.policy.trained_in(context.inputs["train"])
+    runs = {run.name: run.spec for run in _budget_runs(context.recipe, is_last)}
     return {
-        f"{table}/{model}": _attempts(context.recipe, context.inputs["tasks"], model, policy, spec)
-        for table, spec in _played(context.recipe, is_last).items()
+        f"{table}/{model}": _attempts(context, model, policy, spec)
+        for table, spec in (_played(context.recipe, is_last) | runs).items()
         for model, policy in (("reference", reference), ("trained", trained))
     }
 
@@ -78,7 +80,7 @@ def attempt_jobs(context: Context, *, is_last: bool) -> dict[str, Job]:
 def job(context: Context, *, is_last: bool) -> Job:
     """Its inputs are the tasks, one round's model and the attempts."""
     recipe = context.recipe
-    spec = {
+    spec: dict[str, Any] = {
         "split": recipe.evaluate.split,
         "metric": recipe.metric.contents(context.store.lookups),
         "passing": recipe.metric.passing,
@@ -90,6 +92,8 @@ def job(context: Context, *, is_last: bool) -> Job:
         "round": context.round,
         "is_last": is_last,
     }
+    if is_last and recipe.evaluate.budgets:
+        spec["budgets"] = recipe.evaluate.budgets
     if rival := _rival(context):
         release = rival.inputs.get("policy")
         spec["against"] = rival.contents | ({"release": release.manifest.key} if release else {})
@@ -111,15 +115,20 @@ def _played(recipe: Recipe, is_last: bool) -> dict[str, RolloutSpec]:
     return dict(islice(decodings(recipe).items(), None if is_last else 1))
 
 
-def _attempts(
-    recipe: Recipe, tasks: Artifact, model: str, policy: Policy, spec: RolloutSpec
-) -> Job:
+def _budget_runs(recipe: Recipe, is_last: bool) -> list[BudgetRun]:
+    spec, metric = next(iter(decodings(recipe).values())), recipe.metric
+    can_cut = isinstance(metric, Verifier) and metric.scores_turns
+    return list(budget_runs(spec, recipe.evaluate.budgets if is_last else (), can_cut=can_cut))
+
+
+def _attempts(context: Context, model: str, policy: Policy, spec: RolloutSpec) -> Job:
+    recipe, tasks, lookups = context.recipe, context.inputs["tasks"], context.store.lookups
     split, size = recipe.evaluate.split, recipe.sample.tasks_per_shard
     label = f"evaluate {model}{'' if spec.temperature else ', greedy'}"
     # Both models get the same seeds, which narrows the interval on their difference.
     stream, player = (recipe.seed, "evaluate"), sampler(recipe)
     replicas = recipe.replicas.of("sample", player.gpus_per_replica)
-    rollouts = Rollouts(label, policy, player, spec, stream, size, replicas=replicas)
+    rollouts = Rollouts(label, policy, player, spec, stream, size, lookups, replicas=replicas)
     return Job(
         stage="attempts",
         version=2,
@@ -137,7 +146,18 @@ def _build(context: Context, is_last: bool, draft: Draft) -> None:
     tasks = read_tasks(context.inputs["tasks"], recipe.evaluate.split)
     draft.counts["tasks"] = len(tasks)
     with recipe.metric.scoring(context.store, usage) as scoring:
-        scored = {table: _scored(context, table, scoring) for table in _played(recipe, is_last)}
+        scored = {
+            table: _by_attempt(_turns(context, table, scoring))
+            for table in _played(recipe, is_last)
+        }
+        budgeted = [
+            _by_attempt(turns.filter(pl.col("turn") <= budget)).with_columns(
+                budget=budget, feedback=run.has_feedback
+            )
+            for run in _budget_runs(recipe, is_last)
+            for turns in [_turns(context, run.name, scoring)]
+            for budget in run.budgets
+        ]
     draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
     if recipe.evaluate.tasks and is_last:
         draft.write_shard(0, {"evaluation_tasks": list(map(vars, tasks))})
@@ -151,9 +171,14 @@ def _build(context: Context, is_last: bool, draft: Draft) -> None:
         draft.details[table] = summarise(evaluations, spec.environment.max_turns)
         if unscored := evaluations["solved"].null_count():
             draft.warn(f"{table}: {unscored} attempt(s) could not be scored and count in no rate.")
+    if budgeted:
+        rows, main = pl.concat(budgeted), next(iter(draft.details.values()))
+        draft.write_shard(0, {"budget_evaluations": rows.to_arrow()})
+        for model in _MODELS:
+            main[model]["budgets"] = by_budget(rows.filter(model=model))
 
 
-def _scored(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
+def _turns(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
     """Both models' attempts are scored together, so a pairwise judge plays them off."""
     recipe, reader = context.recipe, CaseReader(context.inputs["tasks"])
     shards = (context.inputs[f"{table}/{model}"].shards("trajectories") for model in _MODELS)
@@ -167,7 +192,10 @@ def _scored(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
         for (model, case), own in zip(attempts, verdicts, strict=True):
             rows += [row | {"model": model} for row in _turn_rows(recipe.metric, case, own)]
     summary_of_failures("of evaluate.metric", causes, total, recipe.score.max_failure_rate)
-    turns = pl.DataFrame(rows, schema=_TURN)
+    return pl.DataFrame(rows, schema=_TURN)
+
+
+def _by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(
         by_attempt(turns.filter(model=m)).with_columns(model=pl.lit(m)) for m in _MODELS
     )

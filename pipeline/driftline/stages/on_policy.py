@@ -40,7 +40,7 @@ def job(context: Context) -> Job:
         "policy": policy.identity(),
         "seed": recipe.seed,
         "rounds": recipe.rounds.identity(),
-        "sample": recipe.sample.rollout_spec().identity(),
+        "sample": recipe.sample.rollout_spec().contents(context.store.lookups),
         "sampler": recipe.sample.sampler.identity(),
         "scorer": {recipe.reward_scorer: scorer.contents(context.store.lookups)},
         "passing": _passing(scorer),
@@ -69,8 +69,9 @@ def _build(context: Context, draft: Draft) -> None:
     trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
     model = LiveModel(trainer, policy, draft.scratch / "snapshot")
     usage: Counter[str] = Counter()
+    stream, lookups = (recipe.seed, "sample"), context.store.lookups
     with (
-        Follower(sample.sampler, policy, model, (recipe.seed, "sample")) as follower,
+        Follower(sample.rollout_spec(), sample.sampler, policy, model, stream, lookups) as follower,
         recipe.scorers[recipe.reward_scorer].scoring(context.store, usage) as scoring,
     ):
         rounds = _Rounds(
@@ -158,7 +159,7 @@ class _Rounds:
             rollouts = dict.fromkeys(self._validation if is_validated else (), 1)
             training = recipe.rounds.tasks_of(number, self._training)
             rollouts |= dict.fromkeys(training, recipe.sample.per_task)
-            self._follower.sample(recipe.sample.rollout_spec(), rollouts, number, self._draft)
+            self._follower.sample(rollouts, number, self._draft)
         return read_trajectories(shard_path(self._draft.path, "trajectories", index))
 
     def _score(self, number: int, trajectories: list[Trajectory]) -> None:

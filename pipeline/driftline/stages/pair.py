@@ -7,6 +7,7 @@ import polars as pl
 
 from driftline.derive.labels import (
     given_labels,
+    labels_from_credit,
     labels_from_pairs,
     labels_from_threshold,
     with_partners,
@@ -14,6 +15,7 @@ from driftline.derive.labels import (
 from driftline.derive.outcomes import outcomes
 from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
 from driftline.derive.reward import returns, worst_values
+from driftline.derive.turn_pairs import branch_pairs, sibling_pairs
 from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
 from driftline.stages import Context
@@ -40,18 +42,31 @@ _FIXES = {
     "length_gap": "Raise pair.max_length_gap.",
     "no_agreed_winner": "The judge tied or contradicted itself. Check it with `driftline agree`.",
     "not_given": "The logs give these no pair or label. Choose another pair.rule or pair.labels.",
+    "same_reply": "Raise sample.temperature.",
+    "other_side_left_out": "See the other reasons.",
+    "not_drawn": "Raise sample.per_task, or choose a sample.branching that makes branches.",
+    "no_advantage": "Choose harder tasks, or raise sample.per_task.",
     "on_both_sides": "Lower pair.per_task, or set pair.labels=threshold.",
 }
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the tasks, and each sample with its scores."""
+    """Its inputs are the tasks, and each sample with its scores or its advantages."""
     recipe, inputs = context.recipe, context.inputs
+    keeps_ties = recipe.train.method == "refuel" and recipe.pair.rule == "branches"
 
     def build(draft: Draft) -> None:
         if recipe.pair.rule == "given":
             rows = _given(inputs)
             pairs, dropped = given_pairs(rows)
+        elif recipe.pair.rule == "siblings":
+            advantages = scan("advantages", inputs).collect()
+            rows = advantages.select("trajectory_id", "task_id").unique()
+            pairs, dropped = sibling_pairs(advantages, _replies(inputs), recipe.pair)
+        elif recipe.pair.rule == "branches":
+            rows, branches = _ranked(recipe, inputs), scan("branches", inputs).collect()
+            tables = rows, branches, _replies(inputs)
+            pairs, dropped = branch_pairs(*tables, recipe.pair, keeps_ties=keeps_ties)
         else:
             rows = _ranked(recipe, inputs)
             pairs, dropped = make_pairs(rows, recipe.pair, _comparisons(recipe, inputs))
@@ -66,7 +81,7 @@ def job(context: Context) -> Job:
 
     used = PairSpec.model_fields.keys() - {"labels"}
     spec = {"rule": "given"} if recipe.pair.rule == "given" else _spec(recipe, *used)
-    return Job("pair", 2, spec, build, inputs)
+    return Job("pair", 2, spec | ({"ties": "kept"} if keeps_ties else {}), build, inputs)
 
 
 def label_job(context: Context) -> Job:
@@ -76,6 +91,8 @@ def label_job(context: Context) -> Job:
     def build(draft: Draft) -> None:
         if recipe.pair.labels == "pairs":
             rows = labels_from_pairs(scan("pairs", inputs).collect())
+        elif recipe.pair.labels == "credit":
+            rows = labels_from_credit(scan("advantages", inputs).collect(), recipe.pair)
         elif recipe.pair.labels == "given":
             rows = given_labels(_given(inputs))
         else:
@@ -91,12 +108,20 @@ def label_job(context: Context) -> Job:
                 "only one training prompt has labels. Add tasks, or set pair.labels=threshold."
             )
         desirable = int(labels["desirable"].sum())
-        draft.counts |= {"desirable": desirable, "undesirable": labels.height - desirable}
+        sides = {"desirable": desirable, "undesirable": labels.height - desirable}
+        if "turn" in labels.columns and not labels["turn"].null_count():
+            sides = {f"{side}_turns": count for side, count in sides.items()}
+            sides["labelled"] = labels["trajectory_id"].n_unique()
+        draft.counts |= sides
         _report_balance(training, draft)
-        _write(draft, "labels", labels, rows.drop_nulls("reason"), "label")
+        unlabelled = rows.join(labels, on="trajectory_id", how="anti", maintain_order="left")
+        dropped = unlabelled.unique("trajectory_id", keep="last", maintain_order=True)
+        _write(draft, "labels", labels, dropped, "label")
 
     used = ("threshold", "max_length", "capped_losers")
     spec = _spec(recipe, *used) if recipe.pair.labels == "threshold" else {}
+    if recipe.pair.labels == "credit":
+        spec = recipe.pair.model_dump(include={"margin", "capped_losers"})
     return Job("pair", 2, spec | {"labels": recipe.pair.labels}, build, inputs)
 
 
@@ -126,6 +151,12 @@ def _ranked(recipe: Recipe, inputs: Inputs) -> pl.DataFrame:
         return ranked.with_columns(reward="total_return")
 
     return in_batches(rank, inputs)
+
+
+def _replies(inputs: Inputs) -> pl.DataFrame:
+    reply = pl.struct("text", pl.col("token_ids").hash()).hash()
+    turns = scan("turns", inputs).select("trajectory_id", "turn", reply=reply)
+    return turns.collect(engine="streaming")
 
 
 def _comparisons(recipe: Recipe, inputs: Inputs) -> pl.DataFrame | None:

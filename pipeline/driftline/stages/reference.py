@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from driftline import progress
 from driftline.hashing import digest
 from driftline.models.chat import Chat
-from driftline.records import mismatched_sequences, token_sequences
+from driftline.records import Piece
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
 from driftline.store.jobs import Job
@@ -23,8 +23,6 @@ from driftline.store.rows import TrajectoryIndex, scan
 from driftline.training.examples import Row, as_row, length
 
 Part = Literal["pairs", "labels", "mismatches"]
-_Key = tuple[str, str | None]
-"""A trajectory, and the partner whose continuation replaces its own, if any."""
 _ROWS_PER_SHARD = 256
 
 
@@ -33,7 +31,13 @@ def job(context: Context, part: Part) -> Job:
     settings, policy, inputs = context.recipe.train, context.policy, context.inputs
     # Rounding must match training's. With LoRA the frozen weights are in its precision too.
     frozen = settings.lora is not None and settings.precision != "float32"
-    scoring = {"policy": policy.identity(), "precision": settings.precision, "frozen": frozen}
+    scoring: dict[str, Any] = {
+        "policy": policy.identity(),
+        "precision": settings.precision,
+        "frozen": frozen,
+    }
+    if settings.scoring_temperature != 1:
+        scoring["temperature"] = settings.scoring_temperature
 
     def build(draft: Draft) -> None:
         from driftline.training.model import RowModel, uses_bf16
@@ -49,7 +53,7 @@ def job(context: Context, part: Part) -> Job:
             for index, start in enumerate(range(0, len(wanted), _ROWS_PER_SHARD)):
                 keys = wanted[start : start + _ROWS_PER_SHARD]
                 if not draft.has_shard(index, "reference_logprobs"):
-                    rows = {key: _row(key, trajectories) for key in keys}
+                    rows = {key: as_row(trajectories.sequences(key)) for key in keys}
                     rows = {key: row for key, row in rows.items() if 0 < length(row) <= limit}
                     values = _values(rows, bf16, earlier, lambda new: turn_logprobs(model(), new))
                     draft.write_shard(index, {"reference_logprobs": list(values)})
@@ -63,32 +67,17 @@ def job(context: Context, part: Part) -> Job:
     return Job("reference", 1, spec, build, context.inputs_and_policy, family, holds_model=True)
 
 
-def _wanted(part: Part, inputs: Mapping[str, Artifact]) -> list[_Key]:
+def _wanted(part: Part, inputs: Mapping[str, Artifact]) -> list[Piece]:
     if part == "mismatches":
-        rows = scan("labels", inputs).select("trajectory_id", "partner_id").drop_nulls()
-        return list(rows.collect().iter_rows())
-    names = (
-        pl.concat_list("chosen_id", "rejected_id")
-        if part == "pairs"
-        else pl.concat_list("trajectory_id")
-    )
-    ids = scan(part, inputs).select(names.explode()).collect()
-    return [(name, None) for name in ids.to_series().unique(maintain_order=True)]
-
-
-def _row(key: _Key, trajectories: TrajectoryIndex) -> Row:
-    name, partner = key
-    turns = trajectories[name].turns
-    if partner is None or not turns[0].token_ids:  # an import that the template refused has none
-        return as_row(token_sequences(turns))
-    other = trajectories[partner].turns
-    return as_row(
-        mismatched_sequences(turns, other) if other[0].token_ids else token_sequences(other)
-    )
+        rows = scan("labels", inputs).select(Piece._fields).drop_nulls("partner_id")
+    else:
+        names = ("chosen_id", "rejected_id") if part == "pairs" else ("trajectory_id",)
+        rows = scan(part, inputs).select(pl.concat_list(names).alias("id"), "turn").explode("id")
+    return [Piece(*row) for row in rows.unique(maintain_order=True).collect().iter_rows()]
 
 
 def _values(
-    rows: Mapping[_Key, Row],
+    rows: Mapping[Piece, Row],
     bf16: bool,
     earlier: Reusable[list[float]],
     compute: Callable[[list[Row]], list[list[float]]],
@@ -98,13 +87,8 @@ def _values(
     values = {name: earlier.get(name) for name in digests.values()}
     if new := {digests[key]: row for key, row in rows.items() if values[digests[key]] is None}:
         values |= zip(new, compute(list(new.values())), strict=True)
-    for (name, partner), row_digest in digests.items():
-        yield {
-            "trajectory_id": name,
-            "partner_id": partner,
-            "logprobs": values[row_digest],
-            "row_digest": row_digest,
-        }
+    for piece, row_digest in digests.items():
+        yield piece._asdict() | {"logprobs": values[row_digest], "row_digest": row_digest}
 
 
 def _read_values(shard: Path) -> dict[str, list[float]]:

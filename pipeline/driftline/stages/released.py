@@ -18,8 +18,8 @@ from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 from driftline.store.rows import log_row, scan
 
-Derived = Literal["weights", "pairs", "labels"]
-_DROPPED_IN = {"weights": "weigh", "pairs": "pair", "labels": "label"}
+Derived = Literal["weights", "advantages", "pairs", "labels"]
+_DROPPED_IN = {"weights": "weigh", "advantages": "credit", "pairs": "pair", "labels": "label"}
 
 
 def tasks_job(release: Artifact) -> Job:
@@ -54,7 +54,7 @@ def tasks_job(release: Artifact) -> Job:
 
 def sample_job(release: Artifact, context: Context) -> Job:
     def build(draft: Draft) -> None:
-        _copy(release, draft, "trajectories", "turns")
+        _copy(release, draft, "trajectories", "turns", "branches")
         counts = release.manifest.counts
         draft.counts |= {"imported": counts["trajectories"], "turns": counts["turns"]}
 

@@ -19,13 +19,19 @@ def job(context: Context, *, previous: bool = False) -> Job:
         spec=settings.rollout_spec(per_task=rounds.previous if previous else settings.per_task),
         stream=(recipe.seed, "sample"),
         tasks_per_shard=settings.tasks_per_shard,
+        lookups=context.store.lookups,
         round=number,
         origin="previous" if previous else None,
         replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
+        branching=settings.branching,
     )
 
     def build(draft: Draft) -> None:
-        collect(rollouts, context.tasks_of_the_round(), draft, watch=number == 1)
+        pilot, tasks = context.inputs.get("pilot"), context.tasks_of_the_round()
+        rows = pilot.read("pilot").to_pylist() if pilot else []
+        counts = {row["task_id"]: row["rollouts"] for row in rows}
+        collect(rollouts, tasks, draft, watch=number == 1, counts=counts)
+        draft.details["tasks_played"] = len(tasks) - list(counts.values()).count(0)
 
     spec = rollouts.identity() | {
         "tasks": rounds.selection(),

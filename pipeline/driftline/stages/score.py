@@ -32,17 +32,23 @@ _OUTAGE = 512
 
 
 def job(context: Context, name: str) -> Job:
-    scorer = context.recipe.scorers[name]
+    scorer = _scorer(context, name)
     contents = scorer.contents(context.store.lookups)
     spec, build = {"name": name, "scorer": contents}, partial(_build, context, name)
     family, limit = digest(contents), _failure_limit(context, name)
     in_worker = scorer.holds_model or bool(context.recipe.replicas.score)
+    inputs = context.inputs_and_policy if scorer.runs_policy else context.inputs
     service = partial(_service, context, name)
-    usual = Job("score", 2, spec, build, context.inputs, family, in_worker, service)
+    usual = Job("score", 2, spec, build, inputs, family, in_worker, service)
     if (done := context.store.find(usual)) and done.manifest.details["failure_rate"] > limit:
         # An artifact never changes, so a stricter limit retries its failures in a new one.
         return replace(usual, spec=spec | {"max_failure_rate": limit})
     return usual
+
+
+def _scorer(context: Context, name: str) -> Scorer:
+    scorer = context.recipe.scorers[name]
+    return scorer.on(context.policy) if scorer.runs_policy else scorer
 
 
 def _failure_limit(context: Context, name: str) -> float:
@@ -118,7 +124,7 @@ def _shard_scorer(
     context: Context, name: str, folders: list[Path], usage: Counter[str]
 ) -> Iterator[Callable[[Path], dict[str, Rows]]]:
     """`folders` may hold scores that need not be paid for again."""
-    scorer, reader = context.recipe.scorers[name], CaseReader(context.inputs["tasks"])
+    scorer, reader = _scorer(context, name), CaseReader.among(context.inputs.values())
     earlier = Reusable(folders, "scores", "scored_digest", _settled_scores)
     with scorer.scoring(context.store, usage) as scoring:
 

@@ -36,6 +36,11 @@ def _build(context: Context, draft: Draft) -> None:
     outcome = recipe.scorers[recipe.reward_scorer]
     is_graded = outcome.is_graded or len(recipe.reward.terms) > 1
     problem = weigh and _no_signal(weigh.manifest.details, is_graded, bool(recipe.trajectories))
+    if (credit := inputs.get("credit")) and not credit.manifest.details["turns_with_an_advantage"]:
+        problem = (
+            "There is no signal: no training turn has an advantage other than 0. Raise "
+            "sample.per_task, or choose tasks that are solved some of the time."
+        )
     if problem and not settings.allow_no_signal:
         raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
 
@@ -70,8 +75,10 @@ def _build(context: Context, draft: Draft) -> None:
                 "another precision, which would shift every log-ratio. Name the precision."
             )
     if weigh:  # DRIFT's batch is counted before thinning
-        imported = (training.counts["rows"] + len(training.dropped)) / len(train_set)
-        per_task = imported if recipe.trajectories else recipe.sample.per_task
+        counted = (training.counts["rows"] + len(training.dropped)) / len(train_set)
+        per_task = (
+            counted if recipe.trajectories or recipe.curriculum.pilot else recipe.sample.per_task
+        )
     else:
         per_task = training.counts["pairs" if settings.uses_pairs else "rows"] / len(train_set)
     tasks_per_step = max(1, int(settings.batch_size / per_task))
@@ -107,6 +114,8 @@ def _require_rows(training: Examples, weigh: Artifact | None) -> None:
     reasons = Counter(training.dropped.values())
     if reasons["too_long"]:
         fix = "They are longer than train.max_length or the policy's context. Raise that."
+    elif reasons["no_advantage"] or reasons["not_kept"]:
+        fix = "No finished turn passes credit.weights and credit.rule. Raise sample.per_task."
     elif reasons["unsolved"] or reasons["cut_off"]:
         fix = (
             f"SFT takes successes in which no turn was cut off, and {reasons['cut_off']} "

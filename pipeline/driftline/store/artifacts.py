@@ -18,7 +18,7 @@ from driftline.hashing import file_digest
 from driftline.placement import Service
 from driftline.store.files import TEMPORARY_SUFFIX, sync, written_aside
 from driftline.store.manifests import MANIFEST, FileRecord, Manifest
-from driftline.store.schemas import SCHEMAS
+from driftline.store.schemas import OPTIONAL, SCHEMAS
 
 RELEASE = "release"
 """The stage of an artifact that a user has named. Its key is that name."""
@@ -166,6 +166,9 @@ class Draft:
             schema = SCHEMAS[table]
             if isinstance(rows, list):
                 rows = pa.Table.from_pylist(rows, schema=schema)
+            for name in set(OPTIONAL.get(table, ())) & set(schema.names):
+                if name not in rows.column_names or rows[name].null_count == len(rows):
+                    schema = schema.remove(schema.get_field_index(name))
             with written_aside(shard_path(self.path, table, index)) as aside:
                 pq.write_table(rows.select(schema.names).cast(schema), aside, **PARQUET)
 

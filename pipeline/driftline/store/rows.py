@@ -1,20 +1,37 @@
 """Records to table rows and back."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from driftline import exact_json
 from driftline.logs import Log
-from driftline.records import Split, Task, Trajectory, Turn
-from driftline.store.artifacts import Artifact, Rows
+from driftline.records import (
+    Branch,
+    Event,
+    Piece,
+    Split,
+    Task,
+    TokenSequence,
+    Trajectory,
+    Turn,
+    mismatched_sequences,
+    token_sequences,
+    turn_alone,
+)
+from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
+from driftline.store.schemas import OPTIONAL, SCHEMAS
 
 _JSON_IN_LOGS = ("messages", "tools", "columns")
+SPARSE = ("branches", "events")
+"""Tables that a shard of trajectories may be without."""
+
+T = TypeVar("T")
 
 
 def scan_shards(folder: Path, table: str) -> pl.LazyFrame:
@@ -25,7 +42,10 @@ def scan_shards(folder: Path, table: str) -> pl.LazyFrame:
 def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
     """One table, from all of the artifacts that hold it."""
     shards = [shard for artifact in artifacts.values() for shard in artifact.shards(table)]
-    return pl.scan_parquet(shards, glob=False)
+    if table not in OPTIONAL:
+        return pl.scan_parquet(shards, glob=False)
+    schema = pl.DataFrame(SCHEMAS[table].empty_table()).schema
+    return pl.scan_parquet(shards, glob=False, schema=schema, missing_columns="insert")
 
 
 def stream_tasks(artifact: Artifact, *splits: Split) -> Iterator[Task]:
@@ -65,35 +85,47 @@ def read_logs(shard: Path) -> list[Log]:
 def trajectory_tables(
     groups: Iterable[tuple[str, list[Trajectory]]], round_number: int
 ) -> dict[str, Rows]:
-    """The `turns` and `trajectories` rows of (group digest, group) pairs."""
-    tables: dict[str, Rows] = {"turns": [], "trajectories": []}
+    """The rows of (group digest, group) pairs. `branches` and `events` come only if needed."""
+    tables: dict[str, Rows] = {"branches": [], "events": [], "turns": [], "trajectories": []}
     for group_digest, group in groups:
         for trajectory in group:
             extra = {"n_turns": len(trajectory.turns), "group_digest": group_digest}
             tables["trajectories"].append(vars(trajectory) | extra | {"round": round_number})
             owner = {"trajectory_id": trajectory.trajectory_id}
             tables["turns"] += [owner | vars(turn) for turn in trajectory.turns]
-    return tables
+            tables["events"] += [owner | vars(event) for event in trajectory.events]
+            tables["branches"] += [owner | vars(trajectory.branch)] if trajectory.branch else []
+    return {name: rows for name, rows in tables.items() if rows or name not in SPARSE}
 
 
-def turns_shard(shard: Path) -> Path:
-    """The shard of `turns` that belongs to a shard of `trajectories`."""
-    return shard.parent.with_name("turns") / shard.name
+def write_groups(
+    draft: Draft, index: int, groups: Iterable[tuple[str, list[Trajectory]]], round_number: int
+) -> None:
+    for table in ("trajectories", *SPARSE):  # a killed run's, which the new shard may be without
+        shard_path(draft.path, table, index).unlink(missing_ok=True)
+    draft.write_shard(index, trajectory_tables(groups, round_number))
 
 
 def read_groups(shard: Path) -> dict[str, list[Trajectory]]:
     """One shard of `trajectories` with its turns, by group digest. A group is one task's."""
-    turns: dict[str, list[Turn]] = defaultdict(list)
-    for row in read_rows(turns_shard(shard)):
-        owner = row.pop("trajectory_id")
-        turns[owner].append(Turn(**row))
+    turns, events = _owned(shard, "turns", Turn), _owned(shard, "events", Event)
+    branches = _owned(shard, "branches", Branch)
     groups: dict[str, list[Trajectory]] = defaultdict(list)
     for row in read_rows(shard):
         name = row["trajectory_id"]
-        groups[row["group_digest"]].append(
-            Trajectory(name, row["task_id"], row["messages"], turns[name], row["end_reason"])
-        )
+        dialogue = row["messages"], turns[name], row["end_reason"]
+        marks = next(iter(branches.get(name, ())), None), tuple(events.get(name, ()))
+        groups[row["group_digest"]].append(Trajectory(name, row["task_id"], *dialogue, *marks))
     return dict(groups)
+
+
+def _owned(shard: Path, table: str, record: Callable[..., T]) -> dict[str, list[T]]:
+    """By trajectory, the rows of another table's shard of the same number."""
+    file, found = shard.parent.with_name(table) / shard.name, defaultdict[str, list[T]](list)
+    for row in read_rows(file) if table not in SPARSE or file.exists() else ():
+        owner = row.pop("trajectory_id")
+        found[owner].append(record(**row))
+    return found
 
 
 def read_trajectories(shard: Path) -> list[Trajectory]:
@@ -126,3 +158,10 @@ class TrajectoryIndex:
 
     def __getitem__(self, name: str) -> Trajectory:
         return self._read(self._shards[name])[name]
+
+    def sequences(self, piece: Piece) -> list[TokenSequence]:
+        own = turn_alone(self[piece.trajectory_id].turns, piece.turn)
+        if piece.partner_id is None or not own[0].token_ids:  # as where the template refused a log
+            return token_sequences(own)
+        other = turn_alone(self[piece.partner_id].turns, piece.partner_turn)
+        return mismatched_sequences(own, other) if other[0].token_ids else token_sequences(other)

@@ -66,6 +66,8 @@ SCHEMAS: dict[str, pa.Schema] = {
             "tool_status": _TEXT,
         }
     ),
+    "branches": pa.schema({"trajectory_id": _TEXT, "parent_id": _TEXT, "turn": _COUNT}),
+    "events": pa.schema({"trajectory_id": _TEXT, "turn": _COUNT, "event": _TEXT, "count": _COUNT}),
     "scores": pa.schema(
         {
             "trajectory_id": _TEXT,
@@ -93,11 +95,35 @@ SCHEMAS: dict[str, pa.Schema] = {
     "weights": pa.schema(
         {"trajectory_id": _TEXT, "task_id": _TEXT, "total_return": _REAL, "weight": _REAL}
     ),
+    "advantages": pa.schema(
+        {
+            "trajectory_id": _TEXT,
+            "task_id": _TEXT,
+            "turn": _COUNT,
+            "history": _TEXT,
+            "advantage": _REAL,
+            "weight": _REAL,
+            "reason": _TEXT,
+        }
+    ),
     "pairs": pa.schema(
-        {"task_id": _TEXT, "chosen_id": _TEXT, "rejected_id": _TEXT, "margin": _REAL}
+        {
+            "task_id": _TEXT,
+            "chosen_id": _TEXT,
+            "rejected_id": _TEXT,
+            "margin": _REAL,
+            "turn": _COUNT,
+        }
     ),
     "labels": pa.schema(
-        {"trajectory_id": _TEXT, "task_id": _TEXT, "desirable": pa.bool_(), "partner_id": _TEXT}
+        {
+            "trajectory_id": _TEXT,
+            "task_id": _TEXT,
+            "desirable": pa.bool_(),
+            "partner_id": _TEXT,
+            "turn": _COUNT,
+            "partner_turn": _COUNT,
+        }
     ),
     "reference_logprobs": pa.schema(
         {
@@ -105,8 +131,11 @@ SCHEMAS: dict[str, pa.Schema] = {
             "partner_id": _TEXT,
             "logprobs": pa.list_(_REAL),
             "row_digest": _TEXT,
+            "turn": _COUNT,
+            "partner_turn": _COUNT,
         }
     ),
+    "pilot": pa.schema({"task_id": _TEXT, "success": _REAL, "rollouts": _COUNT, "round": _COUNT}),
     "dropped": pa.schema({"stage": _TEXT, "id": _TEXT, "reason": _TEXT}),
     "training_log": pa.schema({"step": _COUNT, "metric": _TEXT, "value": _REAL, "round": _COUNT}),
     "evaluation_tasks": _TASKS,
@@ -115,4 +144,8 @@ SCHEMAS: dict[str, pa.Schema] = {
     "validation_evaluations": _EVALUATIONS,
     "greedy_validation_evaluations": _EVALUATIONS,
     "round_evaluations": _EVALUATIONS.append(pa.field("round", _COUNT)),
+    "budget_evaluations": pa.schema([*_EVALUATIONS, ("budget", _COUNT), ("feedback", pa.bool_())]),
 }
+
+OPTIONAL = dict.fromkeys(("pairs", "labels", "reference_logprobs"), ("turn", "partner_turn"))
+"""Columns that are stored only where rows are single turns. `scan` reads the others as null."""

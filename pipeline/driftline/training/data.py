@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from driftline.derive.outcomes import not_imitated, outcomes
-from driftline.records import Split, mismatched_sequences, token_sequences
+from driftline.records import Piece, Split
 from driftline.store.artifacts import Artifact
 from driftline.store.batches import in_batches
 from driftline.store.rows import TrajectoryIndex, scan
@@ -46,6 +46,9 @@ class TrainingData:
             "sft": (self._selection, self._imitated),
             "mdpo": (self._pairs, self._paired),
             "dmpo": (self._pairs, self._paired),
+            "refuel": (self._pairs, self._paired),
+            "awr": (self._advantages, self._weighted_turns),
+            "rise": (self._advantages, self._weighted_turns),
             "mkto": (self._labels, self._labelled),
         }[self.spec.method]
         # In the order of the sample, so that each of its shards is read once.
@@ -60,6 +63,9 @@ class TrainingData:
 
     def _weights(self) -> pl.LazyFrame:
         return scan("weights", self.inputs)
+
+    def _advantages(self) -> pl.LazyFrame:
+        return scan("advantages", self.inputs)
 
     def _pairs(self) -> pl.LazyFrame:
         return scan("pairs", self.inputs)
@@ -82,6 +88,15 @@ class TrainingData:
             trajectory = self._trajectories[name]
             yield examples.weighted(trajectory, weight, thinned, self.spec.self_normalised)
 
+    def _weighted_turns(self, records: _Records, examples: Examples) -> _Made:
+        for record in records:
+            name = record["trajectory_id"]
+            if record["reason"]:
+                examples.leave_out(name, record["reason"])
+            else:
+                row = as_row(self._trajectories.sequences(Piece(name, record["turn"])))
+                yield examples.weighted_turn(name, row, record["weight"])
+
     def _imitated(self, records: _Records, examples: Examples) -> _Made:
         for record in records:
             if record["reason"]:
@@ -90,26 +105,26 @@ class TrainingData:
                 yield examples.imitated(self._trajectories[record["trajectory_id"]])
 
     def _paired(self, records: _Records, examples: Examples) -> _Made:
-        pairs = [(record["chosen_id"], record["rejected_id"]) for record in records]
-        made = [examples.paired({name: self._row(name) for name in pair}) for pair in pairs]
-        trained = {name for pair, kept in zip(pairs, made, strict=True) if kept for name in pair}
-        for name in (name for pair in pairs for name in pair if name not in trained):
-            examples.dropped.setdefault(name, "other_side_too_long")
+        pairs = [((r["chosen_id"], r["rejected_id"]), r["turn"], r["margin"]) for r in records]
+        made = [
+            examples.paired({name: self._row(Piece(name, turn)) for name in names}, margin)
+            for names, turn, margin in pairs
+        ]
+        for name in (name for names, *_ in pairs for name in names):
+            examples.leave_out(name, "other_side_too_long")
         return made
 
     def _labelled(self, records: _Records, examples: Examples) -> _Made:
         for record in records:
-            name, partner = record["trajectory_id"], record["partner_id"]
-            mismatched = None
-            if partner and (reference := self._reference.get((name, partner))):  # unless too long
-                own, other = (self._trajectories[one].turns for one in (name, partner))
-                mismatched = as_row(mismatched_sequences(own, other), reference)
-            yield examples.labelled(name, self._row(name), record["desirable"], mismatched)
+            name, mismatch = record["trajectory_id"], Piece._make(map(record.get, Piece._fields))
+            has_one = mismatch.partner_id and mismatch in self._reference  # unless too long
+            mismatched = self._row(mismatch) if has_one else None
+            row = self._row(Piece(name, record["turn"]))
+            yield examples.labelled(name, row, record["desirable"], mismatched)
 
-    def _row(self, name: str) -> Row:
+    def _row(self, piece: Piece) -> Row:
         """Only a row over `max_length`, which is then dropped, has no reference values."""
-        sequences = token_sequences(self._trajectories[name].turns)
-        return as_row(sequences, self._reference.get((name, None), ()))
+        return as_row(self._trajectories.sequences(piece), self._reference.get(piece, ()))
 
     @cached_property
     def _outcomes(self) -> pl.DataFrame:
@@ -120,6 +135,6 @@ class TrainingData:
         return TrajectoryIndex(self.inputs)
 
     @cached_property
-    def _reference(self) -> dict[tuple[str, str | None], list[float]]:
-        rows = scan("reference_logprobs", self.inputs).drop("row_digest").collect()
-        return {(name, partner): values for name, partner, values in rows.iter_rows()}
+    def _reference(self) -> dict[Piece, list[float]]:
+        rows = scan("reference_logprobs", self.inputs).select(*Piece._fields, "logprobs").collect()
+        return {Piece(*key): values for *key, values in rows.iter_rows()}

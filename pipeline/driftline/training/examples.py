@@ -33,6 +33,7 @@ class Example(TypedDict):
     share: float
     """What it adds to its step's denominator."""
     weight: NotRequired[float]
+    margin: NotRequired[float]
     desirable: NotRequired[bool]
     mismatched: NotRequired[Row | None]
 
@@ -45,6 +46,7 @@ _EXAMPLE = pa.struct(
         "rows": pa.list_(_ROW),
         "share": pa.float64(),
         "weight": pa.float64(),
+        "margin": pa.float64(),
         "desirable": pa.bool_(),
         "mismatched": _ROW,
     }
@@ -111,39 +113,53 @@ class Examples:
             Example(rows=[row], share=share, weight=thinned), trajectory.trajectory_id
         )
 
+    def weighted_turn(self, name: str, row: Row, weight: float) -> Example | None:
+        if not self._fits({name: row}):
+            self.counts["turns_too_long"] += 1
+            return None
+        return self._count(Example(rows=[row], share=1, weight=weight), name)
+
     def imitated(self, trajectory: Trajectory) -> Example | None:
         row = as_row(token_sequences(trajectory.turns))
         if not self._fits({trajectory.trajectory_id: row}):
             return None
         return self._count(Example(rows=[row], share=trained_tokens(row)), trajectory.trajectory_id)
 
-    def paired(self, rows: dict[str, Row]) -> Example | None:
+    def paired(self, rows: dict[str, Row], margin: float = 1.0) -> Example | None:
         """`rows` holds the chosen and then the rejected side, by trajectory id."""
         if not self._fits(rows):
             self.counts["pairs_too_long"] += 1
             return None
         self.counts["pairs"] += 1
-        return self._count(Example(rows=list(rows.values()), share=1), *rows)
+        return self._count(Example(rows=list(rows.values()), share=1, margin=margin), *rows)
 
     def labelled(
         self, name: str, row: Row, desirable: bool, mismatched: Row | None
     ) -> Example | None:
         if not self._fits({name: row}):
+            self.counts["labels_too_long"] += 1
             return None
         self.counts["desirable" if desirable else "undesirable"] += 1
         self.counts["without_mismatch"] += mismatched is None
         example = Example(rows=[row], share=1, desirable=desirable, mismatched=mismatched)
         return self._count(example, name)
 
+    def leave_out(self, name: str, reason: str) -> None:
+        """Unless another of its turns is trained on, or it has a reason already."""
+        if name not in self.kept:
+            self.dropped.setdefault(name, reason)
+
     def _fits(self, rows: dict[str, Row]) -> bool:
         limit = self.max_length
         unfit = {name: "too_long" for name, row in rows.items() if limit and length(row) > limit}
         unfit |= {name: "template_refuses" for name, row in rows.items() if not length(row)}
-        self.dropped |= unfit
+        self.dropped |= {name: why for name, why in unfit.items() if name not in self.kept}
         return not unfit
 
     def _count(self, example: Example, *names: str) -> Example:
-        self.kept |= dict.fromkeys(names)
+        for name in names:
+            self.kept[name] = None
+            self.dropped.pop(name, None)
         for row in example["rows"]:
             self.longest = max(self.longest, length(row))
             self.counts.update(rows=1, trained_tokens=trained_tokens(row))
@@ -151,7 +167,8 @@ class Examples:
 
 
 def warn_of_long_rows(draft: "Draft") -> None:
-    if count := draft.counts.get("dropped_too_long"):
+    names = ("dropped_too_long", "turns_too_long", "labels_too_long")
+    if count := max(draft.counts.get(name, 0) for name in names):
         draft.warn(f"Left out {count} row(s) that are longer than train.max_length or the context.")
 
 

@@ -22,7 +22,7 @@ from driftline.models.packing import (
 )
 from driftline.records import shared_prefix
 from driftline.training.attention import ATTENTION, Chunks
-from driftline.training.head import head_logprobs
+from driftline.training.head import head_logprobs, log_softmax
 from driftline.training.tree import PrefixTree
 
 _FLEX_BLOCK = 128
@@ -41,6 +41,7 @@ class Forward(ABC):
     name: str
     default_budget: int
     """Tokens in a micro-batch, unless the recipe says otherwise."""
+    temperature: float = 1.0
 
     @abstractmethod
     def logprobs(self, model: Any, sequences: Sequence[list[int]], scored: Tensor) -> Tensor:
@@ -77,7 +78,8 @@ class TreeForward(Forward):
         rows, columns = scored.nonzero(as_tuple=True)
         nodes, slots = tree.paths[rows, columns - 1].unique(return_inverse=True)
         targets = pad(sequences, 0, model.device)[rows, columns]
-        values = head_logprobs(model.get_output_embeddings(), hidden[nodes], slots, targets)
+        head = model.get_output_embeddings()
+        values = head_logprobs(head, hidden[nodes], slots, targets, self.temperature)
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
     def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
@@ -163,7 +165,7 @@ class PaddedForward(Forward):
         options = {"logits_to_keep": needed} if can_skip else {}
         logits = model(input_ids=ids, attention_mask=attended, use_cache=False, **options).logits
         # Columns are counted from the right, since the first ones may have been skipped.
-        logprobs = logits[rows, columns - 1 - ids.shape[1]].float().log_softmax(-1)
+        logprobs = log_softmax(logits[rows, columns - 1 - ids.shape[1]], self.temperature)
         values: Tensor = logprobs.gather(1, ids[rows, columns, None])[:, 0]
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 

@@ -10,12 +10,17 @@ _LOGITS_PER_CHUNK = 2**25
 _LOGITS_PER_CHUNK_ON_A_GPU = 2**28
 
 
-def head_logprobs(head: Any, hidden: Tensor, slots: Tensor, targets: Tensor) -> Tensor:
+def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
+
+
+def head_logprobs(
+    head: Any, hidden: Tensor, slots: Tensor, targets: Tensor, temperature: float
+) -> Tensor:
     """log p(targets[i] | hidden[slots[i]]). Only one chunk of logits exists at a time."""
 
     def chunk_logprobs(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        logprobs: Tensor = head(states).float().log_softmax(-1)
-        return logprobs[rows, tokens]
+        return log_softmax(head(states), temperature)[rows, tokens]
 
     logits = _LOGITS_PER_CHUNK_ON_A_GPU if hidden.is_cuda else _LOGITS_PER_CHUNK
     size = max(1, logits // head.weight.shape[0])

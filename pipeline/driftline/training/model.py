@@ -53,7 +53,9 @@ class RowModel:
         bf16 = uses_bf16(spec)
         # Weights that are updated stay float32: small steps vanish in bfloat16.
         model = load_model(policy, "bfloat16" if spec.lora and bf16 else "float32")
-        return cls.of(model, bf16, spec.micro_batch_tokens, padded=spec.forward == "padded")
+        loaded = cls.of(model, bf16, spec.micro_batch_tokens, padded=spec.forward == "padded")
+        loaded.forward.temperature = spec.scoring_temperature
+        return loaded
 
     @classmethod
     def of(

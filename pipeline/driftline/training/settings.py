@@ -7,7 +7,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from driftline.placement import LaunchSpec
 from driftline.spec import RUNTIME, Spec
 
-Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft"]
+Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft", "awr", "rise", "refuel"]
 METHODS: tuple[Method, ...] = get_args(Method)
 
 # Where a method's paper or released code departs from the defaults below, which are DRIFT's.
@@ -16,6 +16,7 @@ _METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
     "mkto": {"learning_rate": 2e-7, "batch_size": 32},
     "dmpo": {"learning_rate": 1e-6, "batch_size": 32, "epochs": 3},
     "on_policy_sft": {"learning_rate": 1e-6, "batch_size": 256, "weight_decay": 0.01, "warmup": 0},
+    "refuel": {"learning_rate": 3e-7},
 }
 _USED_ONLY_BY = {
     "self_normalised": ("drift",),
@@ -26,6 +27,8 @@ _USED_ONLY_BY = {
     "desirable_weight": ("mkto",),
     "undesirable_weight": ("mkto",),
     "data": ("sft",),
+    "eta": ("refuel",),
+    "temperature": ("refuel",),
 }
 _NEVER_CUT = "rows are never cut or re-tokenised; train.max_length drops long ones"
 _NOT_PASSED_THROUGH = {
@@ -105,6 +108,8 @@ class TrainSpec(Spec):
     desirable_weight: float = Field(default=1.0, ge=0)
     undesirable_weight: float = Field(default=1.0, ge=0)
     data: Literal["auto", "demonstrations", "successes"] = "auto"
+    eta: float = Field(default=1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
 
     allow_no_signal: Annotated[bool, RUNTIME] = False
     forward: Annotated[Literal["auto", "padded"], RUNTIME] = "auto"
@@ -152,7 +157,15 @@ class TrainSpec(Spec):
 
     @property
     def uses_pairs(self) -> bool:
-        return self.method in ("mdpo", "dmpo")
+        return self.method in ("mdpo", "dmpo", "refuel")
+
+    @property
+    def weighs_turns(self) -> bool:
+        return self.method in ("awr", "rise")
+
+    @property
+    def scoring_temperature(self) -> float:
+        return 1.0 if "temperature" in self.unused else self.temperature
 
     @property
     def uses_reference(self) -> bool:

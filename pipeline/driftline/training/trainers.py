@@ -7,11 +7,14 @@ from trl import DPOTrainer, KTOTrainer, SFTTrainer
 from driftline.objectives.dpo import dmpo_loss, mdpo_loss
 from driftline.objectives.drift import drift_loss
 from driftline.objectives.kto import kl_baseline, mkto_loss
+from driftline.objectives.refuel import refuel_loss
 from driftline.objectives.sft import sft_loss
 from driftline.training.steps import MicroBatch, Step, TreeSteps
 
 
 class DriftTrainer(TreeSteps, SFTTrainer):  # type: ignore[misc]
+    """Also AWR and RISE, whose rows are single turns."""
+
     def loss(self, batch: MicroBatch) -> Tensor:
         logprobs, turn = self.row_model.tokens(batch.rows)
         weights = logprobs.new_tensor([example["weight"] for example in batch.examples])
@@ -24,13 +27,16 @@ class SftTrainer(TreeSteps, SFTTrainer):  # type: ignore[misc]
 
 
 class PairTrainer(TreeSteps, DPOTrainer):  # type: ignore[misc]
-    """M-DPO and DMPO."""
+    """M-DPO, DMPO and REFUEL."""
 
     def loss(self, batch: MicroBatch) -> Tensor:
         spec, turns = self.spec, self.row_model.turns(batch.rows)
         chosen, rejected = turns[0::2], turns[1::2]
         if spec.method == "dmpo":
             result = dmpo_loss(chosen, rejected, spec.beta, spec.gamma, batch.denominator)
+        elif spec.method == "refuel":
+            gaps = turns.policy.new_tensor([example["margin"] for example in batch.examples])
+            result = refuel_loss(chosen, rejected, gaps, spec.eta, batch.denominator)
         else:
             result = mdpo_loss(chosen, rejected, spec.beta, spec.nll_coef, batch.denominator)
         margins = result.chosen_rewards - result.rejected_rewards

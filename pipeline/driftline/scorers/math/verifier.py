@@ -1,6 +1,7 @@
 """The settings of `math`, and its verdict on one reply."""
 
 import re
+from dataclasses import replace
 
 from pydantic import Field
 
@@ -8,13 +9,14 @@ from driftline.records import Task, Verdict
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.math.comparison import is_a_word, is_evaluated, same
 from driftline.scorers.math.extraction import Rule, extract
-from driftline.scorers.math.numbers import plain_number
+from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number
 from driftline.scorers.math.pool import POOL, WorkerError
 from driftline.scorers.math.units import quantity
 
 _MAX_ANSWER_LENGTH = 1000
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
 _PROSE = re.compile(r"[A-Za-z]{3,}\s+[A-Za-z]{2,}")
+_PIECE = re.compile(rf"\$+([^$]+)\$|\\[(\[](.+?)\\[)\]]|\d+/\d+|{DIGITS}")
 
 
 class MathVerifier(Verifier):
@@ -38,6 +40,15 @@ class MathVerifier(Verifier):
             return Verdict(float(same(gold, given, task.prompt, self.timeout)), answer=answer)
         except WorkerError as failure:
             return Verdict(None, failure.status, answer, str(failure))
+
+    def reveals(self, task: Task, text: str) -> bool:
+        """Any number or formula in it may be the answer, and a sign is easily put back."""
+        pieces = {match[1] or match[2] or match[0] for match in _PIECE.finditer(text)}
+        pieces |= {match[0] for match in IN_WORDS.finditer(text)}
+        signed = {f"-{number}" for piece in pieces if (number := plain_number(piece))}
+        marked = (f"<answer>{piece}</answer>" for piece in pieces | signed)
+        lenient, gold = MathVerifier(timeout=self.timeout), replace(task, answer=_gold(task))
+        return any(Verifier.reveals(lenient, gold, one) for one in (text, *marked))
 
     def gold_problem(self, task: Task) -> str | None:
         if not (gold := quantity(_gold(task)).value):

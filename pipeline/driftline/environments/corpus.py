@@ -1,0 +1,67 @@
+"""The user's own passages, and BM25 over them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from driftline.errors import BadInputError
+from driftline.sources.kinds import Files
+from driftline.sources.templates import columns_in, fill, usual_template
+
+_TEXT = ("text", "contents", "content", "passage", "body")
+_IDEOGRAPHS = r"\u3040-\u30ff\u3400-\u9fff"
+_TERM = re.compile(rf"[{_IDEOGRAPHS}]|[^\W{_IDEOGRAPHS}]+")
+"""Chinese and Japanese have no spaces, so each of their characters is a term."""
+
+
+class Corpus(Files):
+    text: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_the_files(cls, given: Any) -> Any:
+        return {"files": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _names_a_column(self) -> Self:
+        if self.text is not None and not columns_in(self.text):
+            raise ValueError(f'text names no column. Write "{{{self.text}}}", with braces')
+        return self
+
+    def passages(self) -> Iterator[str]:
+        row = None
+        for row in self.read((*_TEXT, "title", *columns_in(self.text or ""))):
+            if (template := self.text or usual_template(row, _TEXT)) is None:
+                raise row.error(
+                    f"no column holds the passage. The row has {', '.join(row.values)}. Set "
+                    "sample.environment.corpus.text to a template."
+                )
+            if not terms(passage := fill(template, row, "corpus.text")):
+                raise row.error(f"the passage ({template}) has no words. Mend or remove the row.")
+            title = "" if self.text else usual_template(row, ["title"]) or ""
+            yield ": ".join(filter(None, (fill(title, row, "corpus.text"), passage)))
+        if row is None:
+            raise BadInputError(f"The corpus {self.files} has no rows. Point it at the passages.")
+
+
+class Index:
+    def __init__(self, passages: Sequence[str]) -> None:
+        import bm25s
+
+        self._passages, self._ranker = passages, bm25s.BM25()
+        self._ranker.index(list(map(terms, passages)), show_progress=False)
+
+    def search(self, query: str, count: int) -> list[str]:
+        """The best first, and among equals the earlier. Each shares a term with the query."""
+        if not (wanted := terms(query)):
+            return []
+        scores = self._ranker.get_scores(wanted)
+        [found] = scores.nonzero()
+        best = found[(-scores[found]).argsort(kind="stable")[:count]]
+        return [self._passages[place] for place in best]
+
+
+def terms(text: str) -> list[str]:
+    return _TERM.findall(text.casefold())

@@ -1,0 +1,1 @@
+"""Environments in which another model speaks."""

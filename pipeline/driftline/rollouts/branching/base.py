@@ -1,0 +1,17 @@
+"""The interface of a branching."""
+
+from abc import abstractmethod
+
+from driftline.environments.base import Environment
+from driftline.plugins import Plugin
+from driftline.records import Task, Trajectory
+from driftline.rollouts.dialogue import Player
+
+
+class Branching(Plugin):
+    @abstractmethod
+    async def grow(self, player: Player, task: Task, count: int) -> list[Trajectory]:
+        """The task's group from `count` starts. Each has its `branch`, and follows its parent."""
+
+    def problem_with(self, environment: Environment) -> str | None:
+        return None

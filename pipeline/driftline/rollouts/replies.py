@@ -1,0 +1,42 @@
+"""Where a sampled reply ends."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from driftline.errors import DriftlineError
+from driftline.models.chat import Chat
+from driftline.records import without_reasoning
+from driftline.samplers.base import Completion, Request
+
+
+def has_stopped(request: Request, completion: Completion) -> bool:
+    """Whether the policy ended the reply itself. The ids decide, not an engine's label."""
+    ids = completion.token_ids
+    if 0 < len(ids) == len(completion.logprobs) <= request.max_tokens:
+        if ids[-1] in request.stop_ids:
+            return True
+        if len(ids) == request.max_tokens:
+            return False
+    raise DriftlineError(
+        f"The sampler returned {len(ids)} tokens and {len(completion.logprobs)} log-probabilities "
+        f"for {request.trajectory_id}. A reply must end on one of the stop ids {request.stop_ids} "
+        f"or at its cap of {request.max_tokens}. Check that the sampler runs the policy's model "
+        "and sets no limit of its own."
+    )
+
+
+def up_to_stop_text(completion: Completion, texts: Sequence[str], chat: Chat) -> Completion | None:
+    """The reply as it would be had sampling stopped at the first of these, if it holds one.
+
+    Cutting it afterwards gives the same distribution on every engine. A stop token that follows
+    at once is kept.
+    """
+    ids = completion.token_ids
+    reply = chat.decode(ids) if texts else ""
+    visible = without_reasoning(reply)
+    if not (ends := [visible.find(text) + len(text) for text in texts if text in visible]):
+        return None
+    wanted = reply[: len(reply) - len(reply.rpartition("</think>")[2]) + min(ends)]
+    size = bisect_left(range(len(ids)), True, key=lambda n: chat.decode(ids[:n]).startswith(wanted))
+    size += size < len(ids) and ids[size] in chat.stop_ids
+    return Completion(ids[:size], completion.logprobs[:size])

@@ -1,0 +1,90 @@
+"""The credit stage: scores become an advantage and a weight for each turn."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import polars as pl
+
+from driftline.credit.base import Rollout
+from driftline.credit.weights import advantage_rows, node_names
+from driftline.derive.reward import Reward, returns, worst_values
+from driftline.records import Trajectory, Verdict
+from driftline.stages import Context
+from driftline.store.artifacts import Draft, Rows, shard_path
+from driftline.store.jobs import Job
+from driftline.store.rows import read_trajectories, scan, scan_shards
+
+_Scores = dict[str, dict[int | None, Verdict]]
+
+
+def job(context: Context) -> Job:
+    """Its inputs are the tasks, and the sample with all its scores."""
+    recipe = context.recipe
+    spec = recipe.resolved_credit.identity() | {"reward": recipe.resolved_reward.identity()}
+    return Job("credit", 1, spec, partial(_build, context), context.inputs)
+
+
+def _build(context: Context, draft: Draft) -> None:
+    recipe, inputs = context.recipe, context.inputs
+    spec, reward = recipe.resolved_credit, recipe.resolved_reward
+    assert spec.rule
+    read = recipe.scorers if spec.rule.is_users_own else [reward.outcome, *spec.rule.reads()]
+    worst = worst_values(scan("scores", inputs), reward)
+    scored = [artifact.path for artifact in inputs.values() if artifact.has("scores")]
+    counts: Counter[str] = Counter()
+    for index, shard in enumerate(inputs["sample"].shards("trajectories")):
+        rows: Rows = []
+        dropped: dict[str, str] = {}
+        for task_id, group, is_solved in _groups(shard, scored, reward, worst, read):
+            known = {name: rollout for name, rollout in group.items() if rollout}
+            dropped |= {name: "failed_score" for name in group if name not in known}
+            if spec.drop_unsolved and not is_solved:
+                dropped |= dict.fromkeys(known, "never_solved")
+            elif known:
+                rows += advantage_rows(spec, task_id, known)
+                counts["credited"] += len(known)
+        counts.update(f"turns_{row['reason'] or 'weighted'}" for row in rows)
+        draft.write_shard(index, {"advantages": rows})
+        draft.write_dropped("credit", dropped.items(), index)
+    draft.counts |= counts
+    draft.count_dropped()
+    training = scan("tasks", inputs).filter(split="train").select("task_id")
+    advantages = scan_shards(draft.path, "advantages").join(training, on="task_id")
+    signal = advantages.select((pl.col("advantage") != 0).sum()).collect().item()
+    draft.details["turns_with_an_advantage"] = signal
+
+
+def _groups(
+    shard: Path,
+    scored: list[Path],
+    reward: Reward,
+    worst: Mapping[str, float | None],
+    read: Collection[str],
+) -> Iterator[tuple[str, dict[str, Rollout | None], bool]]:
+    """Each task, its rollouts with None where a score failed, and whether any solved it."""
+    index = int(shard.stem)
+    table = pl.read_parquet([shard_path(path, "scores", index) for path in scored], glob=False)
+    turns = pl.scan_parquet(shard_path(shard.parents[1], "turns", index), glob=False)
+    totals = returns(table.lazy(), turns, reward, worst).collect()
+    results = totals.rows_by_key("trajectory_id", named=True, unique=True)
+    scores: dict[str, _Scores] = defaultdict(lambda: defaultdict(dict))
+    for row in table.iter_rows(named=True):
+        value = worst[row["scorer"]] if row["status"] == "truncated" else row["value"]
+        verdict = Verdict(value, row["status"], row["answer"], row["detail"])
+        scores[row["trajectory_id"]][row["scorer"]][row["turn"]] = verdict
+    by_task: dict[str, list[Trajectory]] = defaultdict(list)
+    for trajectory in read_trajectories(shard):
+        by_task[trajectory.task_id].append(trajectory)
+
+    def rollout(one: Trajectory, nodes: list[str]) -> Rollout | None:
+        own, total = dict(scores[one.trajectory_id]), results[one.trajectory_id]["total_return"]
+        if total is None or any(v.value is None for name in read for v in own[name].values()):
+            return None
+        return Rollout(one.turns, nodes, own, reward.outcome, total)
+
+    for task_id, trajectories in by_task.items():
+        nodes = node_names(trajectories)
+        group = {one.trajectory_id: rollout(one, nodes[one.trajectory_id]) for one in trajectories}
+        yield task_id, group, any(results[name]["solved"] for name in group if group[name])

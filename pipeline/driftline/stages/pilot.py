@@ -1,0 +1,101 @@
+"""A curriculum step: a few rollouts of each training task decide how many it gets in earnest.
+
+They are not trained on. A task is chosen by their luck, which would bias its weights.
+"""
+
+from collections import Counter, defaultdict
+from functools import partial
+from statistics import fmean
+
+from driftline.derive.curriculum import share_out
+from driftline.errors import BadInputError
+from driftline.hashing import digest
+from driftline.records import Task
+from driftline.rollouts.collection import collect
+from driftline.rollouts.shards import Rollouts
+from driftline.scorers.cases import CaseReader
+from driftline.scorers.results import causes_of_failure, summary_of_failures
+from driftline.stages import Context
+from driftline.store.artifacts import Draft
+from driftline.store.jobs import Job
+
+
+def attempts_job(context: Context) -> Job:
+    recipe, settings = context.recipe, context.recipe.sample
+    rollouts = Rollouts(
+        label="pilot",
+        policy=context.policy,
+        sampler=settings.sampler,
+        spec=settings.rollout_spec(per_task=recipe.curriculum.pilot),
+        stream=(recipe.seed, "pilot"),
+        tasks_per_shard=settings.tasks_per_shard,
+        lookups=context.store.lookups,
+        round=context.round,
+        replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
+    )
+    chosen = {"tasks": recipe.rounds.selection(), "tasks_per_shard": settings.tasks_per_shard}
+    return Job(
+        stage="attempts",
+        version=2,
+        spec=rollouts.identity() | chosen,
+        build=lambda draft: collect(rollouts, _tasks(context), draft, watch=context.round == 1),
+        inputs=context.inputs_and_policy,
+        family=digest(rollouts.identity()),
+        holds_model=True,
+        service=rollouts.service,
+    )
+
+
+def job(context: Context) -> Job:
+    """Its inputs are the round's tasks and the `attempts`."""
+    recipe = context.recipe
+    scorer = recipe.scorers[recipe.reward_scorer]
+    spec = recipe.curriculum.model_dump(include={"pilot", "min_success", "max_success"}) | {
+        "rollouts": recipe.sample.per_task,
+        "metric": scorer.contents(context.store.lookups),
+        "passing": scorer.passing,
+        "round": context.round,
+    }
+    build = partial(_build, context)
+    return Job("curriculum", 1, spec, build, context.inputs, holds_model=scorer.holds_model)
+
+
+def _tasks(context: Context) -> list[Task]:
+    return [task for task in context.tasks_of_the_round() if task.split == "train"]
+
+
+def _build(context: Context, draft: Draft) -> None:
+    recipe, usage = context.recipe, Counter[str]()
+    successes = _successes(context, usage)
+    counts = share_out(successes, recipe.sample.per_task, recipe.curriculum)
+    if not (selected := sum(map(bool, counts.values()))):
+        never, always = (list(successes.values()).count(edge) for edge in (0, 1))
+        raise BadInputError(
+            f"The pilot found no task of middling success: of {len(successes)}, {never} were never "
+            f"solved and {always} always. Raise curriculum.pilot, widen its min_success and "
+            "max_success, or choose other tasks."
+        )
+    rows = [
+        {"task_id": task, "success": success, "rollouts": counts[task], "round": context.round}
+        for task, success in successes.items()
+    ]
+    draft.write_shard(0, {"pilot": rows})
+    draft.counts |= {"selected": selected, "not_selected": len(counts) - selected}
+    draft.counts |= {"rollouts": sum(counts.values())}
+    draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
+
+
+def _successes(context: Context, usage: Counter[str]) -> dict[str, float | None]:
+    recipe, reader = context.recipe, CaseReader.among(context.inputs.values())
+    scorer = recipe.scorers[recipe.reward_scorer]
+    passes: dict[str, list[bool]] = defaultdict(list)
+    causes, total = list[str | None](), 0
+    with scorer.scoring(context.store, usage) as scoring:
+        for cases in map(reader.sampled, context.inputs["attempts"].shards("trajectories")):
+            verdicts = scoring(cases).verdicts
+            causes, total = causes + causes_of_failure(verdicts), total + len(cases)
+            for case, own in zip(cases, verdicts, strict=True):
+                is_known = own[None].value is not None
+                passes[case.task.task_id] += [scorer.passes(own[None])] if is_known else []
+    summary_of_failures("of the pilot", causes, total, recipe.score.max_failure_rate)
+    return {task: fmean(known) if known else None for task, known in passes.items()}
