@@ -170,6 +170,27 @@ def test_branches_are_reused_with_their_marks_and_survive_a_release(workspace):
         workspace.project(imported)
 
 
+def test_a_release_brings_its_temperature_and_keeps_its_ties_for_refuel(workspace):
+    workspace.release("forks", REFUEL | {"sample.temperature": 0.5})
+    imported = {"tasks": None, "trajectories": "forks@1", "sample": None}
+    workspace.run("tasks", imported | REFUEL)
+    assert workspace.project(imported | REFUEL).settled().train.temperature == 0.5
+    for method, margins in (("refuel", {0, 1}), ("mdpo", {1})):
+        pairs = workspace.run("pair", imported | {"train.method": method}).read("pairs")
+        assert set(pairs["margin"].to_pylist()) == margins
+    with pytest.raises(BadInputError, match="these pairs hold ties"):
+        workspace.project(imported | {"train.method": "mdpo", "pair.rule": "given"})
+
+
+def test_a_released_tree_keeps_its_rules(workspace):
+    workspace.release("tree", TREE | {"train.method": "awr"})
+    imported = {"tasks": None, "trajectories": "tree@1", "sample": None, "train.method": "awr"}
+    for settings, rule in (({"credit.beta": 0.5}, "tree"), (RISE, "rise")):
+        assert workspace.run("credit", imported | settings).manifest.spec["rule"]["kind"] == rule
+    pairs = workspace.run("pair", imported | {"train.method": "mdpo"})
+    assert pairs.manifest.spec["rule"] == "siblings"
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -115,6 +115,27 @@ def test_an_export_of_turns_ends_on_each_and_masks_those_before(workspace):
     for row in rows:
         weights = [m.get("weight", 1) for m in row["messages"] if m["role"] == "assistant"]
         assert weights == [0] * (row["turn"] - 1) + [1] and row["weight"] > 0
+    again = {"tasks": None, "sample": None, "trajectories": "turns.jsonl"}
+    assert workspace.run("sample", again).manifest.counts["turns"] == len(rows)
+
+
+def test_logged_turns_are_siblings_only_after_the_same_messages(workspace):
+    def log(earlier, reply, reward):
+        said = [("user", "Q"), ("assistant", earlier), ("user", "Again"), ("assistant", reply)]
+        messages = [{"role": role, "content": text} for role, text in said]
+        messages[1]["weight"] = 0
+        return {"id": reply, "task_id": "t", "messages": messages, "reward": reward}
+
+    workspace.write_tasks([log("A", "best", 2), log("B", "good", 1), log("B", "bad", 0)])
+    source = {"source": "tasks.jsonl", "holdout": 0, "validation": 0}
+    settings = {"tasks": None, "sample": None, "trajectories": source, "pair.rule": "siblings"}
+    [pair] = workspace.run("pair", settings).read("pairs").to_pylist()
+    assert (pair["chosen_id"], pair["rejected_id"]) == ("good", "bad")
+
+
+def test_a_reward_that_the_rule_does_not_read_gets_a_warning(workspace, capsys):
+    workspace.check(AWR | {"reward.length_penalty": 0.5})
+    assert "`reward` has no effect on the credit rule trloo" in capsys.readouterr().err
 
 
 def test_a_failed_score_gives_no_advantage_and_moves_no_baseline(workspace):
@@ -167,6 +188,7 @@ def test_a_turn_alone_keeps_the_context_that_it_was_sampled_in():
     ("settings", "message"),
     [
         ({"credit": "igpo"}, "igpo needs `probe: {kind: gold_probe}`"),
+        ({"train.method": "mkto", "credit": "trloo", "rounds.previous": 2}, "rounds.previous"),
         ({"credit": "trlo"}, "Did you mean 'trloo'"),
         ({"credit.rule": {"kind": "mt_grpo", "scorer": "step"}}, "no scorer named 'step'"),
         ({"score.scorers": {"probe": "gold_probe"}}, "does not say whether a task was solved"),

@@ -190,12 +190,19 @@ def test_search_trains_no_passage_and_a_new_corpus_samples_again(workspace, room
         ("math", "12", "Ask how many birds are on the lake.", False),
         ("exact", '["Oslo", "Christiania"]', "Once called CHRISTIANIA, it lies north.", True),
         ("exact", "Oslo", "It lies north.", False),
+        ("exact", "Oslo", "Oslo's fjord is long.", True),
+        ("exact", "東京", "答えは東京です", True),
+        ({"kind": "exact", "f1": True, "pass_at": 0.5}, "Lake Mjosa", "Mjosa", True),
+        ("math", "0.5", r"You should get \frac{1}{2} after 3 steps.", True),
+        ("choice", "B", "Think of a grebe.", True),
+        ("choice", "Grebe", "Look again at (B) and its nest.", True),
         ("choice", "B", "Look at B again, and not at C.", True),
         ("choice", "A", "Think of a bird.", False),
     ],
 )
 def test_what_counts_as_a_leak(verifier, answer, hint, leaks):
     columns = {"solution": f"To learn how many birds are on the lake: {SOLUTION}."}
+    columns["options"] = ["Swan", "Grebe", "Coot"]
     task = Task("t", "train", "How many birds are on the lake?", answer, columns=columns)
     teacher = Teacher(partner={"model": "m", "base_url": "http://127.0.0.1:1"}, verifier=verifier)
     assert teacher.leaks(task, hint) == leaks
@@ -226,6 +233,26 @@ def test_a_teacher_on_our_own_sampler_works_with_every_kind_of_training(workspac
     looping = settings | {"train.method": "on_policy_sft", "rounds": 2}
     workspace.run("train", looping)
     assert workspace.sql("FROM events WHERE event = 'hints_given'", looping)
+
+
+@pytest.mark.parametrize("method", ["rise", "refuel"])
+def test_a_hint_is_asked_for_only_where_the_policy_reads_it(workspace, roomy, server, method):
+    server.script = lambda prompt: f"Hint {'i' * len(server.calls)}."
+    settings = roomy | script(["1", "2"]) | {"train.method": method}
+    settings |= {"sample.environment": {"kind": "teacher", "partner": partner(server)}}
+    played = (one for group in groups_of(workspace.run("sample", settings)) for one in group)
+    read = {message["content"] for one in played for message in one.messages[2::2]}
+    assert len(server.calls) == len(read) > 0
+
+
+def test_refuels_horizon_never_falls_on_a_call(workspace, roomy):
+    settings = roomy | script(
+        ["<search>Oslo</search>"], ["<search>a</search>", "<answer>1</answer>"]
+    )
+    settings |= {"sample.environment": {"kind": "search", "corpus": "corpus.jsonl"}}
+    sample = workspace.run("sample", settings | {"train.method": "refuel"})
+    endings = {one.end_reason for group in groups_of(sample) for one in group}
+    assert endings == {"answered", "max_turns"}
 
 
 def test_a_partner_that_fails_stops_the_run_and_stores_nothing(workspace, roomy, server):

@@ -83,10 +83,12 @@ class _Rows:
                 if not shared_messages(chosen, rejected):
                     self._writer.losses["pair(s) whose sides share no prompt are left out"] += 1
                     continue
+                self._writer.losses["tie(s) will look like preferences"] += not record["margin"]
                 row = self._writer.pair(chosen, rejected, tools)
             else:
                 record = {"id": record.pop("trajectory_id")} | record
                 messages, tools = self._load(record["id"], turn)
+                record["id"] += f"#{turn}" if turn else ""
                 if table == "labels":
                     row = self._writer.labelled(messages, record.pop("desirable"), tools)
                 else:

@@ -38,14 +38,26 @@ def check_models(
 
         for name in sorted(recipe.train.unused & recipe.train.model_fields_set):
             progress.warn(f"train.{name} has no effect on the method {recipe.train.method}.")
-        if recipe.credit.model_fields_set and not recipe.uses_credit:
-            progress.warn(
-                f"`credit` has no effect here on the method {recipe.train.method}. It serves awr, "
-                "rise, pair.rule=siblings and pair.labels=credit."
-            )
+        _check_credit(recipe)
         check_arguments(recipe.train)
         if recipe.train.lora:
             check_lora(policy, recipe.train)
+
+
+def _check_credit(recipe: Recipe) -> None:
+    rule = recipe.resolved_credit.rule
+    assert rule
+    if recipe.credit.model_fields_set and not recipe.uses_credit:
+        progress.warn(
+            f"`credit` has no effect here on the method {recipe.train.method}. It serves awr, "
+            "rise, pair.rule=siblings and pair.labels=credit."
+        )
+    is_unread = recipe.uses_credit and not (rule.reads_the_return or rule.is_users_own)
+    if is_unread and recipe.reward.model_fields_set - {"gamma"}:
+        progress.warn(
+            f"`reward` has no effect on the credit rule {rule.kind}, which reads scores turn by "
+            "turn. Name a scorer in credit.rule, or choose the rule `tree`, which reads the return."
+        )
 
 
 def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None:

@@ -25,6 +25,8 @@ class Rollout:
     """By scorer and turn, with the whole under None."""
     outcome_scorer: str
     total_return: float
+    opening: str | None = None
+    """Names what its first turn follows, where that can differ within a task, as in logs."""
 
     @property
     def outcome(self) -> float:
@@ -41,6 +43,7 @@ class Rollout:
 
 class CreditRule(Plugin):
     reads_a_probe: ClassVar[bool] = False
+    reads_the_return: ClassVar[bool] = False
 
     @abstractmethod
     def advantages(self, group: Sequence[Rollout]) -> Advantages:

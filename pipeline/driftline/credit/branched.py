@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from statistics import fmean
-from typing import Literal
+from typing import ClassVar, Literal
 
 from driftline.credit.base import Advantages, CreditRule, Rollout, standardised
 
@@ -15,6 +15,8 @@ _ROOT = ""
 
 class TreeValue(CreditRule):
     """AT2PO's: a leaf is worth z(R), and a turn the mean of those that follow it."""
+
+    reads_the_return: ClassVar[bool] = True
 
     children: Literal["uncertainty", "equal"] = "uncertainty"
     minus_parent: bool = False

@@ -60,7 +60,8 @@ def advantage_rows(
     for node, advantage in _by_node(spec.rule, task_id, list(group.values())):
         given[node] += [] if advantage is None else [advantage]
     for name, rollout in group.items():
-        for history, node, turn in zip([None, *rollout.nodes], rollout.nodes, rollout.turns):  # noqa: B905
+        histories = [rollout.opening, *rollout.nodes[:-1]]
+        for history, node, turn in zip(histories, rollout.nodes, rollout.turns, strict=True):
             if (values := given.pop(node, None)) is not None:
                 advantage = round(fmean(values), _DIGITS) if values else None
                 weight, reason = spec.weigh(turn, advantage)

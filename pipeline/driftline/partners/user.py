@@ -13,7 +13,7 @@ from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, columns_in, fill, pick, plain_name
 
 _END = "[END]"
-_PRIVATE = {plain_name(name) for name in (*usual.GOLD, "solution", "checklist", "rubric")}
+_PRIVATE = {*map(plain_name, usual.GOLD), "aliases", "solution", "rationale", "checklist", "rubric"}
 
 
 class SimulatedUser(Partnered):

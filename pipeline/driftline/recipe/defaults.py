@@ -29,10 +29,16 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
         rule = "branches"
     elif recipe.branching_kind == "tree":
         rule = "siblings"
+    is_refuel = recipe.train.method == "refuel"
+    if is_refuel and (temperature := recipe.released_spec("sample").get("temperature")):
+        train = _unless_set(recipe.train, temperature=temperature)
+        recipe = recipe.model_copy(update={"train": train})
+    if counts.get("given_pairs") and (is_refuel or "ties" not in recipe.released_spec("pair")):
+        rule = "given"
     labels = "credit" if recipe.credit.rule else "given" if counts.get("given_labels") else "pairs"
     pair = _unless_set(
         recipe.pair,
-        rule="given" if counts.get("given_pairs") else rule,
+        rule=rule,
         labels=labels,
         rank_by="return" if is_combined or "preset" in recipe.reward.model_fields_set else "score",
     )

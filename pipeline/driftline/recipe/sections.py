@@ -1,5 +1,6 @@
 """The settings of a recipe. docs/recipes.md describes each one."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -36,6 +37,7 @@ from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
 from driftline.spec import IF_SET, RUNTIME, Spec
 from driftline.store.artifacts import Artifact
+from driftline.store.lineage import steps_of
 from driftline.training.settings import Method, TrainSpec
 
 _ALSO_UNDER_WEIGH = ("gamma", "repeat_penalty", "format_penalty")
@@ -156,7 +158,15 @@ class Recipe(Spec):
 
     @property
     def branching_kind(self) -> str | None:
-        return self.sample.branching.kind if self.sample.branching else None
+        if self.sample.branching:
+            return self.sample.branching.kind
+        kind: str | None = self.released_spec("sample").get("branching", {}).get("kind")
+        return kind
+
+    def released_spec(self, stage: str) -> Mapping[str, Any]:
+        """How the release that its trajectories come from, if any, ran this stage."""
+        steps = steps_of(self.release) if self.release else ()
+        return next((step.spec for step in steps if step.stage == stage), {})
 
     @property
     def is_branched(self) -> bool:
@@ -209,9 +219,9 @@ class Recipe(Spec):
 
     @property
     def has_its_own_credit(self) -> bool:
-        return bool(
-            self.score.scorers or self.reward.model_fields_set or self.credit.model_fields_set
-        )
+        was_rise = self.released_spec("credit").get("rule", {}).get("kind") == "rise"
+        is_set = self.score.scorers or self.reward.model_fields_set or self.credit.model_fields_set
+        return bool(is_set) or was_rise != (self.train.method == "rise")
 
     @property
     def derives_from_tokens(self) -> bool:

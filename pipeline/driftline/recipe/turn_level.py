@@ -48,7 +48,9 @@ def _of_branching(recipe: "Recipe") -> Iterator[str]:
     is_chosen = "rule" in recipe.pair.model_fields_set
     if method == "refuel" and is_chosen and rule not in ("branches", "siblings", "given"):
         yield "pair.rule: refuel trains on the turn where two branches part. Choose `branches`"
-    if recipe.rounds.previous and (branching or recipe.uses_credit):
+    if rule == "given" and method != "refuel" and "ties" in recipe.released_spec("pair"):
+        yield "pair.rule: these pairs hold ties, which only refuel can use. Choose `branches`"
+    if recipe.rounds.previous and (branching or recipe.uses_credit or recipe.credit.rule):
         yield "rounds.previous: branching and credit work within one model's sample. Set it to 0"
 
 

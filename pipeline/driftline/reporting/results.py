@@ -139,7 +139,8 @@ def _tokens(manifest: Manifest) -> tuple[float, float, float]:
         n for name, n in counts.items() if name.endswith(("prompt_tokens", "reply_tokens"))
     )
     trained = counts.get("trained_tokens", 0) * manifest.details.get("epochs", 1)
-    return 0 if manifest.stage == "tokenize" else counts.get("tokens", 0), judged, trained
+    sampled = counts.get("tokens", 0) + counts.get("tokens_passed_over", 0)
+    return 0 if manifest.stage == "tokenize" else sampled, judged, trained
 
 
 def _duration(seconds: float) -> str:

@@ -45,6 +45,8 @@ def training_terms(project: Project) -> str:
     settings = {name: value for name, value in recipe.identity().items() if name not in elsewhere}
     del settings["sample"]["tasks_per_shard"]
     settings["sample"]["environment"] = recipe.sample.environment.contents(lookups)
+    if recipe.train.weighs_turns:  # whose defaults depend on the method
+        settings["credit"] = recipe.resolved_credit.identity()
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
     earlier = project.warm_start and training_terms(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()

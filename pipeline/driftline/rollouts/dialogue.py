@@ -1,7 +1,7 @@
 """One trajectory, from its opening messages to a named ending."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -54,6 +54,8 @@ class Position:
     events: tuple[Event, ...] = ()
     verdict: Verdict | None = None
     end_reason: str | None = None
+    unanswered: Response | None = None
+    """What the rules say to the last turn, until `Player.answered` has passed it on."""
 
     def before_turn(self, number: int) -> "Position":
         position = self
@@ -61,8 +63,9 @@ class Position:
             position = position.before
         return position
 
-    def noting(self, event: str, count: int) -> "Position":
-        return replace(self, events=(*self.events, Event(len(self.turns), event, count)))
+    def noting(self, counts: Mapping[str, int]) -> "Position":
+        noted = (Event(len(self.turns), name, count) for name, count in counts.items() if count)
+        return replace(self, events=(*self.events, *noted))
 
     def trajectory(self, name: str, branch: Branch | None = None) -> Trajectory:
         assert self.end_reason
@@ -115,8 +118,25 @@ class Player:
         async with self._seated(name):
             position = self.opening(start) if isinstance(start, Task) else start
             while position.end_reason is None and len(position.turns) != until:
-                position = await self._advance(position, name, sample)
+                if position.unanswered:
+                    position = await self.answered(position)
+                else:
+                    position = await self._advance(position, name, sample)
         return position
+
+    async def answered(self, position: Position) -> Position:
+        """With the feedback on its last turn, which may cost a call. Branches start from this."""
+        if (response := position.unanswered) is None:
+            return position
+        task, turns, conversation = position.task, position.turns, position.conversation.copy()
+        if self.voice:
+            scene = Scene(task, turns, position.messages, response, turns[-1].seed)
+            response = await self.voice(scene)
+        if (ending := response.end_reason) is None:
+            conversation.add_feedback(response.feedback)
+            ending = "context_limit" if len(conversation.context) >= self.context_limit else None
+        answered = replace(position, conversation=conversation, end_reason=ending, unanswered=None)
+        return answered.noting(response.events)
 
     def opening(self, task: Task) -> Position:
         conversation = open_conversation(self.chat, self.spec.environment_for(task), task)
@@ -141,22 +161,12 @@ class Player:
         environment, number = self.spec.environment_for(task), len(position.turns) + 1
         seed = self.seed(task, sample, number)
         turn = await self._take_turn(name, conversation, position.turns, seed, environment)
-        messages = list(conversation.messages)
         response = await self._respond(environment, task, (*position.turns, turn))
         turns = (*position.turns, replace(turn, tool_status=response.tool_status))
         end_reason = response.end_reason or self._cap_reached(environment, turns)
-        if end_reason is None and self.voice:
-            response = await self.voice(Scene(task, turns, messages, response, seed))
-            end_reason = response.end_reason
-        if end_reason is None:
-            conversation.add_feedback(response.feedback)
-            if len(conversation.context) >= self.context_limit:
-                end_reason = "context_limit"
-        noted = (Event(number, *counted) for counted in response.events.items() if counted[1])
-        events = (*position.events, *noted)
-        return Position(
-            task, conversation, position, turns, messages, events, response.verdict, end_reason
-        )
+        made = Position(task, conversation, position, turns, conversation.messages, position.events)
+        made = replace(made, verdict=response.verdict, end_reason=end_reason)
+        return made.noting(response.events) if end_reason else replace(made, unanswered=response)
 
     async def _take_turn(
         self,

@@ -8,7 +8,7 @@ from driftline.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import marked_text
-from driftline.scorers.words import words
+from driftline.scorers.words import mentions, words
 from driftline.sources.templates import as_text, unpacked
 
 _OPEN, _CLOSE = r"""(?:[\s*$(\["'`]|\\\()*+""", r"""(?:[*$)\]"'`}]|\\\))*+"""
@@ -42,6 +42,11 @@ class Choice(Verifier):
         if letter is None or (options and ascii_uppercase.index(letter) >= len(options)):
             return NO_ANSWER
         return Verdict(float(letter == self._gold(task)), answer=letter)
+
+    def reveals(self, task: Task, text: str) -> bool:
+        letter = self._gold(task)
+        spelled = self._options(task)[ascii_uppercase.index(letter) :][:1]
+        return any(mentions(text, form) for form in (letter, *spelled))
 
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: self._gold(task))

@@ -28,7 +28,9 @@ class Exact(Verifier):
         )
 
     def reveals(self, task: Task, text: str) -> bool:
-        return any(mentions(text, gold) for gold in self._golds(task))
+        return any(mentions(text, gold) for gold in self._golds(task)) or super().reveals(
+            task, text
+        )
 
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: self._golds(task))

@@ -14,6 +14,8 @@ _WORD = regex.compile(
 """Unlike that of `re`, this library's `\\w` takes the vowel marks of Hindi or Thai."""
 _SILENT = re.compile(r"['\u2019]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3}(?!\d))")
 _ARTICLES = ("a", "an", "the")
+_POSSESSIVE = re.compile(r"['\u2019]s\b")
+_WITHOUT_SPACES = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]")
 
 
 def words(text: str) -> list[str]:
@@ -33,6 +35,8 @@ def mentions(text: str, answer: str) -> bool:
     """As whole words. A lone capital, such as the option A, counts only as it is written."""
     if len(answer) == 1 and answer.isupper():
         return bool(re.search(rf"\b{answer}\b", text))
-    said, wanted = words(text), words(answer)
+    if _WITHOUT_SPACES.search(answer):
+        return answer in text
+    said, wanted = (words(_POSSESSIVE.sub("", one)) for one in (text, answer))
     starts = range(len(said) - len(wanted) + 1)
     return bool(wanted) and any(said[start : start + len(wanted)] == wanted for start in starts)

@@ -10,11 +10,13 @@ import polars as pl
 from driftline.credit.base import Rollout
 from driftline.credit.weights import advantage_rows, node_names
 from driftline.derive.reward import Reward, returns, worst_values
-from driftline.records import Trajectory, Verdict
+from driftline.hashing import digest
+from driftline.records import Verdict
+from driftline.scorers.cases import Case, CaseReader
 from driftline.stages import Context
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.jobs import Job
-from driftline.store.rows import read_trajectories, scan, scan_shards
+from driftline.store.rows import scan, scan_shards
 
 _Scores = dict[str, dict[int | None, Verdict]]
 
@@ -34,10 +36,11 @@ def _build(context: Context, draft: Draft) -> None:
     worst = worst_values(scan("scores", inputs), reward)
     scored = [artifact.path for artifact in inputs.values() if artifact.has("scores")]
     counts: Counter[str] = Counter()
+    reader = CaseReader.among(inputs.values())
     for index, shard in enumerate(inputs["sample"].shards("trajectories")):
         rows: Rows = []
         dropped: dict[str, str] = {}
-        for task_id, group, is_solved in _groups(shard, scored, reward, worst, read):
+        for task_id, group, is_solved in _groups(shard, reader, scored, reward, worst, read):
             known = {name: rollout for name, rollout in group.items() if rollout}
             dropped |= {name: "failed_score" for name in group if name not in known}
             if spec.drop_unsolved and not is_solved:
@@ -58,6 +61,7 @@ def _build(context: Context, draft: Draft) -> None:
 
 def _groups(
     shard: Path,
+    reader: CaseReader,
     scored: list[Path],
     reward: Reward,
     worst: Mapping[str, float | None],
@@ -74,17 +78,19 @@ def _groups(
         value = worst[row["scorer"]] if row["status"] == "truncated" else row["value"]
         verdict = Verdict(value, row["status"], row["answer"], row["detail"])
         scores[row["trajectory_id"]][row["scorer"]][row["turn"]] = verdict
-    by_task: dict[str, list[Trajectory]] = defaultdict(list)
-    for trajectory in read_trajectories(shard):
-        by_task[trajectory.task_id].append(trajectory)
+    by_task: dict[str, list[Case]] = defaultdict(list)
+    for case in reader.of(shard):
+        by_task[case.task.task_id].append(case)
 
-    def rollout(one: Trajectory, nodes: list[str]) -> Rollout | None:
-        own, total = dict(scores[one.trajectory_id]), results[one.trajectory_id]["total_return"]
-        if total is None or any(v.value is None for name in read for v in own[name].values()):
+    def rollout(case: Case, nodes: Mapping[str, list[str]]) -> Rollout | None:
+        one, name = case.trajectory, case.trajectory.trajectory_id
+        own, total = dict(scores[name]), results[name]["total_return"]
+        if total is None or any(v.value is None for scorer in read for v in own[scorer].values()):
             return None
-        return Rollout(one.turns, nodes, own, reward.outcome, total)
+        opening = digest(one.messages[: case.places[0]]) if case.log else None
+        return Rollout(one.turns, nodes[name], own, reward.outcome, total, opening)
 
-    for task_id, trajectories in by_task.items():
-        nodes = node_names(trajectories)
-        group = {one.trajectory_id: rollout(one, nodes[one.trajectory_id]) for one in trajectories}
+    for task_id, cases in by_task.items():
+        nodes = node_names([case.trajectory for case in cases])
+        group = {case.trajectory.trajectory_id: rollout(case, nodes) for case in cases}
         yield task_id, group, any(results[name]["solved"] for name in group if group[name])

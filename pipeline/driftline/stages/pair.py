@@ -183,6 +183,7 @@ def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:
         f"\n  {count} {reason.replace('_', ' ')}. {_FIXES[reason]}"
         for reason, count in reasons.sort("count", "reason", descending=True).iter_rows()
     ]
+    lines = lines or ["\n  The credit stage left out all of them. The `dropped` table says why."]
     return BadInputError(
         f"The training tasks give no {thing}. Their trajectories, by reason:{''.join(lines)}"
     )

@@ -14,8 +14,7 @@ from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.files import written_aside
 from driftline.store.jobs import Job
-from driftline.store.lineage import Lineage
-from driftline.store.manifests import Manifest
+from driftline.store.lineage import steps_of
 from driftline.store.rows import log_row, scan
 
 Derived = Literal["weights", "advantages", "pairs", "labels"]
@@ -58,7 +57,7 @@ def sample_job(release: Artifact, context: Context) -> Job:
         counts = release.manifest.counts
         draft.counts |= {"imported": counts["trajectories"], "turns": counts["turns"]}
 
-    samples = [step.spec for step in _steps(release) if step.stage == "sample"]
+    samples = [step.spec for step in steps_of(release) if step.stage == "sample"]
     policies = [spec["policy"] for spec in samples if "policy" in spec]
     policies += [policy for spec in samples for policy in spec.get("sampled_by", ())]
     spec = {"imported": True, "sampled_by": policies}
@@ -66,7 +65,7 @@ def sample_job(release: Artifact, context: Context) -> Job:
 
 
 def table_job(release: Artifact, table: Derived, context: Context) -> Job:
-    origin = next(m for m in _steps(release) if f"{table}/000000.parquet" in m.files)
+    origin = next(m for m in steps_of(release) if f"{table}/000000.parquet" in m.files)
 
     def build(draft: Draft) -> None:
         _copy(release, draft, table)
@@ -78,10 +77,6 @@ def table_job(release: Artifact, table: Derived, context: Context) -> Job:
     spec = {name: value for name, value in origin.spec.items() if name != "version"}
     inputs = {**context.inputs, "release": release}
     return Job(origin.stage, 1, spec | {"released": table}, build, inputs)
-
-
-def _steps(release: Artifact) -> list[Manifest]:
-    return list(Lineage.within(release).inputs(release.manifest).values())
 
 
 def _rewards(release: Artifact) -> dict[str, float | None]:

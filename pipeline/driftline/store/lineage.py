@@ -53,6 +53,10 @@ class Lineage:
         return json.dumps([manifest.model_dump(mode="json") for manifest in self.manifests])
 
 
+def steps_of(release: Artifact) -> list[Manifest]:
+    return list(Lineage.within(release).inputs(release.manifest).values())
+
+
 def inputs_in(store: Path, manifest: Manifest) -> Iterator[Artifact]:
     """Those that are still in the store as they were."""
     for link in manifest.inputs.values():

@@ -30,9 +30,10 @@ class BestOfN(Branching):
             done = len(position.turns)
             count = self.candidates[min(done, len(self.candidates) - 1)]
             attempts = (player.play_on(position, f"{sample}.{i}", done + 1) for i in range(count))
-            position = max(await together(attempts), key=_merit)
-            if count > 1:
-                position = position.noting("candidates_passed_over", count - 1)
+            best, *others = sorted(await together(attempts), key=_merit, reverse=True)
+            tokens = sum(len(other.turns[-1].token_ids) for other in others)
+            passed_over = {"candidates_passed_over": len(others), "tokens_passed_over": tokens}
+            position = (await player.answered(best)).noting(passed_over)
         return position.trajectory(player.name(task, sample), Branch())
 
 

@@ -17,6 +17,7 @@ _MAX_ANSWER_LENGTH = 1000
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
 _PROSE = re.compile(r"[A-Za-z]{3,}\s+[A-Za-z]{2,}")
 _PIECE = re.compile(rf"\$+([^$]+)\$|\\[(\[](.+?)\\[)\]]|\d+/\d+|{DIGITS}")
+_COMMAND = re.compile(r"\d*\\[A-Za-z]+(?:\{(?:[^{}]|\{[^{}]*\})*\})*")
 
 
 class MathVerifier(Verifier):
@@ -44,7 +45,7 @@ class MathVerifier(Verifier):
     def reveals(self, task: Task, text: str) -> bool:
         """Any number or formula in it may be the answer, and a sign is easily put back."""
         pieces = {match[1] or match[2] or match[0] for match in _PIECE.finditer(text)}
-        pieces |= {match[0] for match in IN_WORDS.finditer(text)}
+        pieces |= {match[0] for form in (IN_WORDS, _COMMAND) for match in form.finditer(text)}
         signed = {f"-{number}" for piece in pieces if (number := plain_number(piece))}
         marked = (f"<answer>{piece}</answer>" for piece in pieces | signed)
         lenient, gold = MathVerifier(timeout=self.timeout), replace(task, answer=_gold(task))
