@@ -8,7 +8,7 @@ from driftline import BadInputError, DriftlineError, Task
 from driftline.environments.corpus import Corpus, Index
 from driftline.partners.teacher import Teacher
 from driftline.records import replay
-from support.judges import Raw, fenced
+from support.judges import Raw, completion, fenced
 from support.models import tiny_chat
 from support.sandboxes import needs_bubblewrap
 from support.scripted import Replies, play
@@ -253,6 +253,14 @@ def test_refuels_horizon_never_falls_on_a_call(workspace, roomy):
     sample = workspace.run("sample", settings | {"train.method": "refuel"})
     endings = {one.end_reason for group in groups_of(sample) for one in group}
     assert endings == {"answered", "max_turns"}
+
+
+def test_a_partners_cut_off_reply_ends_on_a_sentence_and_is_counted(workspace, roomy, server):
+    server.script = lambda prompt: completion("Try 1.5 more. You get 739", "length")
+    teacher = {"kind": "teacher", "partner": partner(server)}
+    sample = workspace.run("sample", roomy | script(["1"]) | {"sample.environment": teacher})
+    assert groups_of(sample)[0][0].messages[2]["content"].endswith("\n\nTry 1.5 more.")
+    assert sample.manifest.counts["partner_replies_cut"] == len(server.calls)
 
 
 def test_a_partner_that_fails_stops_the_run_and_stores_nothing(workspace, roomy, server):

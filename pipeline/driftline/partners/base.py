@@ -1,5 +1,6 @@
 """What these environments share: a fixed model, which is started beside the policy."""
 
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -11,14 +12,18 @@ from pydantic import Field, model_validator
 
 from driftline.environments.base import Environment, Response, Scene, Voice
 from driftline.errors import DriftlineError
-from driftline.judges.asking import NoVerdictError, Question
+from driftline.judges.asking import NoVerdictError, Question, Reply
 from driftline.judges.base import start_model
 from driftline.judges.settings import ChatModel
 from driftline.records import Message, without_reasoning
 from driftline.store.lookups import Lookups
 
-Say = Callable[[Sequence[Message], int], Awaitable[str]]
-"""From a dialogue and a seed to the model's reply, without its reasoning."""
+Say = Callable[[Sequence[Message], int], Awaitable[Reply]]
+"""From a dialogue and a seed to the model's reply, without its reasoning.
+
+One that was cut off ends with its last whole sentence, if it has any.
+"""
+_SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[\u3002\uff01\uff1f])", re.DOTALL)
 
 
 class Partner(ChatModel):
@@ -50,7 +55,7 @@ class Partnered(Environment):
     async def started(self, lookups: Lookups) -> AsyncIterator[Voice]:
         model = await start_model(self.partner, lookups, Counter())
 
-        async def say(messages: Sequence[Message], seed: int) -> str:
+        async def say(messages: Sequence[Message], seed: int) -> Reply:
             try:
                 reply = await model.answer(Question(messages), seed)
             except NoVerdictError as failure:  # ending the dialogue would count against the policy
@@ -58,7 +63,9 @@ class Partnered(Environment):
                     f"The environment's partner gave no reply ({failure}). Finished shards are "
                     "kept: mend it, or give it a longer context, and run again."
                 ) from failure
-            return without_reasoning(reply.text).strip()
+            text = without_reasoning(reply.text).strip()
+            whole = _SENTENCES.match(text) if reply.is_cut_off else None
+            return Reply(whole[0] if whole else text, reply.is_cut_off)
 
         try:
             yield partial(self.speak, say)

@@ -26,16 +26,18 @@ class Teacher(Partnered, Retry):
     solution: str | None = None
     redraws: int = Field(default=2, ge=0)
     instructions: str = (
-        "You are a teacher, and the student's last answer is wrong. Write one short hint that "
-        "helps them find their mistake. Do not state the answer, and do not quote the solution."
+        "You are a teacher, and the student's last answer is wrong. Speak to the student, and give "
+        "one short hint that helps them find their mistake. Do not state the answer, and do not "
+        "quote the solution."
     )
 
     async def speak(self, say: Say, scene: Scene) -> Response:
         task, events = scene.task, Counter[str]()
         question = [Message(role="user", content=self._question(scene))]
         for attempt in range(1 + self.redraws):
-            hint = await say(question, seed_from(scene.seed, "hint", attempt))
-            if not hint:
+            reply = await say(question, seed_from(scene.seed, "hint", attempt))
+            events["partner_replies_cut"] += reply.is_cut_off
+            if not (hint := reply.text):
                 events["hints_empty"] += 1
             elif await asyncio.to_thread(self.leaks, task, hint):
                 events["hints_leaked"] += 1

@@ -40,10 +40,11 @@ class SimulatedUser(Partnered):
             for message in scene.messages
             if message["role"] != "system"
         ]
-        text = await say([Message(role="user", content=brief), *mirrored], seed_from(scene.seed))
-        if not text or _END in text:
-            return Response(end_reason="user_left")
-        return Response([Message(role="user", content=text)])
+        reply = await say([Message(role="user", content=brief), *mirrored], seed_from(scene.seed))
+        events = {"partner_replies_cut": int(reply.is_cut_off)}
+        if not reply.text or _END in reply.text:
+            return Response(end_reason="user_left", events=events)
+        return Response([Message(role="user", content=reply.text)], events=events)
 
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: self._persona(task))
