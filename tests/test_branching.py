@@ -92,7 +92,7 @@ def test_refuel_scores_at_the_sampling_temperature(workspace, model_folder, forw
 
 
 def test_rise_goes_on_from_the_best_candidate(workspace):
-    settings = RISE | {"sample.branching.candidates": [1, 12], "sample.branching.kind": "best_of_n"}
+    settings = RISE | {"sample.branching.candidates": [1, 12], "credit.rule.keep": "all"}
     settings |= {"sample.per_task": 2}
     _, _, card = train_and_read(workspace, settings)
     found = workspace.sql(

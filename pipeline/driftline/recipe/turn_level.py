@@ -21,7 +21,15 @@ def with_the_methods_sampling(given: dict[str, Any]) -> dict[str, Any]:
         return given
     if method == "refuel" and (temperature := sample.get("temperature")):
         train = {"temperature": temperature} | train
-    return given | {"train": train, "sample": {"branching": _BRANCHING_OF[method]} | sample}
+    sample = _with_kind(sample, "branching", _BRANCHING_OF[method])
+    if method == "rise" and isinstance(credit := given.get("credit"), dict):
+        given = given | {"credit": _with_kind(credit, "rule", "rise")}
+    return given | {"train": train, "sample": sample}
+
+
+def _with_kind(section: dict[str, Any], name: str, kind: str) -> dict[str, Any]:
+    part = section.get(name, {})
+    return section | {name: {"kind": kind} | part} if isinstance(part, dict) else section
 
 
 def problems(recipe: "Recipe") -> Iterator[str]:
