@@ -40,7 +40,7 @@ def test_each_rule_reaches_a_training_step(workspace, settings):
 def test_igpo_works_with_show_the_card_and_the_report(workspace):
     settings = AWR | PROBED | {"credit": {"rule": "igpo", "drop_unsolved": True}}
     _, page, card = train_and_read(workspace, settings)
-    assert "Credit by turn" in page
+    assert "Credit by turn" in page and "DRIFT" not in page
     assert "weighted turns" in card and "igpo" in card and "own log-probabilities" in card
     shown = str(driftline.show(workspace.recipe, overrides=settings, store=workspace.store))
     assert "score probe, turn 0: -" in shown and "turn 1: advantage" in shown

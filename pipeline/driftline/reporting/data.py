@@ -47,7 +47,8 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
     if reward.outcome in scorers and (outcomes := _outcomes(recipe, rows, scores)).height:
         yield _sample(outcomes, unit, is_branched=recipe.is_branched)
     is_plain = recipe.train.method != "on_policy_sft" and not recipe.is_branched
-    if scorers >= reward.passing.keys() and is_plain:
+    shows_drift = not recipe.train.weighs_turns  # or its weights would pass for the method's
+    if scorers >= reward.passing.keys() and is_plain and shows_drift:
         totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
         weighing = recipe.weigh
         for taken in (a.manifest for a in artifacts.values() if "released" in a.manifest.spec):
@@ -57,7 +58,7 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
                 weighing = WeighSpec(beta=taken.details["beta"])
         if (known := rows.join(totals, on="trajectory_id")).height:
             yield _prospects(weighing, known)
-    if has("weights") and (weights := trained(scan("weights", artifacts))).height:
+    if shows_drift and has("weights") and (weights := trained(scan("weights", artifacts))).height:
         yield _weights(weights)
     if has("advantages") and (turns := trained(scan("advantages", artifacts))).height:
         yield from credit_section(turns)
