@@ -134,6 +134,12 @@ def test_bm25_ranks_and_leaves_out_what_shares_no_term(workspace, roomy):
     }
 
 
+def test_a_broken_line_of_the_corpus_is_named(tmp_path):
+    (corpus := tmp_path / "corpus.jsonl").write_text('{"text": "Oslo"}\n{"text": "Ber\n')
+    with pytest.raises(BadInputError, match=r"corpus\.jsonl.*2.*JSON"):
+        list(Corpus(files=str(corpus)).passages())
+
+
 def test_a_search_ends_at_its_tag_and_passages_stay_text(workspace, roomy):
     chat = tiny_chat()
     replies = (

@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from driftline.errors import BadInputError
 from driftline.sources.kinds import Files
+from driftline.sources.rows import require_whole
 from driftline.sources.templates import columns_in, fill, usual_template
 
 _TEXT = ("text", "contents", "content", "passage", "body")
@@ -33,6 +34,7 @@ class Corpus(Files):
     def passages(self) -> Iterator[str]:
         row = None
         for row in self.read((*_TEXT, "title", *columns_in(self.text or ""))):
+            require_whole(row)
             if (template := self.text or usual_template(row, _TEXT)) is None:
                 raise row.error(
                     f"no column holds the passage. The row has {', '.join(row.values)}. Set "

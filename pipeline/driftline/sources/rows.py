@@ -44,7 +44,7 @@ class Sieve:
         made = 0
         for row in rows:
             try:
-                _require_whole(row)
+                require_whole(row)
                 record = make(row)
             except BadInputError as error:
                 if not self.skips:
@@ -66,7 +66,7 @@ class Sieve:
         return [(place.rpartition("/")[2], "bad_row") for place, _ in self.skipped]
 
 
-def _require_whole(row: Row) -> None:
+def require_whole(row: Row) -> None:
     if row.problem:
         raise row.error(row.problem)
     level: list[Any] = [row.values]
