@@ -52,6 +52,10 @@ KILLS = {
         {"pair": (3, 12), "reference": (3, 8), "train": (3, 60)},
     ),
     "on_policy_sft": (QUICK | {"train.method": "on_policy_sft", "rounds": 3}, {"train": (4, 80)}),
+    "awr": (
+        QUICK | {"train.method": "awr", "train.max_steps": 1, "curriculum.pilot": 4},
+        {"curriculum": (3, 12), "credit": (3, 12)},
+    ),
     "logs": (IMPORT, {"tokenize": (3, 12)}),
 }
 
