@@ -141,7 +141,7 @@ def _aggregate(name: str, term: Term, gamma: float) -> pl.Expr:
     if term.turns in ("whole", None):
         return whole
     value, turn = _by_turn(name, "value"), _by_turn(name, "turn")
-    discount = pl.lit(gamma).pow(turn - 1)
+    discount = pl.lit(gamma, pl.Float64).pow(turn - 1)  # untyped, it makes polars 2.0 panic
     passes, has_answered = _by_turn(name, "passes"), _by_turn(name, "answer").count() > 0
     aggregate = {
         "discounted": (discount * value).sum(),
