@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
+    GenerationConfig,
+)
 
 from driftline.errors import BadInputError, one_line
 
@@ -33,6 +39,22 @@ def load_model(policy: "Policy", dtype: str) -> Any:
     return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
 
 
+def model_without_weights(policy: "Policy") -> Any:
+    """The modules that `load_model` would give, on the meta device. Reads only the config."""
+    config = policy.load(AutoConfig)
+    try:
+        with torch.device("meta"):
+            model = _auto_class(config).from_config(
+                config, dtype=torch.float32, trust_remote_code=policy.spec.trust_remote_code
+            )
+    except ValueError as error:
+        raise BadInputError(
+            f"{policy.setting}: {policy.spec.model} is a {config.model_type} model, which "
+            f"transformers cannot build as a language model ({one_line(error)})."
+        ) from error
+    return model.eval()
+
+
 def with_adapters(policy: "Policy", further: Path | None = None) -> Any:
     """The policy with its own adapter and a further one merged in, in float32 so none is lost."""
     from peft import PeftModel
@@ -49,8 +71,18 @@ def with_adapters(policy: "Policy", further: Path | None = None) -> Any:
     return model.requires_grad_(True)
 
 
+def _auto_class(config: Any) -> Any:
+    """The loader that keeps all of a checkpoint. The causal one drops a vision or audio tower."""
+    has_own_code = AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {})
+    if has_own_code or config.is_encoder_decoder:
+        return AutoModelForCausalLM
+    is_multimodal = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
+
+
 def _load_base(policy: "Policy", dtype: torch.dtype) -> Any:
-    model, report = policy.load(AutoModelForCausalLM, dtype=dtype, output_loading_info=True)
+    loader = _auto_class(policy.load(AutoConfig))
+    model, report = policy.load(loader, dtype=dtype, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise BadInputError(
             f"{policy.setting}: {policy.spec.model} lacks {len(missing)} weight(s), such as "

@@ -4,20 +4,17 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from driftline.errors import BadInputError, one_line
+from driftline.models.loading import model_without_weights
 from driftline.models.policy import Policy
 from driftline.training.settings import TrainSpec
 
 
 def check_lora(policy: Policy, spec: TrainSpec) -> None:
     """Tries the adapter's settings on a model without weights."""
-    config = policy.load(AutoConfig)
+    model = model_without_weights(policy)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, trust_remote_code=policy.spec.trust_remote_code
-        )
         try:
             adapted = get_peft_model(model, lora_config(spec))
         except ValueError as error:
