@@ -3,6 +3,9 @@
 Each folder in data/ is a store of one format, with the recipe, tasks and tiny model that made it,
 by `retrain`, `release` and `run --set train.method=mkto`. Never make one again: a new format gets
 a folder of its own, and a migration for the old ones.
+
+`store-format-1-methods` holds what the same release added to that store when it ran the other seven
+methods, and in keys.json, the artifacts that each of the nine stood for.
 """
 
 import json
@@ -16,6 +19,8 @@ from driftline import DriftlineError
 from driftline.store.manifests import FORMAT_VERSION
 from support.workspace import TESTS, Workspace
 
+METHODS = TESTS / "data" / "store-format-1-methods"
+KEYS = json.loads((METHODS / "keys.json").read_text())
 ROWS = {
     "tasks": 20,
     "trajectories": 64,
@@ -44,6 +49,25 @@ def test_it_is_whole_and_nothing_is_to_be_done_again(stored):
     for method in ("drift", "mkto"):
         assert set(stored.states({"train.method": method}).values()) == {"done"}
     assert stored.cycle().run().outcome == "unchanged"
+
+
+@pytest.fixture(scope="module")
+def every_method(tmp_path_factory):
+    place = Workspace(tmp_path_factory.mktemp("methods"), None)
+    for original in (TESTS / "data" / "store-format-1", METHODS):
+        shutil.copytree(original, place.folder, symlinks=True, dirs_exist_ok=True)
+    assert driftline.verify(store=place.store).damage == []
+    return place
+
+
+@pytest.mark.parametrize("method", KEYS)
+def test_every_method_keeps_its_keys_and_its_results_open(every_method, method):
+    settings = {"train.method": method}
+    artifacts = every_method.project(settings).artifacts()
+    assert [f"{a.manifest.stage}/{a.manifest.key}" for a in artifacts] == KEYS[method]
+    assert len(every_method.sql("FROM evaluations", settings)) == ROWS["evaluations"]
+    page = driftline.report(every_method.recipe, overrides=settings, store=every_method.store)
+    assert "Before and after" in page.read_text()
 
 
 def test_its_tables_keep_their_rows(stored):
