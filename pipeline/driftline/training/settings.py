@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from driftline.placement import LaunchSpec
-from driftline.spec import RUNTIME, Spec
+from driftline.spec import IF_SET, RUNTIME, Spec
 
 Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft", "awr", "rise", "refuel"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -96,6 +96,7 @@ class TrainSpec(Spec):
     max_length: int | None = Field(default=None, ge=2)
     lora: LoraSpec | None = None
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    save_dtype: Annotated[Literal["float32", "bfloat16", "float16"], IF_SET] = "float32"
     validate_every: int | None = Field(default=None, ge=1)
     keep_best: bool = False
     trl: dict[str, JsonValue] = {}
