@@ -9,7 +9,7 @@ from driftline.plan import Project
 from driftline.reports.comparison import Comparison, MethodResult
 from driftline.reports.summaries import evaluation_title
 from driftline.runner import Runner
-from driftline.stages.evaluate import decodings, sampler
+from driftline.stages.evaluate import decodings, sampler, with_all_figures
 
 
 def compare(runners: Mapping[str, Runner]) -> Comparison:
@@ -28,6 +28,7 @@ def compare(runners: Mapping[str, Runner]) -> Comparison:
         steps = runner.project.steps()
         counted = (s for s in steps if not (s.is_preparation and s.stage == "evaluate"))
         needed = [step.artifact for step in counted if step.artifact and step.is_needed]
+        needed[-1] = with_all_figures(needed[-1], runner.project.recipe)
         results.append(MethodResult.of(method, needed))
         title = evaluation_title(needed[-1].manifest)
     if all(result.error for result in results):

@@ -11,6 +11,7 @@ from driftline.graph import Step, evaluation_tasks
 from driftline.orders import Order
 from driftline.plan import STAGES, Project
 from driftline.replicas.cluster import check_cluster
+from driftline.reports.gains import loss_warning
 from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
@@ -137,3 +138,5 @@ class Runner:
                     when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
                     label = step.label(rounds=steps[-1].round)
                     progress.say(f"{label}: {stage_summary(manifest)} ({when})")
+                    if manifest.stage == "evaluate" and (warning := loss_warning(manifest)):
+                        progress.warn(warning)

@@ -11,11 +11,13 @@ from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.errors import BadInputError, suggest
 from driftline.plan import STAGES, StageStatus
 from driftline.recipe.loading import RecipeText
+from driftline.reports.gains import loss_warning
 from driftline.reports.summaries import evaluation_table, rounds_table
 from driftline.retraining.cycle import Cycle
 from driftline.retraining.outcome import CycleResult
 from driftline.retraining.terms import further_sets
 from driftline.runner import Runner
+from driftline.stages.evaluate import with_all_figures
 from driftline.training.settings import METHODS
 
 if TYPE_CHECKING:
@@ -95,7 +97,7 @@ def run(
     with opened(recipe, overrides, store) as project:
         Runner(project).run(last)
         stages = project.status(last)
-        artifacts = project.artifacts(last)
+        artifacts = [with_all_figures(one, project.recipe) for one in project.artifacts(last)]
     done = {artifact.manifest.stage: artifact for artifact in artifacts}  # of the last round
     model, evaluation = done.get("train"), done.get("evaluate")
     outcome = f"model: {model.path}" if model else f"{last}: {done[last].path}"
@@ -104,6 +106,8 @@ def run(
     rounds = [artifact.manifest for artifact in artifacts if artifact.manifest.stage == "evaluate"]
     tables = [rounds_table(rounds)] if len(rounds) > 1 else []
     tables += [evaluation_table(evaluation.manifest)] if evaluation else []
+    if evaluation and (warning := loss_warning(evaluation.manifest)):
+        tables.append(f"warning: {warning}")
     return RunResult(
         stages=stages,
         model=model.path if model else None,

@@ -9,6 +9,8 @@ import polars as pl
 
 from driftline.derive.reward import normalised_answer
 
+GAINS = {"gain": "solved", "score_gain": "reward"}
+"""Each gain's name in a manifest, and the column that it is a gain in."""
 _RESAMPLES = 10_000
 _AT_ONCE = 500
 """Bounds the memory where a graded score gives each task a value of its own."""
@@ -41,16 +43,16 @@ def summarise(evaluations: pl.DataFrame, max_turns: int) -> dict[str, Any]:
         model: _metrics(evaluations.filter(pl.col("model") == model), max_turns)
         for model in ("reference", "trained")
     }
-    model = pl.col("model")
+    return models | {name: paired_gain(evaluations, column) for name, column in GAINS.items()}
 
-    def gain(column: str) -> dict[str, float] | None:
-        value = pl.col(column).cast(pl.Float64)
-        by_task = evaluations.group_by("task_id", maintain_order=True).agg(
-            gain=value.filter(model == "trained").mean() - value.filter(model == "reference").mean()
-        )
-        return paired_interval(by_task["gain"].drop_nulls().to_numpy())
 
-    return models | {"gain": gain("solved"), "score_gain": gain("reward")}
+def paired_gain(evaluations: pl.DataFrame, column: str) -> dict[str, float] | None:
+    """Trained minus reference, over the tasks on which both have a score."""
+    model, value = pl.col("model"), pl.col(column).cast(pl.Float64)
+    by_task = evaluations.group_by("task_id", maintain_order=True).agg(
+        gain=value.filter(model == "trained").mean() - value.filter(model == "reference").mean()
+    )
+    return paired_interval(by_task["gain"].drop_nulls().to_numpy())
 
 
 def paired_interval(gains: np.ndarray) -> dict[str, float] | None:
@@ -89,6 +91,17 @@ def _metrics(rows: pl.DataFrame, max_turns: int) -> dict[str, Any]:
         "tokens": rows["tokens"].mean(),
         "unscored": rows.height - scored.height,
     } | ({"pass_at": found} if len(found := pass_at(scored)) > 1 else {})
+
+
+def tool_use(turns: pl.LazyFrame) -> dict[str, float | None]:
+    """The share of one model's attempts that call a tool, and of its calling turns that fail."""
+    status = pl.col("tool_status")
+    callers = pl.col("trajectory_id").filter(status.is_not_null())
+    figures = turns.select(
+        tool_use=callers.n_unique() / pl.col("trajectory_id").n_unique(),
+        failed_calls=status.drop_nulls().is_in(["error", "timeout"]).mean(),
+    )
+    return figures.collect().row(0, named=True)
 
 
 def pass_at(scored: pl.DataFrame) -> dict[str, float]:

@@ -18,6 +18,7 @@ from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
 from driftline.runner import Runner
 from driftline.sources.splits import plain_text
+from driftline.stages.evaluate import with_all_figures
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, Draft
 from driftline.store.claims import Claim
 from driftline.store.files import link_or_copy, write_text
@@ -95,7 +96,8 @@ def _write(
         _copy_model(_last_model(inputs), draft.path)
     else:
         data_sets.write(draft, spec, inputs)
-    ancestors = Lineage.of(inputs.values(), project.store.root).manifests
+    shown = [with_all_figures(artifact, project.recipe) for artifact in inputs.values()]
+    ancestors = Lineage.of(shown, project.store.root).manifests
     lineage = Lineage(one.model_copy(update={"spec": redacted(one.spec)}) for one in ancestors)
     found = {label: lineage.find(artifact.manifest.link()) for label, artifact in inputs.items()}
     manifests = {label: manifest for label, manifest in found.items() if manifest}

@@ -14,8 +14,10 @@ from driftline.reporting.data import data_sections
 from driftline.reporting.sections import Section
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
+from driftline.reports.gains import loss_warning
 from driftline.reports.tables import counted, number, printable
 from driftline.reports.transcript import Transcript
+from driftline.stages.evaluate import with_all_figures
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 
@@ -42,8 +44,10 @@ def page(project: Project) -> str:
     }
     scorers = provenance.scorers_table(needed)
     sections += [Section("Scorers", tables=[scorers])] if scorers.rows else []
+    evaluations = _artifacts(own, "evaluate")
     return _template().render(
         name=project.recipe.name,
+        loss=loss_warning(evaluations[-1].manifest) if evaluations else None,
         facts={name: text for name, text in facts.items() if text},
         warnings=[warning for artifact in artifacts for warning in artifact.manifest.warnings],
         funnel=funnel(needed, lineage),
@@ -55,7 +59,8 @@ def page(project: Project) -> str:
 
 def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator[Section]:
     if evaluations := _artifacts(steps, "evaluate"):
-        yield results.effect([artifact.manifest for artifact in evaluations], lineage)
+        manifests = [with_all_figures(one, project.recipe).manifest for one in evaluations]
+        yield results.effect(manifests, lineage)
     if models := _artifacts(steps, "train"):
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)

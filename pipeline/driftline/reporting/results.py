@@ -10,14 +10,9 @@ from driftline.graph import Step
 from driftline.reporting import charts
 from driftline.reporting.charts import Chart
 from driftline.reporting.sections import Section
+from driftline.reports.gains import SUCCESS, decoding_text, gain_lines, main_measure
 from driftline.reports.provenance import evaluation_text
-from driftline.reports.summaries import (
-    before_and_after,
-    decoding_text,
-    evaluation_title,
-    gains,
-    percent,
-)
+from driftline.reports.summaries import before_and_after, evaluation_title, percent
 from driftline.reports.tables import Table
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
@@ -68,6 +63,8 @@ def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
         f"solved, of the {last.spec['split']}": [shares[-1] for shares in solved.values()],
         "replies cut off": list(cut_off.values()),
     }
+    if "tool_use" in main["trained"]:
+        headlines["attempts that call a tool"] = [main[model].get("tool_use") for model in solved]
     return Section(
         "Before and after",
         f"{evaluation_text(last, lineage)} Both models play the same tasks with the same seeds. "
@@ -78,7 +75,7 @@ def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
             charts.bars(capped, cut_off),
             *_budgets(main),
         ],
-        [before_and_after(last, table) for table in last.details],
+        [*(before_and_after(last, table) for table in last.details), _sources_of_gain(last)],
         {meaning: " → ".join(map(percent, shares)) for meaning, shares in headlines.items()},
     )
 
@@ -95,16 +92,33 @@ def _gains(evaluations: Sequence[Manifest]) -> Chart:
     main = next(iter(last.details))
     results = {f"round {one.spec['round']}": one.details[main] for one in earlier}
     results |= {decoding_text(last, table): result for table, result in last.details.items()}
-    measure, scale, unit = "gain", 100, "points of success"
-    if last.spec["is_graded"]:
-        measure, scale, unit = "score_gain", 1, "score"
+    measure = main_measure(last)
+    gains = {name: result[measure.key] for name, result in results.items()}
+    gains[f"{decoding_text(last, main)},\nno cut-off"] = measure.without_cut_offs(
+        last.details[main]
+    )
     ranges = {
-        name: [scale * result[measure][part] for part in ("low", "mean", "high")]
-        for name, result in results.items()
-        if result[measure]
+        name: [measure.scale * gain[part] for part in ("low", "mean", "high")]
+        for name, gain in gains.items()
+        if gain
     }
-    caption = " ".join(f"{gain.capitalize()}." for gain in gains(last, main))
+    caption = " ".join(f"{line.capitalize()}." for line in gain_lines(last, main))
+    unit = "points of success" if measure is SUCCESS else "score"
     return charts.intervals(Chart("Gain, with its 95% interval", caption), unit, ranges)
+
+
+def _sources_of_gain(evaluation: Manifest) -> Table:
+    measure, rows = main_measure(evaluation), []
+    for table, results in evaluation.details.items():
+        cut_offs, answers = measure.parts(results) or ("-", "-")
+        gain = measure.without_cut_offs(results)
+        rows += [
+            (decoding_text(evaluation, table), measure.short(results[measure.key])),
+            ("from fewer cut-offs", cut_offs),
+            (f"from {measure.within_groups}", answers),
+            (f"on {gain['tasks'] if gain else 0:,} task(s) without a cut-off", measure.short(gain)),
+        ]
+    return Table((f"Gain in {measure.name}", "95% interval in brackets"), rows, range(1, 2))
 
 
 def cost(steps: Sequence[Step]) -> Section:

@@ -10,7 +10,8 @@ from driftline.derive.statistics import RUN_OF_WORDS
 from driftline.reports import markdown as md
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel, funnel_table
-from driftline.reports.summaries import before_and_after, gains, percent
+from driftline.reports.gains import gain_lines, loss_warning
+from driftline.reports.summaries import before_and_after, percent
 from driftline.reports.tables import Table, counted, number, settings_table
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
@@ -100,15 +101,18 @@ class Card:
     def _model(self) -> Iterator[str]:
         training, place = self._of("train")[-1], f"artifacts/release/{self.key}"
         start = md.text(provenance.policy_text(training, self.lineage))
+        evaluations = self._of("evaluate")
+        if evaluations and (warning := loss_warning(evaluations[-1])):
+            yield f"> **Warning:** {md.text(warning)}"
         yield f"Trained with Driftline from {start}. The base model's licence applies."
         yield md.code(f'transformers.AutoModelForCausalLM.from_pretrained("{place}")', "python")
         yield "## Evaluation"
-        if evaluations := self._of("evaluate"):
+        if evaluations:
             last = evaluations[-1]
             yield md.text(provenance.evaluation_text(last, self.lineage))
             for table in last.details:
                 yield md.table(before_and_after(last, table))
-                yield from (f"{gain.capitalize()}." for gain in gains(last, table))
+                yield from (f"{line.capitalize()}." for line in gain_lines(last, table))
         else:
             yield "It has not been evaluated."
         yield "## Training"

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from driftline.reports.summaries import aligned, gain_text, percent
+from driftline.reports.gains import SUCCESS, loss_warning
+from driftline.reports.summaries import aligned, percent
 from driftline.store.artifacts import Artifact
 
-_COSTS = ("tokens trained", "train s", "sample s", "sample")
+_COLUMNS = (
+    *("method", "solved", "gain (95% interval)", "from cut-offs", "without cut-offs"),
+    *("calls a tool", "tokens/attempt", "tokens trained", "train s", "sample s", "sample"),
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class MethodResult:
     samples: tuple[str, ...] = ()
     """The keys of the artifacts that hold its rollouts."""
     error: str | None = None
+    warning: str | None = None
+    """Set if its model is significantly worse than the reference."""
 
     @classmethod
     def of(cls, method: str, artifacts: Sequence[Artifact]) -> "MethodResult":
@@ -50,6 +56,7 @@ class MethodResult:
                 for m in manifests
                 if m.stage != "tokenize" and m.counts.keys() & {"trajectories", "imported"}
             ),
+            warning=loss_warning(manifests[-1]),
         )
 
 
@@ -59,26 +66,43 @@ class Comparison:
     results: list[MethodResult]
 
     def __str__(self) -> str:
-        rows = [["method", "solved", "gain (95% interval)", "tokens/attempt", *_COSTS]]
         finished = [(result, result.evaluation) for result in self.results if result.evaluation]
-        for _, evaluation in finished[:1]:
-            rows.append(["reference", *_outcome(evaluation["reference"], ""), *[""] * len(_COSTS)])
+        rows = [{"method": "reference"} | _outcome(e["reference"]) for _, e in finished[:1]]
         for result, evaluation in finished:
             others = {key for other, _ in finished if other is not result for key in other.samples}
             origins = {"shared" if key in others else "own" for key in result.samples}
             rows.append(
-                [
-                    result.method,
-                    *_outcome(evaluation["trained"], gain_text(evaluation["gain"])),
-                    f"{result.tokens_trained:,}",
-                    f"{result.training_seconds:.0f}",
-                    f"{result.sampling_seconds:.0f}",
-                    " and ".join(sorted(origins, reverse=True)) or "none",
-                ]
+                {
+                    "method": result.method,
+                    **_outcome(evaluation["trained"]),
+                    **_gains(evaluation),
+                    "tokens trained": f"{result.tokens_trained:,}",
+                    "train s": f"{result.training_seconds:.0f}",
+                    "sample s": f"{result.sampling_seconds:.0f}",
+                    "sample": " and ".join(sorted(origins, reverse=True)) or "none",
+                }
             )
+        was_cut_off = any(e[m]["cut_off"] for _, e in finished for m in ("reference", "trained"))
+        hidden = set() if was_cut_off else {"from cut-offs", "without cut-offs"}
+        hidden |= set() if any("calls a tool" in row for row in rows) else {"calls a tool"}
+        header = [column for column in _COLUMNS if column not in hidden]
+        table = aligned([header, *([row.get(column, "") for column in header] for row in rows)])
+        warnings = [f"\nwarning: {r.method}: {r.warning}" for r in self.results if r.warning]
         failures = [f"\n{r.method} failed: {r.error}" for r in self.results if r.error]
-        return "\n".join([self.title, aligned(rows), *failures])
+        return "\n".join([self.title, table, *warnings, *failures])
 
 
-def _outcome(metrics: dict[str, Any], gain: str) -> list[str]:
-    return [percent(metrics["solved_by_turn"][-1]), gain, f"{metrics['tokens']:.1f}"]
+def _outcome(metrics: dict[str, Any]) -> dict[str, str]:
+    return {
+        "solved": percent(metrics["solved_by_turn"][-1]),
+        "tokens/attempt": f"{metrics['tokens']:.1f}",
+    } | ({"calls a tool": percent(metrics["tool_use"])} if "tool_use" in metrics else {})
+
+
+def _gains(evaluation: dict[str, Any]) -> dict[str, str]:
+    parts, gain = SUCCESS.parts(evaluation), SUCCESS.without_cut_offs(evaluation)
+    return {
+        "gain (95% interval)": SUCCESS.short(evaluation["gain"]),
+        "from cut-offs": parts[0] if parts else "-",
+        "without cut-offs": f"{SUCCESS.short(gain)} on {gain['tasks']:,}" if gain else "-",
+    }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from driftline.reports.gains import SUCCESS, decoding_text, gain_lines
 from driftline.reports.tables import Table, counted
 from driftline.store.manifests import Manifest
 
@@ -21,11 +22,6 @@ def stage_summary(manifest: Manifest) -> str:
     return counted(manifest.counts)
 
 
-def decoding_text(manifest: Manifest, table: str) -> str:
-    temperature = manifest.spec["tables"][table]["temperature"]
-    return f"temperature {temperature:g}" if temperature else "greedy"
-
-
 def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
     decoding = decoding_text(manifest, table or next(iter(manifest.spec["tables"])))
     return f"{manifest.counts['tasks']} {manifest.spec['split']} tasks, {decoding}"
@@ -37,7 +33,7 @@ def evaluation_table(manifest: Manifest) -> str:
         table = before_and_after(manifest, name)
         lines = ["{:<40}{:>10}{:>10}".format(*table.header)]
         lines += ["  {:<38}{:>10}{:>10}".format(*row) for row in table.rows]
-        lines += [f"  {gain}" for gain in gains(manifest, name)]
+        lines += [f"  {line}" for line in gain_lines(manifest, name)]
         blocks.append("\n".join(lines))
     return "\n\n".join(blocks)
 
@@ -49,26 +45,14 @@ def before_and_after(manifest: Manifest, table: str) -> Table:
     return Table((evaluation_title(manifest, table), "reference", "trained"), rows, range(1, 3))
 
 
-def gains(manifest: Manifest, table: str) -> Iterator[str]:
-    results = manifest.details[table]
-    if gain := results["gain"]:
-        yield "gain in success: {} points (95% interval {} to {})".format(*_points(gain))
-    if manifest.spec["is_graded"] and (gain := results["score_gain"]):
-        yield "gain in score: {mean:+.3g} (95% interval {low:+.3g} to {high:+.3g})".format(**gain)
-
-
 def rounds_table(evaluations: Sequence[Manifest]) -> str:
     rows = [["round", "solved", "gain (95% interval)", "tokens/attempt"]]
     for manifest in evaluations:
         results = next(iter(manifest.details.values()))
         solved, tokens = results["trained"]["solved_by_turn"][-1], results["trained"]["tokens"]
-        gain = gain_text(results["gain"])
+        gain = SUCCESS.short(results["gain"])
         rows.append([str(manifest.spec["round"]), percent(solved), gain, f"{tokens:.1f}"])
     return aligned(rows)
-
-
-def gain_text(gain: Mapping[str, float] | None) -> str:
-    return "{} ({} to {})".format(*_points(gain)) if gain else "-"
 
 
 def percent(share: float | None) -> str:
@@ -80,10 +64,6 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
     return "\n".join(line.rstrip() for line in lines)
-
-
-def _points(gain: Mapping[str, float]) -> list[str]:
-    return [f"{100 * gain[part]:+.1f}" for part in ("mean", "low", "high")]
 
 
 def _budget_cells(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -106,5 +86,8 @@ def _cells(metrics: Mapping[str, Any], is_graded: bool) -> Iterator[tuple[str, s
     yield "recovered after a wrong first turn", percent(metrics["recovery"])
     yield "repeated answers", percent(metrics["repeated"])
     yield "replies cut off", percent(metrics["cut_off"])
+    if "tool_use" in metrics:
+        yield "attempts that call a tool", percent(metrics["tool_use"])
+        yield "tool calls that fail", percent(metrics["failed_calls"])
     yield "tokens per attempt", f"{metrics['tokens']:.1f}"
     yield "attempts that could not be scored", str(metrics["unscored"])

@@ -10,6 +10,7 @@ from driftline.releases.making import model_name, publish
 from driftline.retraining import gate, terms
 from driftline.retraining.ledger import Outcome, Record, State
 from driftline.runner import Runner
+from driftline.stages.evaluate import with_all_figures
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import forget_runs
 from driftline.store.lineage import inputs_in
@@ -77,7 +78,8 @@ class Contest:
         return runner.hold(project.steps)
 
     def _result(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
-        evaluation = _last(self._finish(project, part), "evaluate").manifest
+        stored = _last(self._finish(project, part), "evaluate")
+        evaluation = with_all_figures(stored, project.recipe).manifest
         inputs = inputs_in(project.store.root, evaluation)
         task_sets = (artifact for artifact in inputs if artifact.manifest.stage == "tasks")
         tasks = [task for one in task_sets for task in read_tasks(one, evaluation.spec["split"])]

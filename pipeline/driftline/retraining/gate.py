@@ -17,11 +17,15 @@ def result_of(evaluation: Manifest) -> Result:
     def side(model: str) -> dict[str, float | None]:
         own = figures[model]
         value = own["score"] if is_graded else own["solved_by_turn"][-1]
-        return {"value": value, "cut_off": own["cut_off"], "tokens": own["tokens"]}
+        shown = (name for name in ("cut_off", "tokens", "tool_use") if name in own)
+        return {"value": value} | {name: own[name] for name in shown}
 
+    gain = "score_gain" if is_graded else "gain"
     return {
         "measure": "score" if is_graded else "success",
-        "gain": figures["score_gain" if is_graded else "gain"],
+        "gain": figures[gain],
+        "gain_parts": figures.get(f"{gain}_parts"),
+        "gain_without_cut_offs": figures.get(f"{gain}_without_cut_offs"),
         "champion": side("reference"),
         "candidate": side("trained"),
     }

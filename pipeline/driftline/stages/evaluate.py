@@ -4,14 +4,19 @@ Each model's attempts are an artifact of their own, so the reference's serve eve
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import polars as pl
 
-from driftline.derive.metrics import by_attempt, by_budget, summarise
+from driftline.derive.cut_offs import gains_by_cut_offs
+from driftline.derive.metrics import by_attempt, by_budget, summarise, tool_use
+from driftline.environments.calling import ToolEnvironment
+from driftline.environments.search import Search
 from driftline.hashing import digest
 from driftline.models.policy import Policy, PolicySpec
 from driftline.recipe.sections import Recipe
@@ -25,9 +30,9 @@ from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifie
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import causes_of_failure, storable, summary_of_failures
 from driftline.stages import Context
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import read_tasks
+from driftline.store.rows import read_tasks, scan
 
 _MODELS = ("reference", "trained")
 _TURN = pl.Schema(
@@ -101,6 +106,50 @@ def job(context: Context, *, is_last: bool) -> Job:
     return Job("evaluate", 2, spec, build, context.inputs, holds_model=recipe.metric.holds_model)
 
 
+def with_all_figures(artifact: Artifact, recipe: Recipe) -> Artifact:
+    """Adds, in memory, the figures that an evaluation stored by an earlier version lacks.
+
+    They come from its rows and its attempts. Any other artifact is returned as it is.
+    """
+    manifest, store = artifact.manifest, artifact.path.parents[1]
+    if manifest.stage != "evaluate" or not manifest.spec["is_last"]:
+        return artifact
+    if all("gain_parts" in figures for figures in manifest.details.values()):
+        return artifact
+    details = deepcopy(manifest.details)
+    inputs = {
+        role: found
+        for role, link in manifest.inputs.items()
+        if link["stage"] == "attempts"
+        and (found := Artifact.open(store / "attempts" / link["key"]))
+        if found.manifest.digest == link["digest"]
+    }
+    for one in (artifact, *inputs.values()):
+        one.require_whole(quick=True)
+    for table, figures in details.items():
+        figures |= gains_by_cut_offs(scan(table, {"": artifact}).collect())
+        _add_tool_use(figures, recipe, table, inputs)
+    return replace(artifact, manifest=manifest.model_copy(update={"details": details}).signed())
+
+
+def _add_tool_use(
+    figures: dict[str, Any], recipe: Recipe, table: str, inputs: Mapping[str, Artifact]
+) -> None:
+    """Only where there are tools. A plug-in may have them without declaring any."""
+    environment, status = decodings(recipe)[table].environment, pl.col("tool_status")
+    if isinstance(environment, Search):  # whose one error is a reply that does not search at all
+        status = status.replace("error", None)
+    use = {
+        model: tool_use(scan("turns", {"": attempts}).with_columns(status))
+        for model in _MODELS
+        if (attempts := inputs.get(f"{table}/{model}"))
+    }
+    has_tools = isinstance(environment, ToolEnvironment | Search) or environment.tools()
+    if has_tools or any(own["tool_use"] for own in use.values()):
+        for model, own in use.items():
+            figures[model] |= own
+
+
 def _rival(context: Context) -> Policy | None:
     """It keeps its own template, and shares only the settings for loading."""
     if not (model := context.recipe.evaluate.against):
@@ -169,6 +218,8 @@ def _build(context: Context, is_last: bool, draft: Draft) -> None:
             trained = evaluations.filter(model="trained").with_columns(round=context.round)
             draft.write_shard(0, {"round_evaluations": trained.to_arrow()})
         draft.details[table] = summarise(evaluations, spec.environment.max_turns)
+        draft.details[table] |= gains_by_cut_offs(evaluations)
+        _add_tool_use(draft.details[table], recipe, table, context.inputs)
         if unscored := evaluations["solved"].null_count():
             draft.warn(f"{table}: {unscored} attempt(s) could not be scored and count in no rate.")
     if budgeted:

@@ -1,0 +1,93 @@
+"""An evaluation's gains in words, and the warning where the gain is a loss."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from driftline.store.manifests import Manifest
+
+_FEWEST_TASKS = 5
+"""With fewer, an equally good model loses on every task more than one time in twenty."""
+
+Interval = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What a gain is a gain in, and how its figures are written."""
+
+    name: str
+    key: str
+    """The gain's name in an evaluation's figures."""
+    scale: int
+    digits: str
+    unit: str
+    within_groups: str
+    """What to call the part of the gain that cut-offs do not explain."""
+
+    def amount(self, gain: float) -> str:
+        return f"{self.scale * gain:+z{self.digits}}"
+
+    def long(self, gain: Interval) -> str:
+        mean, low, high = (self.amount(gain[part]) for part in ("mean", "low", "high"))
+        return f"{mean}{self.unit} (95% interval {low} to {high})"
+
+    def short(self, gain: Interval | None) -> str:
+        if not gain:
+            return "-"
+        return "{} ({} to {})".format(*(self.amount(gain[p]) for p in ("mean", "low", "high")))
+
+    def parts(self, results: Mapping[str, Any]) -> tuple[str, str] | None:
+        """From cut-offs, and from answers. They add up to the whole even as they are rounded."""
+        if not (parts := results.get(f"{self.key}_parts")):
+            return None
+        whole, cut_offs = self.amount(results[self.key]["mean"]), self.amount(parts["cut_offs"])
+        return cut_offs, self.amount((float(whole) - float(cut_offs)) / self.scale)
+
+    def without_cut_offs(self, results: Mapping[str, Any]) -> Interval | None:
+        return results.get(f"{self.key}_without_cut_offs")
+
+
+SUCCESS = Measure("success", "gain", 100, ".1f", " points", "more right answers")
+SCORE = Measure("score", "score_gain", 1, ".3g", "", "better answers")
+
+
+def main_measure(evaluation: Manifest) -> Measure:
+    """The one that a model is judged by."""
+    return SCORE if evaluation.spec["is_graded"] else SUCCESS
+
+
+def decoding_text(evaluation: Manifest, table: str) -> str:
+    temperature = evaluation.spec["tables"][table]["temperature"]
+    return f"temperature {temperature:g}" if temperature else "greedy"
+
+
+def gain_lines(evaluation: Manifest, table: str) -> Iterator[str]:
+    """Each gain, and for the main measure, where it comes from."""
+    results, main = evaluation.details[table], main_measure(evaluation)
+    for measure in dict.fromkeys((SUCCESS, main)):
+        if gain := results[measure.key]:
+            yield f"gain in {measure.name}: {measure.long(gain)}"
+    if not (parts := main.parts(results)):
+        return
+    yield f"of that gain: {parts[0]} from fewer cut-offs, {parts[1]} from {main.within_groups}"
+    if gain := main.without_cut_offs(results):
+        tasks = "1 task" if gain["tasks"] == 1 else f"{gain['tasks']:,} tasks"
+        yield f"gain on the {tasks} where neither model was cut off: {main.long(gain)}"
+    else:
+        yield "on every task, at least one of the models was cut off"
+
+
+def loss_warning(evaluation: Manifest) -> str | None:
+    """Says so if the last model's gain, in any decoding, has its whole interval below zero."""
+    measure, losses = main_measure(evaluation), []
+    for table, results in evaluation.details.items():
+        gain = results[measure.key]
+        if gain and gain["high"] < 0 and gain["tasks"] >= _FEWEST_TASKS:
+            losses.append(f"{measure.long(gain)}, {decoding_text(evaluation, table)}")
+    if not losses or not evaluation.spec["is_last"]:
+        return None
+    return (
+        f"The trained model is significantly worse than the reference on the "
+        f"{evaluation.spec['split']} tasks. Change in {measure.name}: {'; '.join(losses)}."
+    )
