@@ -15,6 +15,7 @@ from driftline.samplers.embedded.drawing import draw
 from driftline.samplers.embedded.engine import EmbeddedEngine
 from support.models import (
     EOS,
+    LAYER_KINDS,
     reference_logprobs,
     save_adapter,
     save_tiny,
@@ -55,7 +56,7 @@ def assert_logprobs_are_the_models(model, trajectories):
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2", "scaled_logits"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "gpt2"])
 def test_logprobs_equal_a_plain_forwards(architecture, template, capsys):
     trajectories = sample(tiny_model(architecture), template, temperature=0.7)
     assert "one sequence at a time" not in capsys.readouterr().err
@@ -63,7 +64,15 @@ def test_logprobs_equal_a_plain_forwards(architecture, template, capsys):
     assert_logprobs_are_the_models(tiny_model(architecture), trajectories)
 
 
-@pytest.mark.parametrize("architecture", ["sliding", "alibi", "recurrent"])
+@pytest.mark.parametrize("architecture", LAYER_KINDS)
+def test_every_kind_of_layer_is_batched_and_stays_exact(architecture, capsys):
+    # With fewer slots than dialogues, and a history that is rewritten, slots are used again.
+    trajectories = sample(tiny_model(architecture), "qwen3", concurrency=6, tasks=TASKS[:2])
+    assert "one sequence at a time" not in capsys.readouterr().err
+    assert_logprobs_are_the_models(tiny_model(architecture), trajectories)
+
+
+@pytest.mark.parametrize("architecture", ["alibi", "other_recurrence"])
 def test_other_architectures_fall_back_and_stay_exact(architecture, capsys):
     trajectories = sample(tiny_model(architecture), "qwen3", tasks=TASKS[:1])
     assert "one sequence at a time" in capsys.readouterr().err
@@ -76,8 +85,9 @@ def test_samples_do_not_depend_on_their_company():
     assert len({tuple(turn.token_ids) for turn in alone}) > 0.9 * len(alone)
 
 
-def test_no_token_is_computed_twice_and_finished_rows_leave():
-    model, fed = tiny_model(), []
+@pytest.mark.parametrize("architecture", ["llama", "delta_rule"])
+def test_no_token_is_computed_twice_and_finished_rows_leave(architecture):
+    model, fed = tiny_model(architecture), []
     model.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: fed.append(ids[0].numel())
     )

@@ -1,29 +1,40 @@
 """The prefix tree and padded rows against the model's own forward pass."""
 
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_mask
 from torch.testing import assert_close
+from transformers.masking_utils import sliding_window_causal_mask_function
 
+from driftline.models.attention import Visibility
 from driftline.models.cpu import pack_weights, speed_up_linear_layers
 from driftline.records import replay
-from driftline.training import attention, head
+from driftline.training import head, layouts
 from driftline.training.forward import (
     ChunkedTreeForward,
+    DenseTreeForward,
     FlexTreeForward,
     PaddedForward,
-    TreeForward,
-    choose_forward,
     pad,
 )
+from driftline.training.forward_choice import choose_forward, expected_path
 from driftline.training.tree import PrefixTree
-from support.models import gradient, reference_logprobs, tiny_chat, tiny_model, trl_template
+from support.models import (
+    LAYER_KINDS,
+    gradient,
+    reference_logprobs,
+    tiny_chat,
+    tiny_model,
+    trl_template,
+)
 from support.scripted import Replies, play
 
 CPU = torch.device("cpu")
-TREE = TreeForward(1024)
+TREE = ChunkedTreeForward(1024)
 
 
 def dialogue_rows(template):
@@ -37,6 +48,15 @@ def dialogue_rows(template):
     ]
     trajectories = [play(chat, Replies(chat, *script)) for script in scripts]
     return [replay(t.turns[:end]) for t in trajectories for end in range(1, len(t.turns) + 1)]
+
+
+def branching_rows():
+    """Longer than any window. They part after long runs and after single tokens, or at once."""
+    ids = partial(random.Random(0).choices, range(256))
+    prompt, reply = ids(k=70), ids(k=5)
+    ends = [reply + ids(k=20), reply + ids(k=3), reply[:4] + ids(k=2), reply, ids(k=30)]
+    sequences = [*(prompt + end for end in ends), prompt[:1] + ids(k=6), ids(k=9)]
+    return [SimpleNamespace(ids=one, turn=[0] + [1] * (len(one) - 1)) for one in sequences]
 
 
 def assert_agrees_with_plain(forward, model, rows, plain_model=None, tolerance=1e-4):
@@ -62,24 +82,57 @@ def test_tree_and_plain_forwards_agree(architecture, template):
     assert_agrees_with_plain(forward, model, dialogue_rows(template))
 
 
-def test_the_tree_holds_under_eager_attention():
+@pytest.mark.parametrize("architecture", LAYER_KINDS)
+def test_every_kind_of_layer_trains_on_the_tree(architecture):
+    model, rows = tiny_model(architecture), branching_rows()
+    assert expected_path(model).startswith("a prefix tree")
+    forward = choose_forward(model)
+    assert forward.name == "tree"
+    assert_agrees_with_plain(forward, model, rows, tiny_model(architecture))
+
+
+@pytest.mark.parametrize("architecture", ["sinks", "chunked", "delta_rule", "mamba2"])
+def test_layers_that_are_recomputed_stay_on_the_tree(architecture):
+    model = tiny_model(architecture)
+    forward = choose_forward(model)
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable()
+    passes = []
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: passes.append(1))
+    assert_agrees_with_plain(forward, model.train(), branching_rows(), tiny_model(architecture))
+    assert len(passes) == 2
+
+
+@pytest.mark.parametrize("architecture", ["sliding", "soft_caps", "shared_keys", "chunked"])
+@pytest.mark.parametrize("shift", [1, 10_000], ids=["off_by_one", "ignored"])
+def test_the_start_up_comparison_catches_a_wrong_window(architecture, shift, monkeypatch, capsys):
+    def wrongly(self, queries, keys):
+        nearer = torch.minimum(keys + shift, queries)
+        return self.mask_function(0, 0, queries, nearer)
+
+    monkeypatch.setattr(Visibility, "__call__", wrongly)
+    span = "attention_chunk_size" if architecture == "chunked" else "sliding_window"
+    model = tiny_model(architecture, **{span: 400})  # far longer than the probes
+    assert choose_forward(model).name == "padded"
+    assert "differ from plain" in capsys.readouterr().err
+    assert getattr(model.config, span) == 400
+
+
+def test_the_dense_mask_holds_under_eager_attention():
     model = tiny_model()
     model.set_attn_implementation("eager")
-    assert_agrees_with_plain(TREE, model, dialogue_rows("qwen3"))
+    assert_agrees_with_plain(DenseTreeForward(1), model, dialogue_rows("qwen3"))
 
 
 @pytest.mark.parametrize("size", [1, 7, 50])
 def test_attention_in_chunks_is_the_same_wherever_they_are_cut(monkeypatch, size):
-    monkeypatch.setattr(attention, "_LEAST_CHUNK", size)
-    monkeypatch.setattr(attention, "_MOST_COPIES", 10_000)
-    model = tiny_model()
-    model.set_attn_implementation(attention.ATTENTION)
-    assert_agrees_with_plain(ChunkedTreeForward(1), model, dialogue_rows("qwen3"), tiny_model())
+    monkeypatch.setattr(layouts, "_LEAST_CHUNK", size)
+    monkeypatch.setattr(layouts, "_MOST_COPIES", 10_000)
+    assert_agrees_with_plain(TREE, tiny_model("sinks"), branching_rows())
 
 
-def test_a_model_that_keeps_its_own_attention_gets_the_dense_mask(monkeypatch, capsys):
-    model = tiny_model()
-    monkeypatch.setattr(model, "set_attn_implementation", lambda name: None)
+def test_a_model_that_keeps_its_own_attention_gets_the_dense_mask(capsys):
+    model = tiny_model("own_attention")
     forward = choose_forward(model)
     assert forward.name == "dense_tree" and "dense tree mask" in capsys.readouterr().err
     assert_agrees_with_plain(forward, model, dialogue_rows("qwen3"))
@@ -110,10 +163,8 @@ def test_a_chunked_head_changes_nothing(monkeypatch):
     ("architecture", "reason"),
     [
         ("llama", None),
-        ("sliding", "sliding-window"),
         ("alibi", "position ids"),
-        ("recurrent", "layers"),
-        ("scaled_logits", "differ from plain"),
+        ("other_recurrence", "recurrent layers of an unknown kind"),
     ],
 )
 def test_models_that_cannot_be_packed_fall_back_with_one_line(architecture, reason, capsys):
@@ -122,12 +173,8 @@ def test_models_that_cannot_be_packed_fall_back_with_one_line(architecture, reas
     lines = [line for line in capsys.readouterr().err.splitlines() if "padded rows" in line]
     assert forward.name == "padded"
     assert [reason in line for line in lines] == ([True] if reason else [])
+    assert not reason or reason in expected_path(model)
     assert_agrees_with_plain(forward, model, dialogue_rows("qwen3"))
-
-
-def test_the_tree_would_be_wrong_for_a_sliding_window():
-    with pytest.raises(AssertionError, match="not close"):
-        assert_agrees_with_plain(TREE, tiny_model("sliding"), dialogue_rows("qwen3"))
 
 
 @pytest.mark.parametrize("forward", [TREE, PaddedForward()], ids=["tree", "padded"])
@@ -159,6 +206,7 @@ def test_a_tree_has_one_node_for_each_distinct_prefix(seed):
         for depth, node in enumerate(path[: len(sequence)]):
             assert tree.ids[tree.sees(node, nodes)].tolist() == sequence[: depth + 1]
             assert tree.depths[node] == depth
+            assert tree.parents[node] == (path[depth - 1] if depth else -1)
 
 
 @pytest.mark.parametrize("budget", [1, 12, 1000])
@@ -199,17 +247,16 @@ def test_ranks_get_every_row_once_and_like_numbers_of_tokens(forward, ranks):
     assert forward.shares(units[:1], ranks) == [[0]] + [[]] * (ranks - 1)
 
 
-def test_the_flex_mask_is_the_dense_mask_and_its_filler_is_unseen():
+def test_the_flex_mask_keeps_to_ancestors_within_the_window_and_its_filler_is_unseen():
     sequences = [row.ids for row in dialogue_rows("qwen3")]
-    flex = FlexTreeForward(1024)
-    dense, padded = PrefixTree.build(sequences, CPU), flex._tree(sequences, CPU)
-    size, real = len(padded.ids), len(dense.ids)
-    blocks, additive = (
-        forward._masking(tree, torch.float32)["attention_mask"]
-        for forward, tree in ((flex, padded), (TREE, dense))
-    )
+    tree, padded = (PrefixTree.build(sequences, CPU, n) for n in (1, layouts.FLEX_BLOCK))
+    size, real = len(padded.ids), len(tree.ids)
+    window = Visibility(sliding_window_causal_mask_function(16))
+    blocks = layouts.FlexTreeLayout(padded).block_mask(window)
     mask = create_mask(blocks.mask_mod, 1, 1, size, size, CPU)[0, 0]
-    expected = torch.block_diag(additive[0, 0] == 0, torch.eye(size - real))
+    nodes = torch.arange(real)
+    near = tree.sees(nodes[:, None], nodes) & (tree.depths[:, None] - tree.depths < 16)
+    expected = torch.block_diag(near, torch.ones(size - real, size - real).tril().triu(-15))
     assert size > real
     holds_any = expected.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).amax((1, 3))
     assert torch.equal(blocks.to_dense()[0, 0].bool(), holds_any.bool())
@@ -218,10 +265,9 @@ def test_the_flex_mask_is_the_dense_mask_and_its_filler_is_unseen():
 
 @pytest.mark.slow
 @torch.no_grad()
-def test_flex_attention_gives_the_dense_masks_logprobs():
+def test_flex_attention_gives_the_chunked_trees_logprobs():
     """Forwards only: the CPU kernel, which takes a while to compile, has no backward pass."""
-    model, rows = tiny_model(head_dim=64), dialogue_rows("qwen3")
+    model, rows = tiny_model("soft_caps", head_dim=64), dialogue_rows("qwen3")
     batch = [row.ids for row in rows], pad([row.turn for row in rows], -1, CPU) > 0
-    dense = TREE.logprobs(model, *batch)
-    model.set_attn_implementation("flex_attention")
-    assert_close(FlexTreeForward(1024).logprobs(model, *batch), dense, atol=1e-4, rtol=0)
+    chunked = TREE.logprobs(model, *batch)
+    assert_close(FlexTreeForward(1024).logprobs(model, *batch), chunked, atol=1e-4, rtol=0)

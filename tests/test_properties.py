@@ -17,7 +17,8 @@ from driftline.hashing import digest
 from driftline.reports.funnel import funnel
 from driftline.store.jobs import Job, Store
 from driftline.store.lineage import Lineage
-from driftline.training.forward import PaddedForward, choose_forward
+from driftline.training.forward import PaddedForward
+from driftline.training.forward_choice import choose_forward
 from driftline.training.tree import PrefixTree
 from support.logs import Logs, dialogue
 from support.models import reference_logprobs, tiny_model

@@ -24,6 +24,15 @@ _ATTENTION = _COMMON | {
     "head_dim": 8,
     "max_position_embeddings": 512,
 }
+_MIXED = _ATTENTION | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_DELTA_RULE = _ATTENTION | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 ARCHITECTURES = {
     "llama": ("llama", _ATTENTION),
     "qwen2": ("qwen2", _ATTENTION),
@@ -33,7 +42,47 @@ ARCHITECTURES = {
     "alibi": ("bloom", _COMMON | {"n_head": 4}),
     "recurrent": ("mamba", _COMMON | {"state_size": 4}),
     "scaled_logits": ("granite", _ATTENTION | {"logits_scaling": 4.0}),
+    "multiplied_logits": ("cohere", _ATTENTION | {"logit_scale": 0.5}),
+    "soft_caps": (
+        "gemma2",
+        _MIXED | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.2},
+    ),
+    "shared_keys": (
+        "gemma4_text",
+        _MIXED
+        | {"num_hidden_layers": 4, "layer_types": 2 * _MIXED["layer_types"]}
+        | {"num_kv_shared_layers": 2, "global_head_dim": 16}
+        | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    ),
+    "sinks": ("gpt_oss", _MIXED | _EXPERTS | {"max_position_embeddings": 131_072}),
+    "chunked": (
+        "llama4_text",
+        _ATTENTION
+        | _EXPERTS
+        | {"attention_chunk_size": 16, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32}
+        | {"floor_scale": 24, "attn_scale": 1.0},
+    ),
+    "experts": ("mixtral", _ATTENTION | _EXPERTS),
+    "convolutions": ("lfm2", _ATTENTION | {"layer_types": ["conv", "full_attention"]}),
+    "delta_rule": ("qwen3_5_text", _DELTA_RULE),
+    "mamba2": (
+        "granitemoehybrid",
+        _ATTENTION
+        | {"layer_types": ["mamba", "attention"], "num_local_experts": 0}
+        | {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 32}
+        | {"shared_intermediate_size": 32},
+    ),
+    "own_attention": (
+        "xglm",
+        {"d_model": 32, "num_layers": 2, "attention_heads": 4, "ffn_dim": 64},
+    ),
+    "other_recurrence": ("minimax", _ATTENTION | _EXPERTS),
 }
+
+LAYER_KINDS = [
+    *("scaled_logits", "multiplied_logits", "soft_caps", "sliding", "shared_keys", "sinks"),
+    *("chunked", "experts", "convolutions", "delta_rule", "mamba2", "recurrent"),
+]
 
 
 def trl_template(name):
@@ -70,6 +119,9 @@ def tiny_model(architecture="llama", **changes):
     model = AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():  # the padding row starts at zero, and it is also the EOS
         model.get_input_embeddings().weight[EOS].normal_(std=0.2)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # or a state is forgotten before it could matter
+                parameter.fill_(-3)
     return model
 
 

@@ -40,8 +40,18 @@ def check_models(
             progress.warn(f"train.{name} has no effect on the method {recipe.train.method}.")
         _check_credit(recipe)
         check_arguments(recipe.train)
+        progress.say(f"Training will run on {_training_path(recipe, policy)}.")
         if recipe.train.lora:
             check_lora(policy, recipe.train)
+
+
+def _training_path(recipe: Recipe, policy: Policy) -> str:
+    from driftline.models.loading import model_without_weights
+    from driftline.training.forward_choice import expected_path
+
+    if recipe.train.forward == "padded":
+        return "padded rows, as train.forward says"
+    return expected_path(model_without_weights(policy))
 
 
 def _check_credit(recipe: Recipe) -> None:

@@ -1,33 +1,87 @@
 """Whether a model gives the same result when several sequences share one row.
 
-Both the embedded sampler and the trainer pack. Each decides from the config and then from a
-comparison with plain forward passes.
+Both the embedded sampler and the trainer pack. Each decides from the config and the modules, and
+then from a comparison with plain forward passes.
 """
 
 import inspect
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+
+from driftline.models.recurrence import recurrent_layers
+
+_LOCAL_ATTENTION = {
+    "sliding_attention": "sliding windows",
+    "hybrid_sliding": "sliding windows",
+    "chunked_attention": "chunked attention",
+}
+_RECURRENT = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+_PACKABLE = {"full_attention", "attention", "mlp", "moe", *_LOCAL_ATTENTION, *_RECURRENT}
+"""Other layer types, such as sparse attention, may differ only on rows longer than any probe."""
+_SPANS = ("sliding_window", "attention_chunk_size", "floor_scale")
+"""Settings that count tokens, and change nothing on a shorter sequence."""
+_SPAN_IN_A_PROBE = 3
+
+
+def decoder_of(model: Any) -> Any:
+    """The part of a language model that turns ids into hidden states."""
+    # `get_decoder` goes by attribute names, and so may give a part that has the head, or the head.
+    for part in (model.get_decoder(), *model.modules()):
+        reads_text = isinstance(part, PreTrainedModel) and part.main_input_name == "input_ids"
+        if reads_text and part.get_output_embeddings() is None:
+            return part
+    return model
+
+
+def special_layers(model: Any) -> list[str]:
+    """In words, what the model has beside full attention that looks at earlier tokens."""
+    config = model.config.get_text_config()
+    types = _layer_types(config)
+    if not types and (getattr(config, "sliding_window", None) or getattr(config, "window_size", 0)):
+        types = {"sliding_attention"}
+    local = {_LOCAL_ATTENTION[kind] for kind in types & _LOCAL_ATTENTION.keys()}
+    return [*sorted(local), *recurrent_layers(decoder_of(model))]
 
 
 def packing_obstacle(model: Any) -> str | None:
-    """What in the architecture would ignore a packed row's mask or positions, if anything."""
-    config = model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    window = getattr(config, "sliding_window", None) or getattr(config, "window_size", None)
-    if "sliding_attention" in layer_types or (window and not layer_types):
-        return "it uses sliding-window attention"
-    if others := layer_types - {"full_attention"}:
+    """What in the model would ignore a packed row's layout, if anything. Needs no weights."""
+    config, decoder = model.config.get_text_config(), decoder_of(model)
+    types, recurrent = _layer_types(config), recurrent_layers(decoder)
+    if others := types - _PACKABLE:
         return f"it has {' and '.join(sorted(others))} layers"
-    if getattr(model, "_is_stateful", False):
-        return "it has recurrent layers"
-    takes_positions = "position_ids" in inspect.signature(type(model.base_model).forward).parameters
-    if getattr(config, "alibi", False) or not takes_positions:
+    has_state = types & _RECURRENT if types else getattr(model, "_is_stateful", False)
+    if has_state and not recurrent:
+        return "it has recurrent layers of an unknown kind"
+    takes_positions = "position_ids" in inspect.signature(type(decoder).forward).parameters
+    if getattr(config, "alibi", False) or not (takes_positions or recurrent):
         return "its attention does not follow position ids"
+    if special_layers(model) and not recurrent and not decoder._can_set_attn_implementation():
+        return "its windows are built into an attention function of its own"
     return None
+
+
+def _layer_types(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
+
+
+@contextmanager
+def short_windows(model: Any) -> Iterator[None]:
+    """Shrinks windows and chunks to less than a probe, which would otherwise prove nothing."""
+    owners = (model.config.get_text_config(), *decoder_of(model).modules())
+    spans = [(one, n, vars(one)[n]) for one in owners for n in _SPANS if vars(one).get(n)]
+    for owner, name, _ in spans:
+        setattr(owner, name, _SPAN_IN_A_PROBE)
+    try:
+        yield
+    finally:
+        for owner, name, span in spans:
+            setattr(owner, name, span)
 
 
 def probe_sequences(model: Any) -> list[list[int]]:

@@ -9,23 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.utils.rnn import pad_sequence
 
-from driftline import progress
-from driftline.errors import one_line
-from driftline.models.packing import (
-    disagreement,
-    packing_obstacle,
-    plain_logprobs,
-    probe_sequences,
-)
+from driftline.models.attention import additive
+from driftline.models.packing import decoder_of
 from driftline.records import shared_prefix
-from driftline.training.attention import ATTENTION, Chunks
 from driftline.training.head import head_logprobs, log_softmax
+from driftline.training.layouts import FLEX_BLOCK, ChunkedTreeLayout, FlexTreeLayout
 from driftline.training.tree import PrefixTree
 
-_FLEX_BLOCK = 128
 _IMBALANCE = 0.01
 """How far the largest share may lie above the least that is possible."""
 
@@ -59,27 +51,20 @@ class Forward(ABC):
 class TreeForward(Forward):
     """Computes each shared prefix once, and the output head only where a token is scored."""
 
-    name = "dense_tree"
-    attention: str | None = None
-    """The implementation that the model must be switched to."""
+    multiple_of = 1
+    """What the length of the row is rounded up to."""
 
     def __init__(self, default_budget: int) -> None:
         self.default_budget = default_budget
 
     def logprobs(self, model: Any, sequences: Sequence[list[int]], scored: Tensor) -> Tensor:
         inputs = [ids[:-1] for ids in sequences]  # last tokens predict nothing
-        tree = self._tree(inputs, model.device)
-        hidden = model.base_model(
-            input_ids=tree.ids[None],
-            position_ids=tree.depths[None],
-            use_cache=False,
-            **self._masking(tree, model.dtype),
-        ).last_hidden_state[0]
+        tree = PrefixTree.build(inputs, model.device, self.multiple_of)
+        decoded = self.decode(decoder_of(model), tree)
         rows, columns = scored.nonzero(as_tuple=True)
-        nodes, slots = tree.paths[rows, columns - 1].unique(return_inverse=True)
+        nodes = tree.paths[rows, columns - 1]
         targets = pad(sequences, 0, model.device)[rows, columns]
-        head = model.get_output_embeddings()
-        values = head_logprobs(head, hidden[nodes], slots, targets, self.temperature)
+        values = head_logprobs(model, decoded, nodes, targets, self.temperature)
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
     def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
@@ -111,43 +96,40 @@ class TreeForward(Forward):
                 low = middle
         return [numbers for numbers, _ in parts] + [[]] * (count - len(parts))
 
-    def _tree(self, sequences: Sequence[list[int]], device: torch.device) -> PrefixTree:
-        return PrefixTree.build(sequences, device)
-
-    def _masking(self, tree: PrefixTree, dtype: torch.dtype) -> dict[str, Any]:
-        nodes = torch.arange(len(tree.ids), device=tree.ids.device)
-        return {"attention_mask": tree.mask(nodes, nodes, dtype)[None, None]}
+    @abstractmethod
+    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
+        """The decoder's output, with a hidden state for each node."""
 
 
 class ChunkedTreeForward(TreeForward):
-    """The same at about the cost of its paths, where a dense mask costs the square of the row."""
+    """Attention costs about as much as on the tree's paths."""
 
     name = "tree"
-    attention = ATTENTION
 
-    def _masking(self, tree: PrefixTree, dtype: torch.dtype) -> dict[str, Any]:
-        # Told that nothing is padded, the model builds no mask of its own.
-        unpadded = torch.ones_like(tree.ids)[None]
-        return {"attention_mask": unpadded, "tree_chunks": Chunks(tree, dtype)}
+    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
+        return ChunkedTreeLayout(tree).run(decoder)
 
 
 class FlexTreeForward(TreeForward):
-    """The same on FlexAttention, which skips the blocks that are masked."""
+    """On FlexAttention, which skips the blocks that are masked."""
 
     name = "flex_tree"
-    attention = "flex_attention"
+    multiple_of = FLEX_BLOCK
 
-    def _tree(self, sequences: Sequence[list[int]], device: torch.device) -> PrefixTree:
-        return PrefixTree.build(sequences, device, multiple_of=_FLEX_BLOCK)
+    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
+        return FlexTreeLayout(tree).run(decoder)
 
-    def _masking(self, tree: PrefixTree, dtype: torch.dtype) -> dict[str, Any]:
-        size = len(tree.ids)
-        blocks = create_block_mask(
-            lambda _row, _head, query, key: tree.sees(query, key),
-            *(None, None, size, size),
-            device=tree.ids.device,
-        )
-        return {"attention_mask": blocks}
+
+class DenseTreeForward(TreeForward):
+    """For a model that keeps its own attention function. Its mask costs the square of the row."""
+
+    name = "dense_tree"
+
+    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
+        nodes = torch.arange(len(tree.ids), device=tree.ids.device)
+        mask = additive(tree.sees(nodes[:, None], nodes), decoder.dtype)[None, None]
+        inputs = {"input_ids": tree.ids[None], "position_ids": tree.depths[None]}
+        return decoder(**inputs, attention_mask=mask, use_cache=False)
 
 
 class PaddedForward(Forward):
@@ -190,41 +172,6 @@ class PaddedForward(Forward):
             parts[lightest].append(number)
             loads[lightest] += costs[number]
         return parts
-
-
-def choose_forward(model: Any) -> Forward:
-    """The fastest forward pass that agrees with the model's own, which it is checked against."""
-    if (obstacle := packing_obstacle(model)) is None:
-        fast: TreeForward
-        if model.device.type == "cuda":
-            fast, dense = FlexTreeForward(8192), TreeForward(4096)
-        else:
-            fast, dense = ChunkedTreeForward(2048), TreeForward(1024)
-        attention = model.config._attn_implementation
-        if (problem := _mismatch(model, fast)) is None:
-            return fast
-        model.set_attn_implementation(attention)
-        if (obstacle := _mismatch(model, dense)) is None:
-            progress.say(f"Training with a dense tree mask, which is slower, because {problem}.")
-            return dense
-    progress.say(f"Training on padded rows, not a prefix tree, because {obstacle}.")
-    return PaddedForward()
-
-
-def _mismatch(model: Any, forward: TreeForward) -> str | None:
-    probes, is_compiled = probe_sequences(model), isinstance(forward, FlexTreeForward)
-    plain = torch.cat([plain_logprobs(model, ids) for ids in probes])
-    scored = pad([[0] + [1] * (len(ids) - 1) for ids in probes], 0, model.device).bool()
-    try:
-        if forward.attention:
-            model.set_attn_implementation(forward.attention)
-        with torch.set_grad_enabled(is_compiled):
-            packed = forward.logprobs(model, probes, scored)[scored]
-        if is_compiled:  # such a kernel can work forwards and still fail backwards
-            torch.autograd.grad(packed.sum(), model.get_input_embeddings().weight)
-    except Exception as error:
-        return f"the model cannot run that way ({one_line(error)})"
-    return disagreement(model, packed.detach(), plain)
 
 
 def _insert(held: list[list[int]], unit: Unit) -> int:

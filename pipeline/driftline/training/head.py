@@ -1,10 +1,14 @@
 """The output head, applied in chunks so that a large vocabulary does not fill the memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from driftline.models.packing import decoder_of
 
 _LOGITS_PER_CHUNK = 2**25
 _LOGITS_PER_CHUNK_ON_A_GPU = 2**28
@@ -15,16 +19,22 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
 
 
 def head_logprobs(
-    head: Any, hidden: Tensor, slots: Tensor, targets: Tensor, temperature: float
+    model: Any, decoded: Any, nodes: Tensor, targets: Tensor, temperature: float
 ) -> Tensor:
-    """log p(targets[i] | hidden[slots[i]]). Only one chunk of logits exists at a time."""
+    """log p(targets[i]) after token nodes[i] of the decoder's output, which is one row.
+
+    Only one chunk of logits exists at a time.
+    """
+    distinct, slots = nodes.unique(return_inverse=True)
+    hidden, output_type = decoded.last_hidden_state[0, distinct], type(decoded)
 
     def chunk_logprobs(states: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
-        return log_softmax(head(states), temperature)[rows, tokens]
+        logits = _logits(model, output_type(last_hidden_state=states[None]))
+        return log_softmax(logits, temperature)[rows, tokens]
 
     logits = _LOGITS_PER_CHUNK_ON_A_GPU if hidden.is_cuda else _LOGITS_PER_CHUNK
-    size = max(1, logits // head.weight.shape[0])
-    values = hidden.new_zeros(len(targets), dtype=torch.float32)
+    size = max(1, logits // model.get_output_embeddings().weight.shape[0])
+    values: Tensor = hidden.new_zeros(len(targets), dtype=torch.float32)
     for start in range(0, len(hidden), size):
         inside = (slots >= start) & (slots < start + size)
         chunk = (hidden[start : start + size], slots[inside] - start, targets[inside])
@@ -34,3 +44,27 @@ def head_logprobs(
             found = chunk_logprobs(*chunk)
         values = values.index_put((inside,), found)
     return values
+
+
+def _logits(model: Any, decoded: Any) -> Tensor:
+    """The model's own forward pass with its decoder's output given.
+
+    So the logits are scaled or capped as the model does it, whatever it calls those settings.
+    """
+    with _returning(decoder_of(model), decoded):
+        unused = torch.zeros(1, 1, dtype=torch.long, device=decoded.last_hidden_state.device)
+        # The class's, since TRL and accelerate replace that of the instance.
+        logits: Tensor = type(model).forward(model, input_ids=unused, use_cache=False).logits[0]
+    return logits
+
+
+@contextmanager
+def _returning(module: Any, output: Any) -> Iterator[None]:
+    replaced = vars(module).get("forward")
+    module.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        del module.forward
+        if replaced:
+            module.forward = replaced

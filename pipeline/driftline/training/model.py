@@ -16,7 +16,8 @@ from driftline.models.cpu import speed_up_linear_layers
 from driftline.models.loading import has_bf16_gpu, load_model, with_adapters
 from driftline.objectives.turns import Turns, turn_sums
 from driftline.training.examples import Row
-from driftline.training.forward import Forward, PaddedForward, choose_forward, pad
+from driftline.training.forward import Forward, PaddedForward, pad
+from driftline.training.forward_choice import choose_forward
 from driftline.training.parallel import Holding
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic

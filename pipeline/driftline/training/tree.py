@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ class PrefixTree:
     ids: Tensor
     depths: Tensor
     ends: Tensor
+    parents: Tensor
+    """-1 for a root."""
     paths: Tensor
     """[sequence, position]: the node that holds each token, and 0 past a sequence's end."""
 
@@ -23,10 +26,11 @@ class PrefixTree:
     def build(
         cls, sequences: Sequence[list[int]], device: torch.device, multiple_of: int = 1
     ) -> "PrefixTree":
-        """Filler nodes, each a tree of its own, round the length up to `multiple_of`."""
+        """A last sequence of filler nodes rounds the length up to `multiple_of`."""
         ids: list[int] = []
         depths: list[int] = []
         ends: list[int] = []
+        parents: list[int] = []
         paths = torch.zeros(len(sequences), max(map(len, sequences)), dtype=torch.long)
         path: list[int] = []
         previous: list[int] = []
@@ -40,21 +44,26 @@ class PrefixTree:
             ids += sequence[shared:]
             depths += range(shared, len(sequence))
             ends += [0] * (len(sequence) - shared)
+            parents += [-1, *path][shared:-1]
             paths[row, : len(path)] = torch.tensor(path)
             previous = sequence
         for node in path:
             ends[node] = len(ids)
-        filler = -len(ids) % multiple_of
-        ends += range(len(ids) + 1, len(ids) + filler + 1)
-        columns = (ids + [0] * filler, depths + [0] * filler, ends)
-        ids_, depths_, ends_ = (torch.tensor(column, device=device) for column in columns)
-        return cls(ids_, depths_, ends_, paths.to(device))
+        if filler := -len(ids) % multiple_of:
+            parents += [-1, *range(len(ids), len(ids) + filler - 1)]
+            ids += [0] * filler
+            depths += range(filler)
+            ends += [len(ids)] * filler
+        columns = (torch.tensor(column, device=device) for column in (ids, depths, ends, parents))
+        ids_, depths_, ends_, parents_ = columns
+        return cls(ids_, depths_, ends_, parents_, paths.to(device))
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         """Whether node `query` attends to node `key`: itself and its ancestors."""
         return (key <= query) & (query < self.ends[key])
 
-    def mask(self, queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
-        """Additive, since eager attention would add a boolean mask as ones and zeros."""
-        mask = torch.zeros(len(queries), len(keys), dtype=dtype, device=keys.device)
-        return mask.masked_fill_(~self.sees(queries[:, None], keys), torch.finfo(dtype).min)
+    def segments(self) -> list[range]:
+        """The nodes in order, cut into runs without a branch."""
+        jumps = {node: up for node, up in enumerate(self.parents.tolist()) if up != node - 1}
+        cuts = {0, *jumps, *(parent + 1 for parent in jumps.values()), len(self.ids)}
+        return [range(*ends) for ends in pairwise(sorted(cuts))]

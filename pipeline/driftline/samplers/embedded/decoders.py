@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -10,13 +11,16 @@ from torch import Tensor
 from driftline import progress
 from driftline.errors import one_line
 from driftline.models.packing import (
+    decoder_of,
     disagreement,
     packing_obstacle,
     plain_logprobs,
     probe_sequences,
+    short_windows,
 )
+from driftline.models.recurrence import follow_layouts, recurrent_layers
 from driftline.records import shared_prefix
-from driftline.samplers.embedded.slots import ATTENTION, Feed, SlotCache
+from driftline.samplers.embedded.slots import Feed, SlotCache
 
 _STEP_TOKENS = 2048
 """No further prompt joins a step that holds this many tokens."""
@@ -39,14 +43,29 @@ class SlotDecoder:
     def __init__(self, model: Any, slots: int) -> None:
         self._model = model
         self._size = slots
+        self._is_recurrent = bool(recurrent_layers(decoder_of(model)))
         self.clear()
 
     def clear(self) -> None:
-        self._cache = SlotCache(self._size)
+        self._cache = SlotCache(self._size, self._is_recurrent)
         self._slots: dict[str, int] = {}
         self._free = set(range(self._size))
 
     def step(self, sequences: Mapping[str, list[int]]) -> tuple[list[str], Tensor]:
+        while True:
+            feeds = self._feeds(sequences)
+            logits = self._cache.forward(self._model, list(feeds.values()))
+            is_whole = [feed.stop == len(sequences[name]) for name, feed in feeds.items()]
+            if any(is_whole):
+                return list(compress(feeds, is_whole)), logits if all(is_whole) else logits[
+                    is_whole
+                ]
+
+    def forget(self, name: str) -> None:
+        if name in self._slots:
+            self._free.add(self._slots.pop(name))
+
+    def _feeds(self, sequences: Mapping[str, list[int]]) -> dict[str, Feed]:
         feeds: dict[str, Feed] = {}
         prompts: list[list[int]] = []
         for name, ids in sequences.items():
@@ -57,20 +76,16 @@ class SlotDecoder:
                     prompts.append(ids)
             if feed is not None:
                 feeds[name] = feed
-        return list(feeds), self._cache.forward(self._model, list(feeds.values()))
-
-    def forget(self, name: str) -> None:
-        if name in self._slots:
-            self._free.add(self._slots.pop(name))
+        return feeds
 
     def _next_token(self, name: str, ids: list[int]) -> Feed | None:
         slot = self._slots.get(name)
-        if slot is None or self._cache.ids[slot, : len(ids) - 1].tolist() != ids[:-1]:
+        if slot is None or not self._cache.can_continue(slot, ids[:-1]):
             return None
         return Feed(slot, len(ids) - 1, ids[-1:])
 
     def _prefill(
-        self, name: str, ids: list[int], under_way: list[list[int]], busy: Mapping[str, object]
+        self, name: str, ids: list[int], under_way: list[list[int]], busy: Mapping[str, list[int]]
     ) -> Feed | None:
         held = self._cache.matches(ids[:-1])  # the last token always runs, for its logits
         donor = int(held.argmax())
@@ -88,7 +103,12 @@ class SlotDecoder:
         slot = self._slots[name]
         if held[slot] < start:
             self._cache.copy(donor, slot, slice(int(held[slot]), start))
-        return Feed(slot, start, ids[start:])
+        stop = len(ids)
+        if self._is_recurrent:  # a state cannot be cut back, so pause where another can copy it
+            others = (other[:-1] for key, other in busy.items() if key not in self._slots)
+            shared = (shared_prefix(ids, other) for other in others)
+            stop = min((n for n in shared if n >= start + _WORTH_A_WAIT), default=stop)
+        return Feed(slot, start, ids[start:stop])
 
 
 class PlainDecoder:
@@ -126,29 +146,26 @@ class PlainDecoder:
 
 @torch.inference_mode()
 def choose_decoder(model: Any, slots: int) -> Decoder:
-    obstacle = packing_obstacle(model) or _switch_to_slots(model)
+    obstacle = packing_obstacle(model) or _mismatch(model)
     if obstacle is None:
         return SlotDecoder(model, slots)
     progress.say(f"Sampling one sequence at a time, because {obstacle}. vLLM would be faster.")
     return PlainDecoder(model)
 
 
-def _switch_to_slots(model: Any) -> str | None:
-    """Gives the model our attention function, or leaves it as it was and says why."""
+def _mismatch(model: Any) -> str | None:
+    """Compares a step of prompts, and then one of single tokens, with plain forward passes."""
     probes = probe_sequences(model)
-    plain = torch.cat([plain_logprobs(model, ids)[-2:] for ids in probes])
-    original = model.config._attn_implementation
-    try:
-        model.set_attn_implementation(ATTENTION)
-        cache = SlotCache(len(probes))
-        prompts = [Feed(slot, 0, ids[:-2]) for slot, ids in enumerate(probes)]
-        tokens = [Feed(slot, len(ids) - 2, ids[-2:-1]) for slot, ids in enumerate(probes)]
-        logits = torch.stack([cache.forward(model, prompts), cache.forward(model, tokens)], dim=1)
-        targets = torch.tensor([ids[-2:] for ids in probes], device=model.device)
-        packed = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
-        obstacle = disagreement(model, packed, plain)
-    except Exception as error:
-        obstacle = f"the model cannot run packed ({one_line(error)})"
-    if obstacle:
-        model.set_attn_implementation(original)
-    return obstacle
+    prompts = [Feed(slot, 0, ids[:-2]) for slot, ids in enumerate(probes)]
+    tokens = [Feed(slot, len(ids) - 2, ids[-2:-1]) for slot, ids in enumerate(probes)]
+    follow_layouts(model)
+    with short_windows(model):
+        plain = torch.cat([plain_logprobs(model, ids)[-2:] for ids in probes])
+        try:
+            cache = SlotCache(len(probes))
+            logits = torch.stack([cache.forward(model, feeds) for feeds in (prompts, tokens)], 1)
+        except Exception as error:
+            return f"the model cannot run packed ({one_line(error)})"
+    targets = torch.tensor([ids[-2:] for ids in probes], device=model.device)
+    packed = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
+    return disagreement(model, packed, plain)

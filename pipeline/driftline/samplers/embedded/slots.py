@@ -1,21 +1,21 @@
-"""A key-value cache with one slot per trajectory, and the attention function that reads it.
+"""A cache with one slot per trajectory, and the layout through which a model reads it.
 
 All new tokens of a step, from prompts and from replies in progress, go through the model as one
-row without padding. Only attention needs to know which token belongs to which slot.
+row without padding. Only the layers that look back need to know which token belongs to which slot.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 
-ATTENTION = "driftline_slots"
+from driftline.models.attention import Scoring, Visibility, additive
+from driftline.models.layout import Layout, Recurrence
+
 _GROWTH = 64
 _FIRST_SLOTS = 16
 
@@ -28,19 +28,40 @@ class Feed:
     start: int
     ids: Sequence[int]
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.ids)
+
 
 class SlotCache:
-    def __init__(self, slots: int) -> None:
+    """Attention's keys and values, and the states of convolutions and recurrences.
+
+    A layer is known by its number among the calls of a pass, since a model may call one module
+    several times.
+    """
+
+    def __init__(self, slots: int, is_recurrent: bool = False) -> None:
         self.ids = np.full((slots, _GROWTH), -1)
-        """The tokens whose keys and values each slot holds, then -1."""
+        """The tokens that each slot has taken in, then -1."""
+        self._is_recurrent = is_recurrent
         self._layers: dict[int, list[Tensor]] = {}  # keys and values: [slot, head, position, dim]
+        self._states: dict[int, Tensor] = {}  # [slot, ...], after the slot's last token
         self._height = 0
 
     def matches(self, ids: Sequence[int]) -> np.ndarray:
-        """For each slot, how many leading tokens of `ids` it holds."""
+        """For each slot, how many leading tokens of `ids` it can supply."""
         width = min(len(ids), self.ids.shape[1])
         same = self.ids[:, :width] == np.asarray(ids[:width])
-        return np.asarray(same.cumprod(axis=1).sum(axis=1))
+        shared = np.asarray(same.cumprod(axis=1).sum(axis=1))
+        if self._is_recurrent:  # a state stands for all of a slot's tokens, and for no fewer
+            shared[shared < (self.ids >= 0).sum(axis=1)] = 0
+        return shared
+
+    def can_continue(self, slot: int, ids: list[int]) -> bool:
+        """Whether the slot can supply all of `ids`."""
+        held = self.ids[slot, : len(ids) + 1].tolist()
+        has_gone_on = self._is_recurrent and held[len(ids) :] not in ([], [-1])
+        return bool(held[: len(ids)] == ids) and not has_gone_on
 
     def copy(self, source: int, target: int, span: slice) -> None:
         self.ids[target, span] = self.ids[source, span]
@@ -49,34 +70,44 @@ class SlotCache:
         for layer in self._layers.values():
             for held in self._enlarged(layer):
                 held[target, :, span] = held[source, :, span]
+        for number, like in self._states.items():
+            states = self.states(number, like)
+            states[target] = states[source]
 
     def forward(self, model: Any, feeds: Sequence[Feed]) -> Tensor:
         """Runs the feeds and returns the logits after each one's last token."""
-        needed = max(feed.start + len(feed.ids) for feed in feeds)
+        needed = max(feed.stop for feed in feeds)
         if needed > self.ids.shape[1]:
             extra = needed - self.ids.shape[1] + max(_GROWTH, needed // 4)
             self.ids = np.pad(self.ids, ((0, 0), (0, extra)), constant_values=-1)
         for feed in feeds:
             self._use(feed.slot)
             self.ids[feed.slot, feed.start :] = -1
-            self.ids[feed.slot, feed.start : feed.start + len(feed.ids)] = feed.ids
+            self.ids[feed.slot, feed.start : feed.stop] = feed.ids
+        if fresh := [feed.slot for feed in feeds if feed.start == 0]:
+            for number, like in self._states.items():
+                self.states(number, like)[fresh] = 0
         step = _Step(self, feeds, model.device)
-        output = model(
-            input_ids=step.ids[None],
-            position_ids=step.positions[None],
-            logits_to_keep=step.last_tokens,
-            use_cache=False,
-            slot_step=step,
-        )
-        logits: Tensor = output.logits[0]
+        logits: Tensor = step.run(model, logits_to_keep=step.last_tokens).logits[0]
         return logits
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """One layer's keys and values, made or enlarged to fit the slots in use."""
-        if index not in self._layers:
-            self._layers[index] = [t.new_zeros(0, t.shape[1], 0, t.shape[3]) for t in (key, value)]
-        keys, values = self._enlarged(self._layers[index])
-        return keys, values
+    def keys_and_values(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Those of one layer, made or enlarged to fit the slots in use."""
+        if layer not in self._layers:
+            self._layers[layer] = [t.new_zeros(0, t.shape[1], 0, t.shape[3]) for t in (key, value)]
+        return self._enlarged(self._layers[layer])
+
+    def states(self, layer: int, like: Tensor) -> Tensor:
+        """Those of one layer, likewise. `like` has their type, and their shape after the first."""
+        held = self._states.get(layer, like[:0])
+        if len(held) < self._height:
+            added = held.new_zeros(self._height - len(held), *held.shape[1:])
+            self._states[layer] = torch.cat([held, added])
+        return self._states[layer]
+
+    def states_of(self, layer: int, slots: Tensor) -> Tensor | None:
+        """None until the layer has run once."""
+        return self.states(layer, self._states[layer])[slots] if layer in self._states else None
 
     def _use(self, slot: int) -> None:
         """Only slots in use take memory, which a small job would spend much of its time on."""
@@ -92,77 +123,89 @@ class SlotCache:
         return layer
 
 
-class _Step:
-    """The indices and masks of one forward pass, worked out once for all layers."""
+class _Step(Layout):
+    """One forward pass. Feeds of one token go as a batch, and each longer one on its own."""
 
     def __init__(self, cache: SlotCache, feeds: Sequence[Feed], device: torch.device) -> None:
         def tensor(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.long, device=device)
 
-        self._cache = cache
+        self._cache, self._layers = cache, count()
+        self._masks: dict[Visibility, list[Tensor]] = {}  # built once for each kind of layer
         ends = list(accumulate(len(feed.ids) for feed in feeds))
         self.ids = tensor([token for feed in feeds for token in feed.ids])
-        self.positions = tensor([f.start + i for f in feeds for i in range(len(f.ids))])
+        self.positions = tensor([place for f in feeds for place in range(f.start, f.stop)])
         self.last_tokens = tensor(ends) - 1
-        self._slots = tensor([feed.slot for feed in feeds for _ in feed.ids])
-        columns = torch.arange(cache.ids.shape[1], device=device)
-
-        self._runs = []  # a feed of several tokens attends on its own
-        for feed, end in zip(feeds, ends, strict=True):
-            if len(feed.ids) > 1:
-                span = slice(end - len(feed.ids), end)
-                mask = columns[: feed.start + len(feed.ids)] <= self.positions[span, None]
-                self._runs.append((feed.slot, span, mask))
-
-        # Feeds of one token attend as a batch.
-        self._singles = tensor([e - 1 for f, e in zip(feeds, ends, strict=True) if len(f.ids) == 1])
+        self._feeds = tensor([number for number, feed in enumerate(feeds) for _ in feed.ids])
+        self._slots = tensor([feed.slot for feed in feeds])[self._feeds]
+        spans = [(f.slot, slice(end - len(f.ids), end)) for f, end in zip(feeds, ends, strict=True)]
+        self._runs = [(slot, span) for slot, span in spans if span.stop - span.start > 1]
+        self._singles = tensor([span.start for _, span in spans if span.stop - span.start == 1])
         if len(self._singles):
-            slots, positions = self._slots[self._singles], self.positions[self._singles]
+            slots = self._slots[self._singles]
             highest = int(slots.max()) + 1
             # Reading a few idle slots in place is cheaper than copying the busy ones out.
             in_place = 3 * len(slots) >= highest
             self._read: slice | Tensor = slice(highest) if in_place else slots
             self._rows = slots if in_place else torch.arange(len(slots), device=device)
-            newest = positions.new_zeros(highest if in_place else len(slots))
-            newest[self._rows] = positions
-            self._mask = (columns[: int(positions.max()) + 1] <= newest[:, None])[:, None, None]
+            self._newest = slots.new_zeros(highest if in_place else len(slots))
+            self._newest[self._rows] = self.positions[self._singles]
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """From [1, head, token, dim] to [1, token, head, dim], as transformers expects."""
-        keys, values = self._cache.layer(layer, key, value)
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring
+    ) -> Tensor:
+        keys, values = self._cache.keys_and_values(next(self._layers), key, value)
         keys[self._slots, :, self.positions] = key[0].transpose(0, 1)
         values[self._slots, :, self.positions] = value[0].transpose(0, 1)
-        _, heads, tokens, _ = query.shape
+        if visibility not in self._masks:
+            self._masks[visibility] = self._masks_for(visibility, query.dtype)
+        masks = self._masks[visibility]
+        _, heads, tokens, size = query.shape
         output = query.new_empty(tokens, heads, value.shape[3])
-        for slot, span, mask in self._runs:
+        for (slot, span), mask in zip(self._runs, masks, strict=False):
             held = (slice(slot, slot + 1), slice(None), slice(mask.shape[1]))
-            output[span] = scaled_dot_product_attention(
-                query[:, :, span], keys[held], values[held], mask, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            attended = scoring.attend(query[:, :, span], keys[held], values[held], mask)
+            output[span] = attended[0].transpose(0, 1)
         if len(self._singles):
-            rows, width = self._mask.shape[0], self._mask.shape[3]
-            queries = query.new_zeros(rows, heads, query.shape[3])
-            queries[self._rows] = query[0].transpose(0, 1)[self._singles]
-            # Query heads that share a key head stand in as that head's positions: no key is copied.
-            attended = scaled_dot_product_attention(
-                queries.view(rows, keys.shape[1], -1, query.shape[3]),
-                keys[self._read, :, :width],
-                values[self._read, :, :width],
-                self._mask,
-                scale=scale,
-            )
-            output[self._singles] = attended.reshape(rows, heads, -1)[self._rows]
+            mask = masks[-1][:, None, None]
+            queries = query.new_zeros(len(mask), heads, 1, size)
+            queries[self._rows, :, 0] = query[0].transpose(0, 1)[self._singles]
+            read = (self._read, slice(None), slice(mask.shape[3]))
+            attended = scoring.attend(queries, keys[read], values[read], mask)
+            output[self._singles] = attended[self._rows, :, 0]
         return output[None]
 
+    def windows(self, inputs: Tensor, width: int) -> Tensor:
+        kept, slots = width - 1, self._slots[self.last_tokens]
+        history = self._cache.states(next(self._layers), inputs.new_empty(0, kept, inputs.shape[1]))
+        # One row in which each feed's tokens stand after what its slot has kept.
+        places = torch.arange(len(inputs), device=inputs.device) + kept * (self._feeds + 1)
+        row = inputs.new_empty(len(inputs) + kept * len(slots), inputs.shape[1])
+        is_kept = torch.ones_like(row[:, 0], dtype=torch.bool).index_fill_(0, places, False)
+        row[places], row[is_kept] = inputs, history[slots].flatten(0, 1)
+        windows = row[places[:, None] + torch.arange(-kept, 1, device=inputs.device)]
+        history[slots] = windows[self.last_tokens, 1:]
+        return windows
 
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
-) -> tuple[Tensor, None]:
-    for feature in ("softcap", "s_aux", "sliding_window"):
-        if options.get(feature) is not None:
-            raise NotImplementedError(f"attention with {feature}")
-    scale = options.get("scaling") or query.shape[3] ** -0.5
-    return options["slot_step"].attend(module.layer_idx, query, key, value, scale), None
+    def scan(self, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
+        layer, places = next(self._layers), torch.arange(len(self.ids), device=self.ids.device)
+        batches = [places[None, span] for _, span in self._runs]  # each is [feed, token]
+        batches += [self._singles[:, None]] if len(self._singles) else []
+        outputs = []
+        for batch in batches:
+            slots = self._slots[batch[:, 0]]
+            before = self._cache.states_of(layer, slots)
+            output, after = recurrence([tensor[0, batch] for tensor in inputs], before)
+            self._cache.states(layer, after)[slots] = after
+            outputs.append(output.flatten(0, 1))
+        order = torch.cat([batch.flatten() for batch in batches]).argsort()
+        return torch.cat(outputs)[None, order]
 
-
-AttentionInterface.register(ATTENTION, _attention)
+    def _masks_for(self, visibility: Visibility, dtype: torch.dtype) -> list[Tensor]:
+        """[query, position]: one for each run, and then that of the single tokens."""
+        queries = [self.positions[span] for _, span in self._runs]
+        masks = []
+        for positions in [*queries, self._newest] if len(self._singles) else queries:
+            columns = torch.arange(int(positions.max()) + 1, device=positions.device)
+            masks.append(additive(visibility(positions[:, None], columns), dtype))
+        return masks
