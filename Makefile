@@ -6,8 +6,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
-QUICKSTART := pipeline/driftline/recipes/quickstart.yaml
-RECIPE ?= $(QUICKSTART)
+SHIPPED := pipeline/driftline/recipes
+RECIPE ?= $(SHIPPED)/quickstart.yaml
 GPU ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),1,0)
 
 ifeq ($(GPU),1)
@@ -29,11 +29,11 @@ REQUIRE_GPU = $(BARE_PYTHON) -c \
 	'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
-.PHONY: quickstart install run check status compare retrain rollback
+.PHONY: quickstart calculator install run check status compare retrain rollback
 .PHONY: lint test test-slow test-vllm test-gpu check-constraints
 
-quickstart: $(INSTALLED)
-	@$(BIN)/driftline run $(QUICKSTART) $(ARGS)
+quickstart calculator: $(INSTALLED)
+	@$(BIN)/driftline run $(SHIPPED)/$@.yaml $(ARGS)
 
 include stages/*.mk benchmarks/benchmarks.mk
 

@@ -36,27 +36,27 @@ class RunResult:
 
 
 def init(name: str = "quickstart", *, folder: Location = ".") -> Path:
-    """Writes a shipped recipe to `folder`, and returns its path. It overwrites nothing."""
-    files = (resources.files("driftline") / "recipes").iterdir()
-    shipped = {
-        file.name.removesuffix(".yaml"): file for file in files if file.name.endswith(".yaml")
-    }
+    """Writes a shipped recipe to `folder`, with its tools if it has any, and returns its path.
+
+    It overwrites nothing.
+    """
+    files = {file.name: file for file in (resources.files("driftline") / "recipes").iterdir()}
+    shipped = sorted(file.removesuffix(".yaml") for file in files if file.endswith(".yaml"))
     name = name.removesuffix(".yaml")
     if name not in shipped:
-        raise BadInputError(
-            f"No shipped recipe is named '{name}'. {suggest(name, sorted(shipped))}"
-        )
-    path = Path(folder) / f"{name}.yaml"
-    try:
-        with path.open("xb") as file:
-            file.write(shipped[name].read_bytes())
-    except FileExistsError as error:
-        raise BadInputError(f"{path} already exists. Move or delete it first.") from error
-    except OSError as error:
-        raise BadInputError(
-            f"Cannot write {path} ({error.strerror}). Use another folder."
-        ) from error
-    return path
+        raise BadInputError(f"No shipped recipe is named '{name}'. {suggest(name, shipped)}")
+    paths = [Path(folder, file) for file in (f"{name}.yaml", f"{name}.py") if file in files]
+    if taken := next(filter(Path.exists, paths), None):
+        raise BadInputError(f"{taken} already exists. Move or delete it first.")
+    for path in paths:
+        try:
+            with path.open("xb") as file:
+                file.write(files[path.name].read_bytes())
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot write {path} ({error.strerror}). Use another folder."
+            ) from error
+    return paths[0]
 
 
 def check(

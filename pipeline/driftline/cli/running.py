@@ -16,7 +16,7 @@ REFUSED = 3
 @app.command()
 def init(
     name: Annotated[
-        str, typer.Argument(help="quickstart, or a method's recipe, such as drift-7b or mdpo-7b.")
+        str, typer.Argument(help="quickstart, calculator, or a method's, such as drift-7b.")
     ] = "quickstart",
 ) -> None:
     """Write a shipped recipe here, with comments."""

@@ -12,11 +12,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator
 
-from driftline.errors import BadInputError, one_line
+from driftline.errors import BadInputError, one_line, suggest
 from driftline.records import Split, Task
 from driftline.sources.arithmetic import Operation, arithmetic_tasks
 from driftline.sources.files import SUFFIXES, read_file
 from driftline.sources.rows import Row
+from driftline.sources.word_problems import word_problems
 from driftline.spec import Spec, locate
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
@@ -52,7 +53,7 @@ class Files(Source):
         if path is None:
             raise ValueError(
                 f"no file matches '{written}'. Give a path or glob relative to the recipe, a Hub "
-                "data set as owner/name, or the built-in generator `arithmetic`"
+                "data set as owner/name, or a generator: `arithmetic` or `word_problems`"
             )
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Name its files with a glob: {written}/*.jsonl")
@@ -153,6 +154,19 @@ class Arithmetic(Source):
             yield Row(f"arithmetic, row {number}", values)
 
 
+class WordProblems(Source):
+    generator: Literal["word_problems"]
+    count: int = Field(default=200, ge=1, le=10**7)
+    seed: int = 0
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return self.identity()
+
+    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+        for number, values in enumerate(word_problems(self.count, self.seed), start=1):
+            yield Row(f"word_problems, row {number}", values)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReleasedRow(Row):
     """The row that a released task was first read from."""
@@ -192,12 +206,8 @@ class Released(Source):
             yield ReleasedRow(f"{name}, task {task.task_id}", task.columns, task=task)
 
 
-_KINDS: dict[str, type[Source]] = {
-    "files": Files,
-    "hub": HubDataset,
-    "generator": Arithmetic,
-    "release": Released,
-}
+_KINDS: dict[str, type[Source]] = {"files": Files, "hub": HubDataset, "release": Released}
+_GENERATORS: dict[str, type[Source]] = {"arithmetic": Arithmetic, "word_problems": WordProblems}
 
 
 def parse_source(given: Any, info: ValidationInfo) -> Source:
@@ -205,7 +215,7 @@ def parse_source(given: Any, info: ValidationInfo) -> Source:
         return given
     if isinstance(given, str):
         looks_like_a_file = Path(given).suffix.lower() in SUFFIXES
-        if given == "arithmetic":
+        if given in _GENERATORS:
             given = {"generator": given}
         elif (locate(given, info) or not looks_like_a_file) and named_in_a_recipe(given, info):
             given = {"release": given}
@@ -213,6 +223,10 @@ def parse_source(given: Any, info: ValidationInfo) -> Source:
             given = {"hub": given}
         else:
             given = {"files": given}
+    if isinstance(given, dict) and "generator" in given:
+        if (name := str(given["generator"])) not in _GENERATORS:
+            raise ValueError(f"there is no generator '{name}'. {suggest(name, _GENERATORS)}")
+        return _GENERATORS[name].model_validate(given, context=info.context)
     for key, kind in _KINDS.items():
         if isinstance(given, dict) and key in given:
             return kind.model_validate(given, context=info.context)
