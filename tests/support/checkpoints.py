@@ -1,9 +1,11 @@
 """Tiny random checkpoints that hold more than a dense language model, laid out as on the Hub."""
 
+import copy
 import json
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from support.models import BOS, EOS, VOCABULARY, tiny_tokenizer
 
@@ -76,14 +78,51 @@ PROCESSOR_FILES = {
 }
 
 
-def save_multimodal(folder, model_type, dtype=torch.bfloat16):
+_TWO_OF_FOUR = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.01}
+TEXT_ONLY = {
+    "gpt_oss": TEXT | _MIXED | _TWO_OF_FOUR | {"num_local_experts": 4},
+    "qwen3_moe": TEXT | _TWO_OF_FOUR | {"num_experts": 4, "moe_intermediate_size": 16},
+    "mamba": {k: TEXT[k] for k in list(TEXT)[:5]} | {"num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def save_checkpoint(folder, model_type, **changes):
+    """In bfloat16. The changes are to the language model's settings."""
+    settings = copy.deepcopy((MULTIMODAL | TEXT_ONLY)[model_type])
+    settings.get("text_config", settings).update(changes)
+    loader = AutoModelForImageTextToText if model_type in MULTIMODAL else AutoModelForCausalLM
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(MULTIMODAL[model_type])))
-    model = AutoModelForImageTextToText.from_config(config)
+    model = loader.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():  # the padding row starts at zero, and it is also the EOS
         model.get_input_embeddings().weight[EOS].normal_(std=0.2)
-    model.to(dtype).save_pretrained(folder)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
-    for name, settings in PROCESSOR_FILES.items():
-        (folder / name).write_text(json.dumps(settings))
+    for name, contents in PROCESSOR_FILES.items() if model_type in MULTIMODAL else ():
+        (folder / name).write_text(json.dumps(contents))
+    return folder
+
+
+def tensors_in(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def rewrite(folder, tensors, **config):
+    """Replaces a checkpoint's tensors, and some of its settings."""
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # they map the old file
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+
+
+def save_mxfp4(folder):
+    """gpt-oss as it ships: each expert's weights are 4 bits, with one scale for every 32."""
+    tensors = tensors_in(save_checkpoint(folder, "gpt_oss"))
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        tensors[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full(groups, 123, dtype=torch.uint8)
+    rewrite(folder, tensors, quantization_config={"quant_method": "mxfp4"})
     return folder

@@ -7,6 +7,7 @@ server after training, with a generation config that would spoil the sample if i
 import importlib.util
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -15,6 +16,7 @@ import sys
 import time
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from driftline.records import replay
 from driftline.store.rows import stream_groups
+from support.checkpoints import save_checkpoint
 from support.logs import Logs, attempts
 from support.models import reference_logprobs, save_adapter, save_tiny
 from support.on_policy import ONE_STEP_A_ROUND, largest_gap
@@ -219,3 +222,36 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
             shutil.copy(shard, folder / table)
     assert largest_gap(trained, 3, workspace.run("train", shorter).path) < 2e-3
     assert largest_gap(trained, 3, model) > 0.1
+
+
+def test_a_model_with_adapted_experts_is_served_in_bfloat16_from_a_rounded_copy(tmp_path):
+    shape = {"head_dim": 32, "moe_intermediate_size": 32, "initializer_range": 0.05}
+    original = save_checkpoint(tmp_path / "model", "qwen3_moe", **shape)
+    trained = Workspace(tmp_path / "training", original).run("train", {"train.lora": {}}).path
+    workspace = Workspace(tmp_path / "sampling", trained)
+    overrides = SETTINGS | {
+        "sample.sampler": IN_PROCESS,
+        "sample.per_task": 1,
+        "sample.environment.max_turns": 1,
+        "policy.dtype": "bfloat16",
+    }
+    arguments = [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
+    result = workspace.cli("run", "--until=sample", *arguments)
+    assert result.returncode == 0, result.stderr[-6000:]
+    [copy] = set(re.findall(r"/[\w/.-]*driftline-rounded-\w+", result.stdout + result.stderr))
+    assert not Path(copy).exists()
+
+    groups = stream_groups(workspace.project(overrides).artifacts("sample")[-1])
+    turns = [trajectory.turns[0] for group in groups for trajectory in group]
+
+    def mean_gap(folder):
+        model, gaps = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), []
+        for turn in turns:
+            plain = reference_logprobs(model, replay([turn]).ids)[-len(turn.token_ids) :]
+            gaps.append(plain - torch.tensor(turn.logprobs))
+        return torch.cat(gaps).abs().mean().item()
+
+    print(
+        f"mean gap: {mean_gap(trained):.1e} to the trained model, {mean_gap(original):.1e} before"
+    )
+    assert mean_gap(trained) < 0.02 < mean_gap(original) / 5

@@ -1,18 +1,22 @@
 """Loading a policy's weights with transformers."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
     GenerationConfig,
 )
+from transformers.quantizers import AutoQuantizationConfig
 
 from driftline.errors import BadInputError, one_line
+from driftline.models.rounding import declare_dtype, rounded_tensors
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
     from driftline.models.policy import Policy
@@ -28,15 +32,44 @@ def sampling_dtype(policy: "Policy") -> str:
     return "bfloat16" if has_bf16_gpu() else "float32"
 
 
-def load_model(policy: "Policy", dtype: str) -> Any:
+def load_model(policy: "Policy", dtype: str, *, for_training: bool = False) -> Any:
     """The policy as one plain model on the best device, with its adapter merged in."""
-    if policy.spec.adapter:
-        model = with_adapters(policy)
-        for parameter in model.parameters():  # not the buffers: rotary frequencies stay float32
-            parameter.data = parameter.data.to(getattr(torch, dtype))
-    else:
-        model = _load_base(policy, getattr(torch, dtype))
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    device, wanted = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, dtype)
+    if not policy.spec.adapter and (policy.rounds_to_nearest or not needs_rounding(policy, dtype)):
+        # Quantised weights cannot be trained, and only a GPU has kernels that sample from them.
+        dequantise = for_training or device == "cpu"
+        return _load_base(policy, wanted, dequantise).to(device).eval()
+    model = load_in_float32(policy)
+    if wanted != torch.float32:
+        for tensor, rounded in rounded_tensors(model, wanted):
+            tensor.data = tensor.data.to(wanted) if policy.rounds_to_nearest else rounded
+        declare_dtype(model.config, wanted)
+    return model.to(device).eval()
+
+
+def needs_rounding(policy: "Policy", dtype: str) -> bool:
+    """Whether the policy's files hold float32 weights that are to be used in fewer bits."""
+    if dtype == "float32":
+        return False
+    config = policy.load(AutoConfig)
+    stored = config.dtype or config.get_text_config().dtype
+    return stored == torch.float32 and not quantisation_of(config)
+
+
+def load_in_float32(policy: "Policy", further_adapter: Path | None = None) -> Any:
+    """The policy on the CPU, with its own adapter and a further one merged in without loss."""
+    model = _load_base(policy, torch.float32)
+    for adapter in filter(None, (policy.spec.adapter, further_adapter)):
+        from driftline.models.adapters import merge_adapter  # PEFT is slow to import
+
+        try:
+            merge_adapter(model, str(adapter))
+        except (ValueError, RuntimeError) as error:
+            raise BadInputError(
+                f"The adapter {adapter} does not fit {policy.spec.model} ({one_line(error)}). Set "
+                "policy.model to the model that it was trained on."
+            ) from error
+    return model.requires_grad_(True)
 
 
 def model_without_weights(policy: "Policy") -> Any:
@@ -47,7 +80,7 @@ def model_without_weights(policy: "Policy") -> Any:
             model = _auto_class(config).from_config(
                 config, dtype=torch.float32, trust_remote_code=policy.spec.trust_remote_code
             )
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise BadInputError(
             f"{policy.setting}: {policy.spec.model} is a {config.model_type} model, which "
             f"transformers cannot build as a language model ({one_line(error)})."
@@ -55,20 +88,9 @@ def model_without_weights(policy: "Policy") -> Any:
     return model.eval()
 
 
-def with_adapters(policy: "Policy", further: Path | None = None) -> Any:
-    """The policy with its own adapter and a further one merged in, in float32 so none is lost."""
-    from peft import PeftModel
-
-    model = _load_base(policy, torch.float32)
-    for adapter in filter(None, (policy.spec.adapter, further)):
-        try:
-            model = PeftModel.from_pretrained(model, str(adapter)).merge_and_unload()
-        except (ValueError, RuntimeError) as error:
-            raise BadInputError(
-                f"The adapter {adapter} does not fit {policy.spec.model} ({one_line(error)}). Set "
-                "policy.model to the model that it was trained on."
-            ) from error
-    return model.requires_grad_(True)
+def quantisation_of(config: Any) -> dict[str, Any] | None:
+    parts = (config, config.get_text_config())
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
 
 
 def _auto_class(config: Any) -> Any:
@@ -80,9 +102,17 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
 
 
-def _load_base(policy: "Policy", dtype: torch.dtype) -> Any:
-    loader = _auto_class(policy.load(AutoConfig))
-    model, report = policy.load(loader, dtype=dtype, output_loading_info=True)
+def _load_base(policy: "Policy", dtype: torch.dtype, dequantise: bool = True) -> Any:
+    config = policy.load(AutoConfig)
+    options = {"dtype": dtype, "output_loading_info": True}
+    if dequantise:
+        options |= _dequantising(config)
+    loader = _auto_class(config)
+    model, report = policy.load(loader, **options)
+    has_text_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if report["missing_keys"] and loader is not AutoModelForCausalLM and has_text_class:
+        del model  # some checkpoints keep a multimodal config, but only the language model
+        model, report = policy.load(AutoModelForCausalLM, **options)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise BadInputError(
             f"{policy.setting}: {policy.spec.model} lacks {len(missing)} weight(s), such as "
@@ -95,3 +125,14 @@ def _load_base(policy: "Policy", dtype: torch.dtype) -> Any:
         ids = {name: getattr(model.generation_config, name) for name in names}
         model.generation_config = GenerationConfig(**ids)
     return model
+
+
+def _dequantising(config: Any) -> dict[str, Any]:
+    """The options that unpack a checkpoint as it loads, for formats such as MXFP4 and FP8."""
+    if stored := quantisation_of(config):
+        with suppress(ValueError, ImportError):  # an unknown format is for the loader to report
+            quantisation = AutoQuantizationConfig.from_dict(dict(stored))
+            if hasattr(quantisation, "dequantize"):
+                quantisation.dequantize = True
+                return {"quantization_config": quantisation}
+    return {}

@@ -1,6 +1,7 @@
 """The `policy` section of a recipe, and its resolution to exact files."""
 
 import datetime
+import json
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -103,6 +104,8 @@ class Policy:
     """The artifact that holds its weights, if one does. Jobs list it among their own inputs."""
     setting: str = "policy.model"
     """What named it, for error messages."""
+    rounds_to_nearest: bool = False
+    """Set to match stored values that were computed on weights rounded that way."""
 
     @staticmethod
     def needs_the_hub(spec: PolicySpec, lookups: Lookups) -> bool:
@@ -142,6 +145,19 @@ class Policy:
     def identity(self) -> dict[str, Any]:
         return self.spec.identity() | self.contents
 
+    def stored_config(self, lookups: Lookups) -> dict[str, Any]:
+        """Its config.json, without transformers or the network. Empty if it is not at hand."""
+        spec = self.spec
+        try:
+            if Path(spec.model).is_absolute():
+                text = Path(spec.model, "config.json").read_text(encoding="utf-8")
+            else:
+                question = ("config", spec.model, spec.revision)
+                text = lookups.remember(question, lambda: _cached_config(spec))
+            return dict(json.loads(text))
+        except (OSError, ValueError, TypeError):  # loading will say what is wrong with it
+            return {}
+
     def load(self, loader: Any, **options: Any) -> Any:
         """Calls `loader.from_pretrained` on the pinned files."""
         from safetensors import SafetensorError
@@ -153,7 +169,7 @@ class Policy:
                 trust_remote_code=self.spec.trust_remote_code,
                 **options,
             )
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             raise BadInputError(
                 f"{self.setting}: {loader.__name__} cannot load {self.spec.model} "
                 f"({one_line(error)}). Name a complete transformers model."
@@ -175,6 +191,13 @@ def _folder_digest(folder: Path, lookups: Lookups) -> str:
 
 def _question(spec: PolicySpec) -> object:
     return "model", spec.model, spec.revision
+
+
+def _cached_config(spec: PolicySpec) -> str:
+    from huggingface_hub import hf_hub_download
+
+    file = hf_hub_download(spec.model, "config.json", revision=spec.revision, local_files_only=True)
+    return Path(file).read_text(encoding="utf-8")
 
 
 def _commit(spec: PolicySpec, setting: str) -> str:

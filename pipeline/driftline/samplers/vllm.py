@@ -5,6 +5,7 @@ import json
 import math
 import uuid
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import Field, JsonValue, field_validator
@@ -63,15 +64,21 @@ class VllmSampler(ExactSampler):
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        arguments = self.arguments(policy, context_limit)
+        rounded = _rounded_copy(policy, arguments)
+        if rounded:
+            arguments |= {"model": rounded.name, "revision": None}
         try:
-            arguments = AsyncEngineArgs(**self.arguments(policy, context_limit))
-            llm = AsyncLLM.from_engine_args(arguments)
+            llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         except Exception as error:
             raise DriftlineError(
                 f"vLLM did not start ({one_line(error)}). Its log above has the cause; check the "
                 "sampler's engine_args and tensor_parallel_size, and policy.max_context."
             ) from error
-        return VllmEngine(llm, policy, self.concurrency)
+        finally:  # the engine may read the copy's small files later, but not its weights
+            for file in Path(rounded.name).glob("*.safetensors") if rounded else ():
+                file.unlink()
+        return VllmEngine(llm, policy, self.concurrency, rounded)
 
     async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
         if isinstance(engine, VllmEngine):
@@ -102,6 +109,19 @@ class VllmSampler(ExactSampler):
         return arguments | self.engine_args
 
 
+def _rounded_copy(policy: Policy, arguments: dict[str, Any]) -> TemporaryDirectory[str] | None:
+    """vLLM would round float32 weights to the nearest value, which undoes a small update."""
+    from driftline.models.loading import needs_rounding
+    from driftline.models.saving import write_rounded_copy
+
+    has_other_weights = arguments.keys() & {"load_format", "model_weights"}
+    if has_other_weights or not needs_rounding(policy, arguments["dtype"]):
+        return None
+    folder = TemporaryDirectory(prefix="driftline-rounded-")
+    write_rounded_copy(policy, Path(folder.name), arguments["dtype"])
+    return folder
+
+
 def _best_dtype() -> str:
     """Asks vLLM, since asking torch would start CUDA in this process as well as the engine's."""
     import torch
@@ -119,8 +139,14 @@ def _lora_request(policy: Policy, number: int) -> Any:
 
 
 class VllmEngine(Engine):
-    def __init__(self, llm: Any, policy: Policy, concurrency: int) -> None:
-        self._llm = llm
+    def __init__(
+        self,
+        llm: Any,
+        policy: Policy,
+        concurrency: int,
+        files: TemporaryDirectory[str] | None = None,
+    ) -> None:
+        self._llm, self._files = llm, files
         self.concurrency = concurrency
         self._adapter = _lora_request(policy, 1) if policy.spec.adapter else None
 
@@ -182,3 +208,5 @@ class VllmEngine(Engine):
     async def close(self) -> None:
         self._llm.shutdown()
         del self._llm  # its finaliser raises if it is left until the interpreter exits
+        if self._files:
+            self._files.cleanup()

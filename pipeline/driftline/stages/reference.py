@@ -45,6 +45,9 @@ def job(context: Context, part: Part) -> Job:
 
         model = cache(lambda: RowModel.load(policy, settings))  # not at all if every row is known
         bf16 = draft.details["bf16"] = uses_bf16(settings)
+        numerics: bool | str = bf16
+        if bf16 and frozen:
+            numerics = draft.details["rounding"] = "stochastic"
         context_limit = Chat.load(policy).context_limit
         limit = min(settings.max_length or context_limit, context_limit)
         wanted, trajectories = _wanted(part, inputs), TrajectoryIndex(inputs)
@@ -55,7 +58,9 @@ def job(context: Context, part: Part) -> Job:
                 if not draft.has_shard(index, "reference_logprobs"):
                     rows = {key: as_row(trajectories.sequences(key)) for key in keys}
                     rows = {key: row for key, row in rows.items() if 0 < length(row) <= limit}
-                    values = _values(rows, bf16, earlier, lambda new: turn_logprobs(model(), new))
+                    values = _values(
+                        rows, numerics, earlier, lambda new: turn_logprobs(model(), new)
+                    )
                     draft.write_shard(index, {"reference_logprobs": list(values)})
                 bar.update(len(keys))
         shards = shard_path(draft.path, "reference_logprobs", 0).parent.glob("*.parquet")
@@ -78,12 +83,12 @@ def _wanted(part: Part, inputs: Mapping[str, Artifact]) -> list[Piece]:
 
 def _values(
     rows: Mapping[Piece, Row],
-    bf16: bool,
+    numerics: bool | str,
     earlier: Reusable[list[float]],
     compute: Callable[[list[Row]], list[list[float]]],
 ) -> Iterator[dict[str, Any]]:
     # The digest covers the mask as well as the ids, so a changed mask finds no old value.
-    digests = {key: digest(row["ids"], row["turn"], bf16) for key, row in rows.items()}
+    digests = {key: digest(row["ids"], row["turn"], numerics) for key, row in rows.items()}
     values = {name: earlier.get(name) for name in digests.values()}
     if new := {digests[key]: row for key, row in rows.items() if values[digests[key]] is None}:
         values |= zip(new, compute(list(new.values())), strict=True)

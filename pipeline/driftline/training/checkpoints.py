@@ -3,13 +3,15 @@
 import json
 import shutil
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback
 
 from driftline import progress
+from driftline.errors import DriftlineError
 from driftline.store.artifacts import file_problem, sealed
 from driftline.store.files import write_text
 from driftline.store.manifests import FileRecord
@@ -25,6 +27,13 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     def __init__(self, minutes: float, ranks: Ranks) -> None:
         self._seconds, self._ranks = 60 * minutes, ranks
         self._last = time.monotonic()
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if isinstance(model, PreTrainedModel):  # and not an adapter
+            # Experts and multimodal models have other names on the Hub than in memory. Trainer
+            # saves under the former, and then loads only the weights that it finds by the latter.
+            model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
+            model.register_load_state_dict_post_hook(partial(_require_all_loaded, args.output_dir))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:
@@ -54,6 +63,14 @@ def last_whole_checkpoint(folder: Path, *, needs_the_best: bool) -> Path | None:
         else:
             shutil.rmtree(checkpoint)
     return whole[-1] if whole else None
+
+
+def _require_all_loaded(folder: str, _: Any, report: Any) -> None:
+    if report.unexpected_keys:
+        raise DriftlineError(
+            f"The checkpoint has weights that the model lacks, such as {report.unexpected_keys[0]}."
+            f" Delete the checkpoint-* folders in {folder} to train from the start."
+        )
 
 
 def _lost_best(checkpoint: Path) -> str | None:

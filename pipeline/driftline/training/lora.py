@@ -1,14 +1,20 @@
 """A recipe's LoRA settings as PEFT's."""
 
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from torch import nn
 
 from driftline.errors import BadInputError, one_line
 from driftline.models.loading import model_without_weights
+from driftline.models.multimodal import towers
 from driftline.models.policy import Policy
 from driftline.training.settings import TrainSpec
+
+_ALL_LINEAR = "all-linear"
 
 
 def check_lora(policy: Policy, spec: TrainSpec) -> None:
@@ -16,7 +22,7 @@ def check_lora(policy: Policy, spec: TrainSpec) -> None:
     model = model_without_weights(policy)
     with torch.device("meta"):
         try:
-            adapted = get_peft_model(model, lora_config(spec))
+            adapted = get_peft_model(model, lora_config(spec, model))
         except ValueError as error:
             raise BadInputError(f"train.lora.target_modules: {one_line(error)}") from error
     if hasattr(adapted.get_output_embeddings(), "base_layer"):
@@ -25,12 +31,52 @@ def check_lora(policy: Policy, spec: TrainSpec) -> None:
         )
 
 
-def lora_config(spec: TrainSpec) -> Any:
+def lora_config(spec: TrainSpec, model: Any = None) -> Any:
+    """Given the model, it leaves out the towers and takes in experts that are bare parameters."""
     if spec.lora is None:
         return None
+    targets = spec.lora.target_modules
     return LoraConfig(
         r=spec.lora.rank,
         lora_alpha=spec.lora.alpha,
-        target_modules=spec.lora.target_modules,
+        target_modules=targets,
         task_type="CAUSAL_LM",
+        **({} if model is None else _fitted_to(model, targets)),
     )
+
+
+def _fitted_to(model: Any, targets: str | list[str]) -> dict[str, Any]:
+    excluded = list(towers(model))
+    if targets == _ALL_LINEAR:
+        excluded += _unadaptable_layers(model)
+    outside = rf"({'|'.join(map(re.escape, excluded))})(\..+)?" if excluded else None
+    experts = [
+        name
+        for name in _expert_weights(model)
+        if _is_target(name, targets) and not (outside and re.fullmatch(outside, name))
+    ]
+    return {"exclude_modules": outside, "target_parameters": experts or None}
+
+
+def _is_target(name: str, targets: str | list[str]) -> bool:
+    """PEFT's rule for modules: a string is a pattern, and a list holds the ends of names."""
+    if isinstance(targets, str):
+        return targets == _ALL_LINEAR or bool(re.fullmatch(targets, name))
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
+def _expert_weights(model: Any) -> Iterator[str]:
+    """Experts are stored as one stack of matrices for each projection, with no linear layer."""
+    for path, module in model.named_modules():
+        for name, weight in module.named_parameters(prefix=path, recurse=False):
+            if weight.ndim == 3 and len(weight) == getattr(module, "num_experts", None):
+                yield name
+
+
+def _unadaptable_layers(model: Any) -> Iterator[str]:
+    """Linear layers that the model does not use as such."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear) and hasattr(module, "top_k"):
+            yield path  # a router, which returns its choices as well as the product
+        elif all(hasattr(module, name) for name in ("A_log", "D", "out_proj")):
+            yield f"{path}.out_proj"  # Mamba's kernel reads the weight, and so skips an adapter

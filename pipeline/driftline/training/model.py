@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
+from driftline import progress
 from driftline.errors import DivergedError, DriftlineError, one_line
 from driftline.models.cpu import speed_up_linear_layers
-from driftline.models.loading import has_bf16_gpu, load_model, with_adapters
+from driftline.models.loading import has_bf16_gpu, load_in_float32, load_model
+from driftline.models.multimodal import tower_parameters
+from driftline.models.saving import write_model
 from driftline.objectives.turns import Turns, turn_sums
 from driftline.training.examples import Row
 from driftline.training.forward import Forward, PaddedForward, pad
@@ -30,6 +33,7 @@ _FAILED_WRITE = re.compile(
     r"\(os error \d+\)|inline_container\.cc|PytorchStreamWriter|iostream error"
 )
 """How safetensors, tokenizers and torch report a full disk. None of them raises OSError."""
+_ROUTER_LOSS = re.compile(r"aux_loss|moe_loss")
 
 
 def uses_bf16(spec: "TrainSpec") -> bool:
@@ -53,7 +57,15 @@ class RowModel:
     def load(cls, policy: "Policy", spec: "TrainSpec") -> "RowModel":
         bf16 = uses_bf16(spec)
         # Weights that are updated stay float32: small steps vanish in bfloat16.
-        model = load_model(policy, "bfloat16" if spec.lora and bf16 else "float32")
+        dtype = "bfloat16" if spec.lora and bf16 else "float32"
+        model = load_model(policy, dtype, for_training=True)
+        for parameter in tower_parameters(model):
+            parameter.requires_grad_(False)
+        if _has_router_loss(model.config.get_text_config()):
+            progress.say(
+                "The router's auxiliary loss, which balances the experts' load, is left out: it "
+                "would depend on how a step is packed and split."
+            )
         loaded = cls.of(model, bf16, spec.micro_batch_tokens, padded=spec.forward == "padded")
         loaded.forward.temperature = spec.scoring_temperature
         return loaded
@@ -124,18 +136,29 @@ def require_finite(model: Any) -> None:
         )
 
 
-def save_model(trainer: Any, policy: "Policy", folder: Path, scratch: Path) -> None:
+def save_model(
+    trainer: Any, policy: "Policy", folder: Path, scratch: Path, dtype: str | None = None
+) -> None:
     """Writes a plain model that loads without Driftline, with any new adapter merged in."""
     model = trainer.model
-    require_finite(model)
     if trainer.spec.lora:
         # An adapter on top of another fits no base that exists on disk, so it is not kept.
         adapter = (scratch if policy.spec.adapter else folder) / "adapter"
-        model.save_pretrained(adapter)
-        model = with_adapters(policy, adapter)
-    model.config.use_cache = True  # Trainer turns it off
-    model.save_pretrained(folder)
+        save_adapter(model, adapter)
+        model = load_in_float32(policy, adapter)
+    require_finite(model)
+    write_model(model, policy, folder, dtype or trainer.spec.save_dtype)
     trainer.processing_class.save_pretrained(folder)
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    require_finite(model)
+    # PEFT would add the frozen embeddings as training rounded them, and load those over the base's.
+    model.save_pretrained(folder, save_embedding_layers=False)
+
+
+def _has_router_loss(config: Any) -> bool:
+    return any(value for name, value in config.to_dict().items() if _ROUTER_LOSS.search(name))
 
 
 def _turn_off_dropout(model: Any) -> None:

@@ -13,11 +13,13 @@ from typing import Any
 
 import datasets
 import torch
+from peft.tuners import lora
 from torch import Tensor
 
+from driftline.models.loading import sampling_dtype
 from driftline.models.policy import Policy
 from driftline.training.examples import Example
-from driftline.training.model import require_finite, save_model
+from driftline.training.model import save_adapter, save_model
 from driftline.training.steps import Step
 from driftline.training.trainers import SftTrainer
 
@@ -82,9 +84,18 @@ class LiveModel:
         shutil.rmtree(self._folder, ignore_errors=True)
         name = f"step-{trainer.state.global_step}"
         folder = self._folder / name
-        if trainer.spec.lora and not policy.spec.adapter:
-            require_finite(trainer.model)
-            trainer.model.save_pretrained(folder)
+        if (
+            trainer.spec.lora
+            and not policy.spec.adapter
+            and _adapts_only_linear_layers(self.module)
+        ):
+            save_adapter(trainer.model, folder)
             return policy.with_adapter(folder, name)
-        save_model(trainer, policy, folder, self._folder)
+        save_model(trainer, policy, folder, self._folder, sampling_dtype(policy))
         return policy.with_weights(folder, name)
+
+
+def _adapts_only_linear_layers(model: Any) -> bool:
+    """Engines cannot be relied on to apply an adapter to experts or embeddings."""
+    adapted = (layer for layer in model.modules() if isinstance(layer, lora.LoraLayer))
+    return all(isinstance(layer, lora.Linear) for layer in adapted)
