@@ -3,7 +3,7 @@
 
 WITH_VLLM := sample_embedded sample_vllm
 ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo \
-	$(WITH_VLLM) derive round
+	tree_granite tree_windowed tree_hybrid $(WITH_VLLM) derive round
 HERE = $(filter-out $(WITH_VLLM),$(ONLY))
 THERE = $(filter $(WITH_VLLM),$(ONLY))
 

@@ -26,6 +26,27 @@ _QWEN_2_5_1_5B = {
     "num_attention_heads": 12,
     "num_key_value_heads": 2,
 }
+_GEMMA_3_1B_IN_PART = {
+    "vocab_size": 262_144 * 6 // 26,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 128,  # not its own 512, which the rows would never reach
+}
+_QWEN_3_5_0_8B_IN_PART = {
+    "vocab_size": 248_320 * 4 // 24,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +69,9 @@ class Subject:
 
 PRETRAINED = Subject(SMALL)
 FIFTH = Subject("SmolLM2-135M with a fifth of its layers and vocabulary", shape=_A_FIFTH_OF_SMALL)
+GRANITE = Subject("ibm-granite/granite-4.0-350m")
+WINDOWED = Subject("6 of Gemma 3 1B's 26 layers", "gemma3_text", _GEMMA_3_1B_IN_PART)
+HYBRID = Subject("4 of Qwen3.5-0.8B's 24 layers", "qwen3_5_text", _QWEN_3_5_0_8B_IN_PART)
 LARGE = Subject("Qwen2.5-1.5B's shape", "qwen2", _QWEN_2_5_1_5B, on_gpu=True)
 
 

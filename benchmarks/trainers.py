@@ -82,10 +82,10 @@ def stock_dpo(work: Workload, batch: int, *, precompute: bool) -> Figures:
     return figures
 
 
-def ours(work: Workload) -> Figures:
+def ours(work: Workload, *, padded: bool = False) -> Figures:
     keep_freed_memory()  # as the process of every stage does
     with _training(work) as (model, arguments, figures):
-        row_model = RowModel.of(model, bf16=work.subject.on_gpu)
+        row_model = RowModel.of(model, bf16=work.subject.on_gpu, padded=padded)
         arguments |= {"per_device_train_batch_size": work.tasks_per_step}
         arguments |= {"remove_unused_columns": False}
         if work.is_paired:

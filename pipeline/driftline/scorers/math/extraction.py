@@ -30,6 +30,8 @@ _CHANGE_OF_MIND = re.compile(
 )
 _DECORATED = re.compile(r"""[~≈"'\s]*-?[\d.]+(?:["'}\s]|[\U0001f300-\U0001faff\u2705])*""")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,(?=\d{3}))(?=\d)")
+# Thin and no-break spaces group digits as commas do. A plain space may part two numbers.
+_SPACED_GROUPS = re.compile(r"(?<!\d)\d{1,3}(?:[\u00a0\u2009\u202f]\d{3}(?!\d))+")
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _CHANGES_A_NUMBER = re.compile(r"\\(?![%$])|[\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not)\b")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?:\s|$)|\n")
@@ -58,6 +60,7 @@ def extract(
     visible = _DASH_AS_A_SIGN.sub("-", visible)
     if "?" in visible and _WORD.search(visible) and plain_text(visible) in plain_text(question):
         return None  # it only repeats the question
+    visible = _SPACED_GROUPS.sub(lambda number: ",".join(number[0].split()), visible)
     for rule in rules:
         match rule:
             case "box":
