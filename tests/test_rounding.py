@@ -139,6 +139,6 @@ def test_training_rounds_frozen_weights_as_its_reference_did(workspace):
     project = workspace.project(overrides)
     reference = project.artifacts("reference")[-1]
     assert not rounding_as_in([reference], project.policy).rounds_to_nearest
-    del reference.manifest.details["rounding"]  # as version 0.1 stored it
+    del reference.manifest.details["rounding"]  # as the first release stored it
     old = load_model(rounding_as_in([reference], project.policy), "bfloat16")
     assert torch.equal(old.lm_head.weight, tiny_model().lm_head.weight.bfloat16())

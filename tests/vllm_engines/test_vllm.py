@@ -224,7 +224,10 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
     assert largest_gap(trained, 3, model) > 0.1
 
 
-def test_a_model_with_adapted_experts_is_served_in_bfloat16_from_a_rounded_copy(tmp_path):
+def test_a_model_with_adapted_experts_is_served_in_bfloat16_from_a_rounded_copy(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")  # at which it names the folder that it loads
     shape = {"head_dim": 32, "moe_intermediate_size": 32, "initializer_range": 0.05}
     original = save_checkpoint(tmp_path / "model", "qwen3_moe", **shape)
     trained = Workspace(tmp_path / "training", original).run("train", {"train.lora": {}}).path

@@ -118,6 +118,8 @@ def _load_base(policy: "Policy", dtype: torch.dtype, dequantise: bool = True) ->
             f"{policy.setting}: {policy.spec.model} lacks {len(missing)} weight(s), such as "
             f"{missing[0]}. Name a complete causal language model."
         )
+    if "quantization_config" in options:
+        _finish_dequantising(model, dtype)
     try:
         model.generation_config.validate(strict=True)
     except ValueError:  # transformers loads a config that contradicts itself, but will not save it
@@ -136,3 +138,11 @@ def _dequantising(config: Any) -> dict[str, Any]:
                 quantisation.dequantize = True
                 return {"quantization_config": quantisation}
     return {}
+
+
+def _finish_dequantising(model: Any, dtype: torch.dtype) -> None:
+    """transformers 5.19 unpacks to bfloat16 only, and would save under the packed names."""
+    model._weight_conversions = None
+    for parameter in model.parameters():
+        if parameter.dtype == torch.bfloat16:
+            parameter.data = parameter.data.to(dtype)

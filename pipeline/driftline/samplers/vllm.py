@@ -69,7 +69,10 @@ class VllmSampler(ExactSampler):
         if rounded:
             arguments |= {"model": rounded.name, "revision": None}
         try:
-            llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            settings = AsyncEngineArgs(**arguments)
+            return VllmEngine(
+                AsyncLLM.from_engine_args(settings), policy, self.concurrency, rounded
+            )
         except Exception as error:
             raise DriftlineError(
                 f"vLLM did not start ({one_line(error)}). Its log above has the cause; check the "
@@ -78,7 +81,6 @@ class VllmSampler(ExactSampler):
         finally:  # the engine may read the copy's small files later, but not its weights
             for file in Path(rounded.name).glob("*.safetensors") if rounded else ():
                 file.unlink()
-        return VllmEngine(llm, policy, self.concurrency, rounded)
 
     async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
         if isinstance(engine, VllmEngine):

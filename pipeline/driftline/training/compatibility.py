@@ -1,4 +1,4 @@
-"""How training treats what version 0.1 stored. It runs at planning time, so without torch."""
+"""How training treats what the first release stored. It runs at planning time, so without torch."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _EMBEDDINGS = re.compile("emb|wte")
 
 
 def corrections(policy: Policy, spec: TrainSpec, lookups: Lookups) -> dict[str, bool]:
-    """Additions to the train stage's key, for just the models that 0.1 saved wrongly."""
+    """Additions to the train stage's key, for just the models that were saved wrongly."""
     config = policy.stored_config(lookups)
     targets = str(spec.lora.target_modules) if spec.lora else ""
     may_be_tied = config.get("tie_word_embeddings", True)  # older configs leave out the default
