@@ -12,7 +12,10 @@ from transformers.masking_utils import sliding_window_causal_mask_function
 
 from driftline.models.attention import Visibility
 from driftline.models.cpu import pack_weights, speed_up_linear_layers
+from driftline.models.loading import load_model, model_without_weights
+from driftline.models.policy import Policy, PolicySpec
 from driftline.records import replay
+from driftline.samplers.embedded.decoders import SlotDecoder, choose_decoder
 from driftline.training import head, layouts
 from driftline.training.forward import (
     ChunkedTreeForward,
@@ -23,6 +26,7 @@ from driftline.training.forward import (
 )
 from driftline.training.forward_choice import choose_forward, expected_path
 from driftline.training.tree import PrefixTree
+from support.checkpoints import MULTIMODAL, save_checkpoint
 from support.models import (
     LAYER_KINDS,
     gradient,
@@ -89,6 +93,16 @@ def test_every_kind_of_layer_trains_on_the_tree(architecture):
     forward = choose_forward(model)
     assert forward.name == "tree"
     assert_agrees_with_plain(forward, model, rows, tiny_model(architecture))
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_the_language_model_of_a_multimodal_one_is_packed(model_type, tmp_path):
+    policy = Policy(PolicySpec(model=str(save_checkpoint(tmp_path, model_type))), {})
+    assert expected_path(model_without_weights(policy)).startswith("a prefix tree")
+    model = load_model(policy, "float32")
+    forward = choose_forward(model)
+    assert forward.name == "tree" and isinstance(choose_decoder(model, 4), SlotDecoder)
+    assert_agrees_with_plain(forward, model, branching_rows(), tolerance=5e-4)
 
 
 @pytest.mark.parametrize("architecture", ["sinks", "chunked", "delta_rule", "mamba2"])
