@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import huggingface_hub
 import pyarrow as pa
@@ -326,9 +327,9 @@ def test_logs_with_calls_reach_every_objective(logs, model_folder, method):
 def test_a_reply_without_reasoning_starts_as_the_template_would_have_it(name):
     chat = tiny_chat(trl_template(name))
     conversation = Conversation(chat, [ASKED])
-    trained = chat.decode(conversation.context + conversation.write("good")[:-1])
+    trained = chat.decode(conversation.context + conversation.write(GOOD)[:-1])
     if name.startswith(("deepseek", "nemotron")):  # these rewrite even a last reply's thought
-        assert trained.endswith("<think>\n</think>\n\ngood")
+        assert re.search(r"<think>\n</think>\n+good\Z", trained)
     else:
         assert chat.render_finished([ASKED, GOOD]).startswith(trained)
     conversation.add_feedback([ASKED])

@@ -123,11 +123,11 @@ def test_every_template_that_renders_a_dialogue_shows_tools_and_their_output(too
         rendered = chat.render(messages, tools)
         assert all(message["content"] in rendered for message in messages), name
         assert not tools or "Runs Python code" in rendered, name
-        renderings[name] = chat.tool_rendering(tools)
+        renderings[name] = chat.dialect.tool_use(bool(tools))
     assert len(renderings) > 100
     assert not any(renderings[name].has_tool_role for name in ("gemma", "cohere2", "phi3"))
     for name in ("qwen2_5", "qwen3", "llama3_1", "glm4moe", "qwen3_6"):
-        assert renderings[name].has_tool_role and renderings[name].has_native_calls
+        assert renderings[name].has_tool_role and renderings[name].format
 
 
 @needs_bubblewrap

@@ -25,6 +25,7 @@ from driftline.stages import (
     tasks,
     tokenize,
     train,
+    translation,
     weigh,
 )
 from driftline.store.artifacts import Artifact
@@ -88,11 +89,12 @@ class Graph:
             self._round = number
             self._derive_tasks(policy, earlier)
             samples = self._import() if self.recipe.trajectories else self._sample(policy, previous)
-            scores = self._score(policy, samples)
+            readable = self._readable(samples, policy)
+            scores = self._score(policy, readable)
             inputs = self._derive(policy, samples, scores)
             model = self._add("train", train.job, inputs, policy=policy)
             outcome = scores["sample", self.recipe.reward_scorer]
-            earlier = {"sample": samples["sample"].artifact, "scores": outcome, **self._derived}
+            earlier = {"sample": readable["sample"].artifact, "scores": outcome, **self._derived}
             self._derived = {}
             self._evaluate(model, is_last=number == count)
             previous, policy = policy, policy.trained_in(model) if policy and model else None
@@ -149,6 +151,21 @@ class Graph:
                 not plays or recipe.pairs_with_experts,
             )
         return samples
+
+    def _readable(self, samples: dict[str, _Sample], policy: Policy | None) -> dict[str, _Sample]:
+        return {
+            name: _Sample(self._translated("score", name, artifact, policy), needed)
+            if needed
+            else _Sample(artifact, needed)
+            for name, (artifact, needed) in samples.items()
+        }
+
+    def _translated(
+        self, stage: str, name: str, played: Artifact | None, policy: Policy | None
+    ) -> Artifact | None:
+        """What scorers are to read of it, which is the artifact itself unless it is an old one."""
+        job = translation.job(played, policy, self.store) if played and policy else None
+        return self._prepare(stage, f"{name}, translated", job) if job else played
 
     def _score(self, policy: Policy | None, samples: dict[str, _Sample]) -> _Scores:
         recipe, scores = self.recipe, {}
@@ -234,7 +251,8 @@ class Graph:
             inputs["tasks"] = self._prepare("evaluate", "tasks", own)
         if context := self._context(inputs, self.start):
             for name, job in evaluate.attempt_jobs(context, is_last=is_last).items():
-                inputs[name] = self._prepare("evaluate", name, job)
+                attempts = self._prepare("evaluate", name, job)
+                inputs[name] = self._translated("evaluate", name, attempts, self.start)
         self._add("evaluate", partial(evaluate.job, is_last=is_last), inputs, policy=self.start)
 
     def _prepare(self, stage: str, name: str, job: Job) -> Artifact | None:

@@ -1,5 +1,6 @@
 """The records that the stages exchange: tasks, turns, trajectories and verdicts."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal, NamedTuple, TypedDict
@@ -25,8 +26,32 @@ ToolSchema = dict[str, Any]
 """A function's description, in the form of OpenAI's API, which chat templates also take."""
 
 
+THINK, THINK_END = "<think>", "</think>"
+THOUGHT_TAGS = re.compile(r"<(?=/?think>)")
+CALL_TAGS = re.compile(r"<(?=/?tool_call[ >])|\[(?=TOOL_CALLS\])")
+COMMON_TAGS = re.compile(f"{THOUGHT_TAGS.pattern}|{CALL_TAGS.pattern}")
+"""The first character of each tag that has a meaning in a reply's common form."""
+_ESCAPE = re.compile("(?<=[<[])\u2060(?=/?think>|/?tool_call[ >]|TOOL_CALLS])")
+
+
+def with_tags_escaped(text: str, tags: re.Pattern[str] = COMMON_TAGS) -> str:
+    """Puts an invisible word joiner into each tag, for text that only mentions them."""
+    return tags.sub("\\g<0>\u2060", text)
+
+
+def without_escapes(text: str) -> str:
+    return _ESCAPE.sub("", text)
+
+
+def split_reasoning(reply: str) -> tuple[str, str, str]:
+    """Its reasoning with the tags, what follows that, and a last thought that was never closed."""
+    thought, closing, rest = reply.rpartition(THINK_END)
+    visible, opening, unclosed = rest.partition(THINK)
+    return thought + closing, visible, opening + unclosed
+
+
 def without_reasoning(reply: str) -> str:
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    return without_escapes(split_reasoning(reply)[1])
 
 
 def with_preface(messages: Sequence[Message], text: str) -> list[Message]:
@@ -93,6 +118,22 @@ class Turn:
     seed: int
     tool_status: ToolStatus | None = None
     """How its tool calls went. A turn that made any is no answer, and gets no score of its own."""
+    translation: str | None = None
+    """`text` in the common form, where that differs. It is stored as the turn's message."""
+
+    @property
+    def reply(self) -> str:
+        """The text in the common form: `<think>…</think>`, the answer, and `<tool_call>` blocks."""
+        return self.text if self.translation is None else self.translation
+
+    def stored_as(self, message: Message) -> "Turn":
+        """With its translation. An opening tag that the prompt supplied does not make one."""
+        content = message["content"]
+        is_same = content.endswith(self.text) and content.removesuffix(self.text).strip() in (
+            "",
+            THINK,
+        )
+        return self if is_same else replace(self, translation=content)
 
     @property
     def cut_off(self) -> bool:

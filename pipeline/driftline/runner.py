@@ -6,7 +6,7 @@ from pathlib import Path
 
 from driftline import progress
 from driftline.checks import data as checks
-from driftline.errors import DriftlineError
+from driftline.errors import BadInputError, DriftlineError
 from driftline.graph import Step, evaluation_tasks
 from driftline.orders import Order
 from driftline.plan import STAGES, Project
@@ -66,6 +66,11 @@ class Runner:
         # After a sample, training alone checks itself as it starts. Logs get their turn here.
         is_launched = "train" in due and not recipe.train.launch.is_alone
         is_spelled = recipe.trajectories and "tokenize" in due
+        if is_spelled and "model" in recipe.policy.model_fields_set and not project.warm_start:
+            try:
+                project.pin_policy()
+            except BadInputError as error:  # the stages before tokenize can do without it
+                progress.warn(f"The policy's dialect cannot be checked. {error}")
         if {"sample", "evaluate"} & due or ((is_launched or is_spelled) and project.policy):
             self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
         return task_set

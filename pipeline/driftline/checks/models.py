@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from driftline import progress
-from driftline.environments.base import Environment
+from driftline.checks.dialects import check_dialect
 from driftline.errors import BadInputError
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
@@ -29,9 +29,8 @@ def check_models(
         (recipe.evaluate.environment or recipe.sample.environment).check()
     chat = Chat.load(policy)
     if "sample" in stages or not recipe.trajectories:
-        tasks = read_tasks(task_set)
-        _check_prompts(recipe.sample, chat, tasks)
-        _check_template(recipe.sample.environment, chat, tasks[0])
+        _check_prompts(recipe.sample, chat, read_tasks(task_set))
+    check_dialect(recipe, chat, task_set, stages)
     if "train" in stages:
         from driftline.training.arguments import check_arguments
         from driftline.training.lora import check_lora
@@ -81,23 +80,6 @@ def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None
             f"{cramped} prompt(s) leave less than sample.max_tokens in the context of "
             f"{chat.context_limit} tokens, so their replies may be cut off."
         )
-
-
-def _check_template(environment: Environment, chat: Chat, task: Task) -> None:
-    tools = environment.tools()
-    roles = [message["role"] for message in environment.opening(task)]
-    roles += ["assistant", environment.feedback_role] if environment.max_turns > 1 else []
-    if "tool" in roles and not chat.tool_rendering(tools).has_tool_role:
-        progress.warn(
-            "The chat template drops or refuses tool messages, so a tool's output is rendered as "
-            "a user message inside <tool_response> tags."
-        )
-    if tools and not chat.tool_rendering(tools).has_native_calls:
-        progress.warn(
-            "The chat template teaches no tool call that Driftline can read, so the first user "
-            "message lists the tools and asks for JSON inside <tool_call> tags."
-        )
-    chat.require_rendered(roles, tools)
 
 
 def _check_sampling(recipe: Recipe) -> None:

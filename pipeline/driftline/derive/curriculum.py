@@ -74,7 +74,7 @@ def revisions(
         return replace(task, task_id=name, prompt=prompt, answer=answer, columns=columns)
 
     for turn, passes in answers[: passed.index(True) + 1]:
-        if turn.cut_off or not (reply := without_reasoning(turn.text).strip()):
+        if turn.cut_off or not (reply := without_reasoning(turn.reply).strip()):
             continue
         shown = f"{task.prompt}\n\nHere is an attempt:\n{reply}\n\n"
         if spec.revise and not passes:

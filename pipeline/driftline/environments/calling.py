@@ -51,7 +51,7 @@ class ToolEnvironment(Environment):
         turn, problem = turns[-1], None
         try:
             # A block in a reply that was cut off may be a draft inside its reasoning.
-            calls = [] if turn.cut_off else self.calls_in(turn.text)
+            calls = [] if turn.cut_off else self.calls_in(turn.reply)
         except ValueError as error:
             calls, problem = [], f"The call cannot be read: {error}."
         if not calls and not problem:

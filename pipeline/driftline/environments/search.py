@@ -40,7 +40,7 @@ class Search(Environment):
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
         turn = turns[-1]
-        action = None if turn.cut_off else _ACTION.search(without_reasoning(turn.text))
+        action = None if turn.cut_off else _ACTION.search(without_reasoning(turn.reply))
         if action and action[1] == "answer":
             verdict = judge(self.verifier, task, turn)
             ending = "solved" if self.verifier.passes(verdict) else "answered"

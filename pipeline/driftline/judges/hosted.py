@@ -55,7 +55,7 @@ class Hosted:
                 for token, others in zip(written, completion.alternatives, strict=False)
             ]
         )
-        text = question.lead + chat.decode(written)
+        text = question.lead + chat.decode(written) if question.lead else conversation.read(written)
         return Reply(text, not has_stopped and not question.lead, tokens)
 
     async def close(self) -> None:

@@ -1,30 +1,27 @@
 """A tokenizer with its chat template: the only place where a dialogue is tokenised."""
 
-import json
 import re
-import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
-from jinja2 import TemplateError
-
-from driftline import exact_json
 from driftline.errors import BadInputError, one_line
-from driftline.logs import as_message
+from driftline.logs import LogMessage
+from driftline.models.dialects import probes
+from driftline.models.dialects.control_tokens import ControlTokens
+from driftline.models.dialects.dialect import Dialect
+from driftline.models.dialects.reading import Reading
 from driftline.models.policy import Policy, PolicySpec
-from driftline.models.tool_rendering import ToolRendering
-from driftline.records import Message, ToolSchema
+from driftline.records import ToolSchema
 
-OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_EXCHANGE = (Message(role="user", content="?"), Message(role="assistant", content="REPLY"))
 NO_LIMIT = 2**31 - 1
 
 
 class Chat:
-    """A tokenizer and its chat template, with the ids that end a turn."""
+    """A tokenizer and its chat template, with their dialect and the ids that end a turn."""
 
     def __init__(
         self,
@@ -42,22 +39,23 @@ class Chat:
             )
         self.tokenizer = tokenizer
         self.context_limit = context_limit
+        # A tokenizer may have a second template, for dialogues with tools.
+        sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, [probes.TOOL])]
+        self.has_date = any(map(_TODAY.search, sources))
         # Some templates insert today's date, which would change the prompt at midnight.
-        template = _TODAY.sub(
-            lambda call: repr(spec.template_date.strftime(call[2])), tokenizer.get_chat_template()
+        self._source, self._source_for_tools = (
+            _TODAY.sub(lambda call: repr(spec.template_date.strftime(call[2])), source)
+            for source in sources
         )
-        self._arguments = {**spec.template_args, "chat_template": template}
-        added = tokenizer.added_tokens_decoder.items()
-        self._control_ids: dict[str, int] = {t.content: i for i, t in added if t.special}
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._mark = uuid.uuid4().hex
-        self._disguised = re.compile(rf"{self._mark}(\d+);")
-        self._tool_renderings: dict[str, ToolRendering] = {}
-        closing = self._end_of_turn_id()
-        self.end_of_turn: int = tokenizer.eos_token_id if closing is None else closing
-        stops = {*eos_ids, tokenizer.eos_token_id, closing}
-        self.stop_ids: tuple[int, ...] = tuple(sorted(i for i in stops if i is not None))
+        self._arguments = spec.template_args
+        self.tokens = ControlTokens(tokenizer, "".join(sources))
+        self._listed_stop_ids = {*eos_ids, tokenizer.eos_token_id} - {None}
+        added = tokenizer.added_tokens_decoder
+        listed = {added[i].content: i for i in self._listed_stop_ids if i in added}
+        self._ids: dict[str, int] = self.tokens.ids | listed
+        declared = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+        self.dialect = Dialect(self._apply_template, self._source, self.tokens, listed, declared)
+        self.end_of_turn = self.stop_id(self.dialect.endings.stop_token)
 
     @classmethod
     def load(cls, policy: Policy) -> "Chat":
@@ -79,43 +77,67 @@ class Chat:
         return cls(policy.load(AutoTokenizer), policy.spec, limit, eos_ids)
 
     @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Those of the configs and those of the template, which some configs forget to list."""
+        after_calls = self.stop_id(self.dialect.tool_use(True).stop_token)
+        stops = {*self._listed_stop_ids, self.end_of_turn, after_calls}
+        return tuple(sorted(i for i in stops if i is not None))
+
+    @cached_property
     def plain_reply_start(self) -> str:
         """What a model writes before a reply that has no reasoning, such as an empty thought."""
-        prompt = self._apply_template(_EXCHANGE[:1])
-        before = self._apply_template(_EXCHANGE, add_generation_prompt=False).rpartition("REPLY")[0]
-        if before.startswith(prompt) and not OPEN_THOUGHT.search(before):
-            return before.removeprefix(prompt)
-        return "</think>\n\n" if OPEN_THOUGHT.search(prompt) else ""
+        prompt = self.render([probes.said("user", probes.QUESTION)])
+        text = self.dialect.write(prompt, probes.said("assistant", probes.ANSWER), (), set())[1]
+        return text.partition(probes.ANSWER)[0]
+
+    def stop_id(self, token: str) -> int:
+        """The end-of-text token stands in where the template has none."""
+        return self._ids.get(token, self.tokenizer.eos_token_id)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        return self.tokens.decode(ids)
 
-    def disguise(self, text: str, except_ids: Collection[int] = ()) -> str:
+    def disguise(self, text: str) -> str:
         """Hides text that spells a control token, so that `encode` keeps it as plain text."""
+        return str(self.tokens.disguise(text))
 
-        def hide(match: re.Match[str]) -> str:
-            token_id = self._control_ids[match[0]]
-            return match[0] if token_id in except_ids else f"{self._mark}{token_id};"
+    def without_stop(self, ids: Sequence[int]) -> list[int]:
+        return list(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
-        return self._control.sub(hide, text)
+    def read(
+        self,
+        ids: Sequence[int],
+        prompt: str,
+        tools: Sequence[ToolSchema] = (),
+        *,
+        is_cut_off: bool = False,
+    ) -> Reading:
+        """Reads sampled ids. Calls are looked for only where there are `tools`."""
+        written = self.without_stop(ids)
+        stop_token = None if is_cut_off else self.decode(ids[len(written) :])
+        return self.dialect.read(self.tokens.decode_disguised(written), prompt, tools, stop_token)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+    def prepare(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema]
+    ) -> list[LogMessage]:
+        following = zip_longest(messages, (message["role"] for message in messages[1:]))
+        return [self.dialect.prepare(message, tools, role) for message, role in following]
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema] = ()
+    ) -> str:
         """The text that the next reply follows."""
-        if tools or any(message["role"] == "tool" for message in messages):
-            return self.tool_rendering(tools).render(self._apply_template, messages)
-        return self._apply_template(messages)
+        return self.dialect.render(self.prepare(messages, tools), tools, set())
 
-    def render_finished(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> str:
+    def render_finished(
+        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema] = ()
+    ) -> str:
         """The text of a dialogue that no reply follows."""
-        template = partial(self._apply_template, add_generation_prompt=False)
-        plain = [Message(role=m["role"], content=self.disguise(m["content"])) for m in messages]
-        return self.tool_rendering(tools).render(template, plain)
+        return self.dialect.render(self.prepare(messages, tools), tools, set(), prompt=False)
 
     def require_rendered(self, roles: Sequence[str], tools: Sequence[ToolSchema] = ()) -> None:
         """A template can drop a message without a word, and the policy would never see it."""
-        probe = [
-            as_message({"role": role, "content": f"probe-{i}-text"}) for i, role in enumerate(roles)
-        ]
+        probe = [probes.said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
         rendered = self.render(probe, tools)
         for message in probe:
             if message["content"] not in rendered:
@@ -124,52 +146,40 @@ class Chat:
                     "policy.chat_template to one that renders it."
                 )
 
-    def write_calls(self, calls: Sequence[dict[str, Any]], tools: Sequence[ToolSchema]) -> str:
-        """In the template's own form where it has one. Control tokens in the result are its own."""
-        plain = exact_json.loads(self.disguise(exact_json.dumps(calls)))
-        return self.tool_rendering(tools).write_calls(self._apply_template, plain)
-
-    def tool_rendering(self, tools: Sequence[ToolSchema]) -> ToolRendering:
-        text = json.dumps(tools, ensure_ascii=False)
-        if text not in self._tool_renderings:
-            plain = json.loads(self.disguise(text))
-            self._tool_renderings[text] = ToolRendering.probe(self._apply_template, plain)
-        return self._tool_renderings[text]
-
     def encode(self, rendered: str) -> list[int]:
         """Ids of rendered text. The template has written any BOS, so none is added."""
-        if self._mark not in rendered:
+        tokens = self.tokens
+        if tokens.mark not in rendered:
             return self._tokenize(rendered)
         ids: list[int] = []
-        for piece in filter(None, self._control.split(rendered)):
-            if piece in self._control_ids:
-                ids.append(self._control_ids[piece])
+        for piece in filter(None, tokens.pattern.split(rendered)):
+            if piece in tokens.ids:
+                ids.append(tokens.ids[piece])
             else:
-                text = self._disguised.sub(lambda match: self.decode([int(match[1])]), piece)
-                ids += self._tokenize(text, split_special_tokens=True)
+                ids += self._tokenize(tokens.reveal(piece), split_special_tokens=True)
         return ids
 
     def encode_continuation(self, rendered: str) -> list[int]:
         """Like `encode`, without the space that SentencePiece puts at the start of a text."""
-        if self._control.match(rendered) or not self._control_ids:
+        if self.tokens.pattern.match(rendered) or not self.tokens.ids:
             return self.encode(rendered)
-        return self.encode(next(iter(self._control_ids)) + rendered)[1:]
+        return self.encode(next(iter(self.tokens.ids)) + rendered)[1:]
 
     def _apply_template(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[LogMessage],
         tools: Sequence[ToolSchema] = (),
         add_generation_prompt: bool = True,
     ) -> str:
         options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
-        listed = {"tools": list(tools)} if tools else {}
+        own: dict[str, Any] = {"chat_template": self._source}
+        if tools:
+            own = {"chat_template": self._source_for_tools, "tools": list(tools)}
         try:
             text = self.tokenizer.apply_chat_template(
-                list(messages), **options, **self._arguments | listed
+                list(messages), **options, **self._arguments | own
             )
-        except TemplateError as error:
-            if len(joined := _with_users_joined(messages)) < len(messages):
-                return self._apply_template(joined, tools, add_generation_prompt)
+        except Exception as error:  # a template is a program, and can raise anything
             roles = ", ".join(message["role"] for message in messages[:20])
             raise BadInputError(
                 f"The chat template refuses a dialogue with the roles {roles} ({one_line(error)}). "
@@ -181,23 +191,3 @@ class Chat:
     def _tokenize(self, text: str, split_special_tokens: bool = False) -> list[int]:
         options = {"add_special_tokens": False, "split_special_tokens": split_special_tokens}
         return list(self.tokenizer(text, verbose=False, **options)["input_ids"])
-
-    def _end_of_turn_id(self) -> int | None:
-        """The control token that closes a reply, which some configs forget to list."""
-        closing = self._apply_template(_EXCHANGE, add_generation_prompt=False).rpartition("REPLY")[
-            2
-        ]
-        match = self._control.match(closing.lstrip())
-        return self._control_ids[match[0]] if match else None
-
-
-def _with_users_joined(messages: Sequence[Message]) -> list[Message]:
-    """For templates that insist that the two sides alternate."""
-    result: list[Message] = []
-    for message in messages:
-        if result and result[-1]["role"] == message["role"] == "user":
-            message = Message(
-                role="user", content=f"{result.pop()['content']}\n\n{message['content']}"
-            )
-        result.append(message)
-    return result

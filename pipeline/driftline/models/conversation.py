@@ -5,23 +5,30 @@ the context is what deployment would render.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from driftline.models.chat import OPEN_THOUGHT, Chat
-from driftline.records import Message, ToolSchema, shared_prefix
+from driftline.logs import LogMessage, as_message, reasoning_and_content
+from driftline.models.chat import Chat
+from driftline.models.dialects.rendering import Repair
+from driftline.records import THINK, THINK_END, Message, ToolSchema, shared_prefix
 
 
 class Conversation:
-    """`context` holds the ids that the next reply is sampled after."""
+    """`context` holds the ids that the next reply is sampled after.
+
+    Messages are given in OpenAI's form or the common one, and `messages` has them in the latter.
+    """
 
     def __init__(
-        self, chat: Chat, opening: Sequence[Message], tools: Sequence[ToolSchema] = ()
+        self, chat: Chat, opening: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema] = ()
     ) -> None:
         self.chat, self._tools = chat, tools
-        self.messages = list(opening)
-        self._disguised = [self._disguise(message) for message in opening]
-        self._rendered = chat.render(self._disguised, tools)
+        self.messages = [as_message(dict(message)) for message in opening]
+        self.repairs: set[Repair] = set()
+        """How the dialogue has had to depart from the template so far."""
+        self._history = chat.prepare(opening, tools)
+        self._rendered = chat.dialect.render(self._history, tools, self.repairs)
         self.context = chat.encode(self._rendered)
         self.kept = 0
         """How many ids of `context` are shared with the previous context and reply."""
@@ -30,60 +37,88 @@ class Conversation:
 
     def copy(self) -> Self:
         other = copy.copy(self)  # the lists of ids are replaced, and never changed
-        other.messages, other._disguised = list(self.messages), list(self._disguised)
+        other.messages, other._history = list(self.messages), list(self._history)
         return other
 
-    def write(self, reply: str, calls: Sequence[dict[str, Any]] = ()) -> list[int]:
-        """Takes a written reply, and gives the ids that the policy would sample for it."""
-        chat = self.chat
-        parts = [chat.disguise(reply), chat.write_calls(calls, self._tools) if calls else ""]
-        content = "\n".join(filter(None, parts))
-        opened = OPEN_THOUGHT.search(self._rendered)
-        if "</think>" not in reply:
-            self._reply_text = chat.plain_reply_start + content
-        elif opened:
-            self._reply_text = content.removeprefix("<think>").lstrip()
-            content = opened[0] + self._reply_text
-        else:
-            self._reply_text = content
-        self._reply = [*chat.encode_continuation(self._reply_text), chat.end_of_turn]
-        self.messages.append(Message(role="assistant", content=reply))
-        self._disguised.append(Message(role="assistant", content=content))
+    def write(self, message: LogMessage, next_role: str | None = None) -> list[int]:
+        """Takes a written reply, and gives the ids that the policy would sample for it.
+
+        Where it has reasoning and the prompt had ruled that out, `context` changes.
+        """
+        chat, dialect, reasoning = self.chat, self.chat.dialect, self.chat.dialect.reasoning
+        reply = dialect.prepare(message, self._tools, next_role)
+        prompt, text = dialect.write(self._rendered, reply, self._tools, self.repairs)
+        if prompt != self._rendered:
+            self._replace_prefill(prompt)
+        if _ends_in_thought(message):
+            text = text.rpartition(reasoning.closer + reasoning.section_start)[0].rstrip() or text
+        if reasoning.is_verbatim and reasoning.is_open_in(prompt) and THINK_END in reply["content"]:
+            rest = reply["content"].removeprefix(THINK).lstrip()  # as if it had been sampled
+            reply["content"] = reasoning.prefill(prompt) + rest
+        stop_id = chat.stop_id(dialect.stop_token(reply, self._tools, next_role))
+        self._reply, self._reply_text = [*chat.encode_continuation(text), stop_id], text
+        self.messages.append(as_message(message))
+        self._history.append(reply)
         return self._reply
 
     def begin_with(self, lead: str) -> list[int]:
         """The ids that start a reply with these words, without any reasoning before them."""
         return self.chat.encode_continuation(self.chat.plain_reply_start + lead) if lead else []
 
-    def add_reply(self, ids: Sequence[int]) -> str:
+    def read(self, ids: Sequence[int]) -> str:
+        """Ids that were sampled after `context`, in the common form, without adding them."""
+        reasoning = self.chat.dialect.reasoning
+        is_closed = reasoning.closer in self.chat.decode(ids)
+        return self.chat.read(ids, self._rendered if is_closed else "").text
+
+    def add_reply(self, ids: Sequence[int], *, is_cut_off: bool = False) -> str:
         """Takes the sampled ids and returns their text, without the stop token."""
-        self._reply = list(ids)
-        text = self.chat.decode(self._without_stop())
-        self._reply_text = self.chat.disguise(text, except_ids=self._without_stop())
-        # An opening tag that the template supplied is part of the message, though not sampled.
-        opened = OPEN_THOUGHT.search(self._rendered)
-        opening = opened[0] if opened else ""
-        self.messages.append(Message(role="assistant", content=opening + text))
-        self._disguised.append(Message(role="assistant", content=opening + self._reply_text))
-        return text
+        chat, written = self.chat, self.chat.without_stop(ids)
+        self._reply, self._reply_text = list(ids), chat.tokens.decode_disguised(written)
+        reading = chat.read(ids, self._rendered, self._tools, is_cut_off=is_cut_off)
+        self.messages.append(Message(role="assistant", content=reading.text))
+        self._history.append(reading.message)
+        return chat.decode(written)
 
-    def add_feedback(self, feedback: Sequence[Message]) -> None:
+    def add_feedback(self, feedback: Sequence[Mapping[str, Any]]) -> None:
         """Takes the environment's answer to the last reply, and moves `context` on."""
-        self.messages += feedback
-        self._disguised += map(self._disguise, feedback)
+        chat, has_calls = self.chat, bool(self._history[-1].get("calls"))
+        self.messages += (as_message(dict(message)) for message in feedback)
+        self._history += chat.prepare(feedback, self._tools)
+        rendered = chat.dialect.render(self._history, self._tools, self.repairs)
         so_far = self._rendered + self._reply_text
-        self._rendered = self.chat.render(self._disguised, self._tools)
-        if self._rendered.startswith(so_far):
-            closing_and_feedback = self.chat.encode_continuation(self._rendered[len(so_far) :])
-            context = self.context + self._without_stop() + closing_and_feedback
+        if has_calls and not rendered.startswith(so_far):
+            so_far = self._up_to_end_of_calls(rendered) or so_far
+        if rendered.startswith(so_far):
+            closing_and_feedback = chat.encode_continuation(rendered[len(so_far) :])
+            context = self.context + chat.without_stop(self._reply) + closing_and_feedback
         else:
-            context = self.chat.encode(self._rendered)
+            context = chat.encode(rendered)
         self.kept = shared_prefix(self.context + self._reply, context)
-        self.context = context
+        self.context, self._rendered = context, rendered
 
-    def _without_stop(self) -> list[int]:
-        stopped = self._reply and self._reply[-1] in self.chat.stop_ids
-        return self._reply[:-1] if stopped else self._reply
+    def _replace_prefill(self, prompt: str) -> None:
+        """No id of a written dialogue was sampled, so its prompt may be encoded anew."""
+        context = self.chat.encode(prompt)
+        self.kept = min(self.kept, shared_prefix(self.context, context))
+        self.context, self._rendered = context, prompt
 
-    def _disguise(self, message: Message) -> Message:
-        return Message(role=message["role"], content=self.chat.disguise(message["content"]))
+    def _up_to_end_of_calls(self, rendered: str) -> str | None:
+        """If the template has only spelled the last calls its own way, their ids can stay."""
+        dialect = self.chat.dialect
+        stop_token = dialect.tool_use(bool(self._tools)).stop_token
+        if not (stop_token and rendered.startswith(self._rendered)):
+            return None
+        respelled, stop, _ = rendered.removeprefix(self._rendered).partition(stop_token)
+        closer = dialect.reasoning.closer
+        keeps_thought = respelled.rpartition(closer)[:2] == self._reply_text.rpartition(closer)[:2]
+        return self._rendered + respelled if stop and keeps_thought else None
+
+
+def _ends_in_thought(message: LogMessage) -> bool:
+    """Whether a written reply stops before its reasoning was closed."""
+    thought, content = reasoning_and_content(message)
+    if thought:
+        is_cut_off = message.get("finish_reason") == "length"
+        return is_cut_off and not content and "tool_calls" not in message
+    return content.lstrip().startswith(THINK) and THINK_END not in content

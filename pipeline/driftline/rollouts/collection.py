@@ -115,6 +115,9 @@ class _Collector:
     def _report(self, played: Played) -> None:
         names = ("engine", "context_limit", "stop_ids")
         self._draft.details |= {name: getattr(played, name) for name in names}
+        # It vouches for the form of every stored reply, which another run's rows may not have.
+        if not self._draft.counts["tasks_reused"]:
+            self._draft.details["dialect"] = played.dialect
         if played.is_cramped:
             self._draft.warn(
                 f"The sampler's context of {played.context_limit} tokens is below the policy's "

@@ -186,18 +186,19 @@ class Player:
         request = Request(name, context, caps[tightest], stop_ids, seed, self._distribution)
         completion = await self.engine.generate(request)
         stopped = has_stopped(request, completion)
-        if shorter := up_to_stop_text(completion, environment.stop_texts, self.chat):
+        if shorter := up_to_stop_text(completion, environment.stop_texts, conversation):
             completion, stopped = shorter, True
-        return Turn(
+        turn = Turn(
             turn=len(earlier) + 1,
             stop_reason="stop" if stopped else tightest,
-            text=conversation.add_reply(completion.token_ids),
+            text=conversation.add_reply(completion.token_ids, is_cut_off=not stopped),
             token_ids=completion.token_ids,
             logprobs=completion.logprobs,
             context_kept=conversation.kept,
             context_added=context[conversation.kept :],
             seed=seed,
         )
+        return turn.stored_as(conversation.messages[-1])
 
     async def _respond(
         self, environment: Environment, task: Task, turns: Sequence[Turn]

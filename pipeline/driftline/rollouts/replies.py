@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from driftline.errors import DriftlineError
-from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.records import without_reasoning
 from driftline.samplers.base import Completion, Request
 
@@ -25,18 +25,22 @@ def has_stopped(request: Request, completion: Completion) -> bool:
     )
 
 
-def up_to_stop_text(completion: Completion, texts: Sequence[str], chat: Chat) -> Completion | None:
+def up_to_stop_text(
+    completion: Completion, texts: Sequence[str], conversation: Conversation
+) -> Completion | None:
     """The reply as it would be had sampling stopped at the first of these, if it holds one.
 
     Cutting it afterwards gives the same distribution on every engine. A stop token that follows
     at once is kept.
     """
-    ids = completion.token_ids
-    reply = chat.decode(ids) if texts else ""
-    visible = without_reasoning(reply)
+    ids, chat = completion.token_ids, conversation.chat
+    visible = without_reasoning(conversation.read(ids)) if texts else ""
     if not (ends := [visible.find(text) + len(text) for text in texts if text in visible]):
         return None
-    wanted = reply[: len(reply) - len(reply.rpartition("</think>")[2]) + min(ends)]
+    reply = chat.decode(ids)
+    if (start := reply.rfind(visible)) < 0:  # an answer in several sections
+        return None
+    wanted = reply[: start + min(ends)]
     size = bisect_left(range(len(ids)), True, key=lambda n: chat.decode(ids[:n]).startswith(wanted))
     size += size < len(ids) and ids[size] in chat.stop_ids
     return Completion(ids[:size], completion.logprobs[:size])

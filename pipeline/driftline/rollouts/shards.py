@@ -83,6 +83,7 @@ class Played:
     stop_ids: list[int]
     context_limit: int
     policys_limit: int
+    dialect: str
 
     @property
     def is_cramped(self) -> bool:
@@ -119,4 +120,4 @@ class ShardPlayer:
         groups = await together(map(group, tasks))
         verdicts, player.verdicts = player.verdicts, []
         engine, limits = type(player.engine).__name__, (player.context_limit, chat.context_limit)
-        return Played(groups, verdicts, engine, list(chat.stop_ids), *limits)
+        return Played(groups, verdicts, engine, list(chat.stop_ids), *limits, str(chat.dialect))

@@ -164,12 +164,12 @@ class Verifier(DirectScorer):
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
     verify = verify_yes_or_no if task.derived_as == "verify" else verifier.verify
-    return guarded(turn, lambda: verify(task, turn.text))
+    return guarded(turn, lambda: verify(task, turn.reply))
 
 
 def guarded(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:
     """An unfinished reply is never a success, and a verifier's failure is never a zero."""
-    return TRUNCATED if turn.cut_off or turn.tool_status else _checked(verify, turn.text)
+    return TRUNCATED if turn.cut_off or turn.tool_status else _checked(verify, turn.reply)
 
 
 def _checked(verify: Callable[[], Verdict], reply: str) -> Verdict:

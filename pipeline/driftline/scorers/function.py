@@ -63,7 +63,7 @@ class Function(Verifier):
     def _verdict_at(self, case: Case, turn: Turn) -> Verdict:
         if turn.tool_status == "logged" and "messages" in self._wanted:
             turn = replace(turn, tool_status=None)  # a log may end on a call, and be finished
-        return guarded(turn, lambda: self._call(case.task, turn.text, case.up_to(turn)))
+        return guarded(turn, lambda: self._call(case.task, turn.reply, case.up_to(turn)))
 
     def _call(self, task: Task, reply: str, messages: Sequence[Message]) -> Verdict:
         copies = list(map(dict, messages))

@@ -39,7 +39,7 @@ class ToolMatch(DirectScorer):
         if self._has_an_answer(case.task):
             possible += 1
             if last.turn not in made and not last.cut_off:
-                reply = without_reasoning(last.text)
+                reply = without_reasoning(last.reply)
                 given, wanted = words(marked_text(reply) or reply), words(case.task.answer)
                 total += (overlap := f1(list(set(given)), list(set(wanted))))
                 verdicts[last.turn] = Verdict(overlap)
@@ -96,7 +96,7 @@ def _equal(given: Any, wanted: Any, is_untyped: bool) -> bool:
 
 def _calls_in(turn: Turn) -> list[ToolCall]:
     try:
-        return [] if turn.cut_off else read_calls(turn.text)
+        return [] if turn.cut_off else read_calls(turn.reply)
     except ValueError:
         return [_UNREADABLE]
 

@@ -5,15 +5,16 @@ from functools import partial
 
 from driftline.errors import BadInputError
 from driftline.hashing import digest
+from driftline.logs import Log
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.records import DEMONSTRATION, Message, Task, Trajectory, Turn
+from driftline.records import DEMONSTRATION, Message, Task, Trajectory, Turn, token_sequences
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
-from driftline.rollouts.playback import play_back
+from driftline.rollouts.playback import play_back, with_new_features
 from driftline.stages import Context
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import trajectory_tables
+from driftline.store.rows import TrajectoryIndex, stream_groups, trajectory_tables
 
 
 def job(context: Context) -> Job:
@@ -25,14 +26,13 @@ def job(context: Context) -> Job:
         "tasks": recipe.rounds.selection(),
         "tasks_per_shard": recipe.sample.tasks_per_shard,
     }
-    return Job("sample", 3, spec, partial(_build, context), context.inputs, holds_model=True)
+    usual = Job("sample", 3, spec, partial(_build, context), context.inputs, holds_model=True)
+    return context.store.unless_wrong(usual, "dialect", partial(_has_other_ids, context))
 
 
 def _build(context: Context, draft: Draft) -> None:
     settings, chat = context.recipe.sample, Chat.load(context.policy)
-    rows = context.inputs["tasks"].read("demonstrations").to_pylist()
-    given = {row["task_id"]: row["messages"] for row in rows}
-    tasks = context.tasks_of_the_round()
+    given, tasks = _given(context), context.tasks_of_the_round()
     shown = [task for task in tasks if task.task_id in given]
     if not any(task.split == "train" for task in shown):
         raise BadInputError("No training task has a demonstration. Check tasks.demonstration.")
@@ -54,7 +54,29 @@ def _build(context: Context, draft: Draft) -> None:
         "demonstrations": len(shown) - len(dropped),
         "tasks_without_one": len(tasks) - len(shown),
     }
+    draft.details["dialect"] = str(chat.dialect)
     draft.count_dropped()
+
+
+def _given(context: Context) -> dict[str, list[Message]]:
+    rows = context.inputs["tasks"].read("demonstrations").to_pylist()
+    return {row["task_id"]: row["messages"] for row in rows}
+
+
+def _has_other_ids(context: Context, done: Artifact) -> bool:
+    """Tokenises one of each kind again, to see if an older version knew the model's dialect."""
+    chat, given = Chat.load(context.policy), _given(context)
+    tasks = {task.task_id: task for task in context.tasks_of_the_round()}
+    stored = (one for group in stream_groups(done) for one in group)
+    logs = (Log(one.trajectory_id, one.task_id, list(map(dict, one.messages))) for one in stored)
+    index = TrajectoryIndex({"": done})
+    for log in with_new_features(logs):
+        task = tasks[log.task_id]
+        conversation = open_conversation(chat, context.recipe.sample.environment, task)
+        turns = _play_back(conversation, task, given[task.task_id], context.round).turns
+        if token_sequences(turns) != token_sequences(index[log.trajectory_id].turns):
+            return True
+    return False
 
 
 def _play_back(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from driftline.concurrency import batched
 from driftline.errors import DriftlineError
 from driftline.hashing import digest, seed_from
-from driftline.logs import Log, as_message, turn_places
+from driftline.logs import Log, as_message, in_call_order, turn_places
 from driftline.records import IMPORTED, Task, Trajectory, Turn
 from driftline.sources.imports import load_logs
 from driftline.sources.log_columns import LogsSpec
@@ -96,7 +96,7 @@ def _shards(groups: Iterable[tuple[Task, Rows]]) -> Iterator[list[tuple[Task, Ro
 
 def _trajectory(log: Log) -> Trajectory:
     """Its turns have no token ids until a policy's template gives them some."""
-    messages = list(map(as_message, log.messages))
+    messages = list(map(as_message, in_call_order(log.messages)))
     roles = [*(message["role"] for message in messages), None]
     seed = seed_from(messages)  # pairs are drawn by it, and it tells equal dialogues
     turns = []

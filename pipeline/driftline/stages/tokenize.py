@@ -1,5 +1,8 @@
 """The tokenize stage: imported dialogues get token ids, from the policy's chat template."""
 
+import json
+from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,14 +13,14 @@ from driftline import progress
 from driftline.errors import BadInputError
 from driftline.hashing import digest
 from driftline.models.chat import Chat
-from driftline.models.conversation import Conversation
-from driftline.records import Trajectory
-from driftline.rollouts.playback import play_back
+from driftline.records import Trajectory, token_sequences
+from driftline.rollouts.playback import play_back_log, with_new_features
 from driftline.scorers.cases import Case, CaseReader
 from driftline.stages import Context
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Artifact, Draft
+from driftline.store.files import write_text
 from driftline.store.jobs import Job
-from driftline.store.rows import scan_shards, trajectory_tables
+from driftline.store.rows import TrajectoryIndex, scan_shards, stream_logs, trajectory_tables
 
 
 def job(context: Context) -> Job:
@@ -25,7 +28,9 @@ def job(context: Context) -> Job:
     policy = context.policy.identity()
     keeps_ids = policy in context.inputs["sample"].manifest.spec.get("sampled_by", ())
     spec, build = {"policy": policy, "keeps_ids": keeps_ids}, partial(_build, context, keeps_ids)
-    return Job("tokenize", 1, spec, build, context.inputs_and_policy, holds_model=True)
+    usual = Job("tokenize", 1, spec, build, context.inputs_and_policy, holds_model=True)
+    is_wrong = partial(_has_other_ids, context)
+    return usual if keeps_ids else context.store.unless_wrong(usual, "dialect", is_wrong)
 
 
 def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
@@ -38,16 +43,24 @@ def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
             "Another policy sampled this release, so its text is tokenised anew. To train on the "
             "sampled ids, give `policy` the settings that the release's card lists."
         )
+    repairs: Counter[str] = Counter()
     with progress.bar("tokenize", len(shards), "shard") as bar:
         for index, shard in enumerate(shards):
-            if not draft.has_shard(index, "turns", "trajectories"):
+            note = draft.scratch / f"repairs-{index}.json"  # which an older version's shard lacks
+            if not (note.exists() and draft.has_shard(index, "turns", "trajectories")):
+                made: Counter[str] = Counter()
                 spelled = (
-                    case.trajectory if keeps_ids else _with_ids(chat, case, skips)
+                    case.trajectory if keeps_ids else _with_ids(chat, case, skips, made)
                     for case in reader.of(shard)
                 )
                 groups = [(digest(one.task_id), [one]) for one in spelled]
                 draft.write_shard(index, trajectory_tables(groups, 1))
+                write_text(note, json.dumps(made))
+            repairs.update(json.loads(note.read_bytes()))
             bar.update()
+    draft.details["dialect"] = str(chat.dialect)
+    for repair, count in sorted(repairs.items()):
+        draft.warn(f"In {count} dialogue(s): {repair}")
     length = pl.col("token_ids").list.len()
     counts = scan_shards(draft.path, "turns").select(
         trajectories=pl.col("trajectory_id").n_unique(),
@@ -60,7 +73,7 @@ def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
         draft.warn(f"The chat template refuses {refused} dialogue(s), which training leaves out.")
 
 
-def _with_ids(chat: Chat, case: Case, skips: bool) -> Trajectory:
+def _with_ids(chat: Chat, case: Case, skips: bool, repairs: Counter[str]) -> Trajectory:
     """With `skips`, one that the template refuses stays without ids."""
     assert case.log
     blank: dict[str, Any] = {
@@ -69,19 +82,25 @@ def _with_ids(chat: Chat, case: Case, skips: bool) -> Trajectory:
         "context_kept": 0,
         "context_added": [],
     }
-    unspelled = [replace(turn, **blank) for turn in case.trajectory.turns]
-    messages, trajectory = case.log.messages, replace(case.trajectory, turns=unspelled)
-    roles = [message["role"] for message in messages]
-    start = roles.index("assistant", roles.index("user"))
-    turns = {place - start: turn for place, turn in zip(case.places, trajectory.turns, strict=True)}
+    turns = [replace(turn, **blank) for turn in case.trajectory.turns]
     try:
-        chat.require_rendered(roles[: case.places[-1]], case.tools)
-        conversation = Conversation(chat, trajectory.messages[:start], case.tools)
-        return replace(trajectory, turns=play_back(conversation, messages[start:], turns))
+        turns, made = play_back_log(chat, case.log, turns)
+        repairs.update(made)
     except BadInputError as error:
-        if skips:
-            return trajectory
-        raise BadInputError(
-            f"Trajectory {trajectory.trajectory_id}: {error} To leave such dialogues out, set "
-            "trajectories.skip_bad_rows=true."
-        ) from error
+        if not skips:
+            raise BadInputError(
+                f"Trajectory {case.trajectory.trajectory_id}: {error} To leave such dialogues out, "
+                "set trajectories.skip_bad_rows=true."
+            ) from error
+    return replace(case.trajectory, turns=turns)
+
+
+def _has_other_ids(context: Context, done: Artifact) -> bool:
+    """Tokenises a log of each kind again, to see if an older version knew the model's dialect."""
+    chat, stored = Chat.load(context.policy), TrajectoryIndex({"": done})
+    for log in with_new_features(stream_logs(context.inputs["tasks"])):
+        turns = stored[log.trajectory_id].turns
+        with suppress(BadInputError):
+            if token_sequences(play_back_log(chat, log, turns)[0]) != token_sequences(turns):
+                return True
+    return False

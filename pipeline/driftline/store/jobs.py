@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from driftline.errors import BadInputError
 from driftline.hashing import digest
 from driftline.placement import LaunchSpec
 from driftline.store.artifacts import Artifact, Draft, Starter, sealed
@@ -59,6 +60,21 @@ class Store:
 
     def find(self, job: Job) -> Artifact | None:
         return Artifact.open(self.folder(job))
+
+    def unless_wrong(self, job: Job, mark: str, is_wrong: Callable[[Artifact], bool]) -> Job:
+        """The job, under another key if an earlier version has stored a wrong result under its own.
+
+        Only an artifact without `mark` among its details is examined, and only once.
+        """
+        corrected = replace(job, spec={**job.spec, "corrected": mark})
+        if self.folder(corrected).is_dir():  # the wrong one may be gone by now
+            return corrected
+        if (done := self.find(job)) and mark not in done.manifest.details:
+            with suppress(BadInputError):  # without the model's files, it must still open
+                question = "is wrong", mark, job.key, done.manifest.digest
+                if self.lookups.remember(question, lambda: "yes" * is_wrong(done)):
+                    return corrected
+        return job
 
     def lock(self, key: str) -> Path:
         """Held by whoever writes the artifact with this key."""

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from driftline import exact_json
 from driftline.logs import Log
 from driftline.records import (
+    IMPORTED,
     Branch,
     Event,
     Piece,
@@ -82,6 +83,11 @@ def read_logs(shard: Path) -> list[Log]:
     return list(map(as_log, read_rows(shard)))
 
 
+def stream_logs(artifact: Artifact) -> Iterator[Log]:
+    for shard in artifact.shards("logs"):
+        yield from read_logs(shard)
+
+
 def trajectory_tables(
     groups: Iterable[tuple[str, list[Trajectory]]], round_number: int
 ) -> dict[str, Rows]:
@@ -113,10 +119,18 @@ def read_groups(shard: Path) -> dict[str, list[Trajectory]]:
     groups: dict[str, list[Trajectory]] = defaultdict(list)
     for row in read_rows(shard):
         name = row["trajectory_id"]
-        dialogue = row["messages"], turns[name], row["end_reason"]
+        dialogue = row["messages"], _with_translations(turns[name], row), row["end_reason"]
         marks = next(iter(branches.get(name, ())), None), tuple(events.get(name, ()))
         groups[row["group_digest"]].append(Trajectory(name, row["task_id"], *dialogue, *marks))
     return dict(groups)
+
+
+def _with_translations(turns: list[Turn], trajectory: Mapping[str, Any]) -> list[Turn]:
+    """Played turns are the last replies among the messages. Imported ones need no translation."""
+    if trajectory["end_reason"] == IMPORTED or not turns:
+        return turns
+    replies = [message for message in trajectory["messages"] if message["role"] == "assistant"]
+    return [turn.stored_as(m) for turn, m in zip(turns, replies[-len(turns) :], strict=True)]
 
 
 def _owned(shard: Path, table: str, record: Callable[..., T]) -> dict[str, list[T]]:

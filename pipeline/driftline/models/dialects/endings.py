@@ -1,0 +1,74 @@
+"""The tokens with which a chat template ends a turn."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from driftline.models.dialects.control_tokens import any_of
+from driftline.models.dialects.probes import (
+    ANSWER,
+    FOLLOW_UP,
+    RESULT,
+    VALUE,
+    Template,
+    after_question,
+    said,
+)
+from driftline.models.dialects.reasoning import Reasoning
+
+
+@dataclass(frozen=True)
+class Endings:
+    text: str
+    """All that follows the words of a last reply."""
+    stop_token: str
+    """What ends a reply without calls. Empty if the template shows nothing of the kind."""
+    listed: Collection[str]
+    """The stop tokens that the model's configs name."""
+    tokens: re.Pattern[str]
+
+    @classmethod
+    def probe(
+        cls,
+        template: Template,
+        reasoning: Reasoning,
+        special: Collection[str],
+        listed: Collection[str],
+    ) -> "Endings":
+        tokens, reply = any_of({*special, *listed}), said("assistant", ANSWER)
+        text = after_question(template, reply).partition(ANSWER)[2]
+        # A token that also closes a thought would stop the reply before its answer.
+        found = [token for token in tokens.findall(text) if token != reasoning.closer]
+        if not text.strip():  # as in GLM, where the model writes the next role's marker
+            followed = after_question(template, reply, said("user", FOLLOW_UP))
+            marker = tokens.match(followed.partition(ANSWER)[2].lstrip())
+            found = [marker[0]] if marker else []
+        return cls(text, next(iter(found), ""), listed, tokens)
+
+    @property
+    def before_stop(self) -> str:
+        """Markup that a model writes between its answer and its stop token."""
+        before, stop, _ = self.text.partition(self.stop_token or "\0")
+        return before.strip() if stop else ""
+
+    def after_calls(self, finished: str, answered: str) -> str:
+        """From a call that ends a dialogue, and the same call with its result after it."""
+        ending = finished.rpartition(VALUE)[2]
+        between = answered.partition(RESULT)[0].rpartition(VALUE)[2]
+        stops = {*self.listed, self.stop_token}
+        if known := [token for token in self.tokens.findall(between) if token in stops]:
+            is_next_role = not self.text.strip() and known[0] == self.stop_token
+            if not is_next_role or self.tokens.findall(between)[0] == self.stop_token:
+                return str(known[0])
+        if not self.text.strip():
+            return next(iter(self.tokens.findall(between.removeprefix(ending))), self.stop_token)
+        last = self.tokens.findall(ending)[-1:]
+        return last[0] if last and ending.rstrip().endswith(last[0]) else self.stop_token
+
+    def without(self, reply: str, stop_token: str) -> str:
+        """A rendered reply up to its stop token."""
+        if stop_token and stop_token in reply:
+            return reply.partition(stop_token)[0]
+        if self.stop_token and self.stop_token in reply:
+            return reply.partition(self.stop_token)[0]
+        return reply.removesuffix(self.text)

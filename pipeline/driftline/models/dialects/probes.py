@@ -1,0 +1,69 @@
+"""Marked messages, whose rendering shows what a chat template writes around each part."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from driftline.errors import BadInputError
+from driftline.logs import LogMessage
+from driftline.records import ToolSchema, shared_prefix
+
+Template = Callable[..., str]
+"""Renders messages, takes `tools` and `add_generation_prompt`, and raises BadInputError."""
+
+QUESTION, THOUGHT, ANSWER = "probe-question", "probe-thought", "probe-answer"
+FOLLOW_UP, RESULT, PURPOSE, VALUE = "probe-more", "probe-result", "probe-purpose", "probe-value"
+NAME, CALL_ID = "probe_tool", "call00000"
+ARGUMENTS = {"count": 7, "text": VALUE}
+_PROPERTIES = {
+    "count": {"type": "integer", "description": "A number"},
+    "text": {"type": "string", "description": "A word"},
+}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["text"]}
+TOOL: ToolSchema = {
+    "type": "function",
+    "function": {"name": NAME, "description": PURPOSE, "parameters": _PARAMETERS},
+}
+TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s\"]+\]")
+_TAG_OR_CHARACTER = re.compile(rf"{TAG.pattern}|.", re.DOTALL)
+
+
+def said(role: str, content: str) -> LogMessage:
+    return {"role": role, "content": content}
+
+
+def calling(count: int = 1, as_text: bool = False, first_id: str = CALL_ID) -> LogMessage:
+    function = {"name": NAME, "arguments": json.dumps(ARGUMENTS) if as_text else ARGUMENTS}
+    ids = (first_id, "call00001")[:count]
+    calls = [{"type": "function", "id": one, "function": function} for one in ids]
+    return said("assistant", "") | {"tool_calls": calls}
+
+
+def attempt(
+    template: Template,
+    *messages: LogMessage,
+    tools: Sequence[ToolSchema] = (),
+    prompt: bool = False,
+) -> str:
+    """The question and these messages as the template renders them, or "" if it refuses."""
+    try:
+        dialogue = [said("user", QUESTION), *messages]
+        return template(dialogue, tools=tools, add_generation_prompt=prompt)
+    except BadInputError:
+        return ""
+
+
+def after_question(
+    template: Template,
+    *messages: LogMessage,
+    tools: Sequence[ToolSchema] = (),
+    prompt: bool = False,
+) -> str:
+    return attempt(template, *messages, tools=tools, prompt=prompt).partition(QUESTION)[2]
+
+
+def common_start(first: str, *others: str) -> str:
+    """The longest start that all share and that does not end inside a tag."""
+    pieces = _TAG_OR_CHARACTER.findall(first)
+    shared = min(shared_prefix(pieces, _TAG_OR_CHARACTER.findall(other)) for other in others)
+    return "".join(pieces[:shared])
