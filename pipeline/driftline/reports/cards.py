@@ -105,7 +105,9 @@ class Card:
         if evaluations and (warning := loss_warning(evaluations[-1])):
             yield f"> **Warning:** {md.text(warning)}"
         yield f"Trained with Driftline from {start}. The base model's licence applies."
-        yield md.code(f'transformers.AutoModelForCausalLM.from_pretrained("{place}")', "python")
+        is_multimodal = any(name.endswith("processor_config.json") for name in training.files)
+        loader = "AutoModelForMultimodalLM" if is_multimodal else "AutoModelForCausalLM"
+        yield md.code(f'transformers.{loader}.from_pretrained("{place}")', "python")
         yield "## Evaluation"
         if evaluations:
             last = evaluations[-1]

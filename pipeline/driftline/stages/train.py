@@ -11,6 +11,7 @@ from driftline.records import Split
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
+from driftline.training.compatibility import corrections, rounding_as_in
 from driftline.training.data import TrainingData
 from driftline.training.examples import Examples, as_dataset, warn_of_long_rows
 
@@ -25,6 +26,7 @@ def job(context: Context) -> Job:
     }
     if recipe.train.method == "sft" and not recipe.imitates_demonstrations:
         spec["passing"] = recipe.scorers[recipe.reward_scorer].passing
+    spec |= corrections(context.policy, recipe.train, context.store.lookups)
     build = partial(_build, context)
     inputs, launch = context.inputs_and_policy, recipe.train.launch
     return Job("train", 2, spec, build, inputs, holds_model=True, launch=launch)
@@ -82,9 +84,8 @@ def _build(context: Context, draft: Draft) -> None:
     else:
         per_task = training.counts["pairs" if settings.uses_pairs else "rows"] / len(train_set)
     tasks_per_step = max(1, int(settings.batch_size / per_task))
-    fit = Fit(
-        context.policy, settings, recipe.seed, tasks_per_step, training.longest, context.round
-    )
+    policy = rounding_as_in(inputs.values(), context.policy)
+    fit = Fit(policy, settings, recipe.seed, tasks_per_step, training.longest, context.round)
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 
 

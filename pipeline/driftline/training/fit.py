@@ -72,7 +72,7 @@ class Fit:
             train_dataset=train,
             eval_dataset=validation if len(validation) else None,
             processing_class=Chat.load(self.policy).tokenizer,
-            peft_config=lora_config(spec),
+            peft_config=lora_config(spec, row_model.model),
             callbacks=[Checkpoints(spec.checkpoint_minutes, ranks)],
         )
         trainer.remove_callback(PrinterCallback)
