@@ -207,10 +207,10 @@ def test_an_mxfp4_checkpoint_trains_and_is_saved_unpacked(checkpoint, tmp_path, 
     assert tensors_in(tmp_path).keys() == tensors_in(checkpoint("gpt_oss")).keys()
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "mamba"])
-def test_training_says_that_it_leaves_out_a_routers_loss(checkpoint, tmp_path, capfd, model_type):
-    untrained(checkpoint(model_type), tmp_path)
-    assert ("auxiliary loss" in capfd.readouterr().err) == (model_type == "qwen3_moe")
+@pytest.mark.parametrize("architecture", ["experts", "mamba2", "llama"])
+def test_training_says_that_it_leaves_out_a_routers_loss(tmp_path, capfd, architecture):
+    untrained(save_tiny(tmp_path / "model", architecture), tmp_path)
+    assert ("auxiliary loss" in capfd.readouterr().err) == (architecture == "experts")
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "gemma3"])

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from peft import PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM
 
 from driftline.models.multimodal import is_multimodal
+from driftline.models.packing import decoder_of
 
 
 def merge_adapter(model: Any, adapter: str) -> None:
@@ -51,13 +52,11 @@ def _language_model_alone(model: Any) -> Any:
     """The causal-LM class around the same modules, where they have the adapter's names."""
     with torch.device("meta"):
         alone = AutoModelForCausalLM.from_config(copy.deepcopy(model.config.get_text_config()))
-    alone.set_submodule(_path_of_decoder(alone), model.get_submodule(_path_of_decoder(model)))
+    alone.set_submodule(_path_of_decoder(alone), decoder_of(model))
     alone.set_output_embeddings(model.get_output_embeddings())
     return alone
 
 
 def _path_of_decoder(model: Any) -> str:
-    """The innermost model that holds the text's embeddings."""
-    embeddings = model.get_input_embeddings()
-    inner = ((path, m) for path, m in model.named_modules() if isinstance(m, PreTrainedModel))
-    return str([path for path, module in inner if embeddings in module.modules()][-1])
+    decoder = decoder_of(model)
+    return str(next(path for path, module in model.named_modules() if module is decoder))

@@ -30,13 +30,13 @@ _SPAN_IN_A_PROBE = 3
 
 
 def decoder_of(model: Any) -> Any:
-    """The part of a language model that turns ids into hidden states."""
-    # `get_decoder` goes by attribute names, and so may give a part that has the head, or the head.
-    for part in (*model.get_decoder().modules(), *model.modules()):
-        reads_text = isinstance(part, PreTrainedModel) and part.main_input_name == "input_ids"
-        if reads_text and part.get_output_embeddings() is None:
-            return part
-    return model
+    """The part that turns ids into hidden states: the innermost model with the text's embeddings.
+
+    `get_decoder` goes by attribute names, and so gives some models' heads too.
+    """
+    embeddings = model.get_input_embeddings()
+    inner = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
+    return next(part for part in reversed(inner) if embeddings in part.modules())
 
 
 def special_layers(model: Any) -> list[str]:

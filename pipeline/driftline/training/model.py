@@ -61,7 +61,7 @@ class RowModel:
         model = load_model(policy, dtype, for_training=True)
         for parameter in tower_parameters(model):
             parameter.requires_grad_(False)
-        if _has_router_loss(model.config.get_text_config()):
+        if _has_router_loss(model):
             progress.say(
                 "The router's auxiliary loss, which balances the experts' load, is left out: it "
                 "would depend on how a step is packed and split."
@@ -157,8 +157,11 @@ def save_adapter(model: Any, folder: Path) -> None:
     model.save_pretrained(folder, save_embedding_layers=False)
 
 
-def _has_router_loss(config: Any) -> bool:
-    return any(value for name, value in config.to_dict().items() if _ROUTER_LOSS.search(name))
+def _has_router_loss(model: Any) -> bool:
+    settings = model.config.get_text_config().to_dict()
+    is_set = any(value for name, value in settings.items() if _ROUTER_LOSS.search(name))
+    # A family's dense members share its config.
+    return is_set and any("expert" in type(part).__name__.lower() for part in model.modules())
 
 
 def _turn_off_dropout(model: Any) -> None:
