@@ -209,6 +209,7 @@ def test_the_card_and_the_report_open_with_the_warning(shown):
         assert "-12.5 from fewer cut-offs, -87.5 from more right answers" in text
         assert "Gain on the 6 tasks where neither model was cut off" in text
         assert "attempts that call a tool" in text
+    assert re.search(r"temperature 1</td>.*>-12.5</td>.*>-87.5</td>.*>6</td>", page)
     assert driftline.verify(store=shown.store).damage == []
 
 

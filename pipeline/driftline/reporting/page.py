@@ -61,6 +61,7 @@ def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator
     if evaluations := _artifacts(steps, "evaluate"):
         manifests = [with_all_figures(one, project.recipe).manifest for one in evaluations]
         yield results.effect(manifests, lineage)
+        yield results.sources_of_gain(manifests[-1])
     if models := _artifacts(steps, "train"):
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)

@@ -75,7 +75,7 @@ def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
             charts.bars(capped, cut_off),
             *_budgets(main),
         ],
-        [*(before_and_after(last, table) for table in last.details), _sources_of_gain(last)],
+        [before_and_after(last, table) for table in last.details],
         {meaning: " → ".join(map(percent, shares)) for meaning, shares in headlines.items()},
     )
 
@@ -107,18 +107,30 @@ def _gains(evaluations: Sequence[Manifest]) -> Chart:
     return charts.intervals(Chart("Gain, with its 95% interval", caption), unit, ranges)
 
 
-def _sources_of_gain(evaluation: Manifest) -> Table:
+def sources_of_gain(evaluation: Manifest) -> Section:
     measure, rows = main_measure(evaluation), []
     for table, results in evaluation.details.items():
-        cut_offs, answers = measure.parts(results) or ("-", "-")
         gain = measure.without_cut_offs(results)
-        rows += [
-            (decoding_text(evaluation, table), measure.short(results[measure.key])),
-            ("from fewer cut-offs", cut_offs),
-            (f"from {measure.within_groups}", answers),
-            (f"on {gain['tasks'] if gain else 0:,} task(s) without a cut-off", measure.short(gain)),
-        ]
-    return Table((f"Gain in {measure.name}", "95% interval in brackets"), rows, range(1, 2))
+        rows.append(
+            (
+                decoding_text(evaluation, table),
+                measure.short(results[measure.key]),
+                *(measure.parts(results) or ("-", "-")),
+                measure.short(gain),
+                f"{gain['tasks'] if gain else 0:,}",
+            )
+        )
+    header = (
+        *("Decoding", f"Gain in {measure.name}", "From fewer cut-offs"),
+        *(f"From {measure.within_groups}", "Gain without cut-offs", "On tasks"),
+    )
+    return Section(
+        "Where the gain comes from",
+        "A model can gain just by finishing within the token cap. The two parts add up to the "
+        "gain. The last two columns cover only the tasks where neither model was cut off, which "
+        "tend to be the easier ones. In brackets are 95% intervals.",
+        tables=[Table(header, rows, range(1, len(header)))],
+    )
 
 
 def cost(steps: Sequence[Step]) -> Section:
