@@ -23,6 +23,7 @@ _USED_ONLY_BY = {
     "thinning": ("drift",),
     "beta": ("mdpo", "mkto", "dmpo"),
     "nll_coef": ("mdpo",),
+    "stop_on_collapse": ("mdpo", "mkto", "dmpo", "refuel"),
     "gamma": ("dmpo",),
     "desirable_weight": ("mkto",),
     "undesirable_weight": ("mkto",),
@@ -111,6 +112,7 @@ class TrainSpec(Spec):
     data: Literal["auto", "demonstrations", "successes"] = "auto"
     eta: float = Field(default=1.0, gt=0)
     temperature: float = Field(default=1.0, gt=0)
+    stop_on_collapse: Annotated[bool, IF_SET] = False
 
     allow_no_signal: Annotated[bool, RUNTIME] = False
     forward: Annotated[Literal["auto", "padded"], RUNTIME] = "auto"
