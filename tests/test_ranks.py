@@ -39,6 +39,7 @@ CASES = {
     "best_adapter": PLAIN | KEPT | {"train.lora": {"rank": 2}, "train.max_steps": 6},
     "resumed": {"train.checkpoint_minutes": 0, "train.epochs": 2},
 }
+COLLAPSING = SMALL_PASSES | {"train.method": "mdpo", "train.learning_rate": 0.3, "train.warmup": 0}
 RUNS = [(s, c) for s in ("ddp", "fsdp") for c in CASES if (s, c) != ("fsdp", "on_policy_sft")]
 
 
@@ -73,6 +74,7 @@ def trained(tmp_path_factory):
             copy = store / artifact.manifest.name
             (copy / "manifest.json").unlink() if name == "resumed" else shutil.rmtree(copy)
     cases = [(places[s], CASES[case] | {"train.launch.strategy": s}) for s, case in RUNS]
+    cases.append((places["ddp"], COLLAPSING))
     (folder / "cases").write_bytes(pickle.dumps(cases))
     launch = LaunchSpec(processes=2)
     program = [*launch.torchrun(), sys.executable, "-m", "support.two_ranks", folder / "cases"]
@@ -105,6 +107,14 @@ def test_the_cases_leave_a_rank_idle_and_go_back_to_an_earlier_checkpoint(traine
     assert min(thinned) == 0.5 and max(usual) > 0.8
     best = alone["best_adapter"].manifest
     assert best.details["kept_step"] < best.counts["steps"]
+
+
+def test_two_ranks_see_a_collapse_where_one_does(trained):
+    _, places, _ = trained
+    ours, alone = (places[name].run("train", COLLAPSING).manifest for name in ("ddp", "alone"))
+    assert (ours.details["ranks"], alone.details["ranks"]) == (2, 1)
+    [found], [expected] = ([w.partition(",")[0] for w in m.warnings] for m in (ours, alone))
+    assert found == expected and "has collapsed" in found
 
 
 def test_one_device_resumes_from_a_sharded_checkpoint(trained, tmp_path, capsys):

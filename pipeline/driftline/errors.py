@@ -17,7 +17,7 @@ class BadInputError(DriftlineError):
 
 
 class DivergedError(DriftlineError):
-    """A loss or a weight stopped being finite, as it would again with the same settings."""
+    """Training went wrong, as it would again with the same settings: a NaN, or a collapse."""
 
 
 def suggest(given: str, known: Iterable[str]) -> str:

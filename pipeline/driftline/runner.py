@@ -17,6 +17,7 @@ from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import Claim, Owner
 from driftline.store.jobs import Job
+from driftline.store.manifests import Manifest
 from driftline.store.releases import release_in
 from driftline.store.rows import read_tasks, stream_tasks
 from driftline.usage import folders_used, note_steps
@@ -143,5 +144,12 @@ class Runner:
                     when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
                     label = step.label(rounds=steps[-1].round)
                     progress.say(f"{label}: {stage_summary(manifest)} ({when})")
-                    if manifest.stage == "evaluate" and (warning := loss_warning(manifest)):
+                    for warning in _warnings_about_the_model(manifest, manifest.key in built):
                         progress.warn(warning)
+
+
+def _warnings_about_the_model(manifest: Manifest, is_new: bool) -> list[str]:
+    """They hold for as long as the model is used, so every run shows them."""
+    if manifest.stage == "evaluate" and (loss := loss_warning(manifest)):
+        return [loss]
+    return manifest.warnings if manifest.stage == "train" and not is_new else []

@@ -22,6 +22,10 @@ from driftline.store.rows import scan
 _CURVES = {
     "Loss": {"loss": "training", "eval_loss": "validation"},
     "Reward margin": {"rewards/margins": "training", "eval_rewards/margins": "validation"},
+    "Log-probability of the chosen replies": {
+        "logps/chosen_reference": "reference",
+        "logps/chosen": "trained",
+    },
     "Success of each round's sample": {
         "sample/solved": "training",
         "sample/validation_solved": "validation",

@@ -15,6 +15,7 @@ from driftline.models.policy import Policy
 from driftline.store.artifacts import Draft
 from driftline.training.arguments import trl_arguments
 from driftline.training.checkpoints import Checkpoints, last_whole_checkpoint
+from driftline.training.collapse import collapse_warning
 from driftline.training.log import ProgressBar, log_rows
 from driftline.training.lora import lora_config
 from driftline.training.model import RowModel, explaining_shortages, save_model
@@ -93,6 +94,8 @@ class Fit:
         state = trainer.state
         draft.write_shard(0, {"training_log": log_rows(state, self.round)})
         draft.counts["steps"] = state.global_step
+        if warning := collapse_warning(state):  # it was printed when it happened
+            draft.warnings.append(warning)
         draft.details |= {
             "forward": trainer.row_model.forward.name,
             "bf16": trainer.args.bf16,

@@ -1,5 +1,7 @@
 """TRL's trainers, each with a loss from `objectives` in place of its own."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from trl import DPOTrainer, KTOTrainer, SFTTrainer
@@ -9,6 +11,8 @@ from driftline.objectives.drift import drift_loss
 from driftline.objectives.kto import kl_baseline, mkto_loss
 from driftline.objectives.refuel import refuel_loss
 from driftline.objectives.sft import sft_loss
+from driftline.training.collapse import ChosenReply, CollapseWatch, chosen_replies
+from driftline.training.ranks import Ranks
 from driftline.training.steps import MicroBatch, Step, TreeSteps
 
 
@@ -26,7 +30,33 @@ class SftTrainer(TreeSteps, SFTTrainer):  # type: ignore[misc]
         return sft_loss(*self.row_model.tokens(batch.rows), batch.denominator)
 
 
-class PairTrainer(TreeSteps, DPOTrainer):  # type: ignore[misc]
+class PreferenceSteps(TreeSteps):
+    """Watches the chosen replies, which `loss` adds to `chosen`, for a collapse."""
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.chosen: list[ChosenReply] = []
+        is_silent = not Ranks.current().is_first
+        self._watch = CollapseWatch(self.spec.method, self.spec.stop_on_collapse, is_silent)
+        self.add_callback(self._watch)  # type: ignore[attr-defined]
+
+    def training_step(self, *arguments: Any) -> Tensor:
+        loss = super().training_step(*arguments)
+        self._watch.after_step(self.state, self._take_chosen())
+        return loss
+
+    def evaluation_loop(self, *arguments: Any, **named: Any) -> Any:
+        output = super().evaluation_loop(*arguments, **named)
+        self._watch.after_validation(self.state, self._take_chosen())
+        return output
+
+    def _take_chosen(self) -> list[ChosenReply]:
+        """Those of all ranks, since the last call."""
+        own, self.chosen = self.chosen, []
+        return [reply for some in self.row_model.holding.ranks.gather(own) for reply in some]
+
+
+class PairTrainer(PreferenceSteps, DPOTrainer):  # type: ignore[misc]
     """M-DPO, DMPO and REFUEL."""
 
     def loss(self, batch: MicroBatch) -> Tensor:
@@ -46,13 +76,17 @@ class PairTrainer(TreeSteps, DPOTrainer):  # type: ignore[misc]
             "rewards/margins": margins,
             "rewards/accuracies": (margins > 0).float(),
             "logps/chosen": chosen.policy.sum(dim=1),
+            "logps/chosen_reference": chosen.reference.sum(dim=1),
             "logps/rejected": rejected.policy.sum(dim=1),
         }.items():
             self.record(metric, *values.tolist())
+        # REFUEL keeps ties, whose first side is no better than the second.
+        wins = [spec.method != "refuel" or one["margin"] > 0 for one in batch.examples]
+        self.chosen += chosen_replies(chosen, wins)
         return result.loss
 
 
-class MktoTrainer(TreeSteps, KTOTrainer):  # type: ignore[misc]
+class MktoTrainer(PreferenceSteps, KTOTrainer):  # type: ignore[misc]
     @torch.no_grad()
     def begin(self, step: Step) -> None:
         model = self.row_model
@@ -82,6 +116,8 @@ class MktoTrainer(TreeSteps, KTOTrainer):  # type: ignore[misc]
         for side, rows in (("chosen", desirable), ("rejected", ~desirable)):
             self.record(f"rewards/{side}", *rewards[rows].tolist())
             self.record(f"logps/{side}", *turns.policy[rows].sum(dim=1).tolist())
+        self.record("logps/chosen_reference", *turns.reference[desirable].sum(dim=1).tolist())
+        self.chosen += chosen_replies(turns, labels)
         return loss
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
