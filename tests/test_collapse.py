@@ -42,6 +42,7 @@ def test_what_counts_as_a_collapsed_reply(reference, policy, tokens, has_collaps
     ("steps", "warned_in"),
     [
         ([[SOUND] * 8] * 3 + [[RUINED] * 4 + [SOUND] * 4, [RUINED] * 8], 4),
+        ([[SOUND] * 30, [RUINED] * 5], 2),
         ([[SOUND]] * 20 + [[RUINED]] * 8, 24),
         ([[RUINED] * 2, [], [RUINED] * 2], 3),  # a step of M-KTO may have no desirable row
         ([[ChosenReply(-900, -5, 55)] * 3 + [SOUND] * 5] * 5, None),
@@ -97,7 +98,7 @@ def test_a_collapsing_run_warns_early_and_names_its_methods_settings(
 
 def test_a_healthy_run_is_quiet_and_is_not_stopped(fluent):
     place, settings = fluent
-    careful = {"train.learning_rate": 1e-3, "train.max_steps": 10, "train.stop_on_collapse": True}
+    careful = {"train.learning_rate": 5e-4, "train.max_steps": 10, "train.stop_on_collapse": True}
     model = place.run("train", ruinous(settings) | careful)
     assert model.manifest.warnings == []
     assert logged(model, "rewards/margins")[10] > 0 > min(logged(model, "rewards/chosen").values())

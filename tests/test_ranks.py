@@ -39,7 +39,7 @@ CASES = {
     "best_adapter": PLAIN | KEPT | {"train.lora": {"rank": 2}, "train.max_steps": 6},
     "resumed": {"train.checkpoint_minutes": 0, "train.epochs": 2},
 }
-COLLAPSING = SMALL_PASSES | {"train.method": "mdpo", "train.learning_rate": 0.3, "train.warmup": 0}
+COLLAPSING = SMALL_PASSES | {"train.method": "mdpo", "train.learning_rate": 1, "train.max_steps": 4}
 RUNS = [(s, c) for s in ("ddp", "fsdp") for c in CASES if (s, c) != ("fsdp", "on_policy_sft")]
 
 

@@ -15,8 +15,8 @@ from driftline import progress
 from driftline.errors import DivergedError
 from driftline.objectives.turns import Turns
 
-_WINDOW = 8
-"""The replies that a verdict rests on, at least half of which must have collapsed."""
+_FEWEST = 4
+"""So many replies must have collapsed, and be at least half of those that are judged."""
 
 _REMEDIES = {
     "mdpo": (
@@ -65,13 +65,15 @@ class CollapseWatch(TrainerCallback):  # type: ignore[misc]
             self._warn(warning)
 
     def after_step(self, state: Any, replies: Sequence[ChosenReply]) -> None:
-        """Judges the fewest latest steps that fill the window."""
+        """Judges the step alone, and if it is small, also together with those before it."""
         steps = _memory(state).setdefault("steps", [])
         steps.append(list(replies))
-        while sum(map(len, steps[1:])) >= _WINDOW:
+        while sum(map(len, steps[1:])) >= 2 * _FEWEST:
             del steps[0]
-        recent = [ChosenReply(*reply) for step in steps for reply in step]
-        self._judge(state, recent, f"in step {state.global_step + 1}")
+        recent: list[ChosenReply] = []
+        for step in reversed(steps):
+            recent += map(ChosenReply._make, step)  # a checkpoint holds them as lists
+            self._judge(state, recent, f"in step {state.global_step + 1}")
 
     def after_validation(self, state: Any, replies: Sequence[ChosenReply]) -> None:
         """A step measures before it updates, so only this can see what the last one did."""
@@ -79,7 +81,7 @@ class CollapseWatch(TrainerCallback):  # type: ignore[misc]
 
     def _judge(self, state: Any, replies: Sequence[ChosenReply], when: str) -> None:
         collapsed = [reply for reply in replies if reply.has_collapsed]
-        if collapse_warning(state) or 2 * len(collapsed) < max(len(replies), _WINDOW):
+        if collapse_warning(state) or len(collapsed) < max(_FEWEST, len(replies) / 2):
             return
         policy, reference, tokens = map(fmean, zip(*collapsed, strict=True))
         finding = (

@@ -114,7 +114,11 @@ class Fit:
         find = partial(last_whole_checkpoint, folder, needs_the_best=self.spec.keep_best)
         if (checkpoint := holding.ranks.from_first(find)) and holding.ranks.is_first:
             progress.say(f"train: resuming from {checkpoint.name}")
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        try:
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        finally:  # so that an error gets a line of its own
+            if bar := trainer.pop_callback(ProgressBar):
+                bar.close()
         holding.save(save)
 
 

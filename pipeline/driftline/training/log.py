@@ -28,6 +28,8 @@ def log_rows(state: Any, round_number: int) -> Rows:
 
 
 class ProgressBar(TrainerCallback):  # type: ignore[misc]
+    _bar: Any = None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar = progress.bar("train", state.max_steps, "step", state.global_step)
 
@@ -42,5 +44,6 @@ class ProgressBar(TrainerCallback):  # type: ignore[misc]
                 f"train: validation loss {logs['eval_loss']:.4f} at step {state.global_step}"
             )
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.close()
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
