@@ -23,6 +23,7 @@ from driftline.store.manifests import MANIFEST, Manifest
 from driftline.store.rows import stream_groups
 from support.dialects import chat_for, save_without_weights
 from support.logs import call, dialogue
+from support.models import tiny_model
 from support.sandboxes import needs_bubblewrap
 from support.scripted import Replies, note
 from support.workspace import sums
@@ -247,6 +248,27 @@ def test_an_older_sample_is_scored_rightly_without_sampling_again(
     assert scores(workspace, settings) == [0, 1, 0]
     assert len(workspace.take_calls()) == 1
     assert driftline.verify(store=workspace.store).damage == []
+
+
+def test_an_older_evaluation_is_scored_again_from_its_attempts(workspace, tmp_path):
+    folder = save_without_weights(tmp_path / "model", "gptoss")
+    ids = {"vocab_size": 300, "bos_token_id": 256, "eos_token_id": 257}
+    tiny_model(max_position_embeddings=1024, **ids).save_pretrained(folder)
+    settings = saying(workspace, folder, TEMPTED["gptoss"])
+    workspace.write_tasks([{"question": "Three?", "answer": "3"}], "held.jsonl")
+    settings |= {"evaluate.sampler": settings["sample"]["sampler"], "evaluate.greedy": False}
+    settings |= {"evaluate.tasks": {"source": "held.jsonl"}, "train.method": "sft"}
+
+    def solved():
+        workspace.run("evaluate", settings)
+        query = "SELECT solved FROM evaluations WHERE model = 'reference'"
+        return [row["solved"] for row in workspace.sql(query, settings)]
+
+    with as_released(workspace):
+        assert solved() == [True]
+    workspace.take_calls()
+    assert solved() == [False]
+    assert len(workspace.take_calls()) == 1  # the model that was trained on the corrected scores
 
 
 @pytest.mark.parametrize(

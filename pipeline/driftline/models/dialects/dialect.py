@@ -45,7 +45,11 @@ class Dialect:
         self._template, self._tokens = template, tokens
         self.reasoning = Reasoning.probe(template, source, declared)
         self.endings = Endings.probe(template, self.reasoning, tokens.ids, stop_tokens)
-        self._usual_prefill = self.reasoning.prefill(probes.after_question(template, prompt=True))
+        self._prompts = {
+            bool(tools): probes.after_question(template, tools=tools, prompt=True)
+            for tools in ([], [probes.TOOL])
+        }
+        self._usual_prefill = self.reasoning.prefill(self._prompts[False])
 
         @cache
         def tool_use(has_tools: bool) -> ToolUse:
@@ -190,7 +194,7 @@ class Dialect:
         adapter = Adapter(self.reasoning, use, repairs)
         first = adapter.messages([reply])[0]  # any further calls follow in turns of their own
         tools = tools if use.lists_tools else []
-        header = probes.after_question(self._template, tools=tools, prompt=True)
+        header = self._prompts[bool(tools)]
         header = header.removesuffix(self.reasoning.prefill(header))
         rendered = self._first_accepted([question, first], tools, repairs, prompt=False)
         rendered = rendered.partition(QUESTION)[2]

@@ -67,8 +67,7 @@ class Endings:
 
     def without(self, reply: str, stop_token: str) -> str:
         """A rendered reply up to its stop token."""
-        if stop_token and stop_token in reply:
-            return reply.partition(stop_token)[0]
-        if self.stop_token and self.stop_token in reply:
-            return reply.partition(self.stop_token)[0]
+        for token in filter(None, (stop_token, self.stop_token)):
+            if token in reply:  # from the end, since a reply may spell one that is not special
+                return reply.rsplit(token, max(1, self.text.count(token)))[0]
         return reply.removesuffix(self.text)
