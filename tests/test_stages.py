@@ -75,7 +75,7 @@ def test_every_weighted_row_is_trained_on_or_counted(workspace):
     )
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "sliding"])
+@pytest.mark.parametrize("architecture", ["qwen3", "delta_rule", "alibi"])
 def test_training_lowers_the_loss_and_saves_a_plain_model(workspace, tmp_path, architecture):
     overrides = {
         "policy.model": str(save_tiny(tmp_path / "m", architecture)),
@@ -85,7 +85,7 @@ def test_training_lowers_the_loss_and_saves_a_plain_model(workspace, tmp_path, a
     losses = logged(trained, "eval_loss")
     assert losses[8] < 0.7 * losses[1]
     assert trained.manifest.details["forward"] == (
-        "padded" if architecture == "sliding" else "tree"
+        "padded" if architecture == "alibi" else "tree"
     )
     model = AutoModelForCausalLM.from_pretrained(trained.path)
     assert model.config.use_cache
