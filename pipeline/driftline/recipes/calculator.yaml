@@ -11,7 +11,7 @@ tasks:
   source: {generator: word_problems, count: 1000, seed: 0}
   validation: {generator: word_problems, count: 8, seed: 1}
   holdout: {generator: word_problems, count: 200, seed: 2}
-  limit: 96           # rows of `source` to use. Time grows with it
+  limit: 160          # rows of `source` to use. Time grows with it
   system: Do all arithmetic with the calculator, then answer with the number.
 
 sample:
@@ -27,5 +27,32 @@ score:
   scorers:
     correct: {kind: math}
 
+pair:
+  per_task: 2
+
 train:
-  method: sft
+  method: mdpo
+  learning_rate: 1.0e-6   # this model is sensitive: at 5e-6 without nll_coef, its tool calls collapse
+  batch_size: 12          # pairs in an optimiser step
+  trl: {lr_scheduler_type: linear}
+
+evaluate:
+  greedy: false           # true also plays the holdout greedily, which takes as long again
+
+# Each method's own settings, which amend those above. `--set train.method=dmpo` trains another on
+# the same sample, and `driftline compare calculator.yaml` several.
+methods:
+  mdpo:
+    train: {nll_coef: 1}  # an SFT term, which holds up the chosen replies
+  dmpo:
+    train: {learning_rate: 5.0e-7, epochs: 1}
+  mkto:
+    train: {batch_size: 24}
+  drift:                  # it trains the final answer, and never the call
+    weigh: {drop_unsolved: true}
+    train: {batch_size: 40}
+  sft:
+    train: {batch_size: 24}
+  on_policy_sft:
+    rounds: 4
+    train: {batch_size: 24}
