@@ -95,6 +95,23 @@ def test_every_kind_of_layer_trains_on_the_tree(architecture):
     assert_agrees_with_plain(forward, model, rows, tiny_model(architecture))
 
 
+@pytest.mark.parametrize("architecture", ["soft_caps", "delta_rule", "mamba2", "recurrent"])
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "cast"])
+def test_the_tree_holds_in_bfloat16(architecture, weights):
+    model, rows = tiny_model(architecture, initializer_range=0.05).to(weights), branching_rows()
+    forward = choose_forward(model)
+    assert forward.name == "tree" and isinstance(choose_decoder(model, 4), SlotDecoder)
+    scored = pad([row.turn for row in rows], -1, CPU) > 0
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, plain = (
+            way.logprobs(model, [row.ids for row in rows], scored)
+            for way in (forward, PaddedForward())
+        )
+    ours.sum().backward()
+    assert_close(ours, plain, atol=0.05, rtol=0)
+    assert gradient(model).isfinite().all()
+
+
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_the_language_model_of_a_multimodal_one_is_packed(model_type, tmp_path):
     policy = Policy(PolicySpec(model=str(save_checkpoint(tmp_path, model_type))), {})
