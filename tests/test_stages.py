@@ -84,9 +84,7 @@ def test_training_lowers_the_loss_and_saves_a_plain_model(workspace, tmp_path, a
     trained = workspace.run("train", overrides)
     losses = logged(trained, "eval_loss")
     assert losses[8] < 0.7 * losses[1]
-    assert trained.manifest.details["forward"] == (
-        "padded" if architecture == "alibi" else "tree"
-    )
+    assert trained.manifest.details["forward"] == ("padded" if architecture == "alibi" else "tree")
     model = AutoModelForCausalLM.from_pretrained(trained.path)
     assert model.config.use_cache
     assert not torch.equal(model.lm_head.weight, tiny_model(architecture).lm_head.weight)
