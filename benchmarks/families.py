@@ -1,7 +1,8 @@
 """The prefix tree against `train.forward: padded`, for three kinds of model.
 
-The work is one step of the calculator recipe. Its ids are random, in parts of that recipe's mean
-lengths, and they are shared where its rows share them.
+The work is one step on dialogues like the calculator recipe's. Ids are random, in parts of that
+recipe's mean lengths. All rows share the system prompt, and a task's rows also share its question
+and the opening of the call.
 """
 
 import random

@@ -1,5 +1,6 @@
 # A 350M model learns to solve word problems with a calculator, which it calls in its own format.
-# It takes under an hour on two CPU cores: `make calculator`, or `driftline run calculator.yaml`.
+# It needs 12 GB of memory, and under an hour on two CPU cores: `make calculator`, or
+# `driftline run calculator.yaml`.
 name: calculator
 seed: 0
 
