@@ -67,4 +67,8 @@ def test_the_recipe_takes_files_and_check_names_the_training_path(tmp_path, caps
         settings[f"tasks.{split}"] = f"{split}.jsonl"
     counts = place.check(settings).manifest.counts
     assert [counts[split] for split in ("train", "validation", "holdout")] == [3, 3, 3]
-    assert "a prefix tree, which suits its layers (sliding windows)" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "a prefix tree, which suits its layers (sliding windows)" in said
+    assert "may stop calling" not in said
+    place.check(settings | {"train.method": "drift"})
+    assert "may stop calling" in capsys.readouterr().err

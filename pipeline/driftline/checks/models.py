@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from driftline import progress
 from driftline.checks.dialects import check_dialect
+from driftline.environments.calling import ToolEnvironment
 from driftline.errors import BadInputError
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
@@ -97,6 +98,11 @@ def _check_sampling(recipe: Recipe) -> None:
         progress.warn(
             "DRIFT trains each last turn with the hints before it, and so aims at a policy that "
             "gets hints. Set evaluate.budgets to see how it does without."
+        )
+    if method == "drift" and isinstance(sample.environment, ToolEnvironment):
+        progress.warn(
+            "DRIFT trains only the final answer and never a call, so the model may stop calling "
+            "its tools. The methods mdpo, dmpo and on_policy_sft train the calls too."
         )
     pairs = recipe.train.uses_pairs or (method == "mkto" and recipe.pair.labels == "pairs")
     is_single = sample.per_task == 1 and not sample.branching

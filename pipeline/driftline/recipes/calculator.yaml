@@ -49,7 +49,7 @@ methods:
     train: {learning_rate: 5.0e-7, epochs: 1}
   mkto:
     train: {batch_size: 24}
-  drift:                  # it trains the final answer, and never the call
+  drift:                  # for comparison: it never trains the call, and the model stops calling
     weigh: {drop_unsolved: true}
     train: {batch_size: 40}
   sft:
