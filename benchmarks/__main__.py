@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.machine import description
-from driftline import progress
-from driftline.errors import suggest
+from driftline.core import progress
+from driftline.core.errors import suggest
 
 RESULTS = Path("build/bench.json")
 _QUIET = {

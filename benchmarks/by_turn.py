@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from driftline.concurrency import in_threads
+from driftline.core.concurrency import in_threads
+from driftline.core.records import Task, Turn
 from driftline.environments.base import Response
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.records import Task, Turn
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation
 
 

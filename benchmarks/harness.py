@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
-from driftline import progress
+from driftline.core import progress
 
 REPEATS = 3
 _LONG_SECONDS = 30

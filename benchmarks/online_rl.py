@@ -16,9 +16,9 @@ from typing import Any
 import driftline
 from benchmarks import quickstart
 from benchmarks.harness import Figures, apart, timed
-from driftline import progress
-from driftline.process import keep_freed_memory
-from driftline.records import Task
+from driftline.core import progress
+from driftline.core.records import Task
+from driftline.distributed.process import keep_freed_memory
 from driftline.rollouts.shards import Rollouts
 
 _SEEDS = (0, 1, 2)

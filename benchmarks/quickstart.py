@@ -5,9 +5,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from driftline.plan import Project
+from driftline.core.records import Split, Task
+from driftline.executor.plan import Project
 from driftline.recipe.loading import RecipeText
-from driftline.records import Split, Task
 from driftline.store.rows import read_tasks
 
 RECIPE = Path(str(resources.files("driftline") / "recipes" / "quickstart.yaml"))

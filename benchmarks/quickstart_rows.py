@@ -8,7 +8,7 @@ from benchmarks.harness import Figures
 from benchmarks.subjects import PRETRAINED
 from benchmarks.trainers import Workload, stock_sft
 from benchmarks.training import against_stock
-from driftline.runner import Runner
+from driftline.executor.runner import Runner
 from driftline.training.data import TrainingData
 from driftline.training.examples import Examples
 

@@ -13,17 +13,17 @@ import torch
 from benchmarks import quickstart
 from benchmarks.by_turn import Dialogue, generating, play_by_turn
 from benchmarks.harness import Figures, compared, fastest, in_turn, timed
-from driftline.concurrency import together
+from driftline.core.concurrency import together
+from driftline.core.hashing import seed_from, uniform_from
+from driftline.core.records import Message, Task, Trajectory, Turn
+from driftline.distributed.process import keep_freed_memory
 from driftline.environments.base import Environment, Response
-from driftline.hashing import seed_from, uniform_from
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
 from driftline.models.policy import Policy
-from driftline.process import keep_freed_memory
-from driftline.records import Message, Task, Trajectory, Turn
+from driftline.models.samplers.base import Distribution, Engine, Request
+from driftline.models.samplers.vllm import VllmEngine, VllmSampler
 from driftline.rollouts.dialogue import Player, RolloutSpec
-from driftline.samplers.base import Distribution, Engine, Request
-from driftline.samplers.vllm import VllmEngine, VllmSampler
 
 _TASKS, _CONTEXT = 16, 512
 _WITH_A_TOOL = {"per_task": 1, "max_tokens": 64, "environment_threads": 16}

@@ -12,7 +12,7 @@ from statistics import median
 import driftline
 from benchmarks import synthetic
 from benchmarks.harness import REPEATS, Figures, apart, measured, timed
-from driftline import progress
+from driftline.core import progress
 from driftline.training.data import TrainingData
 from driftline.training.examples import Examples, as_dataset
 

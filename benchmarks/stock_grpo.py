@@ -13,9 +13,9 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import quickstart
+from driftline.core.records import Turn
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
-from driftline.records import Turn
 from driftline.scorers.base import judge
 
 _ROWS_AT_ONCE = 8

@@ -14,9 +14,9 @@ from benchmarks import quickstart
 from benchmarks.by_turn import Dialogue, generating, play_by_turn
 from benchmarks.harness import timed
 from benchmarks.round import SLICE
+from driftline.core.records import Split
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
-from driftline.records import Split
 
 # The fastest of the settings that sample_embedded and train_short try.
 _SAMPLING_BATCH, _TRAINING_BATCH = 32, 2

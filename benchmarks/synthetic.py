@@ -16,9 +16,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from driftline.plan import Project
+from driftline.core.records import Message, Task, Trajectory, Turn
+from driftline.executor.plan import Project
 from driftline.recipe.loading import RecipeText
-from driftline.records import Message, Task, Trajectory, Turn
 from driftline.store.artifacts import Draft, Rows
 from driftline.store.rows import task_tables, trajectory_tables
 from driftline.store.schemas import SCHEMAS

@@ -19,7 +19,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.harness import Figures, timed
 from benchmarks.subjects import Subject, padding_tokenizer
-from driftline.process import keep_freed_memory
+from driftline.distributed.process import keep_freed_memory
 from driftline.training.examples import Example, Row, as_dataset
 from driftline.training.model import RowModel
 from driftline.training.reference import turn_logprobs

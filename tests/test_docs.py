@@ -5,14 +5,16 @@ from pathlib import Path
 
 import yaml
 
-from driftline import credit, environments, samplers, scorers
-from driftline.orders import Order
-from driftline.plugins import load_member
+from driftline import environments, scorers
+from driftline.core.plugins import load_member
+from driftline.core.spec import Spec
+from driftline.derive import credit
+from driftline.executor.runner import Runner
+from driftline.executor.worker_request import Order
+from driftline.models import samplers
 from driftline.recipe.loading import RecipeText
-from driftline.retraining.terms import further_sets
+from driftline.releases.retraining.fingerprints import further_sets
 from driftline.rollouts import branching
-from driftline.runner import Runner
-from driftline.spec import Spec
 from driftline.store.schemas import SCHEMAS
 from driftline.training.settings import METHODS
 from support.models import save_tiny

@@ -11,9 +11,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from driftline import BadInputError
-from driftline.derive.drift import effective_share, tilted, with_weights
+from driftline.core.hashing import digest
 from driftline.derive.pairs import PairSpec, make_pairs
-from driftline.hashing import digest
+from driftline.derive.weights import effective_share, tilted, with_weights
 from driftline.reports.funnel import funnel
 from driftline.store.jobs import Job, Store
 from driftline.store.lineage import Lineage

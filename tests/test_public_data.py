@@ -5,7 +5,7 @@ import json
 import pytest
 
 import driftline
-from driftline.logs import calls_of
+from driftline.core.logs import calls_of
 from support.public_data import public_file
 from support.sandboxes import needs_bubblewrap
 

@@ -9,19 +9,19 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from driftline.derive.drift import with_weights
 from driftline.derive.outcomes import not_imitated
 from driftline.derive.reward import RewardSpec, returns
-from driftline.objectives.dpo import dmpo_loss, mdpo_loss, turn_weights
-from driftline.objectives.drift import drift_loss
-from driftline.objectives.kto import kl_baseline, mkto_loss
-from driftline.objectives.refuel import refuel_loss
-from driftline.objectives.sft import sft_loss
-from driftline.objectives.turns import Turns, turn_sums
+from driftline.derive.weights import with_weights
+from driftline.methods.dpo import dmpo_loss, mdpo_loss, turn_weights
+from driftline.methods.drift import drift_loss
+from driftline.methods.kto import kl_baseline, mkto_loss
+from driftline.methods.refuel import refuel_loss
+from driftline.methods.sft import sft_loss
 from driftline.recipe.scoring import resolve_reward
 from driftline.scorers.math.verifier import MathVerifier
 from driftline.training.examples import denominator_share
 from driftline.training.forward import pad
+from driftline.training.logprobs import Turns, turn_sums
 
 FILE = Path(os.environ.get("REFERENCE_VECTORS") or Path(__file__).parent / "data/reference.json")
 CASES = json.loads(FILE.read_text())["cases"]

@@ -7,14 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from driftline.api.keeping import diff, gc, lineage, pull, push, release, verify
     from driftline.api.reading import agree, export, report, show, sql
+    from driftline.api.releasing import diff, gc, lineage, pull, push, release, verify
     from driftline.api.running import check, compare, init, retrain, rollback, run, status
-    from driftline.credit.base import CreditRule
+    from driftline.core.errors import BadInputError, DriftlineError
+    from driftline.core.records import Task, Turn, Verdict
+    from driftline.derive.credit.base import CreditRule
     from driftline.environments.base import Environment, Response
-    from driftline.errors import BadInputError, DriftlineError
-    from driftline.records import Task, Turn, Verdict
-    from driftline.samplers.base import Completion, Engine, Request, Sampler
+    from driftline.models.samplers.base import Completion, Engine, Request, Sampler
     from driftline.scorers.base import Verifier
 
 __all__ = [
@@ -53,8 +53,9 @@ __all__ = [
 ]
 
 _HOMES = (
-    *("errors", "records", "scorers.base", "environments.base", "samplers.base", "credit.base"),
-    *("api.running", "api.reading", "api.keeping"),
+    *("core.errors", "core.records", "scorers.base", "environments.base"),
+    *("models.samplers.base", "derive.credit.base"),
+    *("api.running", "api.reading", "api.releasing"),
 )
 
 

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from driftline import Verdict, Verifier
-from driftline.records import replay
+from driftline.core.records import replay
 from driftline.store.rows import read_trajectories
 from support.models import reference_logprobs
 

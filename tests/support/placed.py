@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 from driftline import Verdict, Verifier
-from driftline.spec import RUNTIME
+from driftline.core.spec import RUNTIME
 from support.scripted import Solver
 
 

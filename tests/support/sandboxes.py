@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from driftline import BadInputError
-from driftline.sandbox.running import Sandbox
+from driftline.core.sandbox.running import Sandbox
 
 
 def _obstacle():

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Annotated
 
 from driftline import Completion, Engine, Sampler, Task
+from driftline.core.spec import RUNTIME
 from driftline.models.chat import Chat
+from driftline.models.samplers.embedded import EmbeddedSampler
 from driftline.rollouts.dialogue import Player, RolloutSpec
-from driftline.samplers.embedded import EmbeddedSampler
-from driftline.spec import RUNTIME
 
 TASK = Task("t", "train", "What is 2 + 3?", "5")
 

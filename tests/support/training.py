@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
+from driftline.core.records import Trajectory, Turn
 from driftline.models.policy import Policy, PolicySpec
-from driftline.records import Trajectory, Turn
 from driftline.training.examples import as_dataset
 from driftline.training.fit import Fit
 

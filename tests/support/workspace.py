@@ -9,12 +9,12 @@ from pathlib import Path
 import yaml
 
 import driftline
-from driftline.orders import Order
-from driftline.plan import Project
+from driftline.executor.plan import Project
+from driftline.executor.runner import Runner
+from driftline.executor.worker_request import Order
 from driftline.recipe.loading import RecipeText
 from driftline.releases import making
-from driftline.retraining.cycle import Cycle
-from driftline.runner import Runner
+from driftline.releases.retraining.cycle import Cycle
 
 TESTS = Path(__file__).parents[1]
 

@@ -22,7 +22,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from driftline.records import replay
+from driftline.core.records import replay
 from driftline.store.rows import stream_groups
 from support.checkpoints import save_checkpoint
 from support.logs import Logs, attempts

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from driftline.errors import BadInputError
-from driftline.plan import Project
+from driftline.core.errors import BadInputError
+from driftline.executor.plan import Project
+from driftline.executor.worker import storage_failure
 from driftline.recipe.loading import RecipeText
-from driftline.worker import storage_failure
 
 Location = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None

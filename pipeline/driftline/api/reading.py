@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from driftline.api.arguments import Location, Overrides, opened
-from driftline.errors import BadInputError
-from driftline.runner import Runner
+from driftline.core.errors import BadInputError
+from driftline.executor.runner import Runner
 from driftline.store.files import write_text
 from driftline.store.releases import as_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from driftline.exporting import Export
+    from driftline.releases.exports.writing import Export
     from driftline.reports.agreement import Agreement
     from driftline.reports.transcript import Transcript
 
@@ -21,7 +21,7 @@ def sql(
     recipe: Location, query: str, *, overrides: Overrides = None, store: Location | None = None
 ) -> "pa.Table":
     """Runs a DuckDB query over the tables of the recipe's finished stages."""
-    from driftline.queries import Tables
+    from driftline.store.queries import Tables
 
     with opened(recipe, overrides, store) as project:
         return Tables(project.artifacts()).query(query)
@@ -35,7 +35,7 @@ def show(
     store: Location | None = None,
 ) -> "Transcript":
     """One trajectory as the trainer sees it. A task's id, or none, picks a telling one."""
-    from driftline.inspection import transcript
+    from driftline.reports.inspection import transcript
 
     with opened(recipe, overrides, store) as project:
         return transcript(project, trajectory_id)
@@ -68,10 +68,10 @@ def export(
     store: Location | None = None,
 ) -> "Export":
     """Writes trajectories, pairs or labels, by default what the method trains on, to a new file."""
-    from driftline import exporting
+    from driftline.releases.exports import writing
 
     with opened(recipe, overrides, store) as project:
-        return exporting.export(project, Path(output), format, table, split, plain=plain)
+        return writing.export(project, Path(output), format, table, split, plain=plain)
 
 
 def report(
@@ -83,7 +83,7 @@ def report(
     store: Location | None = None,
 ) -> Path:
     """Writes one HTML page on the finished stages. `build` first runs those before training."""
-    from driftline.reporting.page import page
+    from driftline.reports.html.page import page
 
     with opened(recipe, overrides, store) as project:
         path = Path(

@@ -6,17 +6,17 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from driftline import progress
 from driftline.api.arguments import Location, Overrides, in_store, opened
-from driftline.errors import BadInputError, suggest
-from driftline.plan import STAGES, StageStatus
+from driftline.core import progress
+from driftline.core.errors import BadInputError, suggest
+from driftline.derive.gains import loss_warning
+from driftline.executor.plan import STAGES, StageStatus
+from driftline.executor.runner import Runner
 from driftline.recipe.loading import RecipeText
-from driftline.reports.gains import loss_warning
+from driftline.releases.retraining.cycle import Cycle
+from driftline.releases.retraining.fingerprints import further_sets
+from driftline.releases.retraining.outcome import CycleResult
 from driftline.reports.summaries import evaluation_table, rounds_table
-from driftline.retraining.cycle import Cycle
-from driftline.retraining.outcome import CycleResult
-from driftline.retraining.terms import further_sets
-from driftline.runner import Runner
 from driftline.stages.evaluate import with_all_figures
 from driftline.training.settings import METHODS
 
@@ -124,7 +124,7 @@ def compare(
     store: Location | None = None,
 ) -> "Comparison":
     """Runs the recipe with each method, sharing what they can. By default, with five of them."""
-    from driftline import comparing
+    from driftline.api import comparing
 
     runners: dict[str, Runner] = {}
     for method in methods or ("drift", "mdpo", "mkto", "dmpo", "on_policy_sft"):

@@ -6,8 +6,8 @@ import sys
 
 import typer
 
-from driftline.cli import keeping, reading, running
-from driftline.errors import DriftlineError
+from driftline.cli import reading, releasing, running
+from driftline.core.errors import DriftlineError
 
 app = typer.Typer(
     help="Offline multi-turn post-training: sample once, score, weigh or pair, train.",
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for verbs in (running, reading, keeping):
+for verbs in (running, reading, releasing):
     app.add_typer(verbs.app)
 
 

@@ -7,9 +7,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from driftline.hashing import digest, uniform_from
-from driftline.records import DERIVED_AS, Task, Turn, without_reasoning
-from driftline.spec import Spec
+from driftline.core.hashing import digest, uniform_from
+from driftline.core.records import DERIVED_AS, Task, Turn, without_reasoning
+from driftline.core.spec import Spec
 
 _MOST = 4
 """No task gets more than this many times the usual rollouts."""

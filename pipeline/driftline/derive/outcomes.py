@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from driftline.records import DEMONSTRATION, IMPORTED
+from driftline.core.records import DEMONSTRATION, IMPORTED
 
 
 def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame) -> pl.LazyFrame:

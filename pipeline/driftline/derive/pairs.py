@@ -5,8 +5,8 @@ from typing import Literal
 import polars as pl
 from pydantic import Field
 
+from driftline.core.spec import Spec
 from driftline.derive.outcomes import first_reason
-from driftline.spec import Spec
 
 
 class PairSpec(Spec):

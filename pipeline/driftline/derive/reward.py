@@ -11,7 +11,7 @@ from typing import Any, Literal
 import polars as pl
 from pydantic import Field, field_validator, model_validator
 
-from driftline.spec import Spec
+from driftline.core.spec import Spec
 
 Aggregation = Literal[
     "whole", "discounted", "first_success", "attempts", "sum", "last", "mean", "tcsr"

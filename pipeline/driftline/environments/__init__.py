@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import SerializeAsAny
 
+from driftline.core.plugins import by_kind
 from driftline.environments.base import Environment
-from driftline.plugins import by_kind
 
 BUILT_IN = {
     "retry": "driftline.environments.retry:Retry",
@@ -14,8 +14,8 @@ BUILT_IN = {
     "tools": "driftline.environments.tools:Tools",
     "attempts": "driftline.environments.attempts:Attempts",
     "search": "driftline.environments.search:Search",
-    "teacher": "driftline.partners.teacher:Teacher",
-    "simulated_user": "driftline.partners.user:SimulatedUser",
+    "teacher": "driftline.environments.partners.teacher:Teacher",
+    "simulated_user": "driftline.environments.partners.user:SimulatedUser",
 }
 
 AnyEnvironment = Annotated[SerializeAsAny[Environment], by_kind(Environment, BUILT_IN)]

@@ -6,10 +6,10 @@ from typing import ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from driftline.core.hashing import seed_from
+from driftline.core.records import Message, Task, Turn, with_preface
 from driftline.environments.base import Response
 from driftline.environments.retry import Retry
-from driftline.hashing import seed_from
-from driftline.records import Message, Task, Turn, with_preface
 
 
 class Attempts(Retry):

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
-from driftline.plugins import Plugin
-from driftline.records import Message, Task, ToolSchema, ToolStatus, Turn, Verdict
+from driftline.core.plugins import Plugin
+from driftline.core.records import Message, Task, ToolSchema, ToolStatus, Turn, Verdict
 from driftline.store.lookups import Lookups
 
 

@@ -6,14 +6,14 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from driftline.core.errors import suggest
+from driftline.core.records import Message, Task, Turn
+from driftline.core.sandbox.running import Outcome, Sandbox
+from driftline.core.spec import Spec
 from driftline.environments.base import Environment, Response
-from driftline.errors import suggest
 from driftline.models.tool_calls import ToolCall, read_calls
-from driftline.records import Message, Task, Turn
-from driftline.sandbox.running import Outcome, Sandbox
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import judge
-from driftline.spec import Spec
 
 _MAX_CALLS = 16
 """Bounds the time that one reply can take."""

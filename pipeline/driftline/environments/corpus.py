@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from driftline.errors import BadInputError
+from driftline.core.errors import BadInputError
 from driftline.sources.kinds import Files
 from driftline.sources.rows import require_whole
 from driftline.sources.templates import columns_in, fill, usual_template

@@ -4,11 +4,11 @@ import re
 import textwrap
 from typing import Literal
 
+from driftline.core.errors import BadInputError
+from driftline.core.records import Message, Task, ToolSchema, with_preface, without_reasoning
+from driftline.core.sandbox.running import Outcome
 from driftline.environments.calling import ToolEnvironment
-from driftline.errors import BadInputError
 from driftline.models.tool_calls import ToolCall
-from driftline.records import Message, Task, ToolSchema, with_preface, without_reasoning
-from driftline.sandbox.running import Outcome
 
 _BLOCK = re.compile(
     r"```(?:python3?|py)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```\s*\Z|(\Z))", re.I | re.M | re.S

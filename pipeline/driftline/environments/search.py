@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from driftline.core.records import Message, Task, ToolStatus, Turn, with_preface, without_reasoning
 from driftline.environments.base import Environment, Response
 from driftline.environments.calling import ExampleMessage, with_examples
 from driftline.environments.corpus import Corpus, Index
-from driftline.records import Message, Task, ToolStatus, Turn, with_preface, without_reasoning
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import judge
 from driftline.store.lookups import Lookups

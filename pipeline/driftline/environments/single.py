@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from driftline.core.records import Task, Turn
 from driftline.environments.base import Environment, Response
-from driftline.records import Task, Turn
 
 
 class Single(Environment):

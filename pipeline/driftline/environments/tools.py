@@ -7,14 +7,14 @@ from typing import Any
 
 from pydantic import Field, ValidationInfo, field_validator
 
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import file_digest
+from driftline.core.records import ToolSchema
+from driftline.core.sandbox import functions
+from driftline.core.sandbox.running import Outcome, Sandbox, source_of
+from driftline.core.spec import locate
 from driftline.environments.calling import ToolEnvironment
-from driftline.errors import BadInputError
-from driftline.hashing import file_digest
 from driftline.models.tool_calls import ToolCall
-from driftline.records import ToolSchema
-from driftline.sandbox import functions
-from driftline.sandbox.running import Outcome, Sandbox, source_of
-from driftline.spec import locate
 
 
 class Tools(ToolEnvironment):

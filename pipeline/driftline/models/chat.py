@@ -7,14 +7,14 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
-from driftline.errors import BadInputError, one_line
-from driftline.logs import LogMessage
+from driftline.core.errors import BadInputError, one_line
+from driftline.core.logs import LogMessage
+from driftline.core.records import ToolSchema
 from driftline.models.dialects import probes
 from driftline.models.dialects.control_tokens import ControlTokens
 from driftline.models.dialects.dialect import Dialect
 from driftline.models.dialects.reading import Reading
 from driftline.models.policy import Policy, PolicySpec
-from driftline.records import ToolSchema
 
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 NO_LIMIT = 2**31 - 1

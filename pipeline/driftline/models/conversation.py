@@ -8,10 +8,10 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from driftline.logs import LogMessage, as_message, reasoning_and_content
+from driftline.core.logs import LogMessage, as_message, reasoning_and_content
+from driftline.core.records import THINK, THINK_END, Message, ToolSchema, shared_prefix
 from driftline.models.chat import Chat
 from driftline.models.dialects.rendering import Repair
-from driftline.records import THINK, THINK_END, Message, ToolSchema, shared_prefix
 
 
 class Conversation:

@@ -15,7 +15,7 @@ from transformers import (
 )
 from transformers.quantizers import AutoQuantizationConfig
 
-from driftline.errors import BadInputError, one_line
+from driftline.core.errors import BadInputError, one_line
 from driftline.models.rounding import declare_dtype, rounded_tensors
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
@@ -60,7 +60,7 @@ def load_in_float32(policy: "Policy", further_adapter: Path | None = None) -> An
     """The policy on the CPU, with its own adapter and a further one merged in without loss."""
     model = _load_base(policy, torch.float32)
     for adapter in filter(None, (policy.spec.adapter, further_adapter)):
-        from driftline.models.adapters import merge_adapter  # PEFT is slow to import
+        from driftline.models.adapters import merge_adapter
 
         try:
             merge_adapter(model, str(adapter))

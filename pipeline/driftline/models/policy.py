@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from driftline.errors import BadInputError, one_line
-from driftline.hashing import digest
-from driftline.spec import RUNTIME, Spec, locate
+from driftline.core.errors import BadInputError, one_line
+from driftline.core.hashing import digest
+from driftline.core.spec import RUNTIME, Spec, locate
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 from driftline.store.manifests import MANIFEST

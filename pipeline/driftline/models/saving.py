@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from driftline import progress
-from driftline.errors import one_line
+from driftline.core import progress
+from driftline.core.errors import one_line
 from driftline.models.loading import load_in_float32, quantisation_of
 from driftline.models.multimodal import is_multimodal
 from driftline.models.rounding import declare_dtype, rounded_tensors

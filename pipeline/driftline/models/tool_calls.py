@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.logs import Call, checked_call, loads_as_models_write
+from driftline.core.logs import Call, checked_call, loads_as_models_write
+from driftline.core.records import THINK_END, split_reasoning, with_tags_escaped, without_escapes
 from driftline.models.dialects import call_formats
-from driftline.records import THINK_END, split_reasoning, with_tags_escaped, without_escapes
 
 _TAGGED = re.compile(r'<tool_call(?: error="([^"]*)")?>(.*?)(</tool_call>|\Z)', re.DOTALL)
 _FIRST_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]")

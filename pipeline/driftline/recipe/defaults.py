@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+from driftline.core.spec import Spec
 from driftline.recipe.scoring import USUAL_VERIFIER
 from driftline.recipe.sections import Recipe
-from driftline.spec import Spec
 
 Section = TypeVar("Section", bound=Spec)
 

@@ -12,13 +12,13 @@ from pydantic import (
     field_validator,
 )
 
+from driftline.core.spec import IF_SET, Spec
 from driftline.environments import AnyEnvironment
 from driftline.models.policy import model_location
-from driftline.samplers import AnySampler
+from driftline.models.samplers import AnySampler
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer
 from driftline.sources.tasks import TasksSpec
-from driftline.spec import IF_SET, Spec
 
 
 def _a_name_or_a_scorer(given: Any, info: ValidationInfo) -> str | Scorer | None:

@@ -11,11 +11,11 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from driftline.errors import BadInputError
-from driftline.recipe.dialect import Loader
+from driftline.core.errors import BadInputError
+from driftline.core.spec import Spec
 from driftline.recipe.sections import Recipe
+from driftline.recipe.yaml_loader import Loader
 from driftline.sources.text import read_text
-from driftline.spec import Spec
 from driftline.training.settings import TrainSpec
 
 Settings = TypeVar("Settings", bound=Spec)

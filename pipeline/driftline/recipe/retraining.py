@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from driftline.spec import Spec
+from driftline.core.spec import Spec
 
 
 class FurtherSet(BaseModel):

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
-from driftline.spec import Spec
+from driftline.core.spec import Spec
 
 T = TypeVar("T")
 

@@ -5,13 +5,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from driftline.core.errors import suggest
+from driftline.core.spec import RUNTIME, Spec
 from driftline.derive.reward import Aggregation, Reward, RewardSpec, Term
-from driftline.errors import suggest
-from driftline.judges.settings import JudgeModel
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer, Verifier
+from driftline.scorers.judges.settings import JudgeModel
 from driftline.scorers.math.verifier import MathVerifier
-from driftline.spec import RUNTIME, Spec
 
 USUAL_VERIFIER = MathVerifier(kind="math")
 _USUAL_AGGREGATION: dict[str, Aggregation] = {

@@ -8,14 +8,16 @@ from pydantic import (
     model_validator,
 )
 
-from driftline.credit.weights import CreditSpec
+from driftline.core.errors import suggest
+from driftline.core.spec import IF_SET, RUNTIME, Spec
+from driftline.derive.credit.weights import CreditSpec
 from driftline.derive.curriculum import CurriculumSpec
-from driftline.derive.drift import WeighSpec
 from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
-from driftline.errors import suggest
+from driftline.derive.weights import WeighSpec
+from driftline.distributed.placement import ReplicasSpec
 from driftline.models.policy import PolicySpec
-from driftline.placement import ReplicasSpec
+from driftline.models.samplers import AnySampler
 from driftline.recipe import turn_level
 from driftline.recipe.evaluation import EvaluateSpec
 from driftline.recipe.retraining import RetrainSpec
@@ -23,13 +25,11 @@ from driftline.recipe.rounds import RoundsSpec
 from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
 from driftline.rollouts.branching import AnyBranching
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.samplers import AnySampler
 from driftline.scorers import SCORERS
 from driftline.scorers.base import Scorer
 from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
-from driftline.spec import IF_SET, RUNTIME, Spec
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import steps_of
 from driftline.training.settings import Method, TrainSpec

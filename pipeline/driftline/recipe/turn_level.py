@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from driftline.errors import suggest
+from driftline.core.errors import suggest
 from driftline.scorers.base import Verifier
 
 if TYPE_CHECKING:

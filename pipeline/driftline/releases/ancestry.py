@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from driftline.core.tables import printable
 from driftline.reports import provenance
 from driftline.reports.summaries import stage_summary
-from driftline.reports.tables import printable
 from driftline.store.artifacts import RELEASE, Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest

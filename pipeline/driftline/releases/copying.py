@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from driftline import progress
-from driftline.errors import BadInputError, DriftlineError, one_line
+from driftline.core import progress
+from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.releases.remotes import Remote, remote
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, file_problem
 from driftline.store.files import written_aside

@@ -7,12 +7,12 @@ from typing import Any, get_args
 import polars as pl
 import pyarrow.parquet as pq
 
+from driftline.core.errors import BadInputError
+from driftline.core.records import Split
 from driftline.derive.statistics import lengths, spread, with_length_gaps
-from driftline.errors import BadInputError
-from driftline.exports.dialogues import Dialogues
-from driftline.exports.records import records_of, table_of
-from driftline.plan import Project
-from driftline.records import Split
+from driftline.executor.plan import Project
+from driftline.releases.exports.dialogues import Dialogues
+from driftline.releases.exports.records import records_of, table_of
 from driftline.releases.rows import RowWriter
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.rows import scan

@@ -7,9 +7,9 @@ from typing import Any
 
 import polars as pl
 
+from driftline.core.tables import as_written, flattened, printable
 from driftline.reports.provenance import evaluation_text
 from driftline.reports.summaries import aligned
-from driftline.reports.tables import as_written, flattened, printable
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage, inputs_in
 from driftline.store.releases import is_model

@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
 from driftline.derive.statistics import overlap
-from driftline.errors import BadInputError
-from driftline.graph import Step, evaluation_tasks
-from driftline.hashing import digest
-from driftline.plan import Project
+from driftline.executor.graph import Step, evaluation_tasks
+from driftline.executor.plan import Project
+from driftline.executor.runner import Runner
 from driftline.releases import data_sets, rebuilding
 from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
-from driftline.runner import Runner
 from driftline.sources.splits import plain_text
 from driftline.stages.evaluate import with_all_figures
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, Draft

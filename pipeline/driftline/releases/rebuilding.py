@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from driftline.plan import Project
+from driftline.core.tables import flattened
+from driftline.executor.plan import Project
 from driftline.recipe.loading import parse_overrides
-from driftline.reports.tables import flattened
 from driftline.store.releases import LATEST, Releases, is_reference
 
 _SECRET = re.compile(

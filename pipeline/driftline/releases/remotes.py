@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from driftline import progress
-from driftline.errors import BadInputError, DriftlineError, one_line
+from driftline.core import progress
+from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.store.artifacts import Artifact
 from driftline.store.manifests import MANIFEST, Manifest
 from driftline.store.releases import CARD

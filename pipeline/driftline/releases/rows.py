@@ -8,9 +8,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from driftline import exact_json
-from driftline.exports.dialogues import Dialogues
-from driftline.exports.formats import Fields, Trl
+from driftline.core import exact_json
+from driftline.releases.exports.dialogues import Dialogues
+from driftline.releases.exports.formats import Fields, Trl
 from driftline.store.artifacts import PARQUET
 from driftline.store.schemas import SCHEMAS
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from driftline.core.errors import BadInputError, suggest
 from driftline.derive.agreement import agreement, position_bias
-from driftline.errors import BadInputError, suggest
 from driftline.recipe.sections import Recipe
 from driftline.reports.summaries import aligned, percent
 from driftline.store.artifacts import Artifact

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from driftline.core.tables import Table, counted, number, settings_table
+from driftline.derive.gains import gain_lines, loss_warning
 from driftline.derive.statistics import RUN_OF_WORDS
 from driftline.reports import markdown as md
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel, funnel_table
-from driftline.reports.gains import gain_lines, loss_warning
 from driftline.reports.summaries import before_and_after, percent
-from driftline.reports.tables import Table, counted, number, settings_table
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from driftline.reports.gains import SUCCESS, loss_warning
+from driftline.derive.gains import SUCCESS, loss_warning
 from driftline.reports.summaries import aligned, percent
 from driftline.store.artifacts import Artifact
 

@@ -7,7 +7,7 @@ that agree are a check and not a subtraction.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from driftline.reports.tables import Table, counted
+from driftline.core.tables import Table, counted
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 

@@ -2,7 +2,7 @@
 
 import re
 
-from driftline.reports.tables import Table, printable
+from driftline.core.tables import Table, printable
 
 # Inside a word, an underscore has no effect. A colon or a dot can make a link of an address.
 _ACTIVE = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=\bwww)\.", re.IGNORECASE)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from driftline.reports.tables import Table, as_written, counted, flattened
+from driftline.core.tables import Table, as_written, counted, flattened
 from driftline.store.artifacts import RELEASE
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest

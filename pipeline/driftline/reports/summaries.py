@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from driftline.reports.gains import SUCCESS, decoding_text, gain_lines
-from driftline.reports.tables import Table, counted
+from driftline.core.tables import Table, counted
+from driftline.derive.gains import SUCCESS, decoding_text, gain_lines
 from driftline.store.manifests import Manifest
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from rich.text import Text
 
+from driftline.core.records import Trajectory, replay, token_sequences
+from driftline.core.tables import printable
 from driftline.models.chat import Chat
-from driftline.records import Trajectory, replay, token_sequences
-from driftline.reports.tables import printable
 
 _OPEN, _CLOSE = "⟦", "⟧"
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from driftline import exact_json, progress
-from driftline.concurrency import batched, together
-from driftline.errors import DriftlineError
-from driftline.hashing import digest, uniform_from
-from driftline.placement import Replicas
-from driftline.records import Task, Trajectory
-from driftline.replicas.pool import spread
+from driftline.core import exact_json, progress
+from driftline.core.concurrency import batched, together
+from driftline.core.errors import DriftlineError
+from driftline.core.hashing import digest, uniform_from
+from driftline.core.records import Task, Trajectory
+from driftline.distributed.placement import Replicas
+from driftline.distributed.pool import spread
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
 from driftline.rollouts.shards import Played, Rollouts

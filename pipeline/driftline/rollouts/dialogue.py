@@ -10,17 +10,26 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from driftline.core.errors import BadInputError, DriftlineError, one_line
+from driftline.core.hashing import seed_from
+from driftline.core.records import (
+    Branch,
+    Event,
+    Message,
+    StopReason,
+    Task,
+    Trajectory,
+    Turn,
+    Verdict,
+)
+from driftline.core.spec import RUNTIME
 from driftline.environments import AnyEnvironment
 from driftline.environments.base import Environment, Response, Scene, Voice
 from driftline.environments.retry import Retry
-from driftline.errors import BadInputError, DriftlineError, one_line
-from driftline.hashing import seed_from
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.records import Branch, Event, Message, StopReason, Task, Trajectory, Turn, Verdict
+from driftline.models.samplers.base import Distribution, Engine, Request
 from driftline.rollouts.replies import has_stopped, up_to_stop_text
-from driftline.samplers.base import Distribution, Engine, Request
-from driftline.spec import RUNTIME
 from driftline.store.lookups import Lookups
 
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from driftline.errors import DriftlineError
-from driftline.records import Trajectory, Verdict
+from driftline.core.errors import DriftlineError
+from driftline.core.records import Trajectory, Verdict
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.store.rows import read_groups
 

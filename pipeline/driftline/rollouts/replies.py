@@ -3,10 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from driftline.errors import DriftlineError
+from driftline.core.errors import DriftlineError
+from driftline.core.records import without_reasoning
 from driftline.models.conversation import Conversation
-from driftline.records import without_reasoning
-from driftline.samplers.base import Completion, Request
+from driftline.models.samplers.base import Completion, Request
 
 
 def has_stopped(request: Request, completion: Completion) -> bool:

@@ -8,14 +8,14 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.concurrency import together
+from driftline.core.concurrency import together
+from driftline.core.records import Task, Trajectory, Verdict
+from driftline.distributed.placement import Replicas, Service
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
-from driftline.placement import Replicas, Service
-from driftline.records import Task, Trajectory, Verdict
+from driftline.models.samplers.base import Sampler
 from driftline.rollouts.branching.base import Branching
 from driftline.rollouts.dialogue import Player, RolloutSpec
-from driftline.samplers.base import Sampler
 from driftline.store.lookups import Lookups
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import SerializeAsAny
 
-from driftline.plugins import by_kind
+from driftline.core.plugins import by_kind
 from driftline.scorers.base import Scorer, Verifier
 
 VERIFIERS = {
@@ -19,11 +19,11 @@ VERIFIERS = {
 SCORERS = VERIFIERS | {
     "tool_match": "driftline.scorers.tool_match:ToolMatch",
     "given": "driftline.scorers.given:Given",
-    "rubric": "driftline.judges.rubric:Rubric",
-    "checklist": "driftline.judges.checklist:Checklist",
-    "pairwise": "driftline.judges.pairwise:Pairwise",
-    "reward_model": "driftline.judges.reward_model:RewardModel",
-    "gold_probe": "driftline.training.gold_probe:GoldProbe",
+    "rubric": "driftline.scorers.judges.rubric:Rubric",
+    "checklist": "driftline.scorers.judges.checklist:Checklist",
+    "pairwise": "driftline.scorers.judges.pairwise:Pairwise",
+    "reward_model": "driftline.scorers.judges.reward_model:RewardModel",
+    "gold_probe": "driftline.scorers.gold_probe:GoldProbe",
 }
 
 AnyVerifier = Annotated[SerializeAsAny[Verifier], by_kind(Verifier, VERIFIERS)]

@@ -11,17 +11,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from driftline import exact_json
-from driftline.concurrency import in_threads
-from driftline.errors import one_line
-from driftline.hashing import digest
+from driftline.core import exact_json
+from driftline.core.concurrency import in_threads
+from driftline.core.errors import one_line
+from driftline.core.hashing import digest
+from driftline.core.plugins import Plugin
+from driftline.core.records import Task, Turn, Verdict
+from driftline.core.spec import RUNTIME
 from driftline.models.policy import Policy
-from driftline.plugins import Plugin
-from driftline.records import Task, Turn, Verdict
 from driftline.scorers.cases import Case
 from driftline.scorers.words import mentions
 from driftline.scorers.yes_or_no import verify_yes_or_no
-from driftline.spec import RUNTIME
 from driftline.store.artifacts import Rows
 from driftline.store.jobs import Store
 from driftline.store.lookups import Lookups

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from driftline.logs import Log, turn_places
-from driftline.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
+from driftline.core.logs import Log, turn_places
+from driftline.core.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
 from driftline.sources.imports import task_of
 from driftline.store.artifacts import Artifact, shard_path
 from driftline.store.rows import read_logs, read_trajectories, scan, stream_tasks

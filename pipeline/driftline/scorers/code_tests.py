@@ -6,10 +6,10 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.errors import BadInputError
-from driftline.records import Task, Verdict, without_reasoning
-from driftline.sandbox import testing
-from driftline.sandbox.running import Sandbox, source_of
+from driftline.core.errors import BadInputError
+from driftline.core.records import Task, Verdict, without_reasoning
+from driftline.core.sandbox import testing
+from driftline.core.sandbox.running import Sandbox, source_of
 from driftline.scorers.base import NO_ANSWER, Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import fenced_blocks

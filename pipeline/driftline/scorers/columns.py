@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from driftline.errors import BadInputError
-from driftline.records import Task
+from driftline.core.errors import BadInputError
+from driftline.core.records import Task
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_template, columns_in, pick, usual_template
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from driftline.records import Task, Verdict, without_reasoning
+from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import marked_text

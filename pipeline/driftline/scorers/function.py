@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from pydantic import JsonValue, ValidationInfo, field_validator, model_validator
 
-from driftline.hashing import file_digest
-from driftline.plugins import load_member, located
-from driftline.records import Message, Task, Turn, Verdict
+from driftline.core.hashing import file_digest
+from driftline.core.plugins import load_member, located
+from driftline.core.records import Message, Task, Turn, Verdict
 from driftline.scorers.base import NO_GOLD, Verifier, guarded
 from driftline.scorers.cases import Case
 

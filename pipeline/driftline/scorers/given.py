@@ -1,6 +1,6 @@
 """The `given` scorer: the reward, label or side of a pair that an imported row came with."""
 
-from driftline.records import Verdict
+from driftline.core.records import Verdict
 from driftline.scorers.base import DirectScorer, Verdicts
 from driftline.scorers.cases import Case
 

@@ -10,12 +10,12 @@ import referencing
 import regex
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
-from driftline.records import Task, Verdict, without_reasoning
+from driftline.core.records import Task, Verdict, without_reasoning
+from driftline.core.spec import locate
 from driftline.scorers.base import Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import fenced_blocks
 from driftline.sources.templates import columns_in, unpacked
-from driftline.spec import locate
 
 _PATTERN_SECONDS = 5
 

@@ -3,7 +3,7 @@
 import regex
 from pydantic import Field, field_validator
 
-from driftline.records import Task, Verdict
+from driftline.core.records import Task, Verdict
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from driftline.errors import DriftlineError
+from driftline.core.errors import DriftlineError
 from driftline.scorers.base import Scorer, Verdicts
 from driftline.scorers.cases import Case
 from driftline.store.artifacts import Rows

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from driftline.core.records import Task, Turn, Verdict, without_reasoning
 from driftline.models.tool_calls import ToolCall, read_calls
-from driftline.records import Task, Turn, Verdict, without_reasoning
 from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column, problem_in

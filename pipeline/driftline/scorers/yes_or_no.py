@@ -1,6 +1,6 @@
 """The verdict on a derived task that asks whether an answer is right."""
 
-from driftline.records import Task, Verdict, without_reasoning
+from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import words
 

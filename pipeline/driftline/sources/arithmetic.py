@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from driftline.errors import BadInputError
+from driftline.core.errors import BadInputError
 
 Operation = Literal["+", "-", "*"]
 _APPLY = {"+": operator.add, "-": operator.sub, "*": operator.mul}

@@ -8,8 +8,8 @@ from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 
-from driftline import progress
-from driftline.errors import BadInputError
+from driftline.core import progress
+from driftline.core.errors import BadInputError
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row
 from driftline.sources.templates import plain_name
 

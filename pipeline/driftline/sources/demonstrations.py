@@ -3,12 +3,12 @@
 import re
 from itertools import pairwise
 
-from driftline.logs import as_message
-from driftline.records import Message
+from driftline.core.logs import as_message
+from driftline.core.records import Message
+from driftline.sources.column_names import is_blank
 from driftline.sources.messages import read_messages
 from driftline.sources.rows import Row
 from driftline.sources.templates import fill, pick
-from driftline.sources.usual import is_blank
 
 _SETTING = "tasks.demonstration"
 _DIALOGUE = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")

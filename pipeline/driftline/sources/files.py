@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from driftline.errors import BadInputError, one_line
+from driftline.core.errors import BadInputError, one_line
 from driftline.sources.delimited_rows import delimited_rows
 from driftline.sources.json_rows import json_rows
 from driftline.sources.rows import Row

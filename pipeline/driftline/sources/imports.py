@@ -7,11 +7,11 @@ from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
 
-from driftline import exact_json
-from driftline.errors import BadInputError
-from driftline.hashing import digest
-from driftline.logs import Log, as_message, turn_places
-from driftline.records import Task
+from driftline.core import exact_json
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.core.logs import Log, as_message, turn_places
+from driftline.core.records import Task
 from driftline.sources.log_columns import Columns, LogsSpec
 from driftline.sources.log_formats import read_dialogues
 from driftline.sources.messages import read_tools

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from driftline import exact_json
-from driftline.errors import BadInputError
+from driftline.core import exact_json
+from driftline.core.errors import BadInputError
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
 from driftline.sources.templates import plain_name
 

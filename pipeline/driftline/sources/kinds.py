@@ -12,13 +12,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator
 
-from driftline.errors import BadInputError, one_line, suggest
-from driftline.records import Split, Task
+from driftline.core.errors import BadInputError, one_line, suggest
+from driftline.core.records import Split, Task
+from driftline.core.spec import Spec, locate
 from driftline.sources.arithmetic import Operation, arithmetic_tasks
 from driftline.sources.files import SUFFIXES, read_file
 from driftline.sources.rows import Row
 from driftline.sources.word_problems import word_problems
-from driftline.spec import Spec, locate
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 from driftline.store.releases import is_model, named_in_a_recipe, release_in

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from driftline.sources import usual
+from driftline.core.spec import RUNTIME, Spec
+from driftline.sources import column_names
 from driftline.sources.kinds import AnySource, Released, Source
 from driftline.sources.rows import Row
 from driftline.sources.templates import (
@@ -20,7 +21,6 @@ from driftline.sources.templates import (
     unpacked,
     usual_template,
 )
-from driftline.spec import RUNTIME, Spec
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 
@@ -28,14 +28,14 @@ _USUAL = {
     "id": ("trajectory_id", "id"),
     "task_id": ("task_id", "prompt_id", "question_id", "problem_id"),
     "messages": ("messages", "conversations", "conversation", "traj", "trajectory", "dialogue"),
-    "prompt": usual.PROMPT,
+    "prompt": column_names.PROMPT,
     "system": ("system", "system_prompt"),
     "response": ("response", "responses", "completion", "completions", "output", "outputs"),
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
     "label": ("label", "kto_tag"),
     "reward": ("reward", "rewards", "score", "scores"),
-    "answer": (*usual.GOLD, "gold"),
+    "answer": (*column_names.GOLD, "gold"),
     "tools": ("tools", "functions", "input.tools"),
     "finish_reason": ("finish_reason", "finish_reasons"),
 }
@@ -125,7 +125,9 @@ class Columns:
         if getattr(self.spec, role) is not None:
             return next(iter(self.spec.named(role)), None)
         if role == "prompt":
-            return usual_template(self.row, ["input.messages"]) or usual.prompt_template(self.row)
+            return usual_template(self.row, ["input.messages"]) or column_names.prompt_template(
+                self.row
+            )
         found = usual_template(self.row, _USUAL[role])
         # A column that the recipe gives to one role does not also play its usual one.
         return None if found in self.spec.all_named else found

@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from driftline.logs import LogMessage, text_of, turn_places
-from driftline.records import shared_prefix
+from driftline.core.logs import LogMessage, text_of, turn_places
+from driftline.core.records import shared_prefix
+from driftline.sources.column_names import read_prompt
 from driftline.sources.log_columns import Columns
 from driftline.sources.log_scores import read_label, read_reward
 from driftline.sources.messages import holds_messages, is_dialogue, read_messages
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, has_column, pick, plain_name, unpacked
-from driftline.sources.usual import read_prompt
 
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")

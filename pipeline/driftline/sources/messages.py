@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from driftline.logs import REASONING, LogMessage
-from driftline.records import ToolSchema
+from driftline.core.logs import REASONING, LogMessage
+from driftline.core.records import ToolSchema
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, unpacked, without_nulls
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from driftline.errors import BadInputError
+from driftline.core.errors import BadInputError
 from driftline.store.artifacts import Draft
 
 MAX_ROW_CHARACTERS = 2**26

@@ -3,8 +3,8 @@
 import unicodedata
 from collections.abc import Iterable
 
-from driftline.hashing import uniform_from
-from driftline.records import Split, Task
+from driftline.core.hashing import uniform_from
+from driftline.core.records import Split, Task
 
 _PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
 

@@ -8,20 +8,20 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
-from driftline.errors import BadInputError
-from driftline.hashing import digest
-from driftline.logs import as_message
-from driftline.records import Message, Split, Task
-from driftline.sources import usual
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.core.logs import as_message
+from driftline.core.records import Message, Split, Task
+from driftline.core.spec import RUNTIME, Spec
+from driftline.sources import column_names
 from driftline.sources.demonstrations import read_demonstration
 from driftline.sources.kinds import AnySource, Released, ReleasedRow, Source, parse_source
 from driftline.sources.rows import Row, Sieve
 from driftline.sources.splits import plain_text, split_of
 from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
-from driftline.spec import RUNTIME, Spec
 from driftline.store.lookups import Lookups
 
-_ANSWER = (*usual.GOLD, "solution", "response", "output")
+_ANSWER = (*column_names.GOLD, "solution", "response", "output")
 _ID = ("task_id", "id", "unique_id")
 
 
@@ -82,7 +82,7 @@ def load_tasks(
 ) -> Iterator[ReadTask]:
     """Every row of every source, duplicates included. `only` is the split that all will be in."""
     templates = f"{spec.prompt} {spec.answer} {spec.id} {spec.system} {spec.demonstration}"
-    wanted = (*usual.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
+    wanted = (*column_names.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
 
     def read(setting: str, source: Source, limit: int | None = None) -> list[ReadTask]:
         if isinstance(source, Released) and not source.split:  # no training task is held out
@@ -115,14 +115,16 @@ def _names_an_answer(row: Row) -> bool:
 def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: Row) -> ReadTask:
     if isinstance(row, ReleasedRow):
         return _read_released(spec, section, is_shown, row)
-    template = spec.prompt or usual.prompt_template(row) or _missing("prompt", section, row)
+    template = spec.prompt or column_names.prompt_template(row) or _missing("prompt", section, row)
     system, prompt = _opening(template, row, section)
     system = fill(spec.system or "", row, f"{section}.system") or system
     answer = ""
     if has_answer:
         template = spec.answer or usual_template(row, _ANSWER) or _missing("answer", section, row)
         answer = as_text(pick(template, row, f"{section}.answer")).strip()
-        if answer != "[]" and usual.is_blank(template, row, f"{section}.answer"):  # as for no calls
+        if answer != "[]" and column_names.is_blank(
+            template, row, f"{section}.answer"
+        ):  # as for no calls
             raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
     id_template = usual_template(row, _ID) if spec.id is None else spec.id
     given_id = fill_id(id_template or "", row, f"{section}.id")
@@ -149,7 +151,7 @@ def _read_released(spec: TasksSpec, section: str, is_shown: bool, row: ReleasedR
 
 def _opening(template: str, row: Row, section: str) -> tuple[str | None, str]:
     """The system message and the prompt."""
-    match list(map(as_message, usual.read_prompt(template, row, f"{section}.prompt"))):
+    match list(map(as_message, column_names.read_prompt(template, row, f"{section}.prompt"))):
         case [{"role": "user", "content": prompt}]:
             return None, str(prompt).strip()
         case [{"role": "system", "content": system}, {"role": "user", "content": prompt}]:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from driftline import exact_json
-from driftline.errors import suggest
+from driftline.core import exact_json
+from driftline.core.errors import suggest
 from driftline.sources.rows import Row
 
 # Braces with nothing in them stay as they are, so that "\boxed{}" needs no escaping.

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from driftline import progress
-from driftline.errors import BadInputError
+from driftline.core import progress
+from driftline.core.errors import BadInputError
 
 _PIECE = 2**20
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from driftline.core.records import Task
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
-from driftline.records import Task
 from driftline.rollouts.collection import in_sampling_order
 from driftline.store.artifacts import Artifact
 from driftline.store.jobs import Store

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import polars as pl
 
-from driftline.credit.base import Rollout
-from driftline.credit.weights import advantage_rows, node_names
+from driftline.core.hashing import digest
+from driftline.core.records import Verdict
+from driftline.derive.credit.base import Rollout
+from driftline.derive.credit.weights import advantage_rows, node_names
 from driftline.derive.reward import Reward, returns, worst_values
-from driftline.hashing import digest
-from driftline.records import Verdict
 from driftline.scorers.cases import Case, CaseReader
 from driftline.stages import Context
 from driftline.store.artifacts import Draft, Rows, shard_path

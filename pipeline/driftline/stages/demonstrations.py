@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
-from driftline.errors import BadInputError
-from driftline.hashing import digest
-from driftline.logs import Log
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.core.logs import Log
+from driftline.core.records import DEMONSTRATION, Message, Task, Trajectory, Turn, token_sequences
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.records import DEMONSTRATION, Message, Task, Trajectory, Turn, token_sequences
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
-from driftline.rollouts.playback import play_back, with_new_features
+from driftline.rollouts.tokenizing import play_back, with_new_features
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job

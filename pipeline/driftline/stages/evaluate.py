@@ -13,19 +13,19 @@ from typing import Any
 
 import polars as pl
 
+from driftline.core.hashing import digest
 from driftline.derive.cut_offs import gains_by_cut_offs
 from driftline.derive.metrics import by_attempt, by_budget, summarise, tool_use
 from driftline.environments.calling import ToolEnvironment
 from driftline.environments.search import Search
-from driftline.hashing import digest
 from driftline.models.policy import Policy, PolicySpec
+from driftline.models.samplers.auto import AutoSampler
+from driftline.models.samplers.base import Sampler
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.budgets import BudgetRun, budget_runs
 from driftline.rollouts.collection import collect
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.shards import Rollouts
-from driftline.samplers.auto import AutoSampler
-from driftline.samplers.base import Sampler
 from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import causes_of_failure, storable, summary_of_failures

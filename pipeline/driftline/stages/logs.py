@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from driftline.concurrency import batched
-from driftline.errors import DriftlineError
-from driftline.hashing import digest, seed_from
-from driftline.logs import Log, as_message, in_call_order, turn_places
-from driftline.records import IMPORTED, Task, Trajectory, Turn
+from driftline.core.concurrency import batched
+from driftline.core.errors import DriftlineError
+from driftline.core.hashing import digest, seed_from
+from driftline.core.logs import Log, as_message, in_call_order, turn_places
+from driftline.core.records import IMPORTED, Task, Trajectory, Turn
 from driftline.sources.imports import load_logs
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.rows import Sieve

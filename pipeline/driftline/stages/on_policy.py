@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from driftline import progress
+from driftline.core import progress
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import uniform_from
+from driftline.core.records import Task, Trajectory
 from driftline.derive.outcomes import not_imitated, outcomes
-from driftline.errors import BadInputError
-from driftline.hashing import uniform_from
 from driftline.recipe.sections import Recipe
-from driftline.records import Task, Trajectory
 from driftline.rollouts.collection import in_sampling_order
-from driftline.rollouts.following import Follower
 from driftline.rollouts.health import count_trajectories
+from driftline.rollouts.live_sampling import Follower
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.results import causes_of_failure, score_rows, summary_of_failures

@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from driftline.core.errors import BadInputError
 from driftline.derive.labels import (
     given_labels,
     labels_from_credit,
@@ -16,7 +17,6 @@ from driftline.derive.outcomes import outcomes
 from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
 from driftline.derive.reward import returns, worst_values
 from driftline.derive.turn_pairs import branch_pairs, sibling_pairs
-from driftline.errors import BadInputError
 from driftline.recipe.sections import Recipe
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft

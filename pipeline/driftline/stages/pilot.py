@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from functools import partial
 from statistics import fmean
 
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.core.records import Task
 from driftline.derive.curriculum import share_out
-from driftline.errors import BadInputError
-from driftline.hashing import digest
-from driftline.records import Task
 from driftline.rollouts.collection import collect
 from driftline.rollouts.shards import Rollouts
 from driftline.scorers.cases import CaseReader

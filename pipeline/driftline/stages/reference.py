@@ -11,10 +11,10 @@ from typing import Any, Literal
 import polars as pl
 import pyarrow.parquet as pq
 
-from driftline import progress
-from driftline.hashing import digest
+from driftline.core import progress
+from driftline.core.hashing import digest
+from driftline.core.records import Piece
 from driftline.models.chat import Chat
-from driftline.records import Piece
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
 from driftline.store.jobs import Job

@@ -7,8 +7,8 @@ from typing import Literal
 
 import polars as pl
 
-from driftline.exports.dialogues import messages_of
-from driftline.logs import Log
+from driftline.core.logs import Log
+from driftline.releases.exports.dialogues import messages_of
 from driftline.scorers.cases import CaseReader
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft, shard_path

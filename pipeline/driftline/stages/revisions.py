@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from driftline.core.records import Task, Verdict
 from driftline.derive.curriculum import revisions, surplus
 from driftline.models.chat import Chat
-from driftline.records import Task, Verdict
 from driftline.rollouts.dialogue import open_conversation
 from driftline.scorers.cases import CaseReader
 from driftline.stages import Context

@@ -1,6 +1,6 @@
 """The sample stage: a policy plays one round's training tasks, and the validation tasks."""
 
-from driftline.hashing import digest
+from driftline.core.hashing import digest
 from driftline.rollouts.collection import collect
 from driftline.rollouts.shards import Rollouts
 from driftline.stages import Context

@@ -12,10 +12,10 @@ from pathlib import Path
 import polars as pl
 import pyarrow.parquet as pq
 
-from driftline import progress
-from driftline.hashing import digest
-from driftline.placement import Service
-from driftline.replicas.pool import spread
+from driftline.core import progress
+from driftline.core.hashing import digest
+from driftline.distributed.placement import Service
+from driftline.distributed.pool import spread
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.given import Given

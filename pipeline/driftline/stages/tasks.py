@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from driftline.errors import BadInputError, DriftlineError
-from driftline.records import Split, Task
+from driftline.core.errors import BadInputError, DriftlineError
+from driftline.core.records import Split, Task
 from driftline.sources.kinds import Released
 from driftline.sources.rows import Sieve
 from driftline.sources.splits import content_of, plain_text, separate

@@ -9,12 +9,12 @@ from typing import Any
 
 import polars as pl
 
-from driftline import progress
-from driftline.errors import BadInputError
-from driftline.hashing import digest
+from driftline.core import progress
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.core.records import Trajectory, token_sequences
 from driftline.models.chat import Chat
-from driftline.records import Trajectory, token_sequences
-from driftline.rollouts.playback import play_back_log, with_new_features
+from driftline.rollouts.tokenizing import play_back_log, with_new_features
 from driftline.scorers.cases import Case, CaseReader
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft

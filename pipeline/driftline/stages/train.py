@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from driftline.errors import BadInputError
+from driftline.core.errors import BadInputError
+from driftline.core.records import Split
 from driftline.models.chat import Chat
-from driftline.records import Split
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job

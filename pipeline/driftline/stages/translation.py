@@ -11,10 +11,10 @@ from functools import partial
 
 import polars as pl
 
-from driftline.errors import BadInputError
+from driftline.core.errors import BadInputError
+from driftline.core.records import Message, Trajectory, turn_alone
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
-from driftline.records import Message, Trajectory, turn_alone
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.files import written_aside
 from driftline.store.jobs import Job, Store

@@ -6,15 +6,9 @@ from typing import Any
 
 import polars as pl
 
-from driftline.derive.drift import (
-    BETA_RANGE,
-    WeighSpec,
-    beta_for,
-    effective_share,
-    with_weights,
-)
 from driftline.derive.outcomes import first_reason
 from driftline.derive.reward import Reward, returns, worst_values
+from driftline.derive.weights import BETA_RANGE, WeighSpec, beta_for, effective_share, with_weights
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.batches import in_batches

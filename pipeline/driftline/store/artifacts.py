@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from driftline import progress
-from driftline.concurrency import batched, in_threads
-from driftline.errors import DriftlineError, one_line
-from driftline.hashing import file_digest
-from driftline.placement import Service
+from driftline.core import progress
+from driftline.core.concurrency import batched, in_threads
+from driftline.core.errors import DriftlineError, one_line
+from driftline.core.hashing import file_digest
+from driftline.distributed.placement import Service
 from driftline.store.files import TEMPORARY_SUFFIX, sync, written_aside
 from driftline.store.manifests import MANIFEST, FileRecord, Manifest
 from driftline.store.schemas import OPTIONAL, SCHEMAS

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from driftline.errors import DriftlineError
-from driftline.hashing import digest
+from driftline.core.errors import DriftlineError
+from driftline.core.hashing import digest
 from driftline.store.files import write_text
 from driftline.store.jobs import Store
 from driftline.store.locks import is_locked, locked

@@ -10,9 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from driftline.errors import BadInputError
-from driftline.hashing import digest
-from driftline.placement import LaunchSpec
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.distributed.placement import LaunchSpec
 from driftline.store.artifacts import Artifact, Draft, Starter, sealed
 from driftline.store.files import write_text
 from driftline.store.locks import locked

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from driftline import progress
+from driftline.core import progress
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from driftline.hashing import digest, file_digest
+from driftline.core.hashing import digest, file_digest
 from driftline.store.files import write_text
 
 _WORTH_REMEMBERING = 4 * 2**20

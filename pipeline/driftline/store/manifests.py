@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
-from driftline.errors import DriftlineError
-from driftline.hashing import digest
+from driftline.core.errors import DriftlineError
+from driftline.core.hashing import digest
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

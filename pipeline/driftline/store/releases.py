@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import ValidationInfo
 
-from driftline.errors import BadInputError, suggest
-from driftline.hashing import digest
-from driftline.spec import locate
+from driftline.core.errors import BadInputError, suggest
+from driftline.core.hashing import digest
+from driftline.core.spec import locate
 from driftline.store.artifacts import RELEASE, Artifact, Damage, DamageError
 from driftline.store.files import sync, write_text
 from driftline.store.lineage import LINEAGE

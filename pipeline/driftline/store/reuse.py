@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from driftline import progress
-from driftline.errors import DriftlineError
+from driftline.core import progress
+from driftline.core.errors import DriftlineError
 from driftline.store.artifacts import Artifact, file_problem, is_whole_shard
 from driftline.store.schemas import SCHEMAS
 

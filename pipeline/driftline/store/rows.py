@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import polars as pl
 import pyarrow.parquet as pq
 
-from driftline import exact_json
-from driftline.logs import Log
-from driftline.records import (
+from driftline.core import exact_json
+from driftline.core.logs import Log
+from driftline.core.records import (
     IMPORTED,
     Branch,
     Event,

@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 from trl import DPOConfig, KTOConfig, SFTConfig
 
-from driftline.errors import BadInputError, one_line, suggest
+from driftline.core.errors import BadInputError, one_line, suggest
 from driftline.training.model import uses_bf16
 from driftline.training.settings import TrainSpec
 

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from transformers import PreTrainedModel, TrainerCallback
 
-from driftline import progress
-from driftline.errors import DriftlineError
+from driftline.core import progress
+from driftline.core.errors import DriftlineError
 from driftline.store.artifacts import file_problem, sealed
 from driftline.store.files import write_text
 from driftline.store.manifests import FileRecord

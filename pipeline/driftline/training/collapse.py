@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
-from driftline import progress
-from driftline.errors import DivergedError
-from driftline.objectives.turns import Turns
+from driftline.core import progress
+from driftline.core.errors import DivergedError
+from driftline.training.logprobs import Turns
 
 _FEWEST = 4
 """So many replies must have collapsed, and be at least half of those that are judged."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import polars as pl
 
+from driftline.core.records import Piece, Split
 from driftline.derive.outcomes import not_imitated, outcomes
-from driftline.records import Piece, Split
 from driftline.store.artifacts import Artifact
 from driftline.store.batches import in_batches
 from driftline.store.rows import TrajectoryIndex, scan

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import pyarrow as pa
 
-from driftline.concurrency import batched
-from driftline.hashing import uniform_from
-from driftline.records import TokenSequence, Trajectory, replay, token_sequences
+from driftline.core.concurrency import batched
+from driftline.core.hashing import uniform_from
+from driftline.core.records import TokenSequence, Trajectory, replay, token_sequences
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
     from driftline.store.artifacts import Draft

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PrinterCallback
 
-from driftline import progress
+from driftline.core import progress
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.store.artifacts import Draft

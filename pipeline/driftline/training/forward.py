@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from driftline.core.records import shared_prefix
 from driftline.models.attention import additive
 from driftline.models.packing import decoder_of
-from driftline.records import shared_prefix
 from driftline.training.head import head_logprobs, log_softmax
 from driftline.training.layouts import FLEX_BLOCK, ChunkedTreeLayout, FlexTreeLayout
 from driftline.training.tree import PrefixTree

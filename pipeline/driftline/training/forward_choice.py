@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from driftline import progress
-from driftline.errors import one_line
+from driftline.core import progress
+from driftline.core.errors import one_line
 from driftline.models.packing import (
     disagreement,
     packing_obstacle,

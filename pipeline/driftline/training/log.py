@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from driftline import progress
+from driftline.core import progress
 from driftline.store.artifacts import Rows
 
 _TIMINGS = ("runtime", "per_second", "flos")

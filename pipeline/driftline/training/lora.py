@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from driftline.errors import BadInputError, one_line
+from driftline.core.errors import BadInputError, one_line
 from driftline.models.loading import model_without_weights
 from driftline.models.multimodal import towers
 from driftline.models.policy import Policy

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor
 
-from driftline import progress
-from driftline.errors import DivergedError, DriftlineError, one_line
+from driftline.core import progress
+from driftline.core.errors import DivergedError, DriftlineError, one_line
 from driftline.models.cpu import speed_up_linear_layers
 from driftline.models.loading import has_bf16_gpu, load_in_float32, load_model
 from driftline.models.multimodal import tower_parameters
 from driftline.models.saving import write_model
-from driftline.objectives.turns import Turns, turn_sums
 from driftline.training.examples import Row
 from driftline.training.forward import Forward, PaddedForward, pad
 from driftline.training.forward_choice import choose_forward
+from driftline.training.logprobs import Turns, turn_sums
 from driftline.training.parallel import Holding
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from driftline.process import end_at_once
+from driftline.distributed.process import end_at_once
 
 T = TypeVar("T")
 

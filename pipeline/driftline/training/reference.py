@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from driftline.errors import DriftlineError
+from driftline.core.errors import DriftlineError
 from driftline.training.examples import Row
 from driftline.training.model import RowModel, explaining_shortages
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from driftline.placement import LaunchSpec
-from driftline.spec import IF_SET, RUNTIME, Spec
+from driftline.core.spec import IF_SET, RUNTIME, Spec
+from driftline.distributed.placement import LaunchSpec
 
 Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft", "awr", "rise", "refuel"]
 METHODS: tuple[Method, ...] = get_args(Method)

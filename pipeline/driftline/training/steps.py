@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
-from driftline.errors import DivergedError
+from driftline.core.errors import DivergedError
 from driftline.training.examples import Example, Row
 from driftline.training.model import RowModel
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from trl import DPOTrainer, KTOTrainer, SFTTrainer
 
-from driftline.objectives.dpo import dmpo_loss, mdpo_loss
-from driftline.objectives.drift import drift_loss
-from driftline.objectives.kto import kl_baseline, mkto_loss
-from driftline.objectives.refuel import refuel_loss
-from driftline.objectives.sft import sft_loss
+from driftline.methods.dpo import dmpo_loss, mdpo_loss
+from driftline.methods.drift import drift_loss
+from driftline.methods.kto import kl_baseline, mkto_loss
+from driftline.methods.refuel import refuel_loss
+from driftline.methods.sft import sft_loss
 from driftline.training.collapse import ChosenReply, CollapseWatch, chosen_replies
 from driftline.training.ranks import Ranks
 from driftline.training.steps import MicroBatch, Step, TreeSteps

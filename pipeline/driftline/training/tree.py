@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from driftline.records import shared_prefix
+from driftline.core.records import shared_prefix
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from typing import Any
 
 import regex
 
-from driftline.logs import Call, checked_call
+from driftline.core.logs import Call, checked_call
+from driftline.core.records import ToolSchema
 from driftline.models.dialects.probes import ARGUMENTS, CALL_ID, NAME, TAG
-from driftline.records import ToolSchema
 
 _END = "\ufdd0"
 """A noncharacter that we put after a reply. A call that was never closed swallows it."""

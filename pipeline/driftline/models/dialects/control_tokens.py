@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from driftline.core.records import COMMON_TAGS, with_tags_escaped
 from driftline.models.dialects.probes import TAG
-from driftline.records import COMMON_TAGS, with_tags_escaped
 
 
 class ControlTokens:

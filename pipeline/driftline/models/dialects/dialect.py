@@ -5,8 +5,18 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, cast
 
-from driftline.errors import BadInputError
-from driftline.logs import LogMessage, as_message, calls_of, reasoning_and_content
+from driftline.core.errors import BadInputError
+from driftline.core.logs import LogMessage, as_message, calls_of, reasoning_and_content
+from driftline.core.records import (
+    THINK,
+    THINK_END,
+    THOUGHT_TAGS,
+    Message,
+    ToolSchema,
+    split_reasoning,
+    with_preface,
+    with_tags_escaped,
+)
 from driftline.models.dialects import probes, rendering
 from driftline.models.dialects.call_formats import HERMES, CallFormat
 from driftline.models.dialects.control_tokens import ControlTokens
@@ -17,16 +27,6 @@ from driftline.models.dialects.reasoning import Reasoning
 from driftline.models.dialects.rendering import Adapter, Repair
 from driftline.models.dialects.tool_use import ToolUse
 from driftline.models.tool_calls import read_calls, text_before_calls
-from driftline.records import (
-    THINK,
-    THINK_END,
-    THOUGHT_TAGS,
-    Message,
-    ToolSchema,
-    split_reasoning,
-    with_preface,
-    with_tags_escaped,
-)
 
 _NOTHING = "\ufdd1"
 """A noncharacter that stands in for empty content, which some templates refuse."""

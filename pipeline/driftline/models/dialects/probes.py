@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from driftline.errors import BadInputError
-from driftline.logs import LogMessage
-from driftline.records import ToolSchema, shared_prefix
+from driftline.core.errors import BadInputError
+from driftline.core.logs import LogMessage
+from driftline.core.records import ToolSchema, shared_prefix
 
 Template = Callable[..., str]
 """Renders messages, takes `tools` and `add_generation_prompt`, and raises BadInputError."""

@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from driftline.logs import LogMessage, tagged
-from driftline.models.dialects.call_formats import NOT_AS_ASKED, CallFormat
-from driftline.models.dialects.control_tokens import ControlTokens
-from driftline.models.dialects.probes import said
-from driftline.models.dialects.reasoning import Reasoning
-from driftline.models.tool_calls import malformed
-from driftline.records import (
+from driftline.core.logs import LogMessage, tagged
+from driftline.core.records import (
     CALL_TAGS,
     THINK_END,
     THOUGHT_TAGS,
@@ -17,6 +12,11 @@ from driftline.records import (
     split_reasoning,
     with_tags_escaped,
 )
+from driftline.models.dialects.call_formats import NOT_AS_ASKED, CallFormat
+from driftline.models.dialects.control_tokens import ControlTokens
+from driftline.models.dialects.probes import said
+from driftline.models.dialects.reasoning import Reasoning
+from driftline.models.tool_calls import malformed
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from driftline.logs import REASONING, LogMessage
+from driftline.core.logs import REASONING, LogMessage
+from driftline.core.records import (
+    THINK,
+    THINK_END,
+    THOUGHT_TAGS,
+    with_tags_escaped,
+    without_escapes,
+)
 from driftline.models.dialects import probes
 from driftline.models.dialects.probes import ANSWER, TAG, THOUGHT, Template, after_question, said
-from driftline.records import THINK, THINK_END, THOUGHT_TAGS, with_tags_escaped, without_escapes
 
 AS_A_PART = "a content part"
 _STRIPPED = (("<|channel>thought\n", "\n<channel|>"), ("[THINK]", "[/THINK]"))

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import count
 
-from driftline import exact_json
-from driftline.logs import Call, LogMessage, tagged
+from driftline.core import exact_json
+from driftline.core.logs import Call, LogMessage, tagged
+from driftline.core.records import THINK, THINK_END, ToolSchema, split_reasoning
 from driftline.models.dialects.probes import said
 from driftline.models.dialects.reasoning import Reasoning
 from driftline.models.dialects.tool_use import ToolUse
-from driftline.records import THINK, THINK_END, ToolSchema, split_reasoning
 
 TAGGED_EXAMPLE = tagged({"name": "its name", "arguments": {"an argument": "its value"}})
 

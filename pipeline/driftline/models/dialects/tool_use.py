@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from driftline.logs import LogMessage
+from driftline.core.logs import LogMessage
+from driftline.core.records import THINK, ToolSchema, split_reasoning
 from driftline.models.dialects import call_formats, probes
 from driftline.models.dialects.call_formats import CallFormat
 from driftline.models.dialects.endings import Endings
 from driftline.models.dialects.probes import ANSWER, ARGUMENTS, NAME, RESULT, VALUE, Template, said
 from driftline.models.dialects.reasoning import Reasoning
-from driftline.records import THINK, ToolSchema, split_reasoning
 
 _LONG_ID = "call_0123456789abcdef"
 

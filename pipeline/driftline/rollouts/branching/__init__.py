@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import SerializeAsAny
 
-from driftline.plugins import by_kind
+from driftline.core.plugins import by_kind
 from driftline.rollouts.branching.base import Branching
 
 BUILT_IN = {

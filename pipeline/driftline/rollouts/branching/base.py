@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 
+from driftline.core.plugins import Plugin
+from driftline.core.records import Task, Trajectory
 from driftline.environments.base import Environment
-from driftline.plugins import Plugin
-from driftline.records import Task, Trajectory
 from driftline.rollouts.dialogue import Player
 
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from driftline.concurrency import together
+from driftline.core.concurrency import together
+from driftline.core.records import Branch, Task, Trajectory
 from driftline.environments.base import Environment
-from driftline.records import Branch, Task, Trajectory
 from driftline.rollouts.branching.base import Branching
 from driftline.rollouts.dialogue import Player, Position
 

@@ -6,8 +6,8 @@ from itertools import cycle, islice
 
 from pydantic import Field
 
-from driftline.concurrency import together
-from driftline.records import Branch, Task, Trajectory
+from driftline.core.concurrency import together
+from driftline.core.records import Branch, Task, Trajectory
 from driftline.rollouts.branching.base import Branching
 from driftline.rollouts.dialogue import Player, Position
 

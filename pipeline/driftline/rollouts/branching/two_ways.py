@@ -3,8 +3,8 @@
 import random
 from dataclasses import replace
 
-from driftline.concurrency import together
-from driftline.records import Branch, Task, Trajectory
+from driftline.core.concurrency import together
+from driftline.core.records import Branch, Task, Trajectory
 from driftline.rollouts.branching.base import Branching
 from driftline.rollouts.dialogue import Player, Position
 

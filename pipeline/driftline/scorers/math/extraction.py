@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from driftline.records import without_reasoning
+from driftline.core.records import without_reasoning
 from driftline.scorers.marks import after_statement, last_box, last_tag
 from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number
 from driftline.scorers.math.units import UNIT

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from driftline.records import Status
+from driftline.core.records import Status
 
 _WORKER = str(Path(__file__).with_name("worker.py"))
 """Run by its path, so that the package's imports take none of its time or memory."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from driftline.records import Task, Verdict
+from driftline.core.records import Task, Verdict
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.math.comparison import is_a_word, is_evaluated, same
 from driftline.scorers.math.extraction import Rule, extract

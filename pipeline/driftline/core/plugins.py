@@ -1,0 +1,101 @@
+"""Finding an environment, scorer or sampler by its `kind`."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import BeforeValidator, PrivateAttr, ValidationInfo
+
+from driftline.core.errors import one_line, suggest
+from driftline.core.hashing import digest, file_digest
+from driftline.core.spec import Spec, locate
+
+
+class Plugin(Spec):
+    """A part whose fields are its settings. `kind` is a built-in name or `place:Class`."""
+
+    kind: str = ""
+    _source_digest: str | None = PrivateAttr(default=None)
+
+    @property
+    def is_users_own(self) -> bool:
+        return self._source_digest is not None
+
+    def identity(self) -> dict[str, Any]:
+        if not self.is_users_own:
+            return super().identity()
+        # A user's class is known by its code, wherever the file lies.
+        return super().identity() | {"kind": type(self).__name__, "source": self._source_digest}
+
+
+def by_kind(base: type[Plugin], built_in: Mapping[str, str]) -> BeforeValidator:
+    """Validates a field as the subclass that it names. The first built-in is the default."""
+
+    def validate(given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, base):
+            return given
+        if not isinstance(given, dict | str):
+            raise ValueError(f"expected a mapping such as {{kind: {next(iter(built_in))}}}")
+        settings = {"kind": given} if isinstance(given, str) else given
+        kind = str(settings.get("kind", next(iter(built_in))))
+        if kind not in built_in and ":" not in kind:
+            raise ValueError(
+                f"unknown kind '{kind}'. {suggest(kind, built_in)} "
+                "Name a class of your own as module:Class or file.py:Class."
+            )
+        kind = located(kind, info)
+        found = load_member(built_in.get(kind, kind))
+        if inspect.isfunction(found) and "function" in built_in:
+            return validate(settings | {"kind": "function", "function": kind}, info)
+        plugin = _subclass(found, kind, base).model_validate(
+            settings | {"kind": kind}, context=info.context
+        )
+        if kind not in built_in:
+            plugin._source_digest = file_digest(Path(inspect.getfile(found)))
+        return plugin
+
+    return BeforeValidator(validate)
+
+
+def located(name: str, info: ValidationInfo) -> str:
+    """`file.py:member` with the file's whole path. Any other name stays as it is."""
+    place, _, member = name.rpartition(":")
+    return f"{locate(place, info) or place}:{member}" if place.endswith(".py") else name
+
+
+def load_member(name: str) -> Any:
+    """What `module:member` or `file.py:member` names, or None if the module lacks it."""
+    place, _, member = name.rpartition(":")
+    try:
+        module = _run_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise ValueError(f"cannot import {place} ({one_line(error)})") from error
+    return getattr(module, member, None)
+
+
+def _subclass(found: Any, kind: str, base: type[Plugin]) -> type[Plugin]:
+    place, _, name = kind.rpartition(":")
+    if not (isinstance(found, type) and issubclass(found, base)):
+        public = "Verifier" if base.__name__ == "Scorer" else base.__name__
+        raise ValueError(f"{place} has no class {name} that extends driftline.{public}")
+    if inspect.isabstract(found):
+        raise ValueError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}")
+    return found
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = f"driftline_plugin_{digest(str(path), file_digest(path))}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            # Not through importlib: its bytecode cache misses an edit made within a second.
+            exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,145 @@
+"""The `sandbox` settings, and running one program under them."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any, Literal
+
+from pydantic import Field, ValidationInfo, field_validator
+
+from driftline.core.errors import BadInputError, one_line
+from driftline.core.sandbox import bubblewrap, launcher
+from driftline.core.sandbox.output import Output
+from driftline.core.spec import Spec, locate
+
+_MIB = 2**20
+_ENVIRONMENT = {
+    "PATH": "/usr/bin:/bin",
+    "PYTHONHASHSEED": "0",  # the preference losses assume that equal calls get equal answers
+    # A thread for each core would use up the limits on processes and on memory.
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["ok", "error", "timeout"]
+    output: str
+    """Standard output and standard error, in the order they were written."""
+
+
+class Sandbox(Spec):
+    isolation: Literal["bubblewrap", "process"] = "bubblewrap"
+    timeout: float = Field(default=10, gt=0)
+    memory_mb: int = Field(default=2048, ge=64)
+    processes: int = Field(default=32, ge=1)
+    scratch_mb: int = Field(default=64, ge=1)
+    max_output_bytes: int = Field(default=2000, ge=2)
+    readable: list[str] = []
+    variables: list[str] = []
+
+    @field_validator("readable")
+    @classmethod
+    def _locate(cls, written: list[str], info: ValidationInfo) -> list[str]:
+        found = {name: locate(name, info) for name in written}
+        for name in (name for name, path in found.items() if path is None or not path.exists()):
+            raise ValueError(f"there is no file or folder at '{name}'")
+        return [os.path.normpath(str(path)) for path in found.values()]
+
+    def run(
+        self, code: str, inputs: Mapping[str, Any] | None = None, files: Sequence[str] = ()
+    ) -> Outcome:
+        """Runs code in a new interpreter, with `inputs` as its globals and `files` readable.
+
+        Whatever the code does is an outcome. Only a sandbox that cannot start raises.
+        """
+        with ExitStack() as stack:
+            request = stack.enter_context(tempfile.TemporaryFile())
+            request.write(json.dumps(self._request(code, inputs or {})).encode())
+            request.seek(0)
+            try:
+                process, first = self._start(request, files, stack)
+            except OSError as error:
+                raise self._refusal(one_line(error)) from error
+            output = Output(self.max_output_bytes)
+            with process:
+                try:
+                    in_time = output.read_until_exit(process, self.timeout)
+                finally:
+                    _end(process, first)
+                output.read_the_rest(process)
+        if not output.is_ready:
+            raise self._refusal(output.text(whole=True) or f"exit status {process.returncode}")
+        if not in_time:
+            note = f"Stopped: the code ran for more than {self.timeout:g} s."
+            return Outcome("timeout", f"{output.text(whole=False)}\n{note}".lstrip())
+        text = output.text(whole=True)
+        if process.returncode and not text:
+            text = f"The code ended with exit status {process.returncode}."
+        return Outcome("error" if process.returncode else "ok", text)
+
+    def _request(self, code: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        confined = self.isolation == "bubblewrap"
+        limits = {
+            "RLIMIT_AS": self.memory_mb * _MIB,
+            "RLIMIT_FSIZE": self.scratch_mb * _MIB,
+            "RLIMIT_CORE": 0,
+        }
+        if confined:  # outside a namespace it would count all of the user's processes
+            limits["RLIMIT_NPROC"] = self.processes + (os.geteuid() != 0)  # the launcher is one
+        return {
+            "code": code,
+            "variables": inputs,
+            "limits": limits,
+            "user": bubblewrap.NOBODY if confined and os.geteuid() == 0 else None,
+            "abandoned_after": math.ceil(self.timeout) + 5,
+        }
+
+    def _start(
+        self, request: IO[bytes], files: Sequence[str], stack: ExitStack
+    ) -> tuple["subprocess.Popen[bytes]", int | None]:
+        command = [str(bubblewrap.interpreter()), "-sPBu", "-Xutf8", "-c", source_of(launcher)]
+        environment = _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(bubblewrap.package_folders())}
+        environment |= {name: os.environ[name] for name in self.variables if name in os.environ}
+        options: dict[str, Any] = {"stdin": request, "stdout": subprocess.PIPE, "bufsize": 0}
+        options |= {"stderr": subprocess.STDOUT, "start_new_session": True}
+        if self.isolation == "bubblewrap":
+            environment["HOME"] = bubblewrap.SCRATCH
+            readable, size = [*self.readable, *files], self.scratch_mb * _MIB
+            return bubblewrap.start(command, readable, size, env=environment, **options)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        environment |= {"HOME": scratch, "TMPDIR": scratch}
+        return subprocess.Popen(command, cwd=scratch, env=environment, **options), None
+
+    def _refusal(self, cause: str) -> BadInputError:
+        if self.isolation == "process":
+            return BadInputError(f"Python did not start for the sandbox ({cause}).")
+        return BadInputError(
+            f"bubblewrap cannot run here ({cause}). Install version 0.8 or later (`apt install "
+            "bubblewrap`), and allow user namespaces. To run the model's code with your own files "
+            "and network open to it, set its sandbox.isolation=process."
+        )
+
+
+@cache
+def source_of(module: ModuleType) -> str:
+    """The text of a module that runs inside a sandbox, where this package need not be readable."""
+    return Path(str(module.__file__)).read_text()
+
+
+def _end(process: "subprocess.Popen[bytes]", first: int | None) -> None:
+    with suppress(ProcessLookupError):
+        if first is None:
+            os.killpg(process.pid, signal.SIGKILL)  # it is not reaped yet, so the id is its own
+        elif process.poll() is None:
+            os.kill(first, signal.SIGKILL)
+    process.wait()

@@ -1,0 +1,21 @@
+"""Credit rules: from the scores of a task's rollouts to an advantage for each turn."""
+
+from typing import Annotated
+
+from pydantic import SerializeAsAny
+
+from driftline.core.plugins import by_kind
+from driftline.derive.credit.base import CreditRule
+
+BUILT_IN = {
+    "trloo": "driftline.derive.credit.baselines:Trloo",
+    "mt_grpo": "driftline.derive.credit.baselines:MtGrpo",
+    "match_tir": "driftline.derive.credit.baselines:MatchTir",
+    "igpo": "driftline.derive.credit.information:Igpo",
+    "tips": "driftline.derive.credit.information:Tips",
+    "trace": "driftline.derive.credit.information:Trace",
+    "tree": "driftline.derive.credit.branched:TreeValue",
+    "rise": "driftline.derive.credit.branched:Rise",
+}
+
+AnyCreditRule = Annotated[SerializeAsAny[CreditRule], by_kind(CreditRule, BUILT_IN)]

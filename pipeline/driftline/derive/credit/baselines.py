@@ -1,0 +1,84 @@
+"""Rules that set a turn against the turns of the same number in its task's other rollouts."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from pydantic import Field
+
+from driftline.derive.credit.base import (
+    Advantages,
+    CreditRule,
+    Rollout,
+    returns_to_go,
+    standardised,
+)
+
+
+class Trloo(CreditRule):
+    """A_t = G_t minus the mean G_t of the other rollouts that have a turn t."""
+
+    scorer: str | None = None
+    gamma: float = Field(default=1.0, ge=0, le=1)
+
+    def advantages(self, group: Sequence[Rollout]) -> Advantages:
+        returns = [returns_to_go(one.rewards(self.scorer), self.gamma) for one in group]
+        return _turn_by_turn(_leaving_one_out, returns)
+
+    def reads(self) -> list[str]:
+        return [self.scorer] if self.scorer else []
+
+
+class MtGrpo(CreditRule):
+    """A_t = z(O) + weight * z(I_t), without the second term on the last turn."""
+
+    scorer: str
+    weight: float = Field(default=1.0, ge=0)
+
+    def advantages(self, group: Sequence[Rollout]) -> Advantages:
+        steps = [one.rewards(self.scorer) for one in group]
+        outcomes = standardised([one.outcome for one in group])
+        totals = standardised([one.outcome + sum(one.rewards(self.scorer)) for one in group])
+        return [
+            [*(outcome + self.weight * step for step in own[:-1]), outcome]
+            if len(own) > 1
+            else [total]  # it took no step before its answer
+            for own, outcome, total in zip(
+                _turn_by_turn(standardised, steps), outcomes, totals, strict=True
+            )
+        ]
+
+    def reads(self) -> list[str]:
+        return [self.scorer]
+
+
+class MatchTir(CreditRule):
+    """A_t = (z(sum of r) + z(G_t)) / 2."""
+
+    scorer: str | None = None
+    gamma: float = Field(default=0.9, ge=0, le=1)
+
+    def advantages(self, group: Sequence[Rollout]) -> Advantages:
+        rewards = [one.rewards(self.scorer) for one in group]
+        wholes = standardised(list(map(sum, rewards)))
+        turns = _turn_by_turn(standardised, [returns_to_go(own, self.gamma) for own in rewards])
+        return [
+            [(whole + one) / 2 for one in own] for whole, own in zip(wholes, turns, strict=True)
+        ]
+
+    def reads(self) -> list[str]:
+        return [self.scorer] if self.scorer else []
+
+
+def _turn_by_turn(
+    compare: Callable[[list[float]], list[float]], rows: Sequence[Sequence[float]]
+) -> list[list[float]]:
+    columns = [
+        iter(compare([row[turn] for row in rows if turn < len(row)]))
+        for turn in range(max(map(len, rows)))
+    ]
+    return [[next(column) for column in columns[: len(row)]] for row in rows]
+
+
+def _leaving_one_out(values: list[float]) -> list[float]:
+    count, mean = len(values), fmean(values)
+    return [count / (count - 1) * (value - mean) if count > 1 else 0.0 for value in values]

@@ -1,0 +1,137 @@
+"""The settings that spread a stage over several processes. None of them changes a key."""
+
+import os
+import shlex
+import shutil
+import socket
+import sys
+import uuid
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from driftline.core.errors import BadInputError
+from driftline.core.spec import Spec
+
+QUIET = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forking a process with threads can deadlock
+    "VLLM_NO_USAGE_STATS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+"""The environment of every process that we start, where the user's does not say otherwise."""
+_RENDEZVOUS_PORT = 29400
+
+
+def _a_count_or_auto(given: Any) -> Any:
+    if given != "auto" and not (type(given) is int and given >= 1):
+        raise ValueError(f"expected a whole number from 1 or `auto`, not {given!r}")
+    return given
+
+
+Count = Annotated[int | Literal["auto"], BeforeValidator(_a_count_or_auto)]
+
+
+@dataclass(frozen=True)
+class Service:
+    """What a replica offers once it has loaded its model."""
+
+    work: Callable[[Any], Any]
+    lanes: int = 1
+    """How many items it takes at once, each from a thread of its own."""
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """Those of one job, with the GPUs and CPUs of each."""
+
+    count: Count
+    gpus: int
+    cpus: int
+    ray: str | None
+
+
+class ReplicasSpec(Spec):
+    sample: Count | None = None
+    score: Count | None = None
+    ray: str | None = Field(default=None, min_length=1)
+    cpus: int = Field(default=1, ge=1)
+
+    @model_validator(mode="after")
+    def _says_what_to_spread(self) -> Self:
+        if self.ray and not (self.sample or self.score):
+            raise ValueError("nothing would run on the cluster. Set `sample` or `score` as well")
+        return self
+
+    def cluster_for(self, stages: Collection[str]) -> str | None:
+        """Its address, if any of these stages would use it."""
+        counts = {"sample": self.sample, "evaluate": self.sample, "score": self.score}
+        return self.ray if any(map(counts.get, stages)) else None
+
+    def of(self, stage: Literal["sample", "score"], gpus: int) -> Replicas | None:
+        count = self.sample if stage == "sample" else self.score
+        return Replicas(count, gpus, self.cpus, self.ray) if count else None
+
+
+class LaunchSpec(Spec):
+    """How torchrun starts the ranks of a training run."""
+
+    processes: Count = 1
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    nodes: int = Field(default=1, ge=1)
+    each_node: list[str] = []
+    rendezvous: str | None = None
+
+    @field_validator("each_node", mode="before")
+    @classmethod
+    def _a_command_or_its_words(cls, given: Any) -> Any:
+        return shlex.split(given) if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _reaches_its_nodes(self) -> Self:
+        if (self.nodes > 1) != bool(self.each_node):
+            raise ValueError(
+                "several nodes need both `nodes` and `each_node`, a command that runs another "
+                "once on each of them, such as `srun --ntasks-per-node=1`"
+            )
+        return self
+
+    @property
+    def is_alone(self) -> bool:
+        return self.processes == 1 and self.nodes == 1
+
+    def check(self, gpus: int) -> None:
+        """`gpus` are this machine's, which say nothing of other nodes."""
+        if self.each_node and not shutil.which(self.each_node[0]):
+            raise BadInputError(f"train.launch.each_node: there is no program {self.each_node[0]}.")
+        fits = gpus > 0 if self.processes == "auto" else not 0 < gpus < self.processes
+        if self.nodes == 1 and not fits:
+            raise BadInputError(
+                f"train.launch.processes is {self.processes}, and this machine has {gpus} GPU(s). "
+                f"Set it to {gpus or 'a number'}."
+            )
+
+    def variables(self) -> dict[str, str]:
+        """Ranks on one machine share its cores, and talk on its loopback interface."""
+        if self.is_alone or self.nodes > 1:
+            return {}
+        threads = 1 if self.processes == "auto" else len(os.sched_getaffinity(0)) // self.processes
+        return {"OMP_NUM_THREADS": str(max(1, threads)), "GLOO_SOCKET_IFNAME": "lo"}
+
+    def torchrun(self) -> list[str]:
+        """The words that go before the command of one rank."""
+        meeting = ["--standalone", "--local-addr=127.0.0.1"]
+        if self.nodes > 1:
+            endpoint = self.rendezvous or f"{socket.getfqdn()}:{_RENDEZVOUS_PORT}"
+            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
+            meeting += [f"--rdzv-id={uuid.uuid4().hex}"]
+        processes = "gpu" if self.processes == "auto" else self.processes
+        return [
+            *self.each_node,
+            *(sys.executable, "-P", "-m", "torch.distributed.run", *meeting),
+            *(f"--nnodes={self.nodes}", f"--nproc-per-node={processes}", "--no-python"),
+        ]

@@ -1,0 +1,73 @@
+"""What these environments share: a fixed model, which is started beside the policy."""
+
+import re
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, ClassVar
+
+from pydantic import Field, model_validator
+
+from driftline.core.errors import DriftlineError
+from driftline.core.records import Message, without_reasoning
+from driftline.environments.base import Environment, Response, Scene, Voice
+from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
+from driftline.scorers.judges.base import start_model
+from driftline.scorers.judges.settings import ChatModel
+from driftline.store.lookups import Lookups
+
+Say = Callable[[Sequence[Message], int], Awaitable[Reply]]
+"""From a dialogue and a seed to the model's reply, without its reasoning.
+
+One that was cut off ends with its last whole sentence, if it has any.
+"""
+_SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[\u3002\uff01\uff1f])", re.DOTALL)
+
+
+class Partner(ChatModel):
+    role: ClassVar[str] = "partner"
+
+    temperature: float = Field(default=0.7, ge=0, le=2)
+    max_tokens: int = Field(default=256, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_name_is_the_model(cls, given: Any) -> Any:
+        return {"model": given} if isinstance(given, str) else given
+
+
+class Partnered(Environment):
+    partner: Partner
+
+    @abstractmethod
+    async def speak(self, say: Say, scene: Scene) -> Response: ...
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        partner = self.partner.identity() | {"model": self.partner.model_identity(lookups)}
+        return self.identity() | {"partner": partner}
+
+    def check_setup(self, lookups: Lookups) -> None:
+        self.partner.check_setup(lookups)
+
+    @asynccontextmanager
+    async def started(self, lookups: Lookups) -> AsyncIterator[Voice]:
+        model = await start_model(self.partner, lookups, Counter())
+
+        async def say(messages: Sequence[Message], seed: int) -> Reply:
+            try:
+                reply = await model.answer(Question(messages), seed)
+            except NoVerdictError as failure:  # ending the dialogue would count against the policy
+                raise DriftlineError(
+                    f"The environment's partner gave no reply ({failure}). Finished shards are "
+                    "kept: mend it, or give it a longer context, and run again."
+                ) from failure
+            text = without_reasoning(reply.text).strip()
+            whole = _SENTENCES.match(text) if reply.is_cut_off else None
+            return Reply(whole[0] if whole else text, reply.is_cut_off)
+
+        try:
+            yield partial(self.speak, say)
+        finally:
+            await model.close()

@@ -1,0 +1,84 @@
+"""The `teacher` environment: a model that sees the solution answers a wrong turn with a hint."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from driftline.core.hashing import seed_from
+from driftline.core.records import Message, Task, without_reasoning
+from driftline.environments.base import Response, Scene
+from driftline.environments.partners.base import Partnered, Say
+from driftline.environments.retry import Retry
+from driftline.scorers.columns import column, problem_in
+from driftline.scorers.judges.fences import Exhibits, reference
+from driftline.scorers.words import words
+from driftline.sources.templates import as_text
+
+_QUOTE = 5
+"""So many words in a row from the solution are a quotation, unless the task has them too."""
+
+
+class Teacher(Partnered, Retry):
+    solution: str | None = None
+    redraws: int = Field(default=2, ge=0)
+    instructions: str = (
+        "You are a teacher, and the student's last answer is wrong. Speak to the student, and give "
+        "one short hint that helps them find their mistake. Do not state the answer, and do not "
+        "quote the solution."
+    )
+
+    async def speak(self, say: Say, scene: Scene) -> Response:
+        task, events = scene.task, Counter[str]()
+        question = [Message(role="user", content=self._question(scene))]
+        for attempt in range(1 + self.redraws):
+            reply = await say(question, seed_from(scene.seed, "hint", attempt))
+            events["partner_replies_cut"] += reply.is_cut_off
+            if not (hint := reply.text):
+                events["hints_empty"] += 1
+            elif await asyncio.to_thread(self.leaks, task, hint):
+                events["hints_leaked"] += 1
+            else:
+                feedback = [Message(role="user", content=f"{self.feedback}\n\n{hint}")]
+                return replace(
+                    scene.response, feedback=feedback, events=events | {"hints_given": 1}
+                )
+        return replace(scene.response, events=events | {"hints_withheld": 1})
+
+    def leaks(self, task: Task, hint: str) -> bool:
+        solution = words(self._solution(task))
+        size = min(_QUOTE, len(solution))
+        private = set(_runs(solution, size)) - set(_runs(words(task.prompt), size))
+        is_quoted = bool(solution) and not private.isdisjoint(_runs(words(hint), size))
+        return is_quoted or self.verifier.reveals(task, hint)
+
+    def without_feedback(self) -> Retry:
+        kept = {name: getattr(self, name) for name in ("verifier", "feedback", "max_turns")}
+        return Retry(kind="retry", **kept)
+
+    def gold_problem(self, task: Task) -> str | None:
+        return super().gold_problem(task) or problem_in(lambda: self._solution(task))
+
+    def columns_read(self, task: Task) -> Any:
+        return [super().columns_read(task), self._solution(task)]
+
+    def _solution(self, task: Task) -> str:
+        return as_text(column(task, "solution", self.solution, "solution", "rationale"))
+
+    def _question(self, scene: Scene) -> str:
+        seen = [
+            Message(role=message["role"], content=without_reasoning(message["content"]))
+            if message["role"] == "assistant"
+            else message
+            for message in scene.messages
+        ]
+        task = scene.task
+        private = {"answer": reference(task.answer), "solution": reference(self._solution(task))}
+        return f"{Exhibits((), dialogue=seen, **private)}\n\n{self.instructions}"
+
+
+def _runs(text: list[str], size: int) -> Iterator[tuple[str, ...]]:
+    return (tuple(text[start : start + size]) for start in range(len(text) - size + 1))

@@ -1,0 +1,71 @@
+"""The `simulated_user` environment: a model plays the user, and judges score the dialogue."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from driftline.core.hashing import seed_from
+from driftline.core.records import Message, Task, Turn, without_reasoning
+from driftline.environments.base import Response, Scene
+from driftline.environments.partners.base import Partnered, Say
+from driftline.scorers.columns import problem_in
+from driftline.sources import column_names
+from driftline.sources.rows import Row
+from driftline.sources.templates import as_text, columns_in, fill, pick, plain_name
+
+_END = "[END]"
+_PRIVATE = {
+    *map(plain_name, column_names.GOLD),
+    "aliases",
+    "solution",
+    "rationale",
+    "checklist",
+    "rubric",
+}
+
+
+class SimulatedUser(Partnered):
+    """The partner sees the dialogue and its persona, so it has nothing else to give away."""
+
+    persona: str = ""
+    instructions: str = (
+        "Play a user who is talking to an assistant. Write only the user's next message, in a "
+        f"sentence or two. When you have nothing more to ask, write {_END}."
+    )
+
+    def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
+        if turns[-1].cut_off:  # or a judge of the whole dialogue would not know of it
+            return Response(end_reason=turns[-1].stop_reason)
+        return Response([Message(role="user", content="Please go on.")])
+
+    async def speak(self, say: Say, scene: Scene) -> Response:
+        brief = "\n\n".join(filter(None, (self.instructions, self._persona(scene.task))))
+        # To the partner, the user's messages are its own, and the policy's come from outside.
+        mirrored = [
+            Message(role="assistant", content=message["content"])
+            if message["role"] == "user"
+            else Message(role="user", content=without_reasoning(message["content"]))
+            for message in scene.messages
+            if message["role"] != "system"
+        ]
+        reply = await say([Message(role="user", content=brief), *mirrored], seed_from(scene.seed))
+        events = {"partner_replies_cut": int(reply.is_cut_off)}
+        if not reply.text or _END in reply.text:
+            return Response(end_reason="user_left", events=events)
+        return Response([Message(role="user", content=reply.text)], events=events)
+
+    def gold_problem(self, task: Task) -> str | None:
+        return problem_in(lambda: self._persona(task))
+
+    def columns_read(self, task: Task) -> Any:
+        return self._persona(task)
+
+    def _persona(self, task: Task) -> str:
+        row = Row(f"task {task.task_id}", {**task.columns})
+        for name in columns_in(self.persona):
+            is_gold = task.answer and as_text(pick(f"{{{name}}}", row, "persona")) == task.answer
+            if is_gold or _PRIVATE & {plain_name(name), plain_name(name.partition(".")[0])}:
+                raise ValueError(
+                    f"the persona holds '{name}', which the user could pass on to the policy. "
+                    "Take it out of sample.environment.persona"
+                )
+        return fill(self.persona, row, "persona")

@@ -1,0 +1,153 @@
+"""Checks of the tasks, the logs and what the scorers need of them."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import get_args
+
+from driftline.core import progress
+from driftline.core.concurrency import batched, in_threads
+from driftline.core.errors import BadInputError
+from driftline.core.records import Split, Task
+from driftline.environments.base import Environment
+from driftline.recipe.sections import Recipe
+from driftline.scorers.base import NO_GOLD, Scorer
+from driftline.scorers.given import Given
+from driftline.sources.kinds import Released
+from driftline.sources.splits import plain_text
+from driftline.store.artifacts import Artifact
+from driftline.store.lineage import Lineage
+from driftline.store.lookups import Lookups
+from driftline.store.rows import read_tasks
+
+_SHOWN = 5
+_THREADS = 4
+_AT_ONCE = 4096
+
+
+def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
+    reads_rewards = any(isinstance(scorer, Given) for scorer in recipe.scorers.values())
+    is_scored = "score" in stages and not ("train" in stages and recipe.imitates_demonstrations)
+    if is_scored and reads_rewards and not counts["given_rewards"]:
+        raise BadInputError(
+            "The logs come with no reward, label, pair or gold answer. Name its column under "
+            "`trajectories`, add a scorer, or imitate them all with train.method=sft."
+        )
+    if "train" in stages and not counts["train"]:
+        raise BadInputError(
+            "None of the logs' tasks is in the training split. Lower trajectories.validation and "
+            "trajectories.holdout."
+        )
+    if "train" in stages and recipe.train.method == "on_policy_sft" and reads_rewards:
+        raise BadInputError(
+            "on_policy_sft plays the logs' prompts itself, so their rewards are of no use to it. "
+            "Name a scorer in score.scorers."
+        )
+
+
+def check_scoring(
+    recipe: Recipe,
+    lookups: Lookups,
+    tasks: Iterable[Task],
+    played: Sequence[Task],
+    stages: Collection[str],
+) -> None:
+    """Each scorer's own needs, and every gold answer. `played` holds the evaluation's tasks."""
+    readers: list[Scorer | Environment] = [recipe.sample.environment] if "sample" in stages else []
+    readers += recipe.scorers.values() if {"sample", "score"} & set(stages) else ()
+    evaluators: list[Scorer | Environment] = []
+    if "evaluate" in stages:
+        evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
+    for environment in (part for part in (*readers, *evaluators) if isinstance(part, Environment)):
+        environment.check_setup(lookups)
+    parts = (getattr(part, "verifier", part) for part in (*readers, *evaluators))
+    for scorer in {id(part): part for part in parts if isinstance(part, Scorer)}.values():
+        scorer.check_setup(lookups)
+        if {"sample", "evaluate"} & set(stages):
+            scorer.warn_if_unreachable()
+    for name in sorted({"repeat_penalty", "format_penalty"} & recipe.reward.model_fields_set):
+        if getattr(recipe.reward, name) and recipe.resolved_reward.answers is None:
+            progress.warn(
+                f"reward.{name} has no effect. It counts the answers that a verifier reads in each "
+                "turn, so name one in weigh.scorer."
+            )
+    _check_gold(tasks, [part.gold_problem for part in readers if not isinstance(part, Given)])
+    held_out = [task for task in played if task.split == recipe.evaluate.split]
+    _check_gold(held_out, [part.gold_problem for part in evaluators])
+
+
+def _check_gold(tasks: Iterable[Task], askers: Sequence[Callable[[Task], str | None]]) -> None:
+    def problem(task: Task) -> str | None:
+        if task.derived_as == "verify":  # its answer is yes or no, whatever the verifier
+            return None
+        return next(filter(None, (ask(task) for ask in askers)), None)
+
+    shown: list[tuple[Task, str]] = []
+    total, unreadable, has_gold = 0, 0, False
+    for some in batched(tasks if askers else (), _AT_ONCE):
+        found = zip(some, in_threads(_THREADS, problem, some), strict=True)
+        problems = [(task, why) for task, why in found if why]
+        has_gold |= any(t.answer for t in some) or any(why != NO_GOLD for _, why in problems)
+        total, unreadable = total + len(some), unreadable + len(problems)
+        shown = (shown + problems)[:_SHOWN]
+    if shown and not has_gold:
+        raise BadInputError(
+            f"No column holds the gold answer. The rows have {', '.join(shown[0][0].columns)}. "
+            "Name it in the source's `answer` setting. Where there is none, name a judge in "
+            "score.scorers and set sample.environment=single."
+        )
+    if shown:
+        lines = (f"\n  task {t.task_id}, answer {t.answer[:80]!r}: {why}" for t, why in shown)
+        raise BadInputError(
+            f"{unreadable} of {total} gold answers are unreadable. Point the source's "
+            f"`answer` setting at the final answer, or mend these rows:{''.join(lines)}"
+        )
+
+
+def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
+    splits = {name: counts[name] for name in get_args(Split) if counts[name]}
+    section, split = "trajectories" if recipe.trajectories else "tasks", recipe.evaluate.split
+    if isinstance(recipe.origin.source, Released):
+        for name in ("holdout", "validation"):
+            if name in recipe.origin.model_fields_set - recipe.origin.sources.keys():
+                progress.warn(f"{section}.{name} has no effect: a release keeps its splits.")
+    if "evaluate" in stages and not recipe.evaluate.tasks and split not in splits:
+        raise BadInputError(
+            f"None of the {sum(splits.values())} tasks is in the {split} split, so there is "
+            f"nothing to evaluate on. Raise {section}.{split}, set evaluate.tasks, or run with "
+            "--until train."
+        )
+    if "train" in stages and recipe.train.keep_best and "validation" not in splits:
+        raise BadInputError(f"train.keep_best needs validation tasks. Raise {section}.validation.")
+    training, rounds = counts["train"], recipe.rounds
+    if rounds.tasks == "disjoint" and rounds.count > max(1, training):
+        raise BadInputError(
+            f"{training} training task(s) cannot fill {rounds.count} disjoint rounds. Lower "
+            "rounds.count, or set rounds.tasks=same."
+        )
+    first_round = rounds.tasks_of(1, range(training))
+    if "pair" in stages and recipe.train.method == "mkto" and len(first_round) < 2:
+        raise BadInputError(
+            "M-KTO estimates its baseline by giving each prompt the replies to another, so a round "
+            "needs at least two training tasks. Add tasks, or use fewer rounds."
+        )
+
+
+def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
+    """All that a released model and its forerunners were trained on, as far as the store has it."""
+    for manifest in Lineage.within(release).manifests:
+        if manifest.stage == "tasks" and (found := Artifact.open(store / manifest.name)):
+            yield from read_tasks(found, "train")
+
+
+def count_seen(tasks: Iterable[Task], trained_on: Iterable[Task]) -> int:
+    prompts = Counter(plain_text(task.prompt) for task in tasks)
+    return sum(prompts.pop(plain_text(task.prompt), 0) for task in trained_on)
+
+
+def check_unseen(tasks: Sequence[Task], trained_on: Iterable[Task], trainer: str) -> None:
+    if leaked := count_seen((task for task in tasks if task.split == "holdout"), trained_on):
+        progress.warn(
+            f"{trainer} trains on {leaked} of the held-out prompts, which flatters the result. "
+            "Hold out the same tasks in both places."
+        )

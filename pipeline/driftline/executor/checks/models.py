@@ -1,0 +1,124 @@
+"""Checks that need the policy's tokenizer or torch, and so run in a worker."""
+
+from collections.abc import Collection, Sequence
+
+from driftline.core import progress
+from driftline.core.errors import BadInputError
+from driftline.core.records import Task
+from driftline.environments.calling import ToolEnvironment
+from driftline.executor.checks.dialects import check_dialect
+from driftline.models.chat import Chat
+from driftline.models.policy import Policy
+from driftline.recipe.sections import Recipe
+from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
+from driftline.sources.templates import columns_in
+from driftline.stages import evaluate
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import read_tasks
+
+
+def check_models(
+    recipe: Recipe, policy: Policy, task_set: Artifact, stages: Collection[str]
+) -> None:
+    """The template, the prompts' lengths, the samplers and TRL's arguments. Imports torch."""
+    if "sample" in stages:
+        recipe.sample.sampler.check(policy)
+        recipe.sample.environment.check()
+        _check_sampling(recipe)
+    if "evaluate" in stages:
+        evaluate.sampler(recipe).check(policy)
+        (recipe.evaluate.environment or recipe.sample.environment).check()
+    chat = Chat.load(policy)
+    if "sample" in stages or not recipe.trajectories:
+        _check_prompts(recipe.sample, chat, read_tasks(task_set))
+    check_dialect(recipe, chat, task_set, stages)
+    if "train" in stages:
+        from driftline.training.arguments import check_arguments
+        from driftline.training.lora import check_lora
+
+        for name in sorted(recipe.train.unused & recipe.train.model_fields_set):
+            progress.warn(f"train.{name} has no effect on the method {recipe.train.method}.")
+        _check_credit(recipe)
+        check_arguments(recipe.train)
+        progress.say(f"Training will run on {_training_path(recipe, policy)}.")
+        if recipe.train.lora:
+            check_lora(policy, recipe.train)
+
+
+def _training_path(recipe: Recipe, policy: Policy) -> str:
+    from driftline.models.loading import model_without_weights
+    from driftline.training.forward_choice import expected_path
+
+    if recipe.train.forward == "padded":
+        return "padded rows, as train.forward says"
+    return expected_path(model_without_weights(policy))
+
+
+def _check_credit(recipe: Recipe) -> None:
+    rule = recipe.resolved_credit.rule
+    assert rule
+    if recipe.credit.model_fields_set and not recipe.uses_credit:
+        progress.warn(
+            f"`credit` has no effect here on the method {recipe.train.method}. It serves awr, "
+            "rise, pair.rule=siblings and pair.labels=credit."
+        )
+    is_unread = recipe.uses_credit and not (rule.reads_the_return or rule.is_users_own)
+    if is_unread and recipe.reward.model_fields_set - {"gamma"}:
+        progress.warn(
+            f"`reward` has no effect on the credit rule {rule.kind}, which reads scores turn by "
+            "turn. Name a scorer in credit.rule, or choose the rule `tree`, which reads the return."
+        )
+
+
+def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None:
+    cramped = 0
+    for task in tasks:
+        length = len(open_conversation(chat, spec.environment, task).context)
+        require_room(task, length, chat.context_limit)
+        cramped += length + spec.max_tokens > chat.context_limit
+    if cramped:
+        progress.warn(
+            f"{cramped} prompt(s) leave less than sample.max_tokens in the context of "
+            f"{chat.context_limit} tokens, so their replies may be cut off."
+        )
+
+
+def _check_sampling(recipe: Recipe) -> None:
+    sample, method = recipe.sample, recipe.train.method
+    plain = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+    changed = [f"sample.{name}" for name in plain if getattr(sample, name) != plain[name]]
+    if method == "drift" and changed:
+        progress.warn(
+            f"DRIFT's weights assume plain samples from the policy. With {' and '.join(changed)} "
+            "as set, training aims at a tilt of that narrower or wider distribution instead."
+        )
+    if method == "drift" and sample.per_task == 1:
+        progress.warn("With sample.per_task at 1 every weight is 1. Sample several for each task.")
+    if method == "drift" and sample.environment.without_feedback():
+        progress.warn(
+            "DRIFT trains each last turn with the hints before it, and so aims at a policy that "
+            "gets hints. Set evaluate.budgets to see how it does without."
+        )
+    if method == "drift" and isinstance(sample.environment, ToolEnvironment):
+        progress.warn(
+            "DRIFT trains only the final answer and never a call, so the model may stop calling "
+            "its tools. The methods mdpo, dmpo and on_policy_sft train the calls too."
+        )
+    pairs = recipe.train.uses_pairs or (method == "mkto" and recipe.pair.labels == "pairs")
+    is_single = sample.per_task == 1 and not sample.branching
+    if pairs and recipe.pair.rule != "expert" and (is_single or not sample.temperature):
+        raise BadInputError(
+            f"The method {method} pairs a task's rollouts, so it needs several that differ. Set "
+            "sample.per_task above 1 and sample.temperature above 0, or pair.rule=expert."
+        )
+    if method == "on_policy_sft" and recipe.rounds.count == 1:
+        progress.warn("One round of on_policy_sft is rejection-sampling SFT. Set `rounds` higher.")
+    if recipe.tasks is None:
+        return
+    shown = columns_in(f"{recipe.tasks.prompt or ''} {recipe.tasks.system or ''}")
+    gold = columns_in(recipe.tasks.answer or "{answer}")
+    if leaked := {name.lower() for name in shown} & {name.lower() for name in gold}:
+        progress.warn(
+            f"The prompt shows the gold answer's column '{min(leaked)}' to the policy. If the "
+            "braces are meant literally, write each of them twice."
+        )

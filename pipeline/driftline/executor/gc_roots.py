@@ -1,0 +1,35 @@
+"""What a run uses of the store, in the terms that `gc` goes by."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from driftline.executor.graph import Step
+from driftline.executor.plan import Project
+from driftline.store.claims import Owner, note_run
+from driftline.store.jobs import Store
+
+
+def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
+    """All that the steps read and write, and the families that they may copy rows from."""
+    for step in steps:
+        if step.job:
+            yield store.folder(step.job)
+            yield from (artifact.path for artifact in step.job.inputs.values())
+            if step.artifact is None and (family := store.family(step.job)):
+                yield family
+
+
+def note_steps(project: Project, steps: Sequence[Step], owner: Owner | None) -> None:
+    """A run with overrides is a trial, so it does not displace the recipe's plain run."""
+    text, recipe = project.text, project.recipe
+    owner = owner or (str(text.path.resolve()), [recipe.train.method, bool(text.overrides)])
+    begun: dict[str, list[str]] = defaultdict(list)
+    for step in steps:
+        if step.job:
+            begun[step.stage].append(f"{step.job.stage}/{step.job.key}")
+    unfinished = {step.stage for step in steps if step.artifact is None}
+    if steps[-1].round < recipe.rounds.count and recipe.train.method != "on_policy_sft":
+        unfinished |= begun.keys()  # the later rounds are not among these steps
+    finished = {stage: names for stage, names in begun.items() if stage not in unfinished}
+    note_run(project.store, owner, finished, begun)

@@ -1,0 +1,155 @@
+"""Running what is missing, in order, after the checks that it calls for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from driftline.core import progress
+from driftline.core.errors import BadInputError, DriftlineError
+from driftline.derive.gains import loss_warning
+from driftline.distributed.cluster import check_cluster
+from driftline.executor.checks import data as checks
+from driftline.executor.gc_roots import folders_used, note_steps
+from driftline.executor.graph import Step, evaluation_tasks
+from driftline.executor.plan import STAGES, Project
+from driftline.executor.worker import run_in_worker, sharing_a_worker
+from driftline.executor.worker_request import Order
+from driftline.reports.summaries import stage_summary
+from driftline.scorers.cases import CaseReader
+from driftline.store.artifacts import Artifact
+from driftline.store.claims import Claim, Owner
+from driftline.store.jobs import Job
+from driftline.store.manifests import Manifest
+from driftline.store.releases import release_in
+from driftline.store.rows import read_tasks, stream_tasks
+
+
+@dataclass(frozen=True)
+class Runner:
+    project: Project
+    dispatch: Callable[[Order], None] = run_in_worker
+    claim: Claim | None = None
+    """A command that goes on after the run brings its own."""
+    owner: Owner | None = None
+    """Whose latest run this is to `gc`, if not the recipe's."""
+
+    def check(self, stages: Sequence[str] = STAGES) -> Artifact:
+        """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
+        if self.claim is None:
+            with Claim(self.project.store) as claim:
+                return replace(self, claim=claim).check(stages)
+        project, store = self.project, self.project.store
+        task_set = self._tasks(project.tasks_job)
+        recipe = project.settled(task_set)
+        due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
+        if recipe.trajectories:
+            checks.check_logs(recipe, task_set.manifest.counts, due)
+            due.discard("sample")
+        if "curriculum" in due and recipe.curriculum.pilot:
+            due |= {"sample", "score"}
+        if "train" in due and recipe.train.method == "on_policy_sft":
+            due |= {"sample", "score"}
+        if address := recipe.replicas.cluster_for(due):
+            check_cluster(address)
+        checks.check_splits(recipe, task_set.manifest.counts, due)
+        if project.warm_start:
+            earlier = self._tasks(project.warm_start.tasks_job)
+            held_out, seen = read_tasks(task_set, "holdout"), stream_tasks(earlier, "train")
+            checks.check_unseen(held_out, seen, "The recipe in policy.model")
+        played = read_tasks(task_set, recipe.evaluate.split) if "evaluate" in due else []
+        if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
+            played = read_tasks(self._tasks(own))
+            checks.check_unseen(played, stream_tasks(task_set, "train"), "This recipe")
+        if "evaluate" in due and (release := release_in(Path(recipe.policy.model))):
+            checks.check_unseen(played, checks.tasks_behind(release, store.root), "policy.model")
+        scored = CaseReader(task_set).distinct_tasks() if "score" in due else stream_tasks(task_set)
+        checks.check_scoring(recipe, store.lookups, scored, played, due)
+        # After a sample, training alone checks itself as it starts. Logs get their turn here.
+        is_launched = "train" in due and not recipe.train.launch.is_alone
+        is_spelled = recipe.trajectories and "tokenize" in due
+        if is_spelled and "model" in recipe.policy.model_fields_set and not project.warm_start:
+            try:
+                project.pin_policy()
+            except BadInputError as error:  # the stages before tokenize can do without it
+                progress.warn(f"The policy's dialect cannot be checked. {error}")
+        if {"sample", "evaluate"} & due or ((is_launched or is_spelled) and project.policy):
+            self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
+        return task_set
+
+    def _tasks(self, job: Job) -> Artifact:
+        assert self.claim
+        self.claim.add([self.project.store.folder(job)])
+        task_set = self.project.store.build(job)
+        task_set.require_whole()
+        return task_set
+
+    def hold(self, plan: Callable[[], list[Step]]) -> list[Step]:
+        """The finished steps, which then stay in the store for as long as the claim lasts."""
+        assert self.claim
+        self.claim.add(folders_used(self.project.store, plan()))
+        steps = plan()
+        if not all(step.artifact for step in steps):
+            raise DriftlineError("An artifact was removed just as it was needed. Run again.")
+        return steps
+
+    def run(self, until: str = STAGES[-1]) -> None:
+        self._run(lambda: self.project.steps(until), self.project.needs_policy(until))
+
+    def run_data(self) -> None:
+        self._run(self.project.data_steps, self.project.needs_policy("pair"))
+
+    @sharing_a_worker()
+    def _run(self, plan: Callable[[], list[Step]], needs_policy: bool) -> None:
+        if self.claim is None:
+            with Claim(self.project.store) as claim:
+                return replace(self, claim=claim)._run(plan, needs_policy)
+        project = self.project
+        task_set: Artifact | None = None
+        if project.warm_start and needs_policy and project.policy is None:
+            self.claim.add(folders_used(self.project.store, plan()))
+            task_set = self.check([step.stage for step in plan()])
+            progress.say(f"{project.warm_start.text.path.name} trains this recipe's policy first")
+            replace(self, project=project.warm_start, owner=None).run("train")
+            progress.say(f"{project.text.path.name} goes on from that model")
+        elif needs_policy and not project.warm_start:
+            project.pin_policy()
+        announced: set[str] = set()
+        built: set[str] = set()
+        while True:
+            steps = plan()
+            job = next((step.job for step in steps if step.artifact is None), None)
+            if job and self.claim.add(folders_used(project.store, steps)):
+                continue
+            note_steps(project, steps, self.owner)
+            self._announce(steps, announced, built)
+            if job is None:
+                return None
+            if job.stage != "tasks" and task_set is None:
+                task_set = self.check([step.stage for step in steps if step.artifact is None])
+            built.add(job.key)
+            if task_set and job.holds_model:
+                where = project.text, project.store.root, task_set
+                self.dispatch(Order(*where, build=job.key, launch=job.launch))
+            else:
+                project.store.build(job)
+
+    @staticmethod
+    def _announce(steps: list[Step], announced: set[str], built: set[str]) -> None:
+        for step in steps:
+            if step.artifact and not step.is_preparation:
+                manifest = step.artifact.manifest
+                if manifest.key not in announced:
+                    step.artifact.require_whole(quick=True)
+                    announced.add(manifest.key)
+                    when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
+                    label = step.label(rounds=steps[-1].round)
+                    progress.say(f"{label}: {stage_summary(manifest)} ({when})")
+                    for warning in _warnings_about_the_model(manifest, manifest.key in built):
+                        progress.warn(warning)
+
+
+def _warnings_about_the_model(manifest: Manifest, is_new: bool) -> list[str]:
+    """They hold for as long as the model is used, so every run shows them."""
+    if manifest.stage == "evaluate" and (loss := loss_warning(manifest)):
+        return [loss]
+    return manifest.warnings if manifest.stage == "train" and not is_new else []

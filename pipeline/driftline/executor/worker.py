@@ -1,0 +1,123 @@
+"""Work that holds a model runs in a process of its own, which frees the GPU when it ends.
+
+The worker leads a process group, so that an engine's children end with it. It and its parent talk
+through files in one folder, which also works where torchrun has started it on other nodes.
+"""
+
+import fcntl
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from driftline.core.errors import DriftlineError, one_line
+from driftline.distributed.placement import QUIET, LaunchSpec
+from driftline.distributed.process import HUGE_PAGES
+from driftline.executor.worker_request import Order
+from driftline.store.files import written_aside
+
+ORDER, DONE, FAILURE = "order", "done", "failure"
+PARENT = "parent"
+"""Locked for as long as the worker may live."""
+POLL_SECONDS = 0.05
+
+_idle: ContextVar[list["_Worker"] | None] = ContextVar("idle", default=None)
+
+
+def run_in_worker(order: Order) -> None:
+    with sharing_a_worker() as idle:
+        fits = idle and order.launch.is_alone
+        worker = idle.pop() if fits else _Worker(order.launch, order.store)
+        with ExitStack() as ending:
+            ending.push(worker)
+            if worker.carry_out(order):
+                idle.append(worker)
+                ending.pop_all()
+
+
+@contextmanager
+def sharing_a_worker() -> Iterator[list["_Worker"]]:
+    """Meanwhile, a worker that has no GPU to free takes the next order too, with torch imported."""
+    if (idle := _idle.get()) is not None:
+        yield idle
+        return
+    token = _idle.set(idle := [])
+    try:
+        yield idle
+        for worker in idle:
+            worker.carry_out(None)
+    finally:
+        _idle.reset(token)
+        for worker in idle:
+            worker.close()
+
+
+class _Worker(ExitStack):
+    def __init__(self, launch: LaunchSpec, store: Path) -> None:
+        super().__init__()
+        self._is_alone = launch.is_alone
+        shared = store / "locks" if launch.nodes > 1 else None
+        folder = tempfile.TemporaryDirectory(None, "driftline-", shared, ignore_cleanup_errors=True)
+        self._folder = Path(self.enter_context(folder))
+        fcntl.flock(self.enter_context((self._folder / PARENT).open("w")), fcntl.LOCK_EX)
+        command = [sys.executable, "-P", "-m", "driftline.executor.worker_main", str(self._folder)]
+        # The same import path, so that the worker finds the same plug-in modules.
+        import_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
+        # The bars for downloads and weights would flood a log file.
+        bars = {} if os.isatty(2) else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        defaults = QUIET | HUGE_PAGES | bars | launch.variables()
+        process = subprocess.Popen(
+            command if launch.is_alone else [*launch.torchrun(), *command, "--rank"],
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # libraries print, and standard output is for results
+            env=defaults | os.environ | {"PYTHONPATH": import_path},
+            start_new_session=True,
+        )
+        self._process = self.enter_context(process)
+        self.callback(self._kill)
+
+    def carry_out(self, order: Order | None) -> bool:
+        """Whether the worker is still there for another. None lets it go."""
+        done, failure = self._folder / DONE, self._folder / FAILURE
+        post(self._folder / ORDER, order)
+        # Not wait(): polars' SIGINT handler restarts that call, which would mute Ctrl-C.
+        while (status := self._process.poll()) is None:
+            if done.exists():
+                done.unlink()
+                return True
+            if not self._is_alone and failure.exists():  # the other ranks would wait for ever
+                break
+            time.sleep(POLL_SECONDS)
+        if failure.exists():
+            raise pickle.loads(failure.read_bytes())
+        if order and status:
+            killed = "was killed, perhaps for lack of memory"
+            cause = killed if status < 0 else "failed, as shown above"
+            raise DriftlineError(
+                f"The stage's process {cause} (status {status}). Finished work is kept: run again "
+                "to resume."
+            )
+        return False
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def post(file: Path, message: object) -> None:
+    with written_aside(file) as aside:
+        aside.write_bytes(pickle.dumps(message))
+
+
+def storage_failure(error: OSError) -> DriftlineError:
+    return DriftlineError(
+        f"A file operation failed ({one_line(error)}). Finished work is kept: check the store's "
+        "path, permissions and free space, and run again."
+    )

@@ -1,0 +1,107 @@
+"""The sampler interface: a `Sampler` holds settings and starts an `Engine`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from pydantic import Field
+
+from driftline.core.plugins import Plugin
+from driftline.core.spec import Spec
+from driftline.models.policy import Policy
+
+
+class Distribution(Spec):
+    """How the next token is drawn. Temperature 0 is greedy; a `top_k` of 0 is no limit."""
+
+    temperature: float = Field(default=1.0, ge=0, le=2)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=0)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+
+    def options(self) -> dict[str, Any]:
+        """Every option, by vLLM's names. A server fills any gap from the model's own config."""
+        chosen = self.model_dump(include=set(Distribution.model_fields))
+        neutral = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+        return chosen | neutral | {"min_tokens": 0, "ignore_eos": False, "watermarking": False}
+
+
+@dataclass(frozen=True)
+class Request:
+    trajectory_id: str
+    prompt_ids: list[int]
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+    seed: int
+    distribution: Distribution
+    alternatives: int = 0
+    """How many of the likeliest tokens a judge would like to know of at each step."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The sampled ids, with the stop token last if one was drawn.
+
+    `logprobs` are the model's own, before temperature and truncation.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    alternatives: list[dict[int, float]] = field(default_factory=list)
+    """For each step, log-probabilities by token id. An engine may leave them out."""
+
+
+class Engine(ABC):
+    """A running sampler. Many calls to `generate` are in flight at once."""
+
+    concurrency: int = 64
+    """How many trajectories to advance at a time."""
+    context_limit: int | None = None
+    """Set where the engine allows less than the model does."""
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Completion: ...
+
+    def forget(self, trajectory_id: str) -> None:  # noqa: B027
+        """Says that a trajectory has ended, so that what is cached for it can go."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Frees the engine's memory, processes and connections."""
+
+
+class Learner(Protocol):
+    """A model that is being trained."""
+
+    module: Any
+    """A transformers model that shares its weights."""
+
+    def snapshot(self) -> Policy:
+        """Saves the present weights, and deletes the snapshot before."""
+
+
+class Sampler(Plugin):
+    loads_weights: ClassVar[bool] = True
+    """False where the weights are out of our hands, so a trained model cannot be sampled."""
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return int(self.loads_weights)
+
+    def check(self, policy: Policy) -> None:
+        """Raises BadInputError if `start` is bound to fail. Loads no weights."""
+
+    @abstractmethod
+    async def start(self, policy: Policy, context_limit: int) -> Engine: ...
+
+    async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
+        """An engine on the learner's present weights. `engine` is what this gave last time."""
+        if engine:
+            await engine.close()
+        return await self.start(learner.snapshot(), context_limit)
+
+
+class ExactSampler(Sampler):
+    """Draws from the policy itself. Such samplers share keys and can finish each other's work."""
+
+    def identity(self) -> dict[str, Any]:
+        return {}

@@ -1,0 +1,179 @@
+"""The rows of each export format, for one dialogue, a pair, or a labelled dialogue."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from driftline.core import exact_json
+from driftline.core.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_places
+from driftline.core.records import ToolSchema, shared_prefix
+from driftline.releases.exports.dialogues import with_call_ids
+
+Messages = list[LogMessage]
+Fields = dict[str, Any]
+
+
+class Format(ABC):
+    def __init__(self) -> None:
+        self.losses: Counter[str] = Counter()
+        """What the format had no room for, by the phrase that reports it."""
+
+    @abstractmethod
+    def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields: ...
+
+    @abstractmethod
+    def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields: ...
+
+    def labelled(self, messages: Messages, label: bool, tools: Sequence[ToolSchema]) -> Fields:
+        return self.dialogue(messages, tools) | {"label": label}
+
+
+class OpenAi(Format):
+    _KEYS = ("role", "content", "name", "refusal", "tool_calls", "tool_call_id", "weight")
+
+    def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
+        return {"messages": self._messages(messages)} | ({"tools": tools} if tools else {})
+
+    def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
+        shared = shared_messages(chosen, rejected)
+        chosen, rejected = self._messages(chosen), self._messages(rejected)
+        prompt = [{k: v for k, v in m.items() if k != "weight"} for m in chosen[:shared]]
+        return {
+            "input": {"messages": prompt} | ({"tools": tools} if tools else {}),
+            "preferred_output": chosen[shared:],
+            "non_preferred_output": rejected[shared:],
+        }
+
+    def _messages(self, messages: Messages) -> Messages:
+        result = []
+        for message in with_call_ids(messages):
+            own = {key: value for key, value in message.items() if key in self._KEYS}
+            if message.keys() & REASONING:
+                own["content"] = text_of(message)
+            result.append(
+                _with_arguments(own, list(map(_argument_text, own.get("tool_calls", ()))))
+            )
+        return result
+
+
+class Trl(Format):
+    """Chat templates take text as content and objects as arguments."""
+
+    _KEYS = ("role", "name", "tool_calls", "tool_call_id", "weight", "finish_reason")
+
+    def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
+        return {"messages": self._messages(messages)} | self._tools(tools)
+
+    def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
+        shared = shared_messages(chosen, rejected)
+        chosen, rejected = self._messages(chosen), self._messages(rejected)
+        sides = {"chosen": chosen[shared:], "rejected": rejected[shared:]}
+        return {"prompt": chosen[:shared]} | sides | self._tools(tools)
+
+    def labelled(self, messages: Messages, label: bool, tools: Sequence[ToolSchema]) -> Fields:
+        start, messages = turn_places(messages)[0], self._messages(messages)
+        parts = {"prompt": messages[:start], "completion": messages[start:], "label": label}
+        return parts | self._tools(tools)
+
+    def _messages(self, messages: Messages) -> Messages:
+        return [
+            _with_arguments(
+                {key: value for key, value in message.items() if key in self._KEYS}
+                | {"role": as_message(message)["role"], "content": text_of(message)},
+                [call["arguments"] for call in calls_of(message)],
+            )
+            for message in messages
+        ]
+
+    def _tools(self, tools: Sequence[ToolSchema]) -> Fields:
+        """As text and in every row, so that a table's columns are the same throughout."""
+        return {"tools": exact_json.dumps(tools) if tools else None}
+
+
+class ShareGpt(Format):
+    """As LLaMA-Factory reads it: the two sides alternate, and the assistant's speaks last."""
+
+    def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
+        return {"conversations": self._turns(self._to_last_reply(messages))} | _around(
+            messages, tools
+        )
+
+    def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
+        shared = shared_messages(chosen, rejected)
+        sides = [
+            self._turns(self._to_last_reply(side)[shared:], True) for side in (chosen, rejected)
+        ]
+        prompt = self._turns(chosen[:shared])
+        if len(sides[0]) == len(sides[1]) == 1:
+            row = {"conversations": prompt, "chosen": sides[0][0], "rejected": sides[1][0]}
+        else:  # LLaMA-Factory has no form for these, and ETO has
+            row = {"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}
+        return row | _around(chosen[:shared], tools)
+
+    def _to_last_reply(self, messages: Messages) -> Messages:
+        end = turn_places(messages)[-1] + 1
+        self.losses["message(s) after a last reply are left out"] += len(messages) - end
+        return messages[:end]
+
+    def _turns(self, messages: Messages, is_continuation: bool = False) -> list[Fields]:
+        if not is_continuation:
+            roles = [message["role"] for message in messages]
+            start = roles.index("user") if "user" in roles else len(roles)
+            greetings = start - (_system(messages) is not None)
+            self.losses["message(s) before the user's first are left out"] += greetings
+            messages = messages[start:]
+        turns: list[Fields] = []
+        for is_reply, run in groupby(messages, lambda m: m["role"] == "assistant"):
+            joined = list(run)
+            self.losses["message(s) are joined to the one before"] += len(joined) - 1
+            text = "\n\n".join(filter(None, map(text_of, joined)))
+            if calls := [call for message in joined for call in calls_of(message)]:
+                value = exact_json.dumps(calls[0] if len(calls) == 1 else calls)
+                turns.append(
+                    {"from": "function_call", "value": value} | ({"content": text} if text else {})
+                )
+                self.losses["text(s) beside a call are in `content`, which trainers ignore"] += (
+                    bool(text)
+                )
+            else:
+                speaker = "observation" if joined[0]["role"] == "tool" else "human"
+                turns.append({"from": "gpt" if is_reply else speaker, "value": text})
+            if is_reply and all(message.get("weight") == 0 for message in joined):
+                turns[-1]["weight"] = 0
+            if joined[-1].get("finish_reason") == "length":
+                turns[-1]["finish_reason"] = "length"
+        return turns
+
+
+FORMATS: dict[str, type[Format]] = {"trl": Trl, "openai": OpenAi, "sharegpt": ShareGpt}
+
+
+def shared_messages(chosen: Messages, rejected: Messages) -> int:
+    """How many messages make the prompt. Each side keeps all of its own turns."""
+    most = min(turn_places(chosen)[0], turn_places(rejected)[0])
+    return shared_prefix(chosen[:most], rejected)
+
+
+def _argument_text(call: Fields) -> str:
+    arguments = call["function"].get("arguments")
+    return arguments if isinstance(arguments, str) else exact_json.dumps(arguments or {})
+
+
+def _with_arguments(message: LogMessage, arguments: Sequence[Any]) -> LogMessage:
+    calls = [
+        call | {"function": call["function"] | {"arguments": given}}
+        for call, given in zip(message.get("tool_calls", ()), arguments, strict=True)
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _system(messages: Messages) -> str | None:
+    is_system = bool(messages) and messages[0]["role"] in ("system", "developer")
+    return text_of(messages[0]) if is_system else None
+
+
+def _around(messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
+    listed = exact_json.dumps([tool["function"] for tool in tools]) if tools else ""
+    return {"system": _system(messages) or "", "tools": listed}

@@ -1,0 +1,102 @@
+"""Training a candidate, and playing it against the champion."""
+
+from dataclasses import dataclass, field, replace
+
+from driftline.core import progress
+from driftline.executor.checks.data import count_seen, tasks_behind
+from driftline.executor.graph import Step
+from driftline.executor.plan import Project
+from driftline.executor.runner import Runner
+from driftline.releases.making import model_name, publish
+from driftline.releases.retraining import fingerprints, gate
+from driftline.releases.retraining.ledger import Outcome, Record, State
+from driftline.stages.evaluate import with_all_figures
+from driftline.store.artifacts import Artifact
+from driftline.store.claims import forget_runs
+from driftline.store.lineage import inputs_in
+from driftline.store.releases import Releases
+from driftline.store.rows import read_tasks
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    reasons: list[str] = field(default_factory=list)
+    release: str | None = None
+    """The new champion."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    runner: Runner
+    state: State
+    record: Record
+    """Filled as results come, so that it tells how far a failed cycle got."""
+    _parts: list[str] = field(default_factory=list)
+
+    def hold(self) -> Verdict:
+        project, name = self.runner.project, self.state.champion
+        champion = Releases(project.store.root).find(name) if name else None
+        against = project  # until there is a champion, the starting model stands in for one
+        if champion and project.recipe.retrain.start_from == "champion":
+            against = project = _starting_from(project, champion)
+            self.record["start"] = name
+        if champion and (project.recipe.evaluate.against or not self.record["start"]):
+            against = project.amended({"evaluate.against": name, "evaluate.greedy": False})
+        sets = fingerprints.further_sets(against)
+        for further in sets.values():  # before any sampling is paid for
+            replace(self.runner, project=further).check(["evaluate"])
+
+        steps = self._finish(project, "candidate")
+        candidate, counts = _last(steps, "train"), _last(steps, "tasks").manifest.counts
+        self.record["candidate"] = candidate.manifest.name
+        self.record["tasks"] = {
+            split: counts[split] for split in ("train", "validation", "holdout")
+        }
+        if champion and champion.manifest.spec["weights"] == candidate.manifest.weights:
+            return Verdict("unchanged", ["The candidate has the champion's own weights."])
+        if candidate.manifest.weights in self.state.withdrawn:
+            return Verdict("refused", ["This very model has been rolled back before."])
+
+        main = self.record["evaluation"] = self._result(against, "gate", champion)
+        for label, further in sets.items():
+            self.record["sets"][label] = self._result(further, f"set {label}", champion)
+        forget_runs(project.store, self._owner, but=self._parts)
+        if reasons := list(gate.objections(project.recipe.retrain, main, self.record["sets"])):
+            return Verdict("refused", reasons)
+        release = publish(project, steps, model_name(project), None, model=True)
+        return Verdict("promoted", release=release.manifest.key)
+
+    @property
+    def _owner(self) -> object:
+        return "retrain", self.record["name"]
+
+    def _finish(self, project: Project, part: str) -> list[Step]:
+        self._parts.append(part)
+        runner = replace(self.runner, project=project, owner=(self._owner, part))
+        runner.run()
+        return runner.hold(project.steps)
+
+    def _result(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
+        stored = _last(self._finish(project, part), "evaluate")
+        evaluation = with_all_figures(stored, project.recipe).manifest
+        inputs = inputs_in(project.store.root, evaluation)
+        task_sets = (artifact for artifact in inputs if artifact.manifest.stage == "tasks")
+        tasks = [task for one in task_sets for task in read_tasks(one, evaluation.spec["split"])]
+        if leaked := champion and count_seen(tasks, tasks_behind(champion, project.store.root)):
+            warning = (
+                f"The champion was trained on {leaked} of the {len(tasks)} tasks of the {part}."
+            )
+            progress.warn(warning)
+            self.record["warnings"].append(warning)
+        return gate.result_of(evaluation)
+
+
+def _starting_from(project: Project, champion: Artifact) -> Project:
+    stale = (name for name in ("revision", "adapter") if getattr(project.recipe.policy, name))
+    overrides = {f"policy.{name}": None for name in stale}
+    return project.amended({"policy.model": champion.manifest.key, **overrides})
+
+
+def _last(steps: list[Step], stage: str) -> Artifact:
+    return [step.artifact for step in steps if step.stage == stage and step.artifact][-1]

@@ -1,0 +1,164 @@
+"""One tick of a schedule, and the undoing of a promotion."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from driftline.core.errors import BadInputError, DivergedError, DriftlineError, one_line
+from driftline.executor.plan import Project
+from driftline.executor.runner import Runner
+from driftline.executor.worker import run_in_worker, storage_failure
+from driftline.executor.worker_request import Order
+from driftline.recipe.loading import RecipeText
+from driftline.recipe.retraining import Schedule
+from driftline.releases.retraining import fingerprints
+from driftline.releases.retraining.candidate import Contest, Verdict
+from driftline.releases.retraining.hook import notify
+from driftline.releases.retraining.ledger import Decision, Ledger, Record, State
+from driftline.releases.retraining.outcome import CycleResult
+from driftline.store.claims import Claim
+from driftline.store.locks import locked_if_free
+
+_PAST = {
+    "promoted": "was promoted",
+    "refused": "was refused",
+    "diverged": "diverged",
+    "unchanged": "equalled the champion",
+}
+
+
+@dataclass
+class Cycle:
+    text: RecipeText
+    store: Path
+    dispatch: Callable[[Order], None] = run_in_worker
+    _started: float = field(default_factory=time.monotonic)
+    _record: Record = field(default_factory=dict)
+    _is_logged: bool = False
+
+    def __post_init__(self) -> None:
+        schedule = self.text.part(Schedule)
+        self._spec, self._ledger = schedule.retrain, Ledger(self.store, schedule.name)
+        self._record = {
+            "name": schedule.name,
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "outcome": "failed",
+            "reasons": [],
+            "warnings": [],
+            **dict.fromkeys(("champion", "previous", "start", "candidate", "tasks", "evaluation")),
+            "sets": {},
+            "seconds": 0.0,
+        }
+
+    def run(self) -> CycleResult:
+        """A failure is logged and told, and then raised."""
+        try:
+            with locked_if_free(self._ledger.cycle_lock) as is_ours:
+                with self._ledger.state() as state:
+                    self._record["champion"] = state.champion
+                if is_ours:
+                    self._tick(state)
+                else:
+                    self._log("busy", "Another cycle of this recipe is still running.")
+        except BaseException as error:
+            with suppress(OSError):  # the disk may be full, and the hook must still hear of it
+                if not self._is_logged:
+                    self._log("failed", _cause(error))
+            raise
+        finally:
+            notify(self._spec, self._record, self.text.path.parent)
+        return self._result()
+
+    def roll_back(self) -> CycleResult:
+        with self._ledger.state() as state:
+            releases = self._ledger.releases
+            earlier = [key for key in state.champions[:-1] if (releases.folder / key).is_dir()]
+            if not earlier:
+                raise BadInputError(
+                    f"The store has no earlier champion of {self._record['name']} to restore."
+                )
+            releases.find(earlier[-1]).require_whole()
+            withdrawn = self._record["previous"] = state.champions[-1]
+            state.champions = earlier
+            with suppress(DriftlineError):  # damage may be the very reason
+                state.withdrawn.append(releases.find(withdrawn).manifest.spec["weights"])
+            self._commit(state, "rolled_back")
+        notify(self._spec, self._record, self.text.path.parent)
+        return self._result()
+
+    def _tick(self, state: State) -> None:
+        project = Project(self.text, self.store)
+        if state.champion:
+            self._require_whole(state.champion)
+        if not project.recipe.evaluates:
+            raise BadInputError(
+                "A candidate is promoted on its evaluation, and these logs come with none. Set "
+                "evaluate.tasks."
+            )
+        fingerprints.look_again(project)
+        sets = fingerprints.further_sets(project)
+        training, judging = (
+            fingerprints.training_terms(project),
+            fingerprints.gate_terms(project, sets),
+        )
+        last = state.last if state.last and state.last.training == training else None
+        if last and (last.gate == judging or last.outcome != "refused"):
+            self._log("unchanged", f"Nothing has changed since a candidate {_PAST[last.outcome]}.")
+            return
+        with Claim(project.store) as claim:
+            contest = Contest(Runner(project, self.dispatch, claim), state, self._record)
+            try:
+                verdict = contest.hold()
+            except DivergedError as error:
+                self._decide(state, training, judging, Verdict("diverged", [str(error)]))
+                raise
+        self._decide(state, training, judging, verdict)
+
+    def _require_whole(self, champion: str) -> None:
+        try:
+            self._ledger.releases.find(champion).require_whole(quick=True)
+        except BadInputError as error:
+            raise DriftlineError(
+                f"The champion {champion} is gone. Pull it again, or run `driftline rollback`."
+            ) from error
+
+    def _decide(self, before: State, training: str, judging: str, verdict: Verdict) -> None:
+        with self._ledger.state() as state:
+            self._record["champion"] = state.champion
+            if state.champion != before.champion:
+                raise DriftlineError(
+                    "The champion was rolled back during this cycle. Run it again."
+                )
+            if verdict.release:
+                self._record["previous"] = state.champion
+                state.champions.append(verdict.release)
+            state.last = Decision(training=training, gate=judging, outcome=verdict.outcome)
+            self._commit(state, verdict.outcome, *verdict.reasons)
+
+    def _result(self) -> CycleResult:
+        link = self._ledger.link if self._record["champion"] else None
+        return CycleResult(self._record["outcome"], link, self._record)
+
+    def _log(self, outcome: str, *reasons: str) -> None:
+        self._finish(outcome, reasons)
+        self._ledger.append(self._record)
+
+    def _commit(self, state: State, outcome: str, *reasons: str) -> None:
+        self._record["champion"] = state.champion
+        self._finish(outcome, reasons)
+        self._ledger.commit(state, self._record)
+        self._is_logged = True
+
+    def _finish(self, outcome: str, reasons: tuple[str, ...]) -> None:
+        seconds = round(time.monotonic() - self._started, 3)
+        self._record |= {"outcome": outcome, "reasons": list(reasons), "seconds": seconds}
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return "A signal stopped the cycle. The next one resumes it."
+    error = storage_failure(error) if isinstance(error, OSError) else error
+    return str(error) if isinstance(error, DriftlineError) else one_line(error)

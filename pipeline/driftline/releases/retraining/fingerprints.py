@@ -1,0 +1,86 @@
+"""The evaluations of the gate, and digests that tell whether a cycle has anything to do."""
+
+from driftline.core import exact_json
+from driftline.core.errors import BadInputError
+from driftline.core.hashing import digest
+from driftline.core.records import Split
+from driftline.executor.graph import evaluation_tasks
+from driftline.executor.plan import Project
+from driftline.recipe.retraining import HookSpec
+from driftline.store.jobs import Job
+from driftline.store.rows import read_tasks
+
+_DIALOGUES = ("logs/", "demonstrations/")
+
+
+def further_sets(project: Project) -> dict[str, Project]:
+    """The recipe once for each, with that set in place of its evaluation."""
+    projects = {}
+    for name, further in project.recipe.retrain.sets.items():
+        overrides = {f"evaluate.{key}": value for key, value in (further.model_extra or {}).items()}
+        try:
+            projects[name] = project.amended(overrides | {"evaluate.greedy": False})
+        except BadInputError as error:
+            raise BadInputError(f"In retrain.sets.{name}: {error}") from error
+    return projects
+
+
+def look_again(project: Project) -> None:
+    """Before anything is planned. Models stay at their commits."""
+    recipe = project.recipe
+    sections = [recipe.origin, recipe.evaluate.tasks]
+    sections += [one.recipe.evaluate.tasks for one in further_sets(project).values()]
+    for section in filter(None, sections):
+        for source in section.sources.values():
+            source.look_again(project.store.lookups)
+    if project.warm_start:
+        look_again(project.warm_start)
+
+
+def training_terms(project: Project) -> str:
+    """All that a candidate depends on but the champion, whose promotion is no reason to retrain."""
+    recipe, lookups = project.recipe, project.store.lookups
+    # Files count by their contents, wherever they lie.
+    elsewhere = ("tasks", "trajectories", "policy", "score", "evaluate")
+    settings = {name: value for name, value in recipe.identity().items() if name not in elsewhere}
+    del settings["sample"]["tasks_per_shard"]
+    settings["sample"]["environment"] = recipe.sample.environment.contents(lookups)
+    if recipe.train.weighs_turns:  # whose defaults depend on the method
+        settings["credit"] = recipe.resolved_credit.identity()
+    scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
+    earlier = project.warm_start and training_terms(project.warm_start)
+    policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
+    released = recipe.release and recipe.release.manifest.spec["contents"]
+    rows = _rows(project, project.tasks_job, "train", "validation")
+    return digest(settings, scorers, policy, earlier, released, rows, recipe.retrain.start_from)
+
+
+def gate_terms(project: Project, sets: dict[str, Project]) -> str:
+    spec = project.recipe.retrain
+    limits = spec.model_dump(exclude={"sets", "start_from", *HookSpec.model_fields})
+    drops = {name: further.max_drop for name, further in spec.sets.items()}
+    return digest(limits, drops, [_evaluation(one) for one in (project, *sets.values())])
+
+
+def _evaluation(project: Project) -> object:
+    recipe, store = project.settled(), project.store
+    elsewhere = ("tasks", "metric", "against", "greedy")
+    settings = {k: value for k, value in recipe.evaluate.identity().items() if k not in elsewhere}
+    if environment := recipe.evaluate.environment:
+        settings["environment"] = environment.contents(store.lookups)
+    tasks = evaluation_tasks(recipe, store) or project.tasks_job
+    metric = recipe.metric.contents(store.lookups), recipe.metric.passing
+    return settings, metric, _rows(project, tasks, recipe.evaluate.split)
+
+
+def _rows(project: Project, job: Job, *splits: Split) -> str:
+    """A row that is left out, such as a duplicate, or that is of another split, changes nothing."""
+    task_set = project.store.build(job)
+
+    def read() -> str:
+        task_set.require_whole()
+        tasks = [exact_json.dumps(vars(task)) for task in read_tasks(task_set, *splits)]
+        files = task_set.manifest.files.items() if "train" in splits else ()
+        return digest(tasks, [f.sha256 for n, f in files if n.startswith(_DIALOGUES)])
+
+    return project.store.lookups.remember(("rows", task_set.manifest.digest, splits), read)

@@ -1,0 +1,114 @@
+"""What a recipe's cycles have decided: its champions, the link to the current one, and the log."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from driftline.core.errors import DriftlineError, one_line
+from driftline.store.files import sync, write_text
+from driftline.store.locks import locked
+from driftline.store.manifests import FORMAT_VERSION, read_versioned
+from driftline.store.releases import Releases, as_name
+
+Record = dict[str, Any]
+Outcome = Literal["promoted", "refused", "diverged", "unchanged"]
+
+
+class Decision(BaseModel):
+    """Of the last cycle that came to one."""
+
+    training: str
+    gate: str
+    """Digests of all that the candidate, and then the verdict on it, depended on."""
+    outcome: Outcome
+
+
+class State(BaseModel):
+    format_version: int = FORMAT_VERSION
+    champions: list[str] = []
+    """Releases, with the current one last."""
+    withdrawn: list[str] = []
+    """The digests of the weights that were rolled back."""
+    last: Decision | None = None
+    unlogged: Record | None = None
+    """The record of a change that a crash may have left half made."""
+
+    @property
+    def champion(self) -> str | None:
+        return self.champions[-1] if self.champions else None
+
+
+class Ledger:
+    """One write of the state decides. The link and the log follow it, even after a crash."""
+
+    def __init__(self, store: Path, recipe_name: str) -> None:
+        name, self.releases = as_name(recipe_name), Releases(store)
+        folder = store.absolute() / "retrain" / name
+        self.link = store.absolute() / "champions" / name
+        self.log, self.cycle_lock = folder / "cycles.jsonl", folder / "cycle.lock"
+        self._file, self._lock = folder / "state.json", folder / "state.lock"
+
+    @contextmanager
+    def state(self) -> Iterator[State]:
+        """Under a lock of its own, so that a rollback need not wait for a cycle."""
+        with locked(self._lock):
+            state = self._read()
+            self._settle(state)
+            yield state
+
+    def commit(self, state: State, record: Record) -> None:
+        """Inside `state`."""
+        state.unlogged = record
+        write_text(self._file, state.model_dump_json(indent=1))
+        self._settle(state)
+
+    def append(self, record: Record) -> None:
+        """For a cycle that changed nothing. It needs no readable state."""
+        with locked(self._lock):
+            self._append(record)
+
+    def _read(self) -> State:
+        try:
+            return State.model_validate(read_versioned(self._file.read_bytes(), self._file))
+        except FileNotFoundError:
+            return State(champions=[self.link.readlink().name] if self.link.is_symlink() else [])
+        except ValueError as error:
+            raise DriftlineError(
+                f"{self._file} is damaged ({one_line(error)}). Restore it, or delete it to go on "
+                "from the current champion without its history."
+            ) from error
+
+    def _settle(self, state: State) -> None:
+        if state.champion:
+            self._point_at(Path("..", self.releases.folder.name, state.champion))
+        if state.unlogged:
+            if not self.log.exists() or _line(state.unlogged) not in self.log.read_bytes():
+                self._append(state.unlogged)
+            state.unlogged = None
+            write_text(self._file, state.model_dump_json(indent=1))
+
+    def _point_at(self, target: Path) -> None:
+        if self.link.is_symlink() and self.link.readlink() == target:
+            return
+        self.link.parent.mkdir(exist_ok=True)
+        aside = self.link.with_name(f".{uuid.uuid4().hex}")
+        aside.symlink_to(target)
+        aside.replace(self.link)
+        sync(self.link.parent)
+
+    def _append(self, record: Record) -> None:
+        with self.log.open("a+b") as log:
+            # A full disk may have left half a line, which must not spoil the next.
+            is_torn = log.tell() and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n"
+            log.write(b"\n" * is_torn + _line(record))
+        sync(self.log)
+
+
+def _line(record: Record) -> bytes:
+    return f"{json.dumps(record)}\n".encode()

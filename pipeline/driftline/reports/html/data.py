@@ -1,0 +1,206 @@
+"""The page's sections on the data: all that can be said before any training."""
+
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+
+import numpy as np
+import polars as pl
+
+from driftline.core.records import DEMONSTRATION
+from driftline.core.tables import Table, number
+from driftline.derive.reward import returns
+from driftline.derive.statistics import lengths, with_length_gaps
+from driftline.derive.weights import WeighSpec, beta_for, effective_share, tilted, with_weights
+from driftline.recipe.sections import Recipe
+from driftline.reports.html import charts
+from driftline.reports.html.charts import Chart
+from driftline.reports.html.sections import Section
+from driftline.reports.html.turns import credit_section, pilot_section
+from driftline.reports.summaries import percent
+from driftline.scorers.base import Verifier
+from driftline.store.artifacts import Artifact
+from driftline.store.rows import scan
+
+Artifacts = Mapping[str, Artifact]
+
+_TABULATED = (0.03, 0.1, 0.3, 1.0, 3.0)
+
+
+def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
+    """Of one round's training split."""
+    training = scan("tasks", artifacts).filter(split="train").select("task_id")
+
+    def has(table: str) -> bool:
+        return any(artifact.shards(table) for artifact in artifacts.values())
+
+    def trained(rows: pl.LazyFrame) -> pl.DataFrame:
+        return rows.join(training, on="task_id", maintain_order="left").collect()
+
+    unit, sizes = lengths(scan("turns", artifacts))
+    played = scan("trajectories", artifacts).filter(pl.col("end_reason") != DEMONSTRATION)
+    rows = trained(played.select("trajectory_id", "task_id")).join(sizes, on="trajectory_id")
+    scores = scan("scores", artifacts) if has("scores") else pl.LazyFrame({"scorer": []})
+    scorers, reward = (
+        set(scores.select("scorer").unique().collect()["scorer"]),
+        recipe.resolved_reward,
+    )
+    if reward.outcome in scorers and (outcomes := _outcomes(recipe, rows, scores)).height:
+        yield _sample(outcomes, unit, is_branched=recipe.is_branched)
+    is_plain = recipe.train.method != "on_policy_sft" and not recipe.is_branched
+    shows_drift = not recipe.train.weighs_turns  # or its weights would pass for the method's
+    if scorers >= reward.passing.keys() and is_plain and shows_drift:
+        totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
+        weighing = recipe.weigh
+        for taken in (a.manifest for a in artifacts.values() if "released" in a.manifest.spec):
+            if taken.stage == "weigh":  # a release's own weights, from its own returns
+                given = scan("weights", artifacts).select("trajectory_id", "total_return").collect()
+                totals = totals.drop("total_return").join(given, on="trajectory_id")
+                weighing = WeighSpec(beta=taken.details["beta"])
+        if (known := rows.join(totals, on="trajectory_id")).height:
+            yield _prospects(weighing, known)
+    if shows_drift and has("weights") and (weights := trained(scan("weights", artifacts))).height:
+        yield _weights(weights)
+    if has("advantages") and (turns := trained(scan("advantages", artifacts))).height:
+        yield from credit_section(turns)
+    if has("pilot"):
+        yield pilot_section(scan("pilot", artifacts).collect())
+    if has("pairs"):
+        yield _pairs(trained(scan("pairs", artifacts)), unit, sizes)
+
+
+def _outcomes(recipe: Recipe, rows: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
+    """Adds `solved` and `solved_at`, as an evaluation counts them. Failed scores are left out."""
+    name, turn = recipe.reward_scorer, pl.col("turn")
+    passes = (pl.col("value") >= recipe.scorers[name].passing) & (pl.col("status") == "ok")
+    by_trajectory = scores.filter(scorer=name).group_by("trajectory_id")
+    found = by_trajectory.agg(
+        is_known=pl.col("value").filter(turn.is_null()).first().is_not_null(),
+        solved=passes.filter(turn.is_null()).first(),
+        solved_at=turn.filter(passes & isinstance(recipe.scorers[name], Verifier)).min(),
+    )
+    known = rows.join(found.filter("is_known").collect(), on="trajectory_id")
+    return known.with_columns(pl.col("solved_at").fill_null(pl.col("turns")))
+
+
+def _sample(rows: pl.DataFrame, unit: str, *, is_branched: bool) -> Section:
+    turns = range(1, max(rows["turns"]) + 1)
+    by_turn = [
+        rows.select((pl.col("solved") & (pl.col("solved_at") <= t)).mean()).item() for t in turns
+    ]
+    tasks = rows.group_by("task_id").agg(share=pl.col("solved").mean(), rollouts=pl.len())
+    share, steps = tasks["share"], min(max(tasks["rollouts"]), 20)
+    never, always = ((share == edge).sum() / len(share) for edge in (0, 1))
+    success = Chart(
+        "Success by turn",
+        f"{percent(by_turn[0])} at the first turn, {percent(by_turn[-1])} in the end.",
+    )
+    difficulty = Chart(
+        "Task difficulty",
+        f"Of {len(share):,} tasks, {never:.0%} were never solved and {always:.0%} always.",
+    )
+    sizes = rows["length"].to_list()
+    length = Chart("Length", f"Of all its replies together. The mean is {fmean(sizes):,.1f}.")
+    return Section(
+        "The sample",
+        f"{rows.height:,} scored trajectories of the training split."
+        + " They are branched, so their success is not the policy's own." * is_branched,
+        [
+            charts.lines(success, "turn", {"solved": (turns, by_turn)}, is_share=True),
+            charts.histogram(
+                difficulty, ("rollouts that succeed", "tasks"), share.to_list(), steps=steps
+            ),
+            charts.histogram(length, (unit, "trajectories"), sizes),
+        ],
+        headlines={"of the sample solved": percent(by_turn[-1])},
+    )
+
+
+def _prospects(spec: WeighSpec, rows: pl.DataFrame) -> Section:
+    kept = rows.filter(pl.col("solved").any().over("task_id") | (not spec.drop_unsolved))
+    own = beta_for(kept, spec.target_ess) if spec.beta == "auto" else spec.beta
+
+    def at(beta: float) -> dict[str, float]:
+        return tilted(rows, beta) | {"ess": effective_share(with_weights(kept, beta))}
+
+    betas = [float(beta) for beta in np.geomspace(min(0.01, own), max(10, own), 25)]
+    sweep, here = list(map(at, betas)), at(own)
+
+    def chart(name: str, title: str, caption: str) -> Chart:
+        series = betas, [point[name] for point in sweep]
+        return charts.across_beta(
+            Chart(title, caption), series, (own, here[name]), is_share=name != "kl"
+        )
+
+    def line(beta: float) -> tuple[str, ...]:
+        point, label = at(beta), f"{beta:.3g}{' (weigh.beta)' if beta == own else ''}"
+        return label, percent(point["success"]), f"{point['kl']:.2f}", percent(point["ess"])
+
+    plain = (
+        rows.group_by("task_id").agg(pl.col("solved").mean()).select(pl.col("solved").mean()).item()
+    )
+    header = ("β", "Reweighted success", "KL, nats", "Effective sample size")
+    return Section(
+        "What the data can give",
+        "In-sample estimates for a policy that fits DRIFT's weights exactly. They come from the "
+        "training tasks' own rollouts, so they promise nothing about other tasks. The dot is the "
+        f"recipe's β of {own:.3g}.",
+        [
+            chart(
+                "success",
+                "Reweighted success rate",
+                f"In-sample. Unweighted, it is {percent(plain)}.",
+            ),
+            chart(
+                "kl",
+                "KL from the reference, in nats",
+                "In-sample. It cannot exceed the logarithm of a task's rollouts.",
+            ),
+            chart(
+                "ess",
+                "Effective sample size",
+                "In-sample, as a share of the rows that get a weight.",
+            ),
+        ],
+        [Table(header, list(map(line, sorted({*_TABULATED, own}))), range(1, 4))],
+    )
+
+
+def _weights(rows: pl.DataFrame) -> Section:
+    weights, size = rows["weight"].to_list(), effective_share(rows) * rows.height
+    light = percent(sum(weight < 0.01 for weight in weights) / len(weights))
+    spread = Chart("Distribution", f"{light} are under 0.01. The most is {number(max(weights))}.")
+    cause = Chart("Returns", "A task's weights follow these.")
+    return Section(
+        "Weights",
+        f"{rows.height:,} rows, which count as {size:,.0f} of equal weight. Each task's weights "
+        "average 1.",
+        [
+            charts.histogram(spread, ("weight", "rows"), weights),
+            charts.concentration(
+                Chart("Share of all weight", "The steeper it is, the more thinning saves."), weights
+            ),
+            charts.histogram(cause, ("return", "rows"), rows["total_return"].to_list()),
+        ],
+        headlines={"effective sample size": f"{size:,.0f}"},
+    )
+
+
+def _pairs(pairs: pl.DataFrame, unit: str, sizes: pl.DataFrame) -> Section:
+    gaps = with_length_gaps(pairs, sizes)["gap"]
+    longer, shorter = (side.sum() / len(gaps) for side in (gaps > 0, gaps < 0))
+    margins = Chart("Margins", "The chosen side's reward minus the rejected side's.")
+    bias = Chart(
+        "Length bias",
+        f"The chosen side is the longer in {longer:.0%} of the pairs, and the shorter in "
+        f"{shorter:.0%}.",
+    )
+    return Section(
+        "Pairs",
+        f"{pairs.height:,} training pairs. Where one side is mostly the longer, a model can learn "
+        "length in place of merit.",
+        [
+            charts.histogram(margins, ("margin", "pairs"), pairs["margin"].to_list()),
+            charts.histogram(bias, (f"chosen minus rejected, in {unit}", "pairs"), gaps.to_list()),
+        ],
+        headlines={"training pairs": f"{pairs.height:,}"},
+    )

@@ -1,0 +1,179 @@
+"""The page's sections on training, its effect and its cost."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from driftline.core.tables import Table
+from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_measure
+from driftline.executor.graph import Step
+from driftline.reports.html import charts
+from driftline.reports.html.charts import Chart
+from driftline.reports.html.sections import Section
+from driftline.reports.provenance import evaluation_text
+from driftline.reports.summaries import before_and_after, evaluation_title, percent
+from driftline.store.artifacts import Artifact
+from driftline.store.lineage import Lineage
+from driftline.store.manifests import Manifest
+from driftline.store.rows import scan
+
+_CURVES = {
+    "Loss": {"loss": "training", "eval_loss": "validation"},
+    "Reward margin": {"rewards/margins": "training", "eval_rewards/margins": "validation"},
+    "Log-probability of the chosen replies": {
+        "logps/chosen_reference": "reference",
+        "logps/chosen": "trained",
+    },
+    "Success of each round's sample": {
+        "sample/solved": "training",
+        "sample/validation_solved": "validation",
+    },
+    "Gradient norm, before clipping": {"grad_norm": "training"},
+    "Learning rate": {"learning_rate": "training"},
+}
+
+
+def training(models: Sequence[Artifact]) -> Section:
+    """The rounds' steps are counted on from each other."""
+    logs, steps = [], 0
+    for model in models:
+        logs.append(scan("training_log", {"": model}).with_columns(pl.col("step") + steps))
+        steps += model.manifest.counts["steps"]
+    log, drawn = pl.concat(logs).collect(), []
+    for title, metrics in _CURVES.items():
+        parts = {name: log.filter(metric=metric) for metric, name in metrics.items()}
+        series = {
+            n: (p["step"].to_list(), p["value"].to_list()) for n, p in parts.items() if p.height
+        }
+        if series:
+            drawn.append(charts.lines(Chart(title), "step", series))
+    rounds = f", in {len(models)} rounds" if len(models) > 1 else ""
+    return Section(
+        "Training", f"{steps:,} steps of {models[-1].manifest.spec['method']}{rounds}.", drawn
+    )
+
+
+def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
+    last = evaluations[-1]
+    main = next(iter(last.details.values()))
+    solved = {model: main[model]["solved_by_turn"] for model in ("reference", "trained")}
+    cut_off = {model: main[model]["cut_off"] for model in solved}
+    series = {model: (range(1, len(shares) + 1), shares) for model, shares in solved.items()}
+    by_turn = Chart("Success by turn", f"{evaluation_title(last)}.")
+    capped = Chart("Replies cut off", "Part of a gain may only be learning to finish in time.")
+    headlines = {
+        f"solved, of the {last.spec['split']}": [shares[-1] for shares in solved.values()],
+        "replies cut off": list(cut_off.values()),
+    }
+    if "tool_use" in main["trained"]:
+        headlines["attempts that call a tool"] = [main[model].get("tool_use") for model in solved]
+    return Section(
+        "Before and after",
+        f"{evaluation_text(last, lineage)} Both models play the same tasks with the same seeds. "
+        "The intervals cover the choice of tasks, and not the variation between training runs.",
+        [
+            charts.lines(by_turn, "turn", series, is_share=True),
+            _gains(evaluations),
+            charts.bars(capped, cut_off),
+            *_budgets(main),
+        ],
+        [before_and_after(last, table) for table in last.details],
+        {meaning: " → ".join(map(percent, shares)) for meaning, shares in headlines.items()},
+    )
+
+
+def _budgets(results: Mapping[str, Any]) -> Iterator[Chart]:
+    for key, title in (("solved", "Success by budget"), ("without_feedback", "Without feedback")):
+        rates = {m: results[m].get("budgets", {}).get(key) for m in ("reference", "trained")}
+        if series := {m: ([*map(int, own)], [*own.values()]) for m, own in rates.items() if own}:
+            yield charts.lines(Chart(title), "turns allowed", series, is_share=True)
+
+
+def _gains(evaluations: Sequence[Manifest]) -> Chart:
+    *earlier, last = evaluations
+    main = next(iter(last.details))
+    results = {f"round {one.spec['round']}": one.details[main] for one in earlier}
+    results |= {decoding_text(last, table): result for table, result in last.details.items()}
+    measure = main_measure(last)
+    gains = {name: result[measure.key] for name, result in results.items()}
+    gains[f"{decoding_text(last, main)},\nno cut-off"] = measure.without_cut_offs(
+        last.details[main]
+    )
+    ranges = {
+        name: [measure.scale * gain[part] for part in ("low", "mean", "high")]
+        for name, gain in gains.items()
+        if gain
+    }
+    caption = " ".join(f"{line.capitalize()}." for line in gain_lines(last, main))
+    unit = "points of success" if measure is SUCCESS else "score"
+    return charts.intervals(Chart("Gain, with its 95% interval", caption), unit, ranges)
+
+
+def sources_of_gain(evaluation: Manifest) -> Section:
+    measure, rows = main_measure(evaluation), []
+    for table, results in evaluation.details.items():
+        gain = measure.without_cut_offs(results)
+        rows.append(
+            (
+                decoding_text(evaluation, table),
+                measure.short(results[measure.key]),
+                *(measure.parts(results) or ("-", "-")),
+                measure.short(gain),
+                f"{gain['tasks'] if gain else 0:,}",
+            )
+        )
+    header = (
+        *("Decoding", f"Gain in {measure.name}", "From fewer cut-offs"),
+        *(f"From {measure.within_groups}", "Gain without cut-offs", "On tasks"),
+    )
+    return Section(
+        "Where the gain comes from",
+        "A model can gain just by finishing within the token cap. The two parts add up to the "
+        "gain. The last two columns cover only the tasks where neither model was cut off, which "
+        "tend to be the easier ones. In brackets are 95% intervals.",
+        tables=[Table(header, rows, range(1, len(header)))],
+    )
+
+
+def cost(steps: Sequence[Step]) -> Section:
+    rows, seconds, seen = [], 0.0, set()
+    for step in steps:
+        if step.artifact and (manifest := step.artifact.manifest).name not in seen:
+            seen.add(manifest.name)
+            seconds += manifest.seconds
+            tokens = (f"{count:,.0f}" if count else "" for count in _tokens(manifest))
+            rows.append((_label(step, steps[-1].round), _duration(manifest.seconds), *tokens))
+    header = ("Stage", "Time", "Tokens sampled", "Tokens of judges", "Tokens trained")
+    return Section(
+        "Time and tokens",
+        "A stage that resumed, or copied rows from an earlier one, shows the time of its last run "
+        "and the tokens of all its rows.",
+        tables=[Table(header, rows, range(1, 5))],
+        headlines={"in all stages": _duration(seconds)},
+    )
+
+
+def _label(step: Step, rounds: int) -> str:
+    if not step.is_preparation:
+        return step.label(rounds)
+    table, _, model = (step.name or "").rpartition("/")
+    way = "greedy" if "greedy" in table else table if table.startswith("budget") else ""
+    return replace(step, name=", ".join(filter(None, (model, way)))).label(rounds)
+
+
+def _tokens(manifest: Manifest) -> tuple[float, float, float]:
+    counts: Mapping[str, int] = manifest.counts
+    judged = sum(
+        n for name, n in counts.items() if name.endswith(("prompt_tokens", "reply_tokens"))
+    )
+    trained = counts.get("trained_tokens", 0) * manifest.details.get("epochs", 1)
+    sampled = counts.get("tokens", 0) + counts.get("tokens_passed_over", 0)
+    return 0 if manifest.stage == "tokenize" else sampled, judged, trained
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,160 @@
+"""Gathering all that the store knows about one trajectory."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from driftline.core.errors import BadInputError
+from driftline.core.records import Trajectory, Turn
+from driftline.core.tables import counted
+from driftline.executor.plan import Project
+from driftline.models.chat import Chat
+from driftline.releases.exports.records import table_of
+from driftline.reports.transcript import Span, Transcript, spans_of
+from driftline.store.queries import Tables
+from driftline.training.examples import thinned_weight
+
+
+def transcript(project: Project, wanted: str | None) -> Transcript:
+    inspector = Inspector(project)
+    if not inspector.has_tokens:
+        raise BadInputError("The logs have no tokens yet. Run `driftline run --until tokenize`.")
+    return inspector.transcript(wanted)
+
+
+def _at_turn(row: dict[str, Any]) -> str:
+    return f" at turn {row['turn']}" if row.get("turn") else ""
+
+
+class Inspector:
+    def __init__(self, project: Project) -> None:
+        self._project, self._recipe = project, project.settled()
+        steps = [step for step in project.steps() if step.is_needed and not step.is_preparation]
+        self.tables = Tables(step.artifact for step in steps if step.artifact)
+        if "trajectories" not in self.tables.names:
+            raise BadInputError("Nothing has been sampled yet. Run `driftline run --until sample`.")
+        is_tokenized = any(step.stage == "tokenize" and step.artifact for step in steps)
+        self.has_tokens = is_tokenized or not self._recipe.trajectories
+
+    def transcript(self, wanted: str | None) -> Transcript:
+        """By its id or its task's. Among several, one with many turns that is trained."""
+        row = self._find(wanted)
+        name = row["trajectory_id"]
+        turns = self._rows(
+            "turns",
+            "SELECT * EXCLUDE trajectory_id FROM turns WHERE trajectory_id = ? ORDER BY turn",
+            name,
+        )
+        trajectory = Trajectory(
+            name,
+            row["task_id"],
+            row["messages"],
+            [Turn(**turn) for turn in turns],
+            row["end_reason"],
+        )
+        notes, is_trained = self._part_in_training(row)
+        notes = [*self._how_it_went(name), *notes]
+        return Transcript(
+            trajectory_id=name,
+            end_reason=trajectory.end_reason,
+            spans=self._spans(trajectory),
+            scores=self._rows(
+                "scores", "FROM scores WHERE trajectory_id = ? ORDER BY scorer, turn", name
+            ),
+            total_return=row.get("total_return"),
+            weight=row.get("weight"),
+            note="\n".join(notes) or None,
+            is_trained=is_trained,
+        )
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat.load(self._project.nearest_policy)
+
+    def _spans(self, trajectory: Trajectory) -> list[Span]:
+        if not self.has_tokens:
+            return [
+                Span(f"{m['role']}: {m['content']}\n", [], 0, False) for m in trajectory.messages
+            ]
+        return spans_of(trajectory, self._chat, self._trained_turns(trajectory))
+
+    def _trained_turns(self, trajectory: Trajectory) -> list[int]:
+        method, turns = self._recipe.train.method, [turn.turn for turn in trajectory.turns]
+        table = table_of(method)
+        if method == "drift":
+            return turns[-1:]
+        if table == "trajectories" or "turn" not in self.tables.columns(table):
+            return turns
+        holds = {
+            "advantages": "trajectory_id = ? AND weight IS NOT NULL",
+            "pairs": "? IN (chosen_id, rejected_id)",
+            "labels": "trajectory_id = ?",
+        }
+        query = f"SELECT turn FROM {table} WHERE {holds[table]}"
+        return [row["turn"] for row in self._rows(table, query, trajectory.trajectory_id)]
+
+    def _how_it_went(self, name: str) -> Iterator[str]:
+        def rows(table: str) -> list[dict[str, Any]]:
+            return self._rows(table, f"FROM {table} WHERE trajectory_id = ? ORDER BY turn", name)
+
+        for branch in (branch for branch in rows("branches") if branch["parent_id"]):
+            yield f"branches from {branch['parent_id']} at turn {branch['turn']}"
+        for event in rows("events"):
+            yield f"turn {event['turn']}: {counted({event['event']: event['count']})}"
+        for turn in rows("advantages"):
+            advantage = "none" if turn["advantage"] is None else f"{turn['advantage']:+.4g}"
+            fate = turn["reason"] or f"weight {turn['weight']:.4g}"
+            shown = f", {fate.replace('_', ' ')}" if self._recipe.train.weighs_turns else ""
+            yield f"turn {turn['turn']}: advantage {advantage}{shown}"
+
+    def _find(self, wanted: str | None) -> dict[str, Any]:
+        weighed = "weights" in self.tables.names
+        joined = "LEFT JOIN weights USING (trajectory_id, task_id)" if weighed else ""
+        order = "weight >= 1 DESC," if weighed else ""
+        if not weighed and "dropped" in self.tables.names:
+            order = "trajectory_id IN (SELECT id FROM dropped),"
+        found = self.tables.query(
+            f"""SELECT * FROM trajectories {joined} JOIN tasks USING (task_id)
+            WHERE $1::TEXT IS NULL OR $1 IN (trajectory_id, task_id)
+            ORDER BY trajectory_id = $1 DESC, split, {order}
+                end_reason = 'solved' DESC, n_turns DESC, trajectory_id
+            LIMIT 1""",
+            [wanted],
+        ).to_pylist()
+        if not found:
+            raise BadInputError(
+                f"No trajectory or sampled task has the id '{wanted}'. List them with "
+                "`driftline sql RECIPE 'SELECT trajectory_id FROM trajectories'`."
+            )
+        return dict(found[0])
+
+    def _part_in_training(self, row: dict[str, Any]) -> tuple[list[str], bool]:
+        """Notes on it, and whether it is trained on, as far as the finished stages tell."""
+        name = row["trajectory_id"]
+        notes = []
+        pairs = "FROM pairs WHERE ? IN (chosen_id, rejected_id) ORDER BY ALL"
+        for pair in self._rows("pairs", pairs, name):
+            role, other = ("chosen", "rejected")[:: 1 if pair["chosen_id"] == name else -1]
+            notes.append(f"{role} in a pair with {pair[f'{other}_id']}{_at_turn(pair)}")
+        for label in self._rows("labels", "FROM labels WHERE trajectory_id = ?", name):
+            notes.append(f"labelled {'' if label['desirable'] else 'un'}desirable{_at_turn(label)}")
+        reasons = "SELECT reason FROM dropped WHERE id = ? AND stage != 'tasks'"
+        if dropped := self._rows("dropped", reasons, name):
+            return [*notes, f"left out of training: {dropped[0]['reason']}"], False
+        if row["split"] != "train":
+            return [*notes, f"a {row['split']} trajectory, which is not trained on"], False
+        if self._recipe.train.method != "drift":
+            return notes, True
+        if (weight := row.get("weight")) is None:
+            return [*notes, "not weighed yet"], True
+        thinned = thinned_weight(name, weight, self._recipe.train.thinning, self._recipe.seed)
+        if thinned == 0:
+            return [*notes, "left out of training: thinned"], False
+        if thinned != weight:
+            notes.append(f"kept by thinning, and trained at weight {thinned:g}")
+        return notes, True
+
+    def _rows(self, table: str, query: str, name: str) -> list[dict[str, Any]]:
+        return (
+            list(self.tables.query(query, [name]).to_pylist()) if table in self.tables.names else []
+        )

@@ -1,0 +1,85 @@
+"""Token ids for a dialogue that was written down, as if the policy had sampled it."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from driftline.core.logs import (
+    Log,
+    LogMessage,
+    calls_of,
+    in_call_order,
+    reasoning_and_content,
+    turn_places,
+)
+from driftline.core.records import COMMON_TAGS, Turn, shared_prefix
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
+from driftline.models.dialects.rendering import Repair
+
+
+def play_back(
+    conversation: Conversation, messages: Sequence[LogMessage], turns: Mapping[int, Turn]
+) -> list[Turn]:
+    """Gives ids and contexts to `turns`, which are keyed by their places in `messages`.
+
+    `messages` follow the conversation's opening, and start with a reply. The other replies among
+    them are spelled the same way, and become context.
+    """
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    played: list[Turn] = []
+    before: list[int] = []
+    for place, following in pairwise([*replies, len(messages)]):
+        feedback = messages[place + 1 : following]
+        ids = conversation.write(messages[place], feedback[0]["role"] if feedback else None)
+        context = conversation.context
+        if turn := turns.get(place):
+            kept, text = shared_prefix(before, context), conversation.chat.decode(ids[:-1])
+            ids = ids[:-1] or ids if turn.cut_off else ids  # it never wrote its stop token
+            played.append(
+                replace(
+                    turn, text=text, token_ids=ids, context_kept=kept, context_added=context[kept:]
+                )
+            )
+            before = context + ids
+        if len(played) == len(turns):
+            break
+        conversation.add_feedback(feedback)
+    return played
+
+
+def play_back_log(
+    chat: Chat, log: Log, turns: Sequence[Turn] | None = None
+) -> tuple[list[Turn], set[Repair]]:
+    """Its turns with ids, and the repairs that took. Raises BadInputError if it is refused."""
+    messages, places = in_call_order(log.messages), turn_places(log.messages)
+    roles = [message["role"].replace("developer", "system") for message in messages]
+    start = roles.index("assistant", roles.index("user"))
+    turns = turns or [Turn(n, "", [], [], "stop", 0, [], 0) for n in range(1, len(places) + 1)]
+    chat.require_rendered(roles[: places[-1]], log.tools)
+    conversation = Conversation(chat, messages[:start], log.tools)
+    by_place = {place - start: turn for place, turn in zip(places, turns, strict=True)}
+    return play_back(conversation, messages[start:], by_place), conversation.repairs
+
+
+def with_new_features(logs: Iterable[Log]) -> Iterator[Log]:
+    """The few logs among many that show a template something which no earlier one has."""
+    seen: set[object] = set()
+    for log in logs:
+        features = set(_features(log))
+        if not features <= seen:
+            seen |= features
+            yield log
+
+
+def _features(log: Log) -> Iterator[object]:
+    yield "in order", in_call_order(log.messages) == log.messages
+    for message, following in zip(log.messages, [*log.messages[1:], None], strict=True):
+        thought, content = reasoning_and_content(message)
+        calls = message.get("tool_calls", ())
+        yield (
+            (message["role"], following and following["role"], bool(log.tools)),
+            (bool(thought), bool(content), content == content.strip(), min(len(calls), 2)),
+            (bool(COMMON_TAGS.search(thought + content)), message.get("finish_reason") == "length"),
+            all(isinstance(call["arguments"], dict) for call in calls_of(message)),
+        )

@@ -1,0 +1,110 @@
+"""The `gold_probe` scorer: how likely the sampling model finds the gold answer before each turn.
+
+It runs through the trainer's forward pass, so the probes of one task share their prefixes.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from pydantic import PrivateAttr
+
+from driftline.core.hashing import digest
+from driftline.core.records import Task, Verdict, shared_prefix, turn_alone
+from driftline.models.chat import Chat
+from driftline.models.policy import Policy
+from driftline.scorers.base import Scored, Scorer, Scoring, Verdicts
+from driftline.scorers.cases import Case
+from driftline.scorers.columns import column, problem_in
+from driftline.scorers.exact import gold_forms
+from driftline.store.jobs import Store
+from driftline.store.lookups import Lookups
+from driftline.training.examples import Row, length, trained_tokens
+from driftline.training.settings import TrainSpec
+
+if TYPE_CHECKING:
+    from driftline.training.model import RowModel
+
+
+class GoldProbe(Scorer):
+    runs_policy: ClassVar[bool] = True
+
+    lead: str = "The answer is "
+    aliases: str | None = None
+    _policy: Policy | None = PrivateAttr(default=None)
+
+    @property
+    def holds_model(self) -> bool:
+        return True
+
+    def on(self, policy: Policy) -> Self:
+        probe = self.model_copy()
+        probe._policy = policy
+        return probe
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return super().contents(lookups) | {"policy": self._policy and self._policy.identity()}
+
+    def gold_problem(self, task: Task) -> str | None:
+        return problem_in(lambda: self._golds(task))
+
+    def columns_read(self, task: Task) -> Any:
+        return column(task, "aliases", self.aliases, "aliases")
+
+    def digest_of(self, case: Case) -> str:
+        ids = [(t.context_kept, t.context_added, t.token_ids) for t in case.trajectory.turns]
+        return digest(super().digest_of(case), ids)
+
+    @contextmanager
+    def scoring(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:
+        from driftline.training.model import RowModel
+
+        policy = self._policy
+        assert policy
+        chat, load = Chat.load(policy), cache(lambda: RowModel.load(policy, TrainSpec()))
+        yield lambda cases: Scored(self._verdicts(load(), chat, cases) if cases else [])
+
+    def _verdicts(self, model: "RowModel", chat: Chat, cases: Sequence[Case]) -> list[Verdicts]:
+        from driftline.training.reference import turn_logprobs
+
+        probes = [self._rows(chat, case) for case in cases]
+        fits = [
+            max(map(length, (r for p in own for r in p))) <= chat.context_limit for own in probes
+        ]
+        rows = [r for own, fit in zip(probes, fits, strict=True) if fit for p in own for r in p]
+        sums = (value for [value] in turn_logprobs(model, rows))
+
+        def verdict(probe: list[Row]) -> Verdict:
+            forms = [{"logprob": next(sums) / n, "tokens": n} for n in map(trained_tokens, probe)]
+            return Verdict(forms[0]["logprob"], detail=json.dumps(forms))
+
+        results: list[Verdicts] = []
+        for own, fit in zip(probes, fits, strict=True):
+            found = list(map(verdict, own)) if fit else []
+            too_long = Verdict(None, "error", detail="the gold answer does not fit in the context")
+            by_turn: Verdicts = dict(enumerate(found))
+            results.append(by_turn | {None: found[-1] if found else too_long})
+        return results
+
+    def _rows(self, chat: Chat, case: Case) -> list[list[Row]]:
+        """For each turn's context, a row for each form of the answer."""
+
+        def spelled(text: str) -> list[int]:
+            return chat.encode_continuation(chat.plain_reply_start + chat.disguise(text))
+
+        lead, turns = spelled(self.lead), case.trajectory.turns
+        replies = [spelled(self.lead + gold) for gold in self._golds(case.task)]
+
+        def row(context: list[int], reply: list[int]) -> Row:
+            ids = context + reply  # the lead's last space may belong to the answer's first token
+            start = len(context) + min(shared_prefix(lead, reply), len(reply) - 1)
+            return Row(ids=[ids], turn=[[0] * start + [1] * (len(ids) - start)], reference=[])
+
+        contexts = (turn_alone(turns, turn.turn)[0].context_added for turn in turns)
+        return [[row(context, reply) for reply in replies] for context in contexts]
+
+    def _golds(self, task: Task) -> list[str]:
+        return list(dict.fromkeys(gold_forms(task, self.columns_read(task))))

@@ -1,0 +1,154 @@
+"""A judge's model behind an OpenAI-compatible chat endpoint."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import openai
+
+from driftline.core import progress
+from driftline.core.errors import BadInputError, DriftlineError
+from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
+from driftline.scorers.judges.settings import ChatModel
+
+_LONGEST_PAUSE = 120
+"""The client waits as long as Retry-After says, up to this many seconds."""
+_SHORTEST_SECRET = 8
+_ALTERNATIVES = 20
+_GREETING_SECONDS = 15
+
+
+class Endpoint:
+    def __init__(self, settings: ChatModel, usage: Counter[str]) -> None:
+        self._settings, self._usage = settings, usage
+        self._key = os.environ.get(settings.api_key_env, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise BadInputError(f"${settings.api_key_env} holds more than a key. Set it again.")
+        self._client = openai.AsyncOpenAI(
+            base_url=settings.base_url,
+            api_key=self._key or "none",
+            max_retries=settings.retries,
+            timeout=settings.timeout,
+        )
+        self._seats = asyncio.Semaphore(settings.concurrency)
+        self._gives_odds = True
+
+    async def answer(self, question: Question, seed: int) -> Reply:
+        settings = self._settings
+        async with self._seats:
+            self._usage["calls"] += 1
+            try:
+                # The client's own timeout starts afresh with every byte that trickles in.
+                tries = settings.retries + 1
+                async with asyncio.timeout(tries * settings.timeout + (tries - 1) * _LONGEST_PAUSE):
+                    response = await self._post(question)
+            except (TimeoutError, openai.APITimeoutError):
+                raise NoVerdictError(f"no reply within {settings.timeout:g} s", "timeout") from None
+            except openai.AuthenticationError:
+                raise BadInputError(
+                    f"The {settings.role} at {settings.base_url} refused our key. Put one that may "
+                    f"use {settings.model} in ${settings.api_key_env}."
+                ) from None  # its message may quote the key
+            except openai.NotFoundError as error:
+                raise BadInputError(
+                    f"{settings.base_url} has no chat model named {settings.model} "
+                    f"({self._quoted(error.response.text)[:300]}). Correct its base_url or model."
+                ) from None
+            except openai.APIStatusError as error:
+                self._require_a_short_pause(error.response.headers.get("retry-after", ""))
+                said = self._quoted(error.response.text)
+                raise NoVerdictError(f"status {error.status_code}: {said}") from None
+            except openai.APIConnectionError:
+                raise NoVerdictError(f"nothing answers at {settings.base_url}") from None
+            except (openai.APIError, ValueError, RecursionError) as error:
+                raise NoVerdictError(f"{type(error).__name__}: {self._quoted(error)}") from None
+        return self._read(response)
+
+    async def greet(self) -> None:
+        """Only warns: the server may be meant to start once sampling has freed the GPU."""
+        try:
+            await self._client.with_options(max_retries=0, timeout=_GREETING_SECONDS).models.list()
+        except openai.AuthenticationError:
+            progress.warn(
+                f"{self._settings.base_url} refuses the key in ${self._settings.api_key_env}."
+            )
+        except openai.APIConnectionError:
+            progress.warn(f"No judge answers at {self._settings.base_url} yet.")
+        except (openai.APIError, AttributeError, TypeError, ValueError):
+            pass  # it is there, and need not list its models
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _post(self, question: Question) -> Any:
+        settings, with_odds = self._settings, question.wants_odds and self._gives_odds
+        body = {
+            "model": settings.model,
+            "messages": question.messages,
+            "temperature": settings.temperature,
+            "max_tokens": settings.max_tokens,
+            **({"logprobs": True, "top_logprobs": _ALTERNATIVES} if with_odds else {}),
+            **settings.request,
+        }
+        try:
+            given = {name: value for name, value in body.items() if value is not None}
+            return await self._client.post("/chat/completions", body=given, cast_to=object)
+        except openai.APIStatusError as error:
+            is_about_odds = "logprob" in error.response.text.lower()
+            if not (with_odds and is_about_odds and error.status_code in (400, 403, 422)):
+                raise
+        if self._gives_odds:
+            progress.warn(
+                f"{settings.model} gives no log-probabilities, so its stated scores count."
+            )
+        self._gives_odds = False
+        return await self._post(question)
+
+    def _require_a_short_pause(self, retry_after: str) -> None:
+        """The client gives up on a longer one, and the next calls would go out at once."""
+        with suppress(ValueError, TypeError):
+            is_a_date = "," in retry_after
+            pause = (
+                parsedate_to_datetime(retry_after).timestamp() - time.time()
+                if is_a_date
+                else float(retry_after)
+            )
+            if pause > _LONGEST_PAUSE:
+                raise DriftlineError(
+                    f"The {self._settings.role} at {self._settings.base_url} asks for a pause of "
+                    f"{pause:.0f} s. Finished work is kept: run again after that."
+                )
+
+    def _read(self, response: Any) -> Reply:
+        with suppress(LookupError, TypeError, ValueError):
+            used = response["usage"]
+            self._usage["prompt_tokens"] += int(used["prompt_tokens"])
+            self._usage["reply_tokens"] += int(used["completion_tokens"])
+        try:
+            choice = response["choices"][0]
+            text = choice["message"]["content"]
+            text = (
+                text if isinstance(text, str) else "".join(part.get("text") or "" for part in text)
+            )
+        except (LookupError, TypeError, AttributeError):
+            raise NoVerdictError(f"the reply holds no text: {self._quoted(response)}") from None
+        tokens = []
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            tokens = digit_tokens(
+                [
+                    (one["token"], [(o["token"], o["logprob"]) for o in one["top_logprobs"]])
+                    for one in choice["logprobs"]["content"]
+                ]
+            )
+        return Reply(self._quoted(text), choice.get("finish_reason") == "length", tokens)
+
+    def _quoted(self, said: object) -> str:
+        """A server may repeat the request's headers. Short keys are placeholders, like EMPTY."""
+        is_secret = len(self._key) >= _SHORTEST_SECRET
+        return str(said).replace(self._key, "[key]") if is_secret else str(said)

@@ -1,0 +1,62 @@
+"""A judge's model on one of our own samplers."""
+
+import asyncio
+from collections import Counter
+
+from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
+from driftline.models.policy import Policy
+from driftline.models.samplers.base import Distribution, Engine, Request
+from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
+from driftline.scorers.judges.settings import ChatModel
+
+_VERDICT_TOKENS = 6
+_ALTERNATIVES = 20
+
+
+class Hosted:
+    def __init__(
+        self, settings: ChatModel, chat: Chat, engine: Engine, usage: Counter[str]
+    ) -> None:
+        self._settings, self._chat, self._engine, self._usage = settings, chat, engine, usage
+        self._seats = asyncio.Semaphore(engine.concurrency)
+        self._limit = min(chat.context_limit, engine.context_limit or chat.context_limit)
+
+    @classmethod
+    async def start(cls, settings: ChatModel, policy: Policy, usage: Counter[str]) -> "Hosted":
+        chat = Chat.load(policy)
+        return cls(settings, chat, await settings.sampler.start(policy, chat.context_limit), usage)
+
+    async def answer(self, question: Question, seed: int) -> Reply:
+        chat, conversation = self._chat, Conversation(self._chat, question.messages)
+        ids = conversation.context + conversation.begin_with(question.lead)
+        wanted = _VERDICT_TOKENS if question.lead else self._settings.max_tokens
+        if (room := self._limit - len(ids)) < min(wanted, _VERDICT_TOKENS):
+            raise NoVerdictError(f"the prompt has {len(ids)} tokens, in a context of {self._limit}")
+        request = Request(
+            trajectory_id=f"judge/{seed}",
+            prompt_ids=ids,
+            max_tokens=min(wanted, room),
+            stop_ids=chat.stop_ids,
+            seed=seed,
+            distribution=Distribution(temperature=self._settings.temperature),
+            alternatives=_ALTERNATIVES if question.wants_odds else 0,
+        )
+        async with self._seats:
+            completion = await self._engine.generate(request)
+            self._engine.forget(request.trajectory_id)
+        written = completion.token_ids
+        self._usage.update(calls=1, prompt_tokens=len(ids), reply_tokens=len(written))
+        if has_stopped := written[-1] in chat.stop_ids:
+            written = written[:-1]
+        tokens = digit_tokens(
+            [
+                (chat.decode([token]), [(chat.decode([i]), odds) for i, odds in others.items()])
+                for token, others in zip(written, completion.alternatives, strict=False)
+            ]
+        )
+        text = question.lead + chat.decode(written) if question.lead else conversation.read(written)
+        return Reply(text, not has_stopped and not question.lead, tokens)
+
+    async def close(self) -> None:
+        await self._engine.close()

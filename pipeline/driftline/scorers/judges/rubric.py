@@ -1,0 +1,136 @@
+"""The `rubric` judge: a score on a scale."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from driftline.core.concurrency import together
+from driftline.core.records import Message, Task, Verdict
+from driftline.core.spec import locate
+from driftline.scorers.base import TRUNCATED, Scored, Verdicts, mean_of_turns
+from driftline.scorers.cases import Case
+from driftline.scorers.columns import column, problem_in
+from driftline.scorers.judges.asking import NoVerdictError, Reply
+from driftline.scorers.judges.base import Bench, Judge
+from driftline.scorers.judges.fences import Exhibits, reference
+from driftline.scorers.judges.verdicts import Found, VerdictForm, Vocabulary, unreadable
+from driftline.sources.templates import as_text
+from driftline.sources.text import read_text
+
+_SCORE = (
+    r"(?P<value>-?\d{1,6}(?:\.\d+)?+)(?![\w%])"
+    r"(?P<rest>\**(?: ?/ ?| \(?out of |[-\u2013,]| or | to | [-\u2013] (?=\d+\W*$))\d+(?:\.\d+)?)?"
+)
+_WHOLE, _LAST = "the assistant's part in", "only the assistant's last message in"
+_LEAST_MASS = 0.5
+"""With less on the scale's labels, the odds are of something other than a score."""
+
+
+def _read_if_a_file(written: str, info: ValidationInfo) -> str:
+    if not re.fullmatch(r"\S+\.(?:txt|md)", written):
+        return written
+    if (file := locate(written, info)) is None or not file.is_file():
+        raise ValueError(f"there is no file at '{written}'")
+    return "".join(read_text(file)).strip()
+
+
+TextOrFile = Annotated[str, Field(min_length=1), AfterValidator(_read_if_a_file)]
+
+
+class Rubric(Judge):
+    rubric: TextOrFile
+    scale: tuple[int, int] = (1, 5)
+    reference: str | None = None
+    expected: bool = True
+    per: Literal["turn", "trajectory"] = "trajectory"
+
+    @field_validator("scale")
+    @classmethod
+    def _rises(cls, scale: tuple[int, int]) -> tuple[int, int]:
+        if scale[0] >= scale[1]:
+            raise ValueError("expected the lowest score and then the highest, as in [1, 5]")
+        return scale
+
+    @property
+    def scores_turns(self) -> bool:
+        return self.per == "turn"
+
+    def gold_problem(self, task: Task) -> str | None:
+        return problem_in(lambda: self.columns_read(task))
+
+    def columns_read(self, task: Task) -> Any:
+        return as_text(column(task, "reference", self.reference))
+
+    async def judge(self, bench: Bench, cases: Sequence[Case]) -> Scored:
+        return Scored(await together(self._verdicts(bench, case) for case in cases))
+
+    @property
+    def _takes_odds(self) -> bool:
+        """The first token of a longer label is also that of another, as with 1 and 10."""
+        return self.expected and self.scale[0] >= 0 and self.scale[1] <= 9
+
+    def _usual_pass(self) -> float:
+        low, high = self.scale
+        return low + 0.625 * (high - low)  # on 1 to 5, an expected score that rounds to 4
+
+    async def _verdicts(self, bench: Bench, case: Case) -> Verdicts:
+        if not self.scores_turns:
+            if case.is_unfinished:
+                return {None: TRUNCATED}
+            return {None: await self._rate(bench, case, case.trajectory.messages, _WHOLE)}
+        turns = case.trajectory.turns
+        finished = {turn.turn: case.up_to(turn) for turn in turns if not turn.cut_off}
+        rated = await together(self._rate(bench, case, shown, _LAST) for shown in finished.values())
+        by_turn = dict.fromkeys((turn.turn for turn in turns), TRUNCATED)
+        return mean_of_turns(case, by_turn | dict(zip(finished, rated, strict=True)))
+
+    async def _rate(self, bench: Bench, case: Case, shown: Sequence[Message], part: str) -> Verdict:
+        low, high = self.scale
+        gold = reference(self.columns_read(case.task))
+        exhibits = Exhibits(case.tools, the_conversation=shown, a_reference_answer=gold)
+        choices = f"a whole number from {low} to {high}"
+        form = VerdictForm(Vocabulary(("score", "rating"), _SCORE, _number, choices), exhibits)
+        text = (
+            f"Rate {part} a conversation, from {low} (worst) to {high} (best), by this rubric:\n\n"
+            f"{self.rubric}\n\n{exhibits}"
+        )
+        question = self.question(text, form, wants_odds=self._takes_odds)
+        try:
+            return await bench.ask(question, partial(self._read, form))
+        except NoVerdictError as failure:
+            return failure.verdict
+
+    def _read(self, form: VerdictForm, reply: Reply) -> Verdict:
+        found, (low, high) = form.read(reply), self.scale
+        is_out_of_top = re.fullmatch(rf"[* (]*(/|out of) ?{high}(\.0+)?", found.rest)
+        if not low <= float(found.meaning) <= high or (found.rest and not is_out_of_top):
+            raise unreadable(f"the reply's score is not one number from {low} to {high}", reply)
+        expected = _expected(reply, found, range(low, high + 1)) if self._takes_odds else None
+        value = float(found.meaning) if expected is None else expected
+        return Verdict(value, answer=found.meaning, detail=reply.text)
+
+
+def _number(written: str) -> str:
+    return f"{float(written):g}"
+
+
+def _expected(reply: Reply, found: Found, labels: range) -> float | None:
+    """The mean of the labels, each weighted by its probability where the score was written."""
+    digit = found.meaning
+    if len(digit) != 1:
+        return None
+    # Counted from the end, since an endpoint's tokens may start with reasoning that its text lacks.
+    remaining = reply.text.count(digit, found.at)
+    for token, odds in reversed(reply.digits):
+        if (remaining := remaining - token.count(digit)) <= 0:
+            others = odds.items() if token.strip() == digit else ()
+            mass = [
+                (int(n), math.exp(min(logprob, 0))) for n, logprob in others if int(n) in labels
+            ]
+            total = sum(share for _, share in mass)
+            return sum(n * share for n, share in mass) / total if total >= _LEAST_MASS else None
+    return None

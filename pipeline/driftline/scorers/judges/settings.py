@@ -1,0 +1,99 @@
+"""The settings that say which model a judge or an environment asks, and where."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+
+from driftline.core.spec import RUNTIME, Spec
+from driftline.models.policy import Policy, PolicySpec, model_location
+from driftline.models.samplers import AnySampler
+from driftline.models.samplers.server import BaseUrl
+from driftline.scorers.base import Scorer
+from driftline.store.lookups import Lookups
+
+
+class NamedModel(Spec):
+    # Locations are not hashed: `model_identity` stands in for them.
+    model: Annotated[str, RUNTIME] = Field(min_length=1)
+    revision: Annotated[str | None, RUNTIME] = None
+    trust_remote_code: Annotated[bool, RUNTIME] = False
+    max_context: int | None = Field(default=None, gt=1)
+
+    @field_validator("model")
+    @classmethod
+    def _locate(cls, written: str, info: ValidationInfo) -> str:
+        return written if info.data.get("base_url") else model_location(written, info)
+
+    @property
+    def setting(self) -> str:
+        """What names it, for error messages."""
+        return "The partner's model"
+
+    def pinned(self, lookups: Lookups) -> Policy:
+        spec = PolicySpec.model_construct(**self.model_dump(include=set(PolicySpec.model_fields)))
+        return Policy.pin(spec, lookups, self.setting)
+
+    def model_identity(self, lookups: Lookups) -> Any:
+        return self.pinned(lookups).contents
+
+    def check_setup(self, lookups: Lookups) -> None:
+        self.pinned(lookups)
+
+
+class _Address(Spec):
+    """First among the fields, so that `model` is validated knowing it."""
+
+    base_url: Annotated[BaseUrl | None, RUNTIME] = None
+
+
+class ChatModel(NamedModel, _Address):
+    role: ClassVar[str] = "judge"
+
+    temperature: float = Field(default=0.0, ge=0, le=2)
+    max_tokens: int = Field(default=1024, ge=1)
+    sampler: AnySampler = Field(default="auto", validate_default=True)
+    request: dict[str, JsonValue] = {}
+    api_key_env: Annotated[str, RUNTIME] = "OPENAI_API_KEY"
+    concurrency: Annotated[int, RUNTIME] = Field(default=16, ge=1)
+    retries: Annotated[int, RUNTIME] = Field(default=3, ge=0)
+    timeout: Annotated[float, RUNTIME] = Field(default=120, gt=0)
+
+    @model_validator(mode="after")
+    def _is_in_one_place(self) -> Self:
+        hosted = {"sampler", "trust_remote_code", "max_context"}
+        remote = {"request", "api_key_env", "concurrency", "retries", "timeout"}
+        for name in sorted(self.model_fields_set & (hosted if self.base_url else remote)):
+            place = "on our own sampler. Remove it or" if self.base_url else "at an endpoint. Add"
+            raise ValueError(f"{name} is for a {self.role} {place} base_url")
+        return self
+
+    def model_identity(self, lookups: Lookups) -> Any:
+        """An endpoint's weights cannot be checked beyond what the recipe calls them."""
+        return [self.model, self.revision] if self.base_url else super().model_identity(lookups)
+
+    def check_setup(self, lookups: Lookups) -> None:
+        if not self.base_url:
+            self.sampler.check(self.pinned(lookups))
+
+
+class ModelScorer(NamedModel, Scorer):
+    @property
+    def setting(self) -> str:
+        return f"The {self.kind} scorer's model"
+
+    @property
+    def holds_model(self) -> bool:
+        return True
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return super().contents(lookups) | {"model": self.model_identity(lookups)}
+
+
+class JudgeModel(ChatModel, ModelScorer):
+    @property
+    def holds_model(self) -> bool:
+        return self.base_url is None
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.sampler.gpus_per_replica if self.holds_model else 0

@@ -1,0 +1,45 @@
+"""SQL over a recipe's tables."""
+
+import glob
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from driftline.core.errors import BadInputError
+from driftline.store.artifacts import Artifact
+from driftline.store.schemas import OPTIONAL, SCHEMAS
+
+
+class Tables:
+    """A view for each table that the finished artifacts hold."""
+
+    def __init__(self, artifacts: Iterable[Artifact]) -> None:
+        self._connection = duckdb.connect()
+        self.names: list[str] = []
+        finished = list(artifacts)
+        if any(artifact.manifest.stage == "tokenize" for artifact in finished):
+            # It repeats the import's tables, with token ids.
+            finished = [artifact for artifact in finished if artifact.manifest.stage != "sample"]
+        for table in SCHEMAS:
+            if shards := [str(shard) for artifact in finished for shard in artifact.shards(table)]:
+                # DuckDB reads these as globs, and folders named like a=b as columns.
+                patterns = [glob.escape(shard) for shard in shards]
+                self._connection.read_parquet(
+                    patterns, hive_partitioning=False, union_by_name=table in OPTIONAL
+                ).create_view(table)
+                self.names.append(table)
+
+    def columns(self, table: str) -> list[str]:
+        return list(self._connection.view(table).columns) if table in self.names else []
+
+    def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:
+        try:
+            result = self._connection.sql(query, params=list(parameters))
+            return pa.table({}) if result is None else result.to_arrow_table()  # None after a COPY
+        except duckdb.Error as error:
+            tables = ", ".join(self.names) or "none"
+            raise BadInputError(
+                f"{error}\nTables so far: {tables}. `driftline run` makes the others."
+            ) from error
