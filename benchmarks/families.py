@@ -11,7 +11,7 @@ from functools import partial
 from benchmarks import trainers
 from benchmarks.harness import Figures, compared, in_turn
 from benchmarks.subjects import GRANITE, HYBRID, WINDOWED, Subject
-from driftline.training.examples import Example, Row
+from driftline.training.examples import Example, TokenRow
 
 _TASKS, _ROLLOUTS = 5, 3
 _SYSTEM, _QUESTION, _CALL_OPENING, _CALL, _RESULT, _ANSWER = 190, 50, 15, 17, 18, 18
@@ -43,7 +43,7 @@ def _tasks() -> list[list[Example]]:
     turn += [2] * _ANSWER
 
     def rollout(shared: list[int]) -> Example:
-        row = Row(ids=[shared + ids(k=len(turn) - len(shared))], turn=[turn], reference=[])
+        row = TokenRow(ids=[shared + ids(k=len(turn) - len(shared))], turn=[turn], reference=[])
         return Example(rows=[row], share=1, weight=1)
 
     starts = [system + ids(k=_QUESTION) + opening for _ in range(_TASKS)]

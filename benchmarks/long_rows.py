@@ -7,7 +7,7 @@ from benchmarks.harness import Figures
 from benchmarks.subjects import FIFTH, LARGE
 from benchmarks.trainers import Workload, stock_dpo, stock_sft
 from benchmarks.training import Baseline, against_stock
-from driftline.training.examples import Example, Row
+from driftline.training.examples import Example, TokenRow
 
 
 def shared_prompt() -> Figures:
@@ -58,7 +58,7 @@ def _pairs(tasks: int) -> list[list[Example]]:
     return [[Example(rows=_rows(task, 2, 500, 100), share=1)] for task in range(tasks)]
 
 
-def _rows(seed: int, count: int, prompt: int, reply: int) -> list[Row]:
+def _rows(seed: int, count: int, prompt: int, reply: int) -> list[TokenRow]:
     ids = partial(random.Random(seed).choices, range(100, 9000))
     shared, turn = ids(k=prompt), [0] * prompt + [1] * reply
-    return [Row(ids=[shared + ids(k=reply)], turn=[turn], reference=[]) for _ in range(count)]
+    return [TokenRow(ids=[shared + ids(k=reply)], turn=[turn], reference=[]) for _ in range(count)]

@@ -100,8 +100,8 @@ def _first_attempts(model: Path | None, tasks: list[Task]) -> float:
     rollouts = Rollouts("", project.pin_policy(), sample.sampler, spec, (), 1, lookups)
 
     async def play() -> float:
-        async with rollouts.started() as player:
-            groups = (await player.play(dict.fromkeys(tasks, _ATTEMPTS))).groups
+        async with rollouts.started() as runner:
+            groups = (await runner.play(dict.fromkeys(tasks, _ATTEMPTS))).groups
         return fmean(one.end_reason == "solved" for group in groups for one in group)
 
     return asyncio.run(play())

@@ -23,7 +23,7 @@ from driftline.models.loading import load_model
 from driftline.models.policy import Policy
 from driftline.models.samplers.base import Distribution, Engine, Request
 from driftline.models.samplers.vllm import VllmEngine, VllmSampler
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 
 _TASKS, _CONTEXT = 16, 512
 _WITH_A_TOOL = {"per_task": 1, "max_tokens": 64, "environment_threads": 16}
@@ -131,9 +131,9 @@ def _play_on_vllm(
 
 
 async def _play(engine: Engine, spec: RolloutSpec, tasks: Sequence[Task]) -> Figures:
-    player = Player(spec, _quickstart()[1], engine, ())
+    runner = RolloutRunner(spec, _quickstart()[1], engine, ())
     with timed() as figures:
-        played = await together(player.play(t, i) for t in tasks for i in range(spec.per_task))
+        played = await together(runner.play(t, i) for t in tasks for i in range(spec.per_task))
     return figures | _tokens(played)
 
 

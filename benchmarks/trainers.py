@@ -20,7 +20,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from benchmarks.harness import Figures, timed
 from benchmarks.subjects import Subject, padding_tokenizer
 from driftline.distributed.process import keep_freed_memory
-from driftline.training.examples import Example, Row, as_dataset
+from driftline.training.examples import Example, TokenRow, as_dataset
 from driftline.training.model import RowModel
 from driftline.training.reference import turn_logprobs
 from driftline.training.trainers import DriftTrainer, PairTrainer
@@ -37,7 +37,7 @@ class Workload:
         return [example for task in self.tasks for example in task]
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TokenRow]:
         return [row for example in self.examples for row in example["rows"]]
 
     @property

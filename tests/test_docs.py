@@ -10,7 +10,7 @@ from driftline.core.plugins import load_member
 from driftline.core.spec import Spec
 from driftline.derive import credit
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 from driftline.models import samplers
 from driftline.recipe.loading import RecipeText
 from driftline.releases.retraining.fingerprints import further_sets
@@ -94,7 +94,7 @@ def test_the_nightly_recipe_passes_check_with_its_further_sets(workspace, model_
     project = workspace.project({"policy.model": str(model_folder)} | sets)
     further = further_sets(project)
     assert list(further) == ["fractions", "trivia"]
-    assert all(Runner(one, Order.carry_out).check() for one in (project, *further.values()))
+    assert all(Runner(one, WorkerRequest.execute).check() for one in (project, *further.values()))
 
 
 def test_every_table_and_column_is_documented():

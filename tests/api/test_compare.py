@@ -7,7 +7,7 @@ import driftline
 from driftline import BadInputError
 from driftline.api import comparing
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 
 QUICK = {"evaluate.greedy": False}
 
@@ -16,7 +16,7 @@ def compare(workspace, *methods, overrides=None):
     projects = {
         m: workspace.project(QUICK | (overrides or {}) | {"train.method": m}) for m in methods
     }
-    return comparing.compare({m: Runner(p, Order.carry_out) for m, p in projects.items()})
+    return comparing.compare({m: Runner(p, WorkerRequest.execute) for m, p in projects.items()})
 
 
 def test_methods_share_one_sample_except_on_policy_sft_whose_cost_says_so(workspace):

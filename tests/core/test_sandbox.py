@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from driftline import BadInputError
-from driftline.core.sandbox.running import Outcome, Sandbox
+from driftline.core.sandbox.running import Execution, Sandbox
 from support.sandboxes import needs_bubblewrap
 
 EITHER_ISOLATION = pytest.mark.parametrize(
@@ -42,10 +42,10 @@ def eventually(condition):
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        ("x = 6\nprint('é')\nx * 7", Outcome("ok", "é\n42")),
-        ("import numpy\nint(numpy.ones(3).sum())", Outcome("ok", "3")),
-        ("import os\nos.write(1, b'\\xff')\nos._exit(3)", Outcome("error", "\ufffd")),
-        ("raise SystemExit(3)", Outcome("error", "The code ended with exit status 3.")),
+        ("x = 6\nprint('é')\nx * 7", Execution("ok", "é\n42")),
+        ("import numpy\nint(numpy.ones(3).sum())", Execution("ok", "3")),
+        ("import os\nos.write(1, b'\\xff')\nos._exit(3)", Execution("error", "\ufffd")),
+        ("raise SystemExit(3)", Execution("error", "The code ended with exit status 3.")),
     ],
 )
 def test_output_and_status(isolation, code, expected):
@@ -65,8 +65,8 @@ def test_equal_code_gives_equal_output_that_names_no_path(isolation):
 @pytest.mark.parametrize("before", ["", "import os\nos.close(1)\nos.close(2)\n"])
 def test_an_endless_loop_times_out_and_the_next_call_works(isolation, before):
     outcome = Sandbox(isolation=isolation, timeout=1).run(f"print(1)\n{before}while True: pass")
-    assert outcome == Outcome("timeout", "1\nStopped: the code ran for more than 1 s.")
-    assert Sandbox(isolation=isolation).run("print(3)") == Outcome("ok", "3")
+    assert outcome == Execution("timeout", "1\nStopped: the code ran for more than 1 s.")
+    assert Sandbox(isolation=isolation).run("print(3)") == Execution("ok", "3")
 
 
 @EITHER_ISOLATION
@@ -81,7 +81,7 @@ def test_a_memory_hog_gets_an_error(isolation):
 def test_a_flood_of_output_is_cut_visibly(isolation):
     sandbox = Sandbox(isolation=isolation, max_output_bytes=20)
     finite = sandbox.run("print('start' + 'x' * 10**7 + 'end')")
-    assert finite == Outcome("ok", "startxxxxx\n[output cut]\nxxxxxxend")
+    assert finite == Execution("ok", "startxxxxx\n[output cut]\nxxxxxxend")
     endless = sandbox.model_copy(update={"timeout": 1}).run("while True: print('y' * 999)")
     assert endless.status == "timeout"
     assert endless.output.startswith("yyyyyyyyyy\n[output cut]\nStopped")
@@ -95,7 +95,7 @@ def test_only_the_scratch_folder_can_be_written_and_it_is_small_and_new(tmp_path
         outcome = sandbox.run("open(PLACE, 'w')", {"PLACE": os.path.join(folder, "written")})  # noqa: PTH118
         assert "Read-only file system" in outcome.output
     assert list(tmp_path.iterdir()) == []
-    assert sandbox.run("open('note', 'w').write('hi')") == Outcome("ok", "2")
+    assert sandbox.run("open('note', 'w').write('hi')") == Execution("ok", "2")
     assert "FileNotFoundError" in sandbox.run("open('note')").output
     filling = "for i in range(9): open(str(i), 'wb', 0).write(bytes(2**19))"
     assert "No space left" in sandbox.run(filling).output
@@ -134,7 +134,7 @@ except BlockingIOError:
     time.sleep(0.3)
 children"""
     with ThreadPoolExecutor(3) as threads:
-        assert set(threads.map(Sandbox(processes=8).run, [code] * 3)) == {Outcome("ok", "7")}
+        assert set(threads.map(Sandbox(processes=8).run, [code] * 3)) == {Execution("ok", "7")}
 
 
 @EITHER_ISOLATION

@@ -231,9 +231,12 @@ def test_leaks_are_drawn_again_and_counted(workspace, roomy, server):
 
 
 def test_a_teacher_on_our_own_sampler_works_with_every_kind_of_training(workspace, roomy):
-    voice = {"model": roomy["policy.model"], "sampler": script(["Higher.", GOLD])["sample.sampler"]}
+    feedback_model = {
+        "model": roomy["policy.model"],
+        "sampler": script(["Higher.", GOLD])["sample.sampler"],
+    }
     settings = roomy | script(["1"], ["1", GOLD])
-    settings |= {"sample.environment": {"kind": "teacher", "partner": voice}}
+    settings |= {"sample.environment": {"kind": "teacher", "partner": feedback_model}}
     _, _, card = train_and_read(workspace, settings)
     assert "hints leaked" in card
     looping = settings | {"train.method": "on_policy_sft", "rounds": 2}

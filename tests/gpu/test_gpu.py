@@ -16,7 +16,7 @@ from trl import SFTConfig
 
 from benchmarks.subjects import padding_tokenizer
 from driftline.training import head
-from driftline.training.examples import Example, Row, as_dataset
+from driftline.training.examples import Example, TokenRow, as_dataset
 from driftline.training.model import RowModel
 from driftline.training.trainers import DriftTrainer
 
@@ -39,7 +39,8 @@ def rollouts(seed, prompt=200):
     shared = draw.choices(range(300), k=prompt)
     replies = [draw.choices(range(300), k=draw.randint(5, 150)) for _ in range(4)]
     return [
-        Row(ids=[shared + r], turn=[[0] * prompt + [1] * len(r)], reference=[]) for r in replies
+        TokenRow(ids=[shared + r], turn=[[0] * prompt + [1] * len(r)], reference=[])
+        for r in replies
     ]
 
 

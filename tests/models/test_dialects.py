@@ -11,14 +11,14 @@ from transformers import AutoTokenizer
 from driftline import BadInputError, Environment, Response
 from driftline.core.logs import Log
 from driftline.core.records import replay, token_sequences, turn_alone, without_reasoning
-from driftline.core.sandbox.running import Outcome
+from driftline.core.sandbox.running import Execution
 from driftline.environments.calling import ToolEnvironment
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.dialects.rendering import Repair
 from driftline.models.policy import PolicySpec
 from driftline.models.tool_calls import read_calls
-from driftline.rollouts.tokenizing import play_back_log
+from driftline.rollouts.tokenizing import tokenize_log
 from support.dialects import GRANITE, chat_for, tokenizer_for
 from support.models import trl_template
 from support.scripted import TASK, Replies, play
@@ -123,7 +123,7 @@ def result(one):
 
 
 def imported(chat, messages, tools=TOOLS):
-    return play_back_log(chat, Log("a", "t", messages, tools))
+    return tokenize_log(chat, Log("a", "t", messages, tools))
 
 
 def context_of(chat, turns, turn):
@@ -142,7 +142,7 @@ class Store(ToolEnvironment):
 
     def run(self, call):
         assert call.arguments in (BOLT, NUT)
-        return Outcome("ok", f"stock of {call.arguments['item']}")
+        return Execution("ok", f"stock of {call.arguments['item']}")
 
     def respond(self, task, turns):
         response = super().respond(task, turns)
@@ -273,7 +273,7 @@ def test_a_malformed_call_is_known_and_the_model_is_told(family, damage):
 def test_any_tokens_at_all_can_be_read_and_continued(family):
     class Insistent(Store):
         def run(self, call):
-            return Outcome("ok", "1")
+            return Execution("ok", "1")
 
     chat, chance = family.chat, random.Random(0)
     tags = [i for i in chat.tokenizer.added_tokens_decoder if i not in chat.stop_ids]

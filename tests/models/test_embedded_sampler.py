@@ -12,7 +12,7 @@ from driftline.models.samplers.base import Distribution
 from driftline.models.samplers.embedded import EmbeddedSampler
 from driftline.models.samplers.embedded.drawing import draw
 from driftline.models.samplers.embedded.engine import EmbeddedEngine
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from support.models import (
     EOS,
     LAYER_KINDS,
@@ -35,9 +35,9 @@ def sample(model, template="qwen2_5", concurrency=8, tasks=TASKS, on_start=None,
         engine = EmbeddedEngine(model, concurrency)
         if on_start:
             on_start()
-        player = Player(RolloutSpec(max_tokens=12, **settings), chat, engine, (0,))
+        runner = RolloutRunner(RolloutSpec(max_tokens=12, **settings), chat, engine, (0,))
         try:
-            return await asyncio.gather(*(player.play(t, i) for t in tasks for i in range(4)))
+            return await asyncio.gather(*(runner.play(t, i) for t in tasks for i in range(4)))
         finally:
             await engine.close()
 

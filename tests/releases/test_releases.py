@@ -24,7 +24,7 @@ def load(release, *config, cache):
     return datasets.load_dataset(str(release.path), *config, cache_dir=str(cache))
 
 
-def follower(workspace, **sections):
+def live_sampler(workspace, **sections):
     """Another recipe on the same store."""
     other = Workspace(workspace.folder / "follower", None)
     settings = yaml.safe_load(workspace.recipe.read_text())
@@ -119,7 +119,7 @@ def test_a_release_as_trajectories_trains_the_very_model_that_its_recipe_does(wo
     workspace.release("sums@1", settings)
     original = workspace.run("train", settings)
     workspace.take_calls()
-    other = follower(workspace, trajectories="sums@1")
+    other = live_sampler(workspace, trajectories="sums@1")
     again = other.run("train", {"train.method": settings.get("train.method", "drift")})
     torch.testing.assert_close(weights_of(again), weights_of(original), atol=0, rtol=0)
     # At the tests' high learning rate, M-DPO rightly warns of a collapse in both runs.
@@ -130,7 +130,7 @@ def test_a_release_as_trajectories_trains_the_very_model_that_its_recipe_does(wo
 def test_a_release_is_scored_and_weighed_anew_where_the_recipe_says_how(workspace):
     workspace.release("sums@1")
     workspace.run("weigh", {"weigh.beta": 2})
-    other = follower(
+    other = live_sampler(
         workspace,
         trajectories="sums@latest",
         weigh={"beta": 2},
@@ -147,7 +147,7 @@ def test_another_policy_spells_a_release_itself_and_says_so(workspace, tmp_path)
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}[assistant]{% endif %}"
     )
-    other = follower(
+    other = live_sampler(
         workspace,
         trajectories="sums@1",
         policy={"model": str(save_tiny(tmp_path / "m", template=template))},
@@ -160,7 +160,7 @@ def test_another_policy_spells_a_release_itself_and_says_so(workspace, tmp_path)
 def test_released_tasks_keep_their_ids_and_splits(workspace):
     release = workspace.release("sums@1")
     for source in ("sums@1", str(release.path), {"release": "sums@1"}):
-        other = follower(workspace, tasks={"source": source, "system": "Now {question}"})
+        other = live_sampler(workspace, tasks={"source": source, "system": "Now {question}"})
         other.run("tasks")
         assert other.sql("SELECT * EXCLUDE system FROM tasks") == workspace.sql(
             "SELECT * EXCLUDE system FROM tasks"
@@ -241,7 +241,7 @@ def test_a_release_in_the_wrong_place_is_refused(workspace):
         with pytest.raises(BadInputError, match=message):
             workspace.project({setting: value})
     with pytest.raises(BadInputError, match="Remove limit"):
-        follower(workspace, trajectories={"source": "sums@1", "limit": 3}).project()
+        live_sampler(workspace, trajectories={"source": "sums@1", "limit": 3}).project()
 
 
 def test_nothing_is_built_on_a_damaged_release(workspace):

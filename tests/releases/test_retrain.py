@@ -192,7 +192,7 @@ def test_a_rollback_need_not_wait_for_a_cycle_which_then_promotes_nothing(nightl
         if champion(nightly) == "nightly-model@2":
             assert nightly.cycle().run().outcome == "busy"
             nightly.cycle().roll_back()
-        order.carry_out()
+        order.execute()
 
     cycle.dispatch = interrupted
     with pytest.raises(DriftlineError, match="rolled back during this cycle"):

@@ -109,7 +109,7 @@ def test_gc_between_any_two_jobs_takes_nothing_that_the_run_needs(workspace):
     def sweep_first(order):
         gc(workspace, keep_runs=False)
         built.append(order.build)
-        order.carry_out()
+        order.execute()
 
     Runner(workspace.project(), sweep_first).run()
     assert len(built) == len(set(built))

@@ -15,7 +15,7 @@ from driftline.derive.cut_offs import gain_parts, gains_by_cut_offs
 from driftline.derive.gains import SUCCESS, gain_lines, loss_warning
 from driftline.derive.metrics import paired_gain, tool_use
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 from driftline.models.chat import Chat
 from driftline.store.manifests import Manifest
 from support.models import save_tiny
@@ -215,7 +215,7 @@ def test_the_card_and_the_report_open_with_the_warning(shown):
 
 
 def test_compare_has_the_columns_and_the_warning(shown):
-    comparison = comparing.compare({"sft": Runner(shown.project(HARMFUL), Order.carry_out)})
+    comparison = comparing.compare({"sft": Runner(shown.project(HARMFUL), WorkerRequest.execute)})
     _, header, _, row, _, warning = (re.split(" {2,}", x) for x in str(comparison).splitlines())
     cells = dict(zip(header, row, strict=True))
     assert cells["from cut-offs"] == "-12.5"

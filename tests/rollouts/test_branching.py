@@ -16,7 +16,7 @@ from driftline.derive.pairs import PairSpec
 from driftline.derive.turn_pairs import sibling_pairs
 from driftline.rollouts.branching.tree import Tree
 from driftline.rollouts.branching.two_ways import TwoWays
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from support.models import tiny_chat
 from support.scripted import TASK, Replies, ScriptEngine
 from support.training import logged
@@ -28,8 +28,8 @@ TREE = {"sample.branching": {"kind": "tree", "width": 2}, "sample.per_task": 2}
 
 
 def grow(branching, engine, count, **settings):
-    player = Player(RolloutSpec(**settings), engine.chat, engine, (0,))
-    return asyncio.run(branching.grow(player, TASK, count))
+    runner = RolloutRunner(RolloutSpec(**settings), engine.chat, engine, (0,))
+    return asyncio.run(branching.grow(runner, TASK, count))
 
 
 @pytest.mark.parametrize("settings", [REFUEL, TREE | {"train.method": "awr"}])

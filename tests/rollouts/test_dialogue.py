@@ -10,7 +10,7 @@ from driftline.core.records import replay
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.policy import PolicySpec
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from support.models import BOS, CHATML, EOS, START, tiny_chat, tiny_tokenizer, trl_template
 from support.scripted import TASK, Replies, play
 
@@ -158,11 +158,11 @@ def test_the_turn_cap_and_the_total_cap_both_hold_and_are_named():
 def test_a_dialogue_that_outgrows_the_context_ends_alone_and_is_not_retried():
     chat = tiny_chat(context_limit=128)
     engine = Replies(chat, "6")
-    player = Player(RolloutSpec(environment={"feedback": "x" * 500}), chat, engine, (0,))
+    runner = RolloutRunner(RolloutSpec(environment={"feedback": "x" * 500}), chat, engine, (0,))
 
     async def both():
         return await asyncio.gather(
-            player.play(TASK, 0), player.play(Task("u", "train", "?", "6"), 0)
+            runner.play(TASK, 0), runner.play(Task("u", "train", "?", "6"), 0)
         )
 
     assert [trajectory.end_reason for trajectory in asyncio.run(both())] == [
@@ -222,10 +222,10 @@ def test_a_trajectory_does_not_wait_for_others_between_turns():
             first_has_ended.set()
 
     engine = Uneven(chat, "6")
-    player = Player(RolloutSpec(), chat, engine, (0,))
+    runner = RolloutRunner(RolloutSpec(), chat, engine, (0,))
 
     async def both():
-        await asyncio.wait_for(asyncio.gather(player.play(TASK, 1), player.play(TASK, 0)), 60)
+        await asyncio.wait_for(asyncio.gather(runner.play(TASK, 1), runner.play(TASK, 0)), 60)
 
     asyncio.run(both())
     assert [request.trajectory_id for request in engine.requests] == ["t/0"] * 3 + ["t/1"] * 3
@@ -242,7 +242,7 @@ def test_as_many_turns_wait_on_the_environment_as_it_has_threads():
     async def run():
         chat = tiny_chat()
         spec = RolloutSpec(environment=Meeting(), environment_threads=40)
-        player = Player(spec, chat, Replies(chat, "5"), (0,))
-        return await asyncio.gather(*(player.play(TASK, i) for i in range(40)))
+        runner = RolloutRunner(spec, chat, Replies(chat, "5"), (0,))
+        return await asyncio.gather(*(runner.play(TASK, i) for i in range(40)))
 
     assert {trajectory.end_reason for trajectory in asyncio.run(run())} == {"met"}

@@ -15,7 +15,8 @@ from driftline.environments.partners.base import Partner
 from driftline.models.chat import Chat
 from driftline.models.dialects.dialect import Dialect
 from driftline.models.dialects.reasoning import Reasoning
-from driftline.models.dialects.rendering import Adapter
+from driftline.models.dialects.rendering import TemplateAdapter
+from driftline.rollouts import tokenizing
 from driftline.scorers.judges.asking import Question
 from driftline.scorers.judges.hosted import Hosted
 from driftline.store.manifests import MANIFEST, Manifest
@@ -113,7 +114,7 @@ def as_released(workspace):
     """Stores what a version without dialects did: no translation, no order, and no note of it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Reasoning, "to_common", lambda self, reply, is_call: reply)
-        patch.setattr(Adapter, "writes_natively", lambda *_: False)
+        patch.setattr(TemplateAdapter, "writes_natively", lambda *_: False)
         patch.setattr(tokenizing, "in_call_order", list)
         patch.setattr(Dialect, "stop_token", lambda *_: "")
         yield

@@ -13,7 +13,7 @@ from driftline import Completion, Engine, Sampler, Task
 from driftline.core.spec import RUNTIME
 from driftline.models.chat import Chat
 from driftline.models.samplers.embedded import EmbeddedSampler
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 
 TASK = Task("t", "train", "What is 2 + 3?", "5")
 
@@ -36,7 +36,7 @@ class Replies(Engine):
 
 
 def play(chat, engine, task=TASK, **settings):
-    return asyncio.run(Player(RolloutSpec(**settings), chat, engine, (0,)).play(task, 0))
+    return asyncio.run(RolloutRunner(RolloutSpec(**settings), chat, engine, (0,)).play(task, 0))
 
 
 class Solver(Sampler):

@@ -11,7 +11,7 @@ import yaml
 import driftline
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 from driftline.recipe.loading import RecipeText
 from driftline.releases import making
 from driftline.releases.retraining.cycle import Cycle
@@ -67,17 +67,21 @@ class Workspace:
     def run(self, until="evaluate", overrides=None):
         """Runs in this process, to spare importing torch again. Returns the last artifact."""
         project = self.project(overrides)
-        Runner(project, Order.carry_out).run(until)
+        Runner(project, WorkerRequest.execute).run(until)
         return project.artifacts(until)[-1]
 
     def check(self, overrides=None):
-        return Runner(self.project(overrides), Order.carry_out).check()
+        return Runner(self.project(overrides), WorkerRequest.execute).check()
 
     def release(self, name=None, overrides=None, model=False):
-        return making.release(Runner(self.project(overrides), Order.carry_out), name, model=model)
+        return making.release(
+            Runner(self.project(overrides), WorkerRequest.execute), name, model=model
+        )
 
     def cycle(self, overrides=None):
-        return Cycle(RecipeText.read(self.recipe, overrides or {}), self.store, Order.carry_out)
+        return Cycle(
+            RecipeText.read(self.recipe, overrides or {}), self.store, WorkerRequest.execute
+        )
 
     def sql(self, query, overrides=None):
         return driftline.sql(self.recipe, query, overrides=overrides, store=self.store).to_pylist()

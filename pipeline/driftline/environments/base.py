@@ -32,7 +32,7 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Scene:
+class FeedbackRequest:
     """A dialogue that goes on, with the `response` that the rules gave to its last turn."""
 
     task: Task
@@ -42,7 +42,7 @@ class Scene:
     seed: int
 
 
-Voice = Callable[[Scene], Awaitable[Response]]
+FeedbackModel = Callable[[FeedbackRequest], Awaitable[Response]]
 """Has the last word on feedback. It is asked only where the policy will read that."""
 
 
@@ -83,7 +83,7 @@ class Environment(Plugin):
         """All that changes its responses."""
         return self.identity()
 
-    def started(self, lookups: Lookups) -> AbstractAsyncContextManager[Voice | None]:
+    def started(self, lookups: Lookups) -> AbstractAsyncContextManager[FeedbackModel | None]:
         """Holds what it needs while dialogues are played, such as a model."""
         return nullcontext()
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from driftline.core.errors import suggest
 from driftline.core.records import Message, Task, Turn
-from driftline.core.sandbox.running import Outcome, Sandbox
+from driftline.core.sandbox.running import Execution, Sandbox
 from driftline.core.spec import Spec
 from driftline.environments.base import Environment, Response
 from driftline.models.tool_calls import ToolCall, read_calls
@@ -38,7 +38,7 @@ class ToolEnvironment(Environment):
     sandbox: Sandbox = Sandbox()
 
     @abstractmethod
-    def run(self, call: ToolCall) -> Outcome:
+    def run(self, call: ToolCall) -> Execution:
         """Carries out a call whose name is among those of `tools`."""
 
     def calls_in(self, reply: str) -> list[ToolCall]:
@@ -60,7 +60,7 @@ class ToolEnvironment(Environment):
             return Response(end_reason="max_turns", tool_status="not_run")
         if len(calls) > _MAX_CALLS:
             problem = f"Make at most {_MAX_CALLS} calls in one reply."
-        outcomes = [Outcome("error", problem)] if problem else list(map(self._attempt, calls))
+        outcomes = [Execution("error", problem)] if problem else list(map(self._attempt, calls))
         feedback = [Message(role="tool", content=o.output or "(no output)") for o in outcomes]
         failures = (outcome.status for outcome in outcomes if outcome.status != "ok")
         return Response(feedback, tool_status=next(failures, "ok"))
@@ -68,10 +68,10 @@ class ToolEnvironment(Environment):
     def gold_problem(self, task: Task) -> str | None:
         return self.verifier.gold_problem(task) if self.verifier else None
 
-    def _attempt(self, call: ToolCall) -> Outcome:
+    def _attempt(self, call: ToolCall) -> Execution:
         names = [tool["function"]["name"] for tool in self.tools()]
         if names and call.name not in names:
-            return Outcome(
+            return Execution(
                 "error", f"There is no tool named {call.name!r}. {suggest(call.name, names)}"
             )
         return self.run(call)

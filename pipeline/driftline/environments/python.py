@@ -6,7 +6,7 @@ from typing import Literal
 
 from driftline.core.errors import BadInputError
 from driftline.core.records import Message, Task, ToolSchema, with_preface, without_reasoning
-from driftline.core.sandbox.running import Outcome
+from driftline.core.sandbox.running import Execution
 from driftline.environments.calling import ToolEnvironment
 from driftline.models.tool_calls import ToolCall
 
@@ -60,7 +60,7 @@ class Python(ToolEnvironment):
             raise ValueError("its block has no closing ```")
         return [ToolCall("python", {"code": "\n".join(closed)})] if closed else []
 
-    def run(self, call: ToolCall) -> Outcome:
+    def run(self, call: ToolCall) -> Execution:
         if not isinstance(code := call.arguments.get("code"), str):
-            return Outcome("error", "The argument `code` must hold the program, as text.")
+            return Execution("error", "The argument `code` must hold the program, as text.")
         return self.sandbox.run(code)

@@ -11,7 +11,7 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import file_digest
 from driftline.core.records import ToolSchema
 from driftline.core.sandbox import functions
-from driftline.core.sandbox.running import Outcome, Sandbox, source_of
+from driftline.core.sandbox.running import Execution, Sandbox, source_of
 from driftline.core.spec import locate
 from driftline.environments.calling import ToolEnvironment
 from driftline.models.tool_calls import ToolCall
@@ -46,7 +46,7 @@ class Tools(ToolEnvironment):
     def check(self) -> None:
         self.tools()
 
-    def run(self, call: ToolCall) -> Outcome:
+    def run(self, call: ToolCall) -> Execution:
         return self._in_sandbox(self.sandbox, call.name, vars(call))
 
     @cached_property
@@ -69,7 +69,7 @@ class Tools(ToolEnvironment):
             schemas.append(json.loads(outcome.output.splitlines()[-1]))
         return schemas
 
-    def _in_sandbox(self, sandbox: Sandbox, name: str, call: dict[str, Any] | None) -> Outcome:
+    def _in_sandbox(self, sandbox: Sandbox, name: str, call: dict[str, Any] | None) -> Execution:
         file = self._files[name]
         inputs = {"REQUEST": {"file": file, "name": name, "call": call}}
         return sandbox.run(source_of(functions), inputs, files=[file])

@@ -185,10 +185,10 @@ class Graph:
         """Adds what lies between sampling and training, and returns the inputs of training."""
         recipe, method = self.recipe, self.recipe.train.method
         samples: _Inputs = {name: source.artifact for name, source in sources.items()}
-        spelled = samples
+        tokenized = samples
         if recipe.trajectories:
-            spelled = {"sample": self._add("tokenize", tokenize.job, samples, policy=policy)}
-            samples = spelled if recipe.derives_from_tokens else samples
+            tokenized = {"sample": self._add("tokenize", tokenize.job, samples, policy=policy)}
+            samples = tokenized if recipe.derives_from_tokens else samples
 
         rewarding = recipe.resolved_reward.passing.keys()
         scored = {"sample": samples["sample"]} | _pick(scores, rewarding, only="sample")
@@ -199,7 +199,7 @@ class Graph:
         credited = self._credit(samples["sample"], scores)
         if method == "mkto" and recipe.pair.labels != "pairs":
             basis = {"given": {}, "credit": credited}.get(recipe.pair.labels, ranked)
-            labelled = spelled | self._labels(basis)
+            labelled = tokenized | self._labels(basis)
             return labelled | self._reference(policy, labelled, "labels", "mismatches")
 
         by_turn = {"sample": samples["sample"]} | credited
@@ -207,19 +207,19 @@ class Graph:
         pairing = self._given_or(pair.job, "pairs", recipe.pair.rule == "given")
         pairs = {"pair": self._add("pair", pairing, source, needed=recipe.train.uses_reference)}
         if method == "drift":
-            return {"sample": spelled["sample"], "weigh": weights}
+            return {"sample": tokenized["sample"], "weigh": weights}
         if recipe.train.weighs_turns:
-            return {"sample": spelled["sample"]} | credited
+            return {"sample": tokenized["sample"]} | credited
         if recipe.imitates_demonstrations:
             return {
-                "demonstrations": spelled["sample" if recipe.trajectories else "demonstrations"]
+                "demonstrations": tokenized["sample" if recipe.trajectories else "demonstrations"]
             }
         if method == "sft":
-            return spelled | _pick(scores, [recipe.reward_scorer])
+            return tokenized | _pick(scores, [recipe.reward_scorer])
         if recipe.train.uses_pairs:
-            return spelled | pairs | self._reference(policy, spelled | pairs, "pairs")
-        labelled = spelled | self._labels(pairs)
-        shared = self._reference(policy, spelled | pairs, "pairs")  # M-DPO's and DMPO's own
+            return tokenized | pairs | self._reference(policy, tokenized | pairs, "pairs")
+        labelled = tokenized | self._labels(pairs)
+        shared = self._reference(policy, tokenized | pairs, "pairs")  # M-DPO's and DMPO's own
         return labelled | shared | self._reference(policy, labelled, "mismatches")
 
     def _credit(self, played: Artifact | None, scores: _Scores) -> _Inputs:

@@ -13,7 +13,7 @@ from driftline.executor.gc_roots import folders_used, note_steps
 from driftline.executor.graph import Step, evaluation_tasks
 from driftline.executor.plan import STAGES, Project
 from driftline.executor.worker import run_in_worker, sharing_a_worker
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
 from driftline.store.artifacts import Artifact
@@ -27,7 +27,7 @@ from driftline.store.rows import read_tasks, stream_tasks
 @dataclass(frozen=True)
 class Runner:
     project: Project
-    dispatch: Callable[[Order], None] = run_in_worker
+    dispatch: Callable[[WorkerRequest], None] = run_in_worker
     claim: Claim | None = None
     """A command that goes on after the run brings its own."""
     owner: Owner | None = None
@@ -66,14 +66,14 @@ class Runner:
         checks.check_scoring(recipe, store.lookups, scored, played, due)
         # After a sample, training alone checks itself as it starts. Logs get their turn here.
         is_launched = "train" in due and not recipe.train.launch.is_alone
-        is_spelled = recipe.trajectories and "tokenize" in due
-        if is_spelled and "model" in recipe.policy.model_fields_set and not project.warm_start:
+        is_tokenized = recipe.trajectories and "tokenize" in due
+        if is_tokenized and "model" in recipe.policy.model_fields_set and not project.warm_start:
             try:
                 project.pin_policy()
             except BadInputError as error:  # the stages before tokenize can do without it
                 progress.warn(f"The policy's dialect cannot be checked. {error}")
-        if {"sample", "evaluate"} & due or ((is_launched or is_spelled) and project.policy):
-            self.dispatch(Order(project.text, store.root, task_set, check=sorted(due)))
+        if {"sample", "evaluate"} & due or ((is_launched or is_tokenized) and project.policy):
+            self.dispatch(WorkerRequest(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
     def _tasks(self, job: Job) -> Artifact:
@@ -129,7 +129,7 @@ class Runner:
             built.add(job.key)
             if task_set and job.holds_model:
                 where = project.text, project.store.root, task_set
-                self.dispatch(Order(*where, build=job.key, launch=job.launch))
+                self.dispatch(WorkerRequest(*where, build=job.key, launch=job.launch))
             else:
                 project.store.build(job)
 

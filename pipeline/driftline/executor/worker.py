@@ -20,10 +20,10 @@ from pathlib import Path
 from driftline.core.errors import DriftlineError, one_line
 from driftline.distributed.placement import QUIET, LaunchSpec
 from driftline.distributed.process import HUGE_PAGES
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 from driftline.store.files import written_aside
 
-ORDER, DONE, FAILURE = "order", "done", "failure"
+REQUEST, DONE, FAILURE = "order", "done", "failure"
 PARENT = "parent"
 """Locked for as long as the worker may live."""
 POLL_SECONDS = 0.05
@@ -31,13 +31,13 @@ POLL_SECONDS = 0.05
 _idle: ContextVar[list["_Worker"] | None] = ContextVar("idle", default=None)
 
 
-def run_in_worker(order: Order) -> None:
+def run_in_worker(request: WorkerRequest) -> None:
     with sharing_a_worker() as idle:
-        fits = idle and order.launch.is_alone
-        worker = idle.pop() if fits else _Worker(order.launch, order.store)
+        fits = idle and request.launch.is_alone
+        worker = idle.pop() if fits else _Worker(request.launch, request.store)
         with ExitStack() as ending:
             ending.push(worker)
-            if worker.carry_out(order):
+            if worker.execute(request):
                 idle.append(worker)
                 ending.pop_all()
 
@@ -52,7 +52,7 @@ def sharing_a_worker() -> Iterator[list["_Worker"]]:
     try:
         yield idle
         for worker in idle:
-            worker.carry_out(None)
+            worker.execute(None)
     finally:
         _idle.reset(token)
         for worker in idle:
@@ -83,10 +83,10 @@ class _Worker(ExitStack):
         self._process = self.enter_context(process)
         self.callback(self._kill)
 
-    def carry_out(self, order: Order | None) -> bool:
+    def execute(self, request: WorkerRequest | None) -> bool:
         """Whether the worker is still there for another. None lets it go."""
         done, failure = self._folder / DONE, self._folder / FAILURE
-        post(self._folder / ORDER, order)
+        post(self._folder / REQUEST, request)
         # Not wait(): polars' SIGINT handler restarts that call, which would mute Ctrl-C.
         while (status := self._process.poll()) is None:
             if done.exists():
@@ -97,7 +97,7 @@ class _Worker(ExitStack):
             time.sleep(POLL_SECONDS)
         if failure.exists():
             raise pickle.loads(failure.read_bytes())
-        if order and status:
+        if request and status:
             killed = "was killed, perhaps for lack of memory"
             cause = killed if status < 0 else "failed, as shown above"
             raise DriftlineError(

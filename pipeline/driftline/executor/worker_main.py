@@ -14,13 +14,13 @@ from driftline.distributed.process import end_at_once, keep_freed_memory, return
 from driftline.executor.worker import (
     DONE,
     FAILURE,
-    ORDER,
     PARENT,
     POLL_SECONDS,
+    REQUEST,
     post,
     storage_failure,
 )
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 
 
 def serve(folder: Path, *, is_a_rank: bool) -> None:
@@ -36,9 +36,9 @@ def serve(folder: Path, *, is_a_rank: bool) -> None:
 
 
 def _alone(folder: Path) -> None:
-    while order := _next_order(folder):
-        order.carry_out()
-        if _holds_something(order):
+    while request := _next_request(folder):
+        request.execute()
+        if _holds_something(request):
             return
         return_freed_memory()
         sys.stdout.flush()
@@ -52,24 +52,24 @@ def _as_a_rank(folder: Path) -> None:
     ranks = Ranks.join()
     if not ranks.is_first:
         ranks.follow()
-    elif order := _next_order(folder):
-        order.carry_out()
+    elif request := _next_request(folder):
+        request.execute()
     ranks.leave()
 
 
-def _next_order(folder: Path) -> Order | None:
-    file = folder / ORDER
+def _next_request(folder: Path) -> WorkerRequest | None:
+    file = folder / REQUEST
     while not file.exists():
         time.sleep(POLL_SECONDS)
-    order: Order | None = pickle.loads(file.read_bytes())
+    request: WorkerRequest | None = pickle.loads(file.read_bytes())
     file.unlink()
-    return order
+    return request
 
 
-def _holds_something(order: Order) -> bool:
+def _holds_something(request: WorkerRequest) -> bool:
     """That only the end of the process is sure to free: a GPU, an engine, or a tracker's run."""
     torch = sys.modules.get("torch")
-    is_tracked = "report_to" in order.text.validate(order.store).train.trl
+    is_tracked = "report_to" in request.text.validate(request.store).train.trl
     return bool(torch and torch.cuda.device_count()) or "vllm" in sys.modules or is_tracked
 
 

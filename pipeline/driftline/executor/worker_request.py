@@ -16,7 +16,7 @@ from driftline.store.jobs import Job
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerRequest:
     """Check the stages in `check`, or build the job whose key is `build`."""
 
     text: RecipeText
@@ -26,7 +26,7 @@ class Order:
     build: str | None = None
     launch: LaunchSpec = field(default_factory=LaunchSpec)
 
-    def carry_out(self) -> None:
+    def execute(self) -> None:
         project = Project(self.text, self.store)
         if self.check:
             recipe = project.settled(self.tasks)

@@ -35,7 +35,7 @@ CAUSAL = Visibility(causal_mask_function)
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionScores:
     """How a layer turns queries and keys into attention weights."""
 
     scale: float
@@ -44,7 +44,7 @@ class Scoring:
     """[head]: a logit that takes its share of the softmax and adds nothing to the output."""
 
     @classmethod
-    def of(cls, query: Tensor, options: Mapping[str, Any]) -> "Scoring":
+    def of(cls, query: Tensor, options: Mapping[str, Any]) -> "AttentionScores":
         """From the arguments that a layer passes to transformers' attention functions."""
         for name in ("position_bias", "indices", "block_indices"):
             if options.get(name) is not None:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from driftline.models.attention import CAUSAL, Scoring, Visibility
+from driftline.models.attention import CAUSAL, AttentionScores, Visibility
 
 _IMPLEMENTATION = "driftline_packed"
 
@@ -31,7 +31,12 @@ class Layout(ABC):
 
     @abstractmethod
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visibility: Visibility,
+        scoring: AttentionScores,
     ) -> Tensor:
         """From [1, head, token, dim] to [1, token, head, dim], as transformers expects."""
 
@@ -103,7 +108,7 @@ def _attention(
     assert layout
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         query = _with_temperatures_by_position(module, query, layout.positions)
-    scoring = Scoring.of(query, options)
+    scoring = AttentionScores.of(query, options)
     return layout.attend(query, key, value, attention_mask or CAUSAL, scoring), None
 
 

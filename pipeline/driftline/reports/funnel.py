@@ -15,7 +15,7 @@ _SPLITS = ("train", "validation", "holdout")
 
 
 @dataclass(frozen=True)
-class Passage:
+class FunnelStep:
     step: str
     unit: str
     entering: int
@@ -38,27 +38,27 @@ class Passage:
         return self.step, f"{self.entering:,} {self.unit}", left_out, went_on
 
 
-def funnel(steps: Mapping[str, Manifest], lineage: Lineage) -> list[Passage]:
+def funnel(steps: Mapping[str, Manifest], lineage: Lineage) -> list[FunnelStep]:
     """`steps` are by label, in running order."""
     return [
-        passage
+        step
         for label, manifest in steps.items()
-        for passage in _passages(label, manifest, list(lineage.inputs(manifest).values()))
+        for step in _funnel_steps(label, manifest, list(lineage.inputs(manifest).values()))
     ]
 
 
-def funnel_table(passages: list[Passage]) -> Table:
-    return Table(("Step", "Entered", "Left out", "Went on"), [one.cells() for one in passages])
+def funnel_table(funnel_steps: list[FunnelStep]) -> Table:
+    return Table(("Step", "Entered", "Left out", "Went on"), [one.cells() for one in funnel_steps])
 
 
-def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Passage]:
+def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[FunnelStep]:
     counts, dropped = own.counts, own.dropped
     logs = sum(one.counts.get("logs", 0) for one in inputs if one.stage == "tasks")
     trajectories = sum(_trajectories(one) for one in inputs)
     if own.stage == "tasks" and "logs" in counts:
         kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
         tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
-        yield Passage(
+        yield FunnelStep(
             label,
             "rows",
             counts["rows"],
@@ -67,33 +67,35 @@ def _passages(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[Pas
             f"{counts['logs']:,} trajectories of {tasks}",
         )
     elif own.stage == "tasks":
-        yield Passage(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
+        yield FunnelStep(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
     elif own.stage == "sample" and "imported" in counts:
-        yield Passage(label, "trajectories", logs, {"imported": counts["imported"]}, {})
+        yield FunnelStep(label, "trajectories", logs, {"imported": counts["imported"]}, {})
     elif own.stage == "sample":
         yield _sampling(label, own, inputs)
     elif own.stage == "weigh":
-        yield Passage(
+        yield FunnelStep(
             label, "trajectories", trajectories, {"weighted": counts["weighted"]}, dropped
         )
     elif own.stage == "curriculum" and "drafts" in own.details:
-        yield Passage(label, "new tasks", own.details["drafts"], _derived(own), dropped)
+        yield FunnelStep(label, "new tasks", own.details["drafts"], _derived(own), dropped)
     elif own.stage == "credit":
         turns = counted({n[6:]: count for n, count in counts.items() if n.startswith("turns_")})
-        yield Passage(label, "trajectories", trajectories, _chosen(own), dropped, f"turns: {turns}")
+        yield FunnelStep(
+            label, "trajectories", trajectories, _chosen(own), dropped, f"turns: {turns}"
+        )
     elif own.stage == "pair":
         entering = sum(sum(_chosen(one).values()) for one in inputs) or trajectories or logs
         pairs = f"{counts['pairs']:,} pairs" if "pairs" in counts else ""
-        yield Passage(label, "trajectories", entering, _chosen(own), dropped, pairs)
+        yield FunnelStep(label, "trajectories", entering, _chosen(own), dropped, pairs)
     elif own.stage == "train":
         chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage != "train")
         entering = counts.get("trajectories") or chosen or trajectories
         kept = {"trained on": own.details["trained"], "for validation": own.details["validated"]}
         left_out = dropped | {"held_out": own.details.get("held_out", 0)}
-        yield Passage(label, "trajectories", entering, kept, left_out)
+        yield FunnelStep(label, "trajectories", entering, kept, left_out)
 
 
-def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> Passage:
+def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> FunnelStep:
     tasks = next((one.counts for one in inputs if one.stage == "tasks"), dict.fromkeys(_SPLITS, 0))
     counts, left_out = own.counts, {"held_out": tasks["holdout"]}
     if "demonstrations" in counts:
@@ -109,7 +111,7 @@ def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> Passage:
         left_out["not_selected"] = passed_over
     if own.spec["tasks"] != "same":
         left_out["for_other_rounds"] = entering - sum(kept.values()) - sum(left_out.values())
-    return Passage(label, "tasks", entering, kept, left_out, becoming)
+    return FunnelStep(label, "tasks", entering, kept, left_out, becoming)
 
 
 def _trajectories(manifest: Manifest) -> int:

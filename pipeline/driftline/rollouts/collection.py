@@ -16,7 +16,7 @@ from driftline.distributed.placement import Replicas
 from driftline.distributed.pool import spread
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
-from driftline.rollouts.shards import Played, Rollouts
+from driftline.rollouts.shards import Rollouts, SampledShard
 from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, write_groups
@@ -87,13 +87,13 @@ class _Collector:
         self, missing: list[_Shard], size: float, count: Callable[[int], object]
     ) -> None:
         waiting = iter(missing)
-        async with self._rollouts.started() as player:
+        async with self._rollouts.started() as runner:
 
             async def lane() -> None:
                 for shard in waiting:
-                    self._take(shard, await player.play(shard.new, count))
+                    self._take(shard, await runner.play(shard.new, count))
 
-            await together([lane() for _ in range(player.lanes(size))])
+            await together([lane() for _ in range(runner.lanes(size))])
 
     def _sample_on(
         self, replicas: Replicas, missing: list[_Shard], size: float, count: Callable[[int], object]
@@ -105,14 +105,14 @@ class _Collector:
                 self._take(missing[number], played)
                 count(sum(missing[number].new.values()))
 
-    def _take(self, shard: _Shard, played: Played) -> None:
+    def _take(self, shard: _Shard, played: SampledShard) -> None:
         require_working_verifier(played.groups, played.verdicts)
         self._write(shard, played.groups, played.is_cramped)
         if self._is_first:
             self._is_first = False
             self._report(played)
 
-    def _report(self, played: Played) -> None:
+    def _report(self, played: SampledShard) -> None:
         names = ("engine", "context_limit", "stop_ids")
         self._draft.details |= {name: getattr(played, name) for name in names}
         # It vouches for the form of every stored reply, which another run's rows may not have.

@@ -24,7 +24,7 @@ from driftline.core.records import (
 )
 from driftline.core.spec import RUNTIME
 from driftline.environments import AnyEnvironment
-from driftline.environments.base import Environment, Response, Scene, Voice
+from driftline.environments.base import Environment, FeedbackModel, FeedbackRequest, Response
 from driftline.environments.retry import Retry
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
@@ -51,12 +51,12 @@ class RolloutSpec(Distribution):
 
 
 @dataclass(frozen=True)
-class Position:
+class DialogueState:
     """A dialogue between two turns. It never changes, so any number of branches can start here."""
 
     task: Task
     conversation: Conversation
-    before: "Position | None" = None
+    before: "DialogueState | None" = None
     turns: tuple[Turn, ...] = ()
     messages: Sequence[Message] = ()
     """Up to the last reply: feedback that is never read is not recorded."""
@@ -66,13 +66,13 @@ class Position:
     unanswered: Response | None = None
     """What the rules say to the last turn, until `Player.answered` has passed it on."""
 
-    def before_turn(self, number: int) -> "Position":
-        position = self
-        while len(position.turns) >= number and position.before:
-            position = position.before
-        return position
+    def before_turn(self, number: int) -> "DialogueState":
+        state = self
+        while len(state.turns) >= number and state.before:
+            state = state.before
+        return state
 
-    def noting(self, counts: Mapping[str, int]) -> "Position":
+    def noting(self, counts: Mapping[str, int]) -> "DialogueState":
         noted = (Event(len(self.turns), name, count) for name, count in counts.items() if count)
         return replace(self, events=(*self.events, *noted))
 
@@ -84,7 +84,7 @@ class Position:
 
 
 @dataclass
-class Player:
+class RolloutRunner:
     """Plays trajectories. Each advances on its own, and waits for no other between turns."""
 
     spec: RolloutSpec
@@ -95,7 +95,7 @@ class Player:
     round: int = 1
     origin: str | None = None
     """Sets these trajectories' ids and seeds apart from the round's other samples."""
-    voice: Voice | None = None
+    feedback_model: FeedbackModel | None = None
     verdicts: list[Verdict] = field(default_factory=list)
     """The environment's verdicts on recent turns."""
 
@@ -120,37 +120,37 @@ class Player:
         return (await self.play_on(task, sample)).trajectory(self.name(task, sample))
 
     async def play_on(
-        self, start: Task | Position, sample: int | str, until: int | None = None
-    ) -> Position:
+        self, start: Task | DialogueState, sample: int | str, until: int | None = None
+    ) -> DialogueState:
         """To the end, or to the turn `until`. `sample` sets the seeds apart within the task."""
         name = self.name(start if isinstance(start, Task) else start.task, sample)
         async with self._seated(name):
-            position = self.opening(start) if isinstance(start, Task) else start
-            while position.end_reason is None and len(position.turns) != until:
-                if position.unanswered:
-                    position = await self.answered(position)
+            state = self.opening(start) if isinstance(start, Task) else start
+            while state.end_reason is None and len(state.turns) != until:
+                if state.unanswered:
+                    state = await self.answered(state)
                 else:
-                    position = await self._advance(position, name, sample)
-        return position
+                    state = await self._advance(state, name, sample)
+        return state
 
-    async def answered(self, position: Position) -> Position:
+    async def answered(self, state: DialogueState) -> DialogueState:
         """With the feedback on its last turn, which may cost a call. Branches start from this."""
-        if (response := position.unanswered) is None:
-            return position
-        task, turns, conversation = position.task, position.turns, position.conversation.copy()
-        if self.voice:
-            scene = Scene(task, turns, position.messages, response, turns[-1].seed)
-            response = await self.voice(scene)
+        if (response := state.unanswered) is None:
+            return state
+        task, turns, conversation = state.task, state.turns, state.conversation.copy()
+        if self.feedback_model:
+            request = FeedbackRequest(task, turns, state.messages, response, turns[-1].seed)
+            response = await self.feedback_model(request)
         if (ending := response.end_reason) is None:
             conversation.add_feedback(response.feedback)
             ending = "context_limit" if len(conversation.context) >= self.context_limit else None
-        answered = replace(position, conversation=conversation, end_reason=ending, unanswered=None)
+        answered = replace(state, conversation=conversation, end_reason=ending, unanswered=None)
         return answered.noting(response.events)
 
-    def opening(self, task: Task) -> Position:
+    def opening(self, task: Task) -> DialogueState:
         conversation = open_conversation(self.chat, self.spec.environment_for(task), task)
         require_room(task, len(conversation.context), self.context_limit)
-        return Position(task, conversation)
+        return DialogueState(task, conversation)
 
     def name(self, task: Task, sample: int | str) -> str:
         return trajectory_name(task, self.round, self.origin, str(sample))
@@ -165,15 +165,15 @@ class Player:
             yield
             self.engine.forget(name)
 
-    async def _advance(self, position: Position, name: str, sample: int | str) -> Position:
-        task, conversation = position.task, position.conversation.copy()
-        environment, number = self.spec.environment_for(task), len(position.turns) + 1
+    async def _advance(self, state: DialogueState, name: str, sample: int | str) -> DialogueState:
+        task, conversation = state.task, state.conversation.copy()
+        environment, number = self.spec.environment_for(task), len(state.turns) + 1
         seed = self.seed(task, sample, number)
-        turn = await self._take_turn(name, conversation, position.turns, seed, environment)
-        response = await self._respond(environment, task, (*position.turns, turn))
-        turns = (*position.turns, replace(turn, tool_status=response.tool_status))
+        turn = await self._take_turn(name, conversation, state.turns, seed, environment)
+        response = await self._respond(environment, task, (*state.turns, turn))
+        turns = (*state.turns, replace(turn, tool_status=response.tool_status))
         end_reason = response.end_reason or self._cap_reached(environment, turns)
-        made = Position(task, conversation, position, turns, conversation.messages, position.events)
+        made = DialogueState(task, conversation, state, turns, conversation.messages, state.events)
         made = replace(made, verdict=response.verdict, end_reason=end_reason)
         return made.noting(response.events) if end_reason else replace(made, unanswered=response)
 

@@ -11,14 +11,14 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.models.samplers.base import Engine, Learner, Sampler
 from driftline.rollouts.collection import group_digest
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from driftline.rollouts.health import early_warnings, require_working_verifier
 from driftline.store.artifacts import Draft
 from driftline.store.lookups import Lookups
 from driftline.store.rows import write_groups
 
 
-class Follower:
+class LiveSampler:
     def __init__(
         self,
         spec: RolloutSpec,
@@ -37,7 +37,7 @@ class Follower:
         self.engines_started = 0
 
     def __enter__(self) -> Self:
-        self._voice = self._loop.run(self._environment.__aenter__())
+        self._feedback_model = self._loop.run(self._environment.__aenter__())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -56,12 +56,19 @@ class Follower:
         spec, last = self._spec, self._engine
         self._engine = await self._sampler.follow(self._learner, self._chat.context_limit, last)
         self.engines_started += self._engine is not last
-        player = Player(spec, self._chat, self._engine, self._stream, number, voice=self._voice)
-        groups = await together(
-            [together([player.play(task, i) for i in range(n)]) for task, n in rollouts.items()]
+        runner = RolloutRunner(
+            spec,
+            self._chat,
+            self._engine,
+            self._stream,
+            number,
+            feedback_model=self._feedback_model,
         )
-        require_working_verifier(groups, player.verdicts)
-        for warning in early_warnings(groups, player.verdicts, spec) if number == 1 else ():
+        groups = await together(
+            [together([runner.play(task, i) for i in range(n)]) for task, n in rollouts.items()]
+        )
+        require_working_verifier(groups, runner.verdicts)
+        for warning in early_warnings(groups, runner.verdicts, spec) if number == 1 else ():
             draft.warn(warning)
         named = zip((group_digest(task, spec) for task in rollouts), groups, strict=True)
         write_groups(draft, number - 1, named, number)

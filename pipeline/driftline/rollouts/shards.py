@@ -15,7 +15,7 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.models.samplers.base import Sampler
 from driftline.rollouts.branching.base import Branching
-from driftline.rollouts.dialogue import Player, RolloutSpec
+from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from driftline.store.lookups import Lookups
 
 
@@ -47,13 +47,15 @@ class Rollouts:
         }
 
     @asynccontextmanager
-    async def started(self) -> AsyncIterator["ShardPlayer"]:
+    async def started(self) -> AsyncIterator["ShardRunner"]:
         chat = Chat.load(self.policy)
         engine = await self.sampler.start(self.policy, chat.context_limit)
         try:
-            async with self.spec.environment.started(self.lookups) as voice:
+            async with self.spec.environment.started(self.lookups) as feedback_model:
                 seeds = self.stream, self.round, self.origin
-                yield ShardPlayer(Player(self.spec, chat, engine, *seeds, voice), self.branching)
+                yield ShardRunner(
+                    RolloutRunner(self.spec, chat, engine, *seeds, feedback_model), self.branching
+                )
         finally:
             await engine.close()
 
@@ -67,15 +69,15 @@ class Rollouts:
             return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
         try:
-            player = run(held.enter_async_context(self.started()))
-            yield Service(lambda tasks: run(player.play(tasks)), player.lanes(tasks_per_shard))
+            runner = run(held.enter_async_context(self.started()))
+            yield Service(lambda tasks: run(runner.play(tasks)), runner.lanes(tasks_per_shard))
         finally:
             run(held.aclose())
             loop.call_soon_threadsafe(loop.stop)
 
 
 @dataclass(frozen=True)
-class Played:
+class SampledShard:
     groups: list[list[Trajectory]]
     verdicts: list[Verdict]
     """On the turns that the engine has played since the last shard."""
@@ -90,9 +92,9 @@ class Played:
         return self.context_limit < self.policys_limit
 
 
-class ShardPlayer:
-    def __init__(self, player: Player, branching: Branching | None) -> None:
-        self._player, self._branching = player, branching
+class ShardRunner:
+    def __init__(self, runner: RolloutRunner, branching: Branching | None) -> None:
+        self._player, self._branching = runner, branching
 
     def lanes(self, tasks_per_shard: float) -> int:
         """Spare shards keep the engine full while the last trajectories of others finish."""
@@ -101,23 +103,25 @@ class ShardPlayer:
 
     async def play(
         self, tasks: Mapping[Task, int], count: Callable[[int], object] = lambda _: None
-    ) -> Played:
+    ) -> SampledShard:
         """Starts each task so many times. `count` is told as those are done."""
-        player, chat = self._player, self._player.chat
+        runner, chat = self._player, self._player.chat
 
         async def one(task: Task, sample: int) -> Trajectory:
-            trajectory = await player.play(task, sample)
+            trajectory = await runner.play(task, sample)
             count(1)
             return trajectory
 
         async def group(task: Task) -> list[Trajectory]:
             if self._branching is None:
                 return await together([one(task, i) for i in range(tasks[task])])
-            grown = await self._branching.grow(player, task, tasks[task])
+            grown = await self._branching.grow(runner, task, tasks[task])
             count(tasks[task])
             return grown
 
         groups = await together(map(group, tasks))
-        verdicts, player.verdicts = player.verdicts, []
-        engine, limits = type(player.engine).__name__, (player.context_limit, chat.context_limit)
-        return Played(groups, verdicts, engine, list(chat.stop_ids), *limits, str(chat.dialect))
+        verdicts, runner.verdicts = runner.verdicts, []
+        engine, limits = type(runner.engine).__name__, (runner.context_limit, chat.context_limit)
+        return SampledShard(
+            groups, verdicts, engine, list(chat.stop_ids), *limits, str(chat.dialect)
+        )

@@ -18,7 +18,7 @@ from driftline.models.conversation import Conversation
 from driftline.models.dialects.rendering import Repair
 
 
-def play_back(
+def tokenize_dialogue(
     conversation: Conversation, messages: Sequence[LogMessage], turns: Mapping[int, Turn]
 ) -> list[Turn]:
     """Gives ids and contexts to `turns`, which are keyed by their places in `messages`.
@@ -48,7 +48,7 @@ def play_back(
     return played
 
 
-def play_back_log(
+def tokenize_log(
     chat: Chat, log: Log, turns: Sequence[Turn] | None = None
 ) -> tuple[list[Turn], set[Repair]]:
     """Its turns with ids, and the repairs that took. Raises BadInputError if it is refused."""
@@ -59,7 +59,7 @@ def play_back_log(
     chat.require_rendered(roles[: places[-1]], log.tools)
     conversation = Conversation(chat, messages[:start], log.tools)
     by_place = {place - start: turn for place, turn in zip(places, turns, strict=True)}
-    return play_back(conversation, messages[start:], by_place), conversation.repairs
+    return tokenize_dialogue(conversation, messages[start:], by_place), conversation.repairs
 
 
 def with_new_features(logs: Iterable[Log]) -> Iterator[Log]:

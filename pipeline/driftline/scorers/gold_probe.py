@@ -22,7 +22,7 @@ from driftline.scorers.columns import column, problem_in
 from driftline.scorers.exact import gold_forms
 from driftline.store.jobs import Store
 from driftline.store.lookups import Lookups
-from driftline.training.examples import Row, length, trained_tokens
+from driftline.training.examples import TokenRow, length, trained_tokens
 from driftline.training.settings import TrainSpec
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class GoldProbe(Scorer):
         rows = [r for own, fit in zip(probes, fits, strict=True) if fit for p in own for r in p]
         sums = (value for [value] in turn_logprobs(model, rows))
 
-        def verdict(probe: list[Row]) -> Verdict:
+        def verdict(probe: list[TokenRow]) -> Verdict:
             forms = [{"logprob": next(sums) / n, "tokens": n} for n in map(trained_tokens, probe)]
             return Verdict(forms[0]["logprob"], detail=json.dumps(forms))
 
@@ -89,19 +89,19 @@ class GoldProbe(Scorer):
             results.append(by_turn | {None: found[-1] if found else too_long})
         return results
 
-    def _rows(self, chat: Chat, case: Case) -> list[list[Row]]:
+    def _rows(self, chat: Chat, case: Case) -> list[list[TokenRow]]:
         """For each turn's context, a row for each form of the answer."""
 
-        def spelled(text: str) -> list[int]:
+        def tokenized(text: str) -> list[int]:
             return chat.encode_continuation(chat.plain_reply_start + chat.disguise(text))
 
-        lead, turns = spelled(self.lead), case.trajectory.turns
-        replies = [spelled(self.lead + gold) for gold in self._golds(case.task)]
+        lead, turns = tokenized(self.lead), case.trajectory.turns
+        replies = [tokenized(self.lead + gold) for gold in self._golds(case.task)]
 
-        def row(context: list[int], reply: list[int]) -> Row:
+        def row(context: list[int], reply: list[int]) -> TokenRow:
             ids = context + reply  # the lead's last space may belong to the answer's first token
             start = len(context) + min(shared_prefix(lead, reply), len(reply) - 1)
-            return Row(ids=[ids], turn=[[0] * start + [1] * (len(ids) - start)], reference=[])
+            return TokenRow(ids=[ids], turn=[[0] * start + [1] * (len(ids) - start)], reference=[])
 
         contexts = (turn_alone(turns, turn.turn)[0].context_added for turn in turns)
         return [[row(context, reply) for reply in replies] for context in contexts]

@@ -15,7 +15,7 @@ from driftline.core.records import Task
 from driftline.sources.log_columns import Columns, LogsSpec
 from driftline.sources.log_formats import read_dialogues
 from driftline.sources.messages import read_tools
-from driftline.sources.rows import Row, Sieve
+from driftline.sources.rows import Row, RowValidator
 from driftline.sources.splits import split_of
 from driftline.sources.spool import Spool
 from driftline.sources.templates import as_text
@@ -43,10 +43,10 @@ class Imported:
     """In the order of their ids, so that the order of the source's rows changes nothing."""
 
 
-def load_logs(spec: LogsSpec, lookups: Lookups, sieve: Sieve, spool: Spool) -> Imported:
+def load_logs(spec: LogsSpec, lookups: Lookups, validator: RowValidator, spool: Spool) -> Imported:
     source = islice(spec.source.rows(lookups, spec.wanted()), spec.limit)
     rows = equal_pairs = 0
-    for row in sieve.apply(partial(_read, spec), source):
+    for row in validator.apply(partial(_read, spec), source):
         _add(row, spool)
         _note_answer(row, spool)
         rows += 1
@@ -54,7 +54,7 @@ def load_logs(spec: LogsSpec, lookups: Lookups, sieve: Sieve, spool: Spool) -> I
             equal_pairs += row.logs["chosen"].messages == row.logs["rejected"].messages
     if not rows:
         raise BadInputError("trajectories.source has no rows. Point it at a source of dialogues.")
-    return Imported(rows + len(sieve.skipped), equal_pairs, _groups(spec, spool))
+    return Imported(rows + len(validator.skipped), equal_pairs, _groups(spec, spool))
 
 
 def _groups(spec: LogsSpec, spool: Spool) -> Iterator[tuple[Task, Rows]]:

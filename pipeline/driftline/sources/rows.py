@@ -31,7 +31,7 @@ class Row:
 
 
 @dataclass
-class Sieve:
+class RowValidator:
     """Turns rows into records. A bad row stops it, or with `skips`, is noted and passed over."""
 
     setting: str

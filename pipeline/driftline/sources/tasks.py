@@ -16,7 +16,7 @@ from driftline.core.spec import RUNTIME, Spec
 from driftline.sources import column_names
 from driftline.sources.demonstrations import read_demonstration
 from driftline.sources.kinds import AnySource, Released, ReleasedRow, Source, parse_source
-from driftline.sources.rows import Row, Sieve
+from driftline.sources.rows import Row, RowValidator
 from driftline.sources.splits import plain_text, split_of
 from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
 from driftline.store.lookups import Lookups
@@ -78,7 +78,7 @@ class ReadTask:
 
 
 def load_tasks(
-    spec: TasksSpec, lookups: Lookups, sieve: Sieve, only: Split | None = None
+    spec: TasksSpec, lookups: Lookups, validator: RowValidator, only: Split | None = None
 ) -> Iterator[ReadTask]:
     """Every row of every source, duplicates included. `only` is the split that all will be in."""
     templates = f"{spec.prompt} {spec.answer} {spec.id} {spec.system} {spec.demonstration}"
@@ -90,11 +90,11 @@ def load_tasks(
         rows = list(islice(source.rows(lookups, wanted), limit))
         if not rows:
             raise BadInputError(
-                f"{sieve.setting}.{setting} has no rows. Point it at a source that holds tasks."
+                f"{validator.setting}.{setting} has no rows. Point it at a source that holds tasks."
             )
         has_answers = spec.answer != "" and bool(spec.answer or any(map(_names_an_answer, rows)))
-        make = partial(_read, spec, sieve.setting, has_answers, setting != "holdout")
-        return list(sieve.apply(make, rows))
+        make = partial(_read, spec, validator.setting, has_answers, setting != "holdout")
+        return list(validator.apply(make, rows))
 
     yield from read("source", spec.source, spec.limit)
     for split in ("holdout", "validation"):

@@ -10,7 +10,7 @@ from driftline.core.records import DEMONSTRATION, Message, Task, Trajectory, Tur
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
-from driftline.rollouts.tokenizing import play_back, with_new_features
+from driftline.rollouts.tokenizing import tokenize_dialogue, with_new_features
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
@@ -41,7 +41,7 @@ def _build(context: Context, draft: Draft) -> None:
         groups = []
         for task in shown[start : start + settings.tasks_per_shard]:
             conversation = open_conversation(chat, settings.environment, task)
-            played = _play_back(conversation, task, given[task.task_id], context.round)
+            played = _tokenize(conversation, task, given[task.task_id], context.round)
             if max(map(_length, played.turns)) > chat.context_limit:
                 dropped.append((played.trajectory_id, "too_long"))
             else:
@@ -73,23 +73,23 @@ def _has_other_ids(context: Context, done: Artifact) -> bool:
     for log in with_new_features(logs):
         task = tasks[log.task_id]
         conversation = open_conversation(chat, context.recipe.sample.environment, task)
-        turns = _play_back(conversation, task, given[task.task_id], context.round).turns
+        turns = _tokenize(conversation, task, given[task.task_id], context.round).turns
         if token_sequences(turns) != token_sequences(index[log.trajectory_id].turns):
             return True
     return False
 
 
-def _play_back(
+def _tokenize(
     conversation: Conversation, task: Task, messages: Sequence[Message], number: int
 ) -> Trajectory:
     """`messages` start and end with a reply, and no two replies are adjacent."""
     roles = [*(message["role"] for message in messages), None]
     places = [place for place, role in enumerate(roles) if role == "assistant"]
-    unspelled = {
+    without_ids = {
         place: Turn(n, "", [], [], "stop", 0, [], 0, "ok" if roles[place + 1] == "tool" else None)
         for n, place in enumerate(places, start=1)
     }
-    turns = play_back(conversation, list(map(dict, messages)), unspelled)
+    turns = tokenize_dialogue(conversation, list(map(dict, messages)), without_ids)
     name = trajectory_name(task, number, "expert")
     return Trajectory(name, task.task_id, conversation.messages, turns, DEMONSTRATION)
 

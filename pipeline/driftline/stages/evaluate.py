@@ -175,9 +175,9 @@ def _attempts(context: Context, model: str, policy: Policy, spec: RolloutSpec) -
     split, size = recipe.evaluate.split, recipe.sample.tasks_per_shard
     label = f"evaluate {model}{'' if spec.temperature else ', greedy'}"
     # Both models get the same seeds, which narrows the interval on their difference.
-    stream, player = (recipe.seed, "evaluate"), sampler(recipe)
-    replicas = recipe.replicas.of("sample", player.gpus_per_replica)
-    rollouts = Rollouts(label, policy, player, spec, stream, size, lookups, replicas=replicas)
+    stream, shared = (recipe.seed, "evaluate"), sampler(recipe)
+    replicas = recipe.replicas.of("sample", shared.gpus_per_replica)
+    rollouts = Rollouts(label, policy, shared, spec, stream, size, lookups, replicas=replicas)
     return Job(
         stage="attempts",
         version=2,

@@ -10,7 +10,7 @@ from driftline.core.logs import Log, as_message, in_call_order, turn_places
 from driftline.core.records import IMPORTED, Task, Trajectory, Turn
 from driftline.sources.imports import load_logs
 from driftline.sources.log_columns import LogsSpec
-from driftline.sources.rows import Sieve
+from driftline.sources.rows import RowValidator
 from driftline.sources.spool import spooling
 from driftline.stages import Context
 from driftline.store.artifacts import Draft, Rows
@@ -27,16 +27,16 @@ def tasks_job(spec: LogsSpec, lookups: Lookups) -> Job:
     contents = spec.contents(lookups)
 
     def build(draft: Draft) -> None:
-        sieve = Sieve("trajectories", spec.skip_bad_rows)
+        validator = RowValidator("trajectories", spec.skip_bad_rows)
         with spooling(draft.scratch / "logs.sqlite") as spool:
-            imported = load_logs(spec, lookups, sieve, spool)
+            imported = load_logs(spec, lookups, validator, spool)
             if spec.contents(lookups) != contents:  # the key would stand for other rows
                 raise DriftlineError("A log file changed while it was being read. Run again.")
             draft.counts["rows"] = imported.rows
             _write(imported.groups, draft)
         if equal := imported.equal_pairs:
             draft.warn(f"{equal} given pair(s) have equal sides. They are kept, and teach nothing.")
-        draft.write_dropped("tasks", sieve.report(draft))
+        draft.write_dropped("tasks", validator.report(draft))
         draft.count_dropped()
 
     return Job("tasks", 1, {"trajectories": contents}, build)

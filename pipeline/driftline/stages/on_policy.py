@@ -19,7 +19,7 @@ from driftline.derive.outcomes import not_imitated, outcomes
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import in_sampling_order
 from driftline.rollouts.health import count_trajectories
-from driftline.rollouts.live_sampling import Follower
+from driftline.rollouts.live_sampling import LiveSampler
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.results import causes_of_failure, score_rows, summary_of_failures
@@ -71,18 +71,20 @@ def _build(context: Context, draft: Draft) -> None:
     usage: Counter[str] = Counter()
     stream, lookups = (recipe.seed, "sample"), context.store.lookups
     with (
-        Follower(sample.rollout_spec(), sample.sampler, policy, model, stream, lookups) as follower,
+        LiveSampler(
+            sample.rollout_spec(), sample.sampler, policy, model, stream, lookups
+        ) as live_sampler,
         recipe.scorers[recipe.reward_scorer].scoring(context.store, usage) as scoring,
     ):
         rounds = _Rounds(
-            recipe, training, read_tasks(tasks, "validation"), follower, scoring, draft
+            recipe, training, read_tasks(tasks, "validation"), live_sampler, scoring, draft
         )
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
         fit.run(trainer, draft)
     rounds.account()
     draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
-    draft.details["sampling_seconds"] = round(follower.seconds, 3)
-    draft.details["engines_started"] = follower.engines_started
+    draft.details["sampling_seconds"] = round(live_sampler.seconds, 3)
+    draft.details["engines_started"] = live_sampler.engines_started
 
 
 class _Rounds:
@@ -91,11 +93,11 @@ class _Rounds:
         recipe: Recipe,
         training: list[Task],
         validation: list[Task],
-        follower: Follower,
+        live_sampler: LiveSampler,
         scoring: Scoring,
         draft: Draft,
     ) -> None:
-        self._recipe, self._follower, self._draft = recipe, follower, draft
+        self._recipe, self._live_sampler, self._draft = recipe, live_sampler, draft
         self._scorer, self._scoring = recipe.scorers[recipe.reward_scorer], scoring
         self._training, self._validation = training, validation
         self._tasks = {task.task_id: task for task in (*training, *validation)}
@@ -159,7 +161,7 @@ class _Rounds:
             rollouts = dict.fromkeys(self._validation if is_validated else (), 1)
             training = recipe.rounds.tasks_of(number, self._training)
             rollouts |= dict.fromkeys(training, recipe.sample.per_task)
-            self._follower.sample(rollouts, number, self._draft)
+            self._live_sampler.sample(rollouts, number, self._draft)
         return read_trajectories(shard_path(self._draft.path, "trajectories", index))
 
     def _score(self, number: int, trajectories: list[Trajectory]) -> None:

@@ -20,7 +20,7 @@ from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
 from driftline.store.rows import TrajectoryIndex, scan
-from driftline.training.examples import Row, as_row, length
+from driftline.training.examples import TokenRow, as_row, length
 
 Part = Literal["pairs", "labels", "mismatches"]
 _ROWS_PER_SHARD = 256
@@ -82,10 +82,10 @@ def _wanted(part: Part, inputs: Mapping[str, Artifact]) -> list[Piece]:
 
 
 def _values(
-    rows: Mapping[Piece, Row],
+    rows: Mapping[Piece, TokenRow],
     numerics: bool | str,
     earlier: Reusable[list[float]],
-    compute: Callable[[list[Row]], list[list[float]]],
+    compute: Callable[[list[TokenRow]], list[list[float]]],
 ) -> Iterator[dict[str, Any]]:
     # The digest covers the mask as well as the ids, so a changed mask finds no old value.
     digests = {key: digest(row["ids"], row["turn"], numerics) for key, row in rows.items()}

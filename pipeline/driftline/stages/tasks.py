@@ -6,7 +6,7 @@ from dataclasses import replace
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.records import Split, Task
 from driftline.sources.kinds import Released
-from driftline.sources.rows import Sieve
+from driftline.sources.rows import RowValidator
 from driftline.sources.splits import content_of, plain_text, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.store.artifacts import Draft
@@ -27,13 +27,13 @@ def job(spec: TasksSpec, lookups: Lookups, only: Split | None = None) -> Job:
     contents = spec.contents(lookups)
 
     def build(draft: Draft) -> None:
-        sieve = Sieve("evaluate.tasks" if only else "tasks", spec.skip_bad_rows)
-        rows = list(load_tasks(spec, lookups, sieve, only))
+        validator = RowValidator("evaluate.tasks" if only else "tasks", spec.skip_bad_rows)
+        rows = list(load_tasks(spec, lookups, validator, only))
         if only:
             rows = [replace(row, task=replace(row.task, split=only)) for row in rows]
         if spec.contents(lookups) != contents:  # the key would stand for other rows
             raise DriftlineError("A task file changed while it was being read. Run again.")
-        _write(spec, rows, sieve.report(draft), only or "train", draft)
+        _write(spec, rows, validator.report(draft), only or "train", draft)
 
     releases = {name: s.artifact for name, s in spec.sources.items() if isinstance(s, Released)}
     return Job("tasks", 2, contents | ({"only": only} if only else {}), build, releases)

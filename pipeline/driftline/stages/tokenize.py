@@ -14,7 +14,7 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.records import Trajectory, token_sequences
 from driftline.models.chat import Chat
-from driftline.rollouts.tokenizing import play_back_log, with_new_features
+from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.scorers.cases import Case, CaseReader
 from driftline.stages import Context
 from driftline.store.artifacts import Artifact, Draft
@@ -49,11 +49,11 @@ def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
             note = draft.scratch / f"repairs-{index}.json"  # which an older version's shard lacks
             if not (note.exists() and draft.has_shard(index, "turns", "trajectories")):
                 made: Counter[str] = Counter()
-                spelled = (
+                tokenized = (
                     case.trajectory if keeps_ids else _with_ids(chat, case, skips, made)
                     for case in reader.of(shard)
                 )
-                groups = [(digest(one.task_id), [one]) for one in spelled]
+                groups = [(digest(one.task_id), [one]) for one in tokenized]
                 draft.write_shard(index, trajectory_tables(groups, 1))
                 write_text(note, json.dumps(made))
             repairs.update(json.loads(note.read_bytes()))
@@ -84,7 +84,7 @@ def _with_ids(chat: Chat, case: Case, skips: bool, repairs: Counter[str]) -> Tra
     }
     turns = [replace(turn, **blank) for turn in case.trajectory.turns]
     try:
-        turns, made = play_back_log(chat, case.log, turns)
+        turns, made = tokenize_log(chat, case.log, turns)
         repairs.update(made)
     except BadInputError as error:
         if not skips:
@@ -101,6 +101,6 @@ def _has_other_ids(context: Context, done: Artifact) -> bool:
     for log in with_new_features(stream_logs(context.inputs["tasks"])):
         turns = stored[log.trajectory_id].turns
         with suppress(BadInputError):
-            if token_sequences(play_back_log(chat, log, turns)[0]) != token_sequences(turns):
+            if token_sequences(tokenize_log(chat, log, turns)[0]) != token_sequences(turns):
                 return True
     return False

@@ -14,7 +14,7 @@ from driftline.derive.outcomes import not_imitated, outcomes
 from driftline.store.artifacts import Artifact
 from driftline.store.batches import in_batches
 from driftline.store.rows import TrajectoryIndex, scan
-from driftline.training.examples import Example, Examples, Row, as_row, thinned_weight
+from driftline.training.examples import Example, Examples, TokenRow, as_row, thinned_weight
 from driftline.training.settings import TrainSpec
 
 _Records = Iterable[dict[str, Any]]
@@ -122,7 +122,7 @@ class TrainingData:
             row = self._row(Piece(name, record["turn"]))
             yield examples.labelled(name, row, record["desirable"], mismatched)
 
-    def _row(self, piece: Piece) -> Row:
+    def _row(self, piece: Piece) -> TokenRow:
         """Only a row over `max_length`, which is then dropped, has no reference values."""
         return as_row(self._trajectories.sequences(piece), self._reference.get(piece, ()))
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # the GPU checks run without pydantic
     from driftline.store.artifacts import Draft
 
 
-class Row(TypedDict):
+class TokenRow(TypedDict):
     """One trajectory: several sequences where its template rewrote history, and otherwise one."""
 
     ids: list[list[int]]
@@ -29,13 +29,13 @@ class Row(TypedDict):
 class Example(TypedDict):
     """The rows of one term of a loss. They stay in one micro-batch."""
 
-    rows: list[Row]
+    rows: list[TokenRow]
     share: float
     """What it adds to its step's denominator."""
     weight: NotRequired[float]
     margin: NotRequired[float]
     desirable: NotRequired[bool]
-    mismatched: NotRequired[Row | None]
+    mismatched: NotRequired[TokenRow | None]
 
 
 _TASKS_AT_ONCE = 64
@@ -54,19 +54,19 @@ _EXAMPLE = pa.struct(
 _ITEM = pa.schema({"examples": pa.list_(_EXAMPLE)})
 
 
-def as_row(sequences: Sequence[TokenSequence], reference: Sequence[float] = ()) -> Row:
-    return Row(
+def as_row(sequences: Sequence[TokenSequence], reference: Sequence[float] = ()) -> TokenRow:
+    return TokenRow(
         ids=[sequence.ids for sequence in sequences],
         turn=[sequence.turn for sequence in sequences],
         reference=list(reference),
     )
 
 
-def length(row: Row) -> int:
+def length(row: TokenRow) -> int:
     return max(map(len, row["ids"]))
 
 
-def trained_tokens(row: Row) -> int:
+def trained_tokens(row: TokenRow) -> int:
     return sum(len(turn) - turn.count(0) for turn in row["turn"])
 
 
@@ -113,7 +113,7 @@ class Examples:
             Example(rows=[row], share=share, weight=thinned), trajectory.trajectory_id
         )
 
-    def weighted_turn(self, name: str, row: Row, weight: float) -> Example | None:
+    def weighted_turn(self, name: str, row: TokenRow, weight: float) -> Example | None:
         if not self._fits({name: row}):
             self.counts["turns_too_long"] += 1
             return None
@@ -125,7 +125,7 @@ class Examples:
             return None
         return self._count(Example(rows=[row], share=trained_tokens(row)), trajectory.trajectory_id)
 
-    def paired(self, rows: dict[str, Row], margin: float = 1.0) -> Example | None:
+    def paired(self, rows: dict[str, TokenRow], margin: float = 1.0) -> Example | None:
         """`rows` holds the chosen and then the rejected side, by trajectory id."""
         if not self._fits(rows):
             self.counts["pairs_too_long"] += 1
@@ -134,7 +134,7 @@ class Examples:
         return self._count(Example(rows=list(rows.values()), share=1, margin=margin), *rows)
 
     def labelled(
-        self, name: str, row: Row, desirable: bool, mismatched: Row | None
+        self, name: str, row: TokenRow, desirable: bool, mismatched: TokenRow | None
     ) -> Example | None:
         if not self._fits({name: row}):
             self.counts["labels_too_long"] += 1
@@ -149,7 +149,7 @@ class Examples:
         if name not in self.kept:
             self.dropped.setdefault(name, reason)
 
-    def _fits(self, rows: dict[str, Row]) -> bool:
+    def _fits(self, rows: dict[str, TokenRow]) -> bool:
         limit = self.max_length
         unfit = {name: "too_long" for name, row in rows.items() if limit and length(row) > limit}
         unfit |= {name: "template_refuses" for name, row in rows.items() if not length(row)}

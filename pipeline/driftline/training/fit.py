@@ -20,7 +20,7 @@ from driftline.training.log import ProgressBar, log_rows
 from driftline.training.lora import lora_config
 from driftline.training.model import RowModel, explaining_shortages, save_model
 from driftline.training.on_policy import OnPolicyTrainer
-from driftline.training.parallel import hold
+from driftline.training.parallel import parallelise
 from driftline.training.ranks import Ranks
 from driftline.training.settings import TrainSpec
 from driftline.training.trainers import DriftTrainer, MktoTrainer, PairTrainer, SftTrainer
@@ -80,8 +80,8 @@ class Fit:
         if ranks.is_first:
             trainer.add_callback(ProgressBar())
         # Only now, since TRL has just added any adapter.
-        holding = hold(trainer.model, spec.launch.strategy, ranks)
-        trainer.row_model = replace(row_model, holding=holding)
+        parallel = parallelise(trainer.model, spec.launch.strategy, ranks)
+        trainer.row_model = replace(row_model, parallel=parallel)
         return trainer
 
     @explaining_shortages()
@@ -101,7 +101,7 @@ class Fit:
             "bf16": trainer.args.bf16,
             "epochs": state.epoch,
             "kept_step": state.best_global_step if self.spec.keep_best else state.global_step,
-            "ranks": trainer.row_model.holding.ranks.count,
+            "ranks": trainer.row_model.parallel.ranks.count,
         }
 
     @explaining_shortages()
@@ -110,16 +110,16 @@ class Fit:
         self._train(self.trainer(train, validation, folder), folder, save=lambda: None)
 
     def _train(self, trainer: Any, folder: Path, save: Callable[[], None]) -> None:
-        holding = trainer.row_model.holding
+        parallel = trainer.row_model.parallel
         find = partial(last_whole_checkpoint, folder, needs_the_best=self.spec.keep_best)
-        if (checkpoint := holding.ranks.from_first(find)) and holding.ranks.is_first:
+        if (checkpoint := parallel.ranks.from_first(find)) and parallel.ranks.is_first:
             progress.say(f"train: resuming from {checkpoint.name}")
         try:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         finally:  # so that an error gets a line of its own
             if bar := trainer.pop_callback(ProgressBar):
                 bar.close()
-        holding.save(save)
+        parallel.save(save)
 
 
 def _activations_are_large(model: Any, tokens: int) -> bool:

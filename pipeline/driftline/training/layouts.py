@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers import AttentionInterface
 
-from driftline.models.attention import Scoring, Visibility, additive
+from driftline.models.attention import AttentionScores, Visibility, additive
 from driftline.models.layout import Layout, Recurrence
 from driftline.training.tree import PrefixTree
 
@@ -73,7 +73,12 @@ class ChunkedTreeLayout(TreeLayout):
     """Attends in chunks of queries, each of which reads only the keys that it can see."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visibility: Visibility,
+        scoring: AttentionScores,
     ) -> Tensor:
         if visibility not in self._masks:
             self._masks[visibility] = self._chunks(visibility, query.dtype)
@@ -101,7 +106,12 @@ class FlexTreeLayout(TreeLayout):
     """Attends with FlexAttention. The row's length must be a multiple of `FLEX_BLOCK`."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visibility: Visibility,
+        scoring: AttentionScores,
     ) -> Tensor:
         if visibility not in self._masks:
             self._masks[visibility] = self.block_mask(visibility)

@@ -17,11 +17,11 @@ from driftline.models.cpu import speed_up_linear_layers
 from driftline.models.loading import has_bf16_gpu, load_in_float32, load_model
 from driftline.models.multimodal import tower_parameters
 from driftline.models.saving import write_model
-from driftline.training.examples import Row
+from driftline.training.examples import TokenRow
 from driftline.training.forward import Forward, PaddedForward, pad
 from driftline.training.forward_choice import choose_forward
 from driftline.training.logprobs import Turns, turn_sums
-from driftline.training.parallel import Holding
+from driftline.training.parallel import ParallelModel
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
     from driftline.models.policy import Policy
@@ -51,7 +51,7 @@ class RowModel:
     forward: Forward
     budget: int
     bf16: bool
-    holding: Holding = field(default_factory=Holding)
+    parallel: ParallelModel = field(default_factory=ParallelModel)
 
     @classmethod
     def load(cls, policy: "Policy", spec: "TrainSpec") -> "RowModel":
@@ -79,32 +79,32 @@ class RowModel:
         forward = PaddedForward() if padded else choose_forward(model)
         return cls(model, forward, budget or forward.default_budget, bf16)
 
-    def split(self, groups: Sequence[Sequence[Row]]) -> Iterator[tuple[list[int], int]]:
+    def split(self, groups: Sequence[Sequence[TokenRow]]) -> Iterator[tuple[list[int], int]]:
         """This rank's micro-batches of whole groups, as (group numbers, tokens computed)."""
         units = [[ids for row in group for ids in row["ids"]] for group in groups]
-        own = self.forward.shares(units, self.holding.ranks.count)[self.holding.ranks.index]
+        own = self.forward.shares(units, self.parallel.ranks.count)[self.parallel.ranks.index]
         for batch, tokens in self.forward.split([units[i] for i in own], self.budget):
             yield [own[i] for i in batch], tokens
 
     def in_lockstep(self, batches: Sequence[T]) -> list[T | None]:
         """Fills up to the most that any rank has. For each None, a rank must call `idle`."""
-        most = max(self.holding.ranks.gather(len(batches)))
+        most = max(self.parallel.ranks.gather(len(batches)))
         return [*batches, *[None] * (most - len(batches))]
 
     def idle(self) -> Tensor:
         """A loss of 0, from a pass in which this rank lends its weights and joins the mean."""
-        return 0 * self.tokens([Row(ids=[[0, 0]], turn=[[0, 1]], reference=[])])[0].sum()
+        return 0 * self.tokens([TokenRow(ids=[[0, 0]], turn=[[0, 1]], reference=[])])[0].sum()
 
-    def tokens(self, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+    def tokens(self, rows: Sequence[TokenRow]) -> tuple[Tensor, Tensor]:
         """[sequence, token]: the trained tokens' log-probabilities, and every token's turn."""
         device = self.model.device
         turn = pad([turn for row in rows for turn in row["turn"]], -1, device)
         sequences = [ids for row in rows for ids in row["ids"]]
         logprobs = partial(self.forward.logprobs, self.model, sequences, turn > 0)
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-            return self.holding.run(logprobs), turn
+            return self.parallel.run(logprobs), turn
 
-    def turns(self, rows: Sequence[Row]) -> Turns:
+    def turns(self, rows: Sequence[TokenRow]) -> Turns:
         logprobs, turn = self.tokens(rows)
         owner = turn.new_tensor([i for i, row in enumerate(rows) for _ in row["ids"]])
         policy = turn_sums(logprobs, turn, owner)

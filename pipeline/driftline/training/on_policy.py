@@ -20,7 +20,7 @@ from driftline.models.loading import sampling_dtype
 from driftline.models.policy import Policy
 from driftline.training.examples import Example
 from driftline.training.model import save_adapter, save_model
-from driftline.training.steps import Step
+from driftline.training.steps import OptimiserStep
 from driftline.training.trainers import SftTrainer
 
 
@@ -41,11 +41,11 @@ class OnPolicyTrainer(SftTrainer):
     """Gives a round, by its number from 1, sampled with the weights as they are now."""
     _round: tuple[int, Round] | None = None
 
-    def training_step(self, model: Any, inputs: dict[str, Step], *_: Any) -> Tensor:
+    def training_step(self, model: Any, inputs: dict[str, OptimiserStep], *_: Any) -> Tensor:
         model.train()
-        if not (examples := self.row_model.holding.ranks.from_first(self._examples)):
+        if not (examples := self.row_model.parallel.ranks.from_first(self._examples)):
             return torch.zeros((), device=self.args.device)
-        loss = super().training_step(model, {"step": Step.of(examples, self.row_model)})
+        loss = super().training_step(model, {"step": OptimiserStep.of(examples, self.row_model)})
         self.record("loss", loss.item())
         return loss
 

@@ -30,7 +30,7 @@ class _Root(nn.Module):
         return compute()
 
 
-class Holding:
+class ParallelModel:
     """A model on one device. Every rank must call the methods of the others in the same order."""
 
     ranks = Ranks()
@@ -56,7 +56,7 @@ class Holding:
         read()
 
 
-class Replicated(Holding):
+class Replicated(ParallelModel):
     def __init__(self, model: nn.Module, ranks: Ranks) -> None:
         self.ranks = ranks
         self._root = self._ddp = DistributedDataParallel(
@@ -70,7 +70,7 @@ class Replicated(Holding):
         return self._ddp.no_sync()
 
 
-class Sharded(Holding):
+class Sharded(ParallelModel):
     """Weights travel in their own precision, so that rounding matches the reference stage's."""
 
     def __init__(self, model: Any, ranks: Ranks) -> None:
@@ -136,7 +136,7 @@ def _cut_like(part: DTensor, whole: Tensor) -> DTensor:
     return distribute_tensor(whole, part.device_mesh, part.placements, src_data_rank=None)
 
 
-def hold(model: nn.Module, strategy: str, ranks: Ranks) -> Holding:
+def parallelise(model: nn.Module, strategy: str, ranks: Ranks) -> ParallelModel:
     if ranks.count == 1:
-        return Holding()
+        return ParallelModel()
     return Sharded(model, ranks) if strategy == "fsdp" else Replicated(model, ranks)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from driftline.core.errors import DriftlineError
-from driftline.training.examples import Row
+from driftline.training.examples import TokenRow
 from driftline.training.model import RowModel, explaining_shortages
 
 
 @explaining_shortages()
 @torch.no_grad()
-def turn_logprobs(reference: RowModel, rows: Sequence[Row]) -> list[list[float]]:
+def turn_logprobs(reference: RowModel, rows: Sequence[TokenRow]) -> list[list[float]]:
     values: list[list[float]] = [[] for _ in rows]
     for batch, _ in reference.split([[row] for row in rows]):
         turns = reference.turns([rows[i] for i in batch])

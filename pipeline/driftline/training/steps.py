@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
 from driftline.core.errors import DivergedError
-from driftline.training.examples import Example, Row
+from driftline.training.examples import Example, TokenRow
 from driftline.training.model import RowModel
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
@@ -34,12 +34,12 @@ class MicroBatch:
     tokens: int
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TokenRow]:
         return [row for example in self.examples for row in example["rows"]]
 
 
 @dataclass(frozen=True)
-class Step:
+class OptimiserStep:
     examples: list[Example]
     """Those that have rows, on any rank."""
     micro_batches: list[MicroBatch]
@@ -47,7 +47,7 @@ class Step:
     denominator: float
 
     @classmethod
-    def of(cls, examples: Sequence[Example], row_model: RowModel) -> "Step":
+    def of(cls, examples: Sequence[Example], row_model: RowModel) -> "OptimiserStep":
         denominator = max(sum(example["share"] for example in examples), 1e-8)
         trained = [example for example in examples if example["rows"]]
         batches = row_model.split([example["rows"] for example in trained])
@@ -69,9 +69,9 @@ class TreeSteps:
     _metrics: dict[str, dict[str, list[float]]]
 
     def __init__(self, spec: "TrainSpec", row_model: RowModel, **arguments: Any) -> None:
-        def collate(items: list[dict[str, Any]]) -> dict[str, Step]:
+        def collate(items: list[dict[str, Any]]) -> dict[str, OptimiserStep]:
             examples = [example for item in items for example in item["examples"]]
-            return {"step": Step.of(examples, self.row_model)}
+            return {"step": OptimiserStep.of(examples, self.row_model)}
 
         self.spec, self.row_model = spec, row_model
         super().__init__(**arguments, data_collator=collate)  # type: ignore[call-arg]
@@ -80,7 +80,7 @@ class TreeSteps:
     def loss(self, batch: MicroBatch) -> Tensor:
         raise NotImplementedError
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: OptimiserStep) -> None:
         """Called before a step's first micro-batch, for what its loss needs of the whole step."""
 
     def record(self, metric: str, *values: float) -> None:
@@ -90,25 +90,25 @@ class TreeSteps:
 
     def compute_loss(self, model: Any, inputs: dict[str, MicroBatch | None], **_: Any) -> Tensor:
         loss = self.loss(inputs["batch"]) if inputs["batch"] else self.row_model.idle()
-        return loss.float() * self.row_model.holding.ranks.count  # of which they take the mean
+        return loss.float() * self.row_model.parallel.ranks.count  # of which they take the mean
 
-    def training_step(self, model: Any, inputs: dict[str, Step], *_: Any) -> Tensor:
+    def training_step(self, model: Any, inputs: dict[str, OptimiserStep], *_: Any) -> Tensor:
         model.train()
-        step, holding = inputs["step"], self.row_model.holding
+        step, parallel = inputs["step"], self.row_model.parallel
         loss = torch.zeros((), device=self.args.device)
         with self._pooling_records("train"):
             self.begin(step)
             batches = self.row_model.in_lockstep(step.micro_batches)
             for number, batch in enumerate(batches, start=1):
-                with holding.accumulating() if number < len(batches) else nullcontext():
+                with parallel.accumulating() if number < len(batches) else nullcontext():
                     loss += super().training_step(model, {"batch": batch})  # type: ignore[misc]
-        loss.fill_(sum(holding.ranks.gather(loss.item())) / holding.ranks.count)
+        loss.fill_(sum(parallel.ranks.gather(loss.item())) / parallel.ranks.count)
         if not math.isfinite(loss):
             raise DivergedError(
                 f"The loss became {loss.item()} in step {self.state.global_step + 1}, so no model "
                 "is saved. Lower train.learning_rate, or set train.precision=float32."
             )
-        loads = holding.ranks.gather(sum(batch.tokens for batch in step.micro_batches))
+        loads = parallel.ranks.gather(sum(batch.tokens for batch in step.micro_batches))
         rows = [row for example in step.examples for row in example["rows"]]
         self.record("computed_tokens", sum(loads))
         self.record("plain_tokens", sum(len(ids) for row in rows for ids in row["ids"]))
@@ -118,7 +118,11 @@ class TreeSteps:
 
     @torch.no_grad()
     def evaluation_loop(
-        self, dataloader: Iterator[dict[str, Step]], *_: Any, metric_key_prefix: str, **__: Any
+        self,
+        dataloader: Iterator[dict[str, OptimiserStep]],
+        *_: Any,
+        metric_key_prefix: str,
+        **__: Any,
     ) -> Any:
         """The loss of the whole set as one step, which a mean over batches is not."""
         self.model.eval()
@@ -130,7 +134,7 @@ class TreeSteps:
                 losses = (self.loss(batch) if batch else self.row_model.idle() for batch in batches)
                 total += step.denominator * sum(loss.item() for loss in losses)
                 denominator += step.denominator
-        total = sum(self.row_model.holding.ranks.gather(total))
+        total = sum(self.row_model.parallel.ranks.gather(total))
         metrics = {f"{metric_key_prefix}_loss": total / denominator}
         return EvalLoopOutput(None, None, metrics, num_samples=len(self.eval_dataset))
 
@@ -144,27 +148,27 @@ class TreeSteps:
         """Every rank gets what any of them records meanwhile."""
         earlier, self._metrics[mode] = self._metrics[mode], defaultdict(list)
         yield
-        for own in self.row_model.holding.ranks.gather(self._metrics[mode]):
+        for own in self.row_model.parallel.ranks.gather(self._metrics[mode]):
             for metric, values in own.items():
                 earlier[metric] += values
         self._metrics[mode] = earlier
 
     def _save_checkpoint(self, *arguments: Any) -> None:
-        holding, state = self.row_model.holding, self.state
+        parallel, state = self.row_model.parallel, self.state
         save = partial(super()._save_checkpoint, *arguments)  # type: ignore[misc]
-        holding.save(save, self.optimizer)
-        state.best_model_checkpoint = holding.ranks.from_first(lambda: state.best_model_checkpoint)
+        parallel.save(save, self.optimizer)
+        state.best_model_checkpoint = parallel.ranks.from_first(lambda: state.best_model_checkpoint)
 
     def _load_from_checkpoint(self, *arguments: Any) -> None:
         read = partial(super()._load_from_checkpoint, *arguments)  # type: ignore[misc]
-        self.row_model.holding.load(read)
+        self.row_model.parallel.load(read)
 
     def _load_best_model(self) -> None:
-        self.row_model.holding.load(super()._load_best_model)  # type: ignore[misc]
+        self.row_model.parallel.load(super()._load_best_model)  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self, *arguments: Any) -> None:
         read = partial(super()._load_optimizer_and_scheduler, *arguments)  # type: ignore[misc]
-        self.row_model.holding.load_optimiser(read, self.optimizer.optimizer)
+        self.row_model.parallel.load_optimiser(read, self.optimizer.optimizer)
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset  # TRL would tokenise it again, and cut it

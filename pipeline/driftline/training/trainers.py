@@ -13,7 +13,7 @@ from driftline.methods.refuel import refuel_loss
 from driftline.methods.sft import sft_loss
 from driftline.training.collapse import ChosenReply, CollapseWatch, chosen_replies
 from driftline.training.ranks import Ranks
-from driftline.training.steps import MicroBatch, Step, TreeSteps
+from driftline.training.steps import MicroBatch, OptimiserStep, TreeSteps
 
 
 class DriftTrainer(TreeSteps, SFTTrainer):  # type: ignore[misc]
@@ -53,7 +53,7 @@ class PreferenceSteps(TreeSteps):
     def _take_chosen(self) -> list[ChosenReply]:
         """Those of all ranks, since the last call."""
         own, self.chosen = self.chosen, []
-        return [reply for some in self.row_model.holding.ranks.gather(own) for reply in some]
+        return [reply for some in self.row_model.parallel.ranks.gather(own) for reply in some]
 
 
 class PairTrainer(PreferenceSteps, DPOTrainer):  # type: ignore[misc]
@@ -88,7 +88,7 @@ class PairTrainer(PreferenceSteps, DPOTrainer):  # type: ignore[misc]
 
 class MktoTrainer(PreferenceSteps, KTOTrainer):  # type: ignore[misc]
     @torch.no_grad()
-    def begin(self, step: Step) -> None:
+    def begin(self, step: OptimiserStep) -> None:
         model = self.row_model
         rows = [row for example in step.examples if (row := example["mismatched"])]
         log_ratios = torch.zeros(len(rows), dtype=torch.float64)
@@ -97,7 +97,7 @@ class MktoTrainer(PreferenceSteps, KTOTrainer):  # type: ignore[misc]
                 log_ratios[batch] = model.turns([rows[i] for i in batch]).log_ratios.sum(1).cpu()
             else:
                 model.idle()
-        self._baseline = kl_baseline(torch.stack(model.holding.ranks.gather(log_ratios)).sum(0))
+        self._baseline = kl_baseline(torch.stack(model.parallel.ranks.gather(log_ratios)).sum(0))
         self.record("kl", self._baseline)
 
     def loss(self, batch: MicroBatch) -> Tensor:

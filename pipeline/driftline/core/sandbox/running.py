@@ -31,7 +31,7 @@ _ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Execution:
     status: Literal["ok", "error", "timeout"]
     output: str
     """Standard output and standard error, in the order they were written."""
@@ -57,7 +57,7 @@ class Sandbox(Spec):
 
     def run(
         self, code: str, inputs: Mapping[str, Any] | None = None, files: Sequence[str] = ()
-    ) -> Outcome:
+    ) -> Execution:
         """Runs code in a new interpreter, with `inputs` as its globals and `files` readable.
 
         Whatever the code does is an outcome. Only a sandbox that cannot start raises.
@@ -81,11 +81,11 @@ class Sandbox(Spec):
             raise self._refusal(output.text(whole=True) or f"exit status {process.returncode}")
         if not in_time:
             note = f"Stopped: the code ran for more than {self.timeout:g} s."
-            return Outcome("timeout", f"{output.text(whole=False)}\n{note}".lstrip())
+            return Execution("timeout", f"{output.text(whole=False)}\n{note}".lstrip())
         text = output.text(whole=True)
         if process.returncode and not text:
             text = f"The code ended with exit status {process.returncode}."
-        return Outcome("error" if process.returncode else "ok", text)
+        return Execution("error" if process.returncode else "ok", text)
 
     def _request(self, code: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         confined = self.isolation == "bubblewrap"

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from driftline.core.errors import DriftlineError
 from driftline.core.records import Message, without_reasoning
-from driftline.environments.base import Environment, Response, Scene, Voice
+from driftline.environments.base import Environment, FeedbackModel, FeedbackRequest, Response
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
 from driftline.scorers.judges.base import start_model
 from driftline.scorers.judges.settings import ChatModel
@@ -42,7 +42,7 @@ class Partnered(Environment):
     partner: Partner
 
     @abstractmethod
-    async def speak(self, say: Say, scene: Scene) -> Response: ...
+    async def speak(self, say: Say, request: FeedbackRequest) -> Response: ...
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         partner = self.partner.identity() | {"model": self.partner.model_identity(lookups)}
@@ -52,7 +52,7 @@ class Partnered(Environment):
         self.partner.check_setup(lookups)
 
     @asynccontextmanager
-    async def started(self, lookups: Lookups) -> AsyncIterator[Voice]:
+    async def started(self, lookups: Lookups) -> AsyncIterator[FeedbackModel]:
         model = await start_model(self.partner, lookups, Counter())
 
         async def say(messages: Sequence[Message], seed: int) -> Reply:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, without_reasoning
-from driftline.environments.base import Response, Scene
+from driftline.environments.base import FeedbackRequest, Response
 from driftline.environments.partners.base import Partnered, Say
 from driftline.environments.retry import Retry
 from driftline.scorers.columns import column, problem_in
@@ -31,11 +31,11 @@ class Teacher(Partnered, Retry):
         "quote the solution."
     )
 
-    async def speak(self, say: Say, scene: Scene) -> Response:
-        task, events = scene.task, Counter[str]()
-        question = [Message(role="user", content=self._question(scene))]
+    async def speak(self, say: Say, request: FeedbackRequest) -> Response:
+        task, events = request.task, Counter[str]()
+        question = [Message(role="user", content=self._question(request))]
         for attempt in range(1 + self.redraws):
-            reply = await say(question, seed_from(scene.seed, "hint", attempt))
+            reply = await say(question, seed_from(request.seed, "hint", attempt))
             events["partner_replies_cut"] += reply.is_cut_off
             if not (hint := reply.text):
                 events["hints_empty"] += 1
@@ -44,9 +44,9 @@ class Teacher(Partnered, Retry):
             else:
                 feedback = [Message(role="user", content=f"{self.feedback}\n\n{hint}")]
                 return replace(
-                    scene.response, feedback=feedback, events=events | {"hints_given": 1}
+                    request.response, feedback=feedback, events=events | {"hints_given": 1}
                 )
-        return replace(scene.response, events=events | {"hints_withheld": 1})
+        return replace(request.response, events=events | {"hints_withheld": 1})
 
     def leaks(self, task: Task, hint: str) -> bool:
         solution = words(self._solution(task))
@@ -68,14 +68,14 @@ class Teacher(Partnered, Retry):
     def _solution(self, task: Task) -> str:
         return as_text(column(task, "solution", self.solution, "solution", "rationale"))
 
-    def _question(self, scene: Scene) -> str:
+    def _question(self, request: FeedbackRequest) -> str:
         seen = [
             Message(role=message["role"], content=without_reasoning(message["content"]))
             if message["role"] == "assistant"
             else message
-            for message in scene.messages
+            for message in request.messages
         ]
-        task = scene.task
+        task = request.task
         private = {"answer": reference(task.answer), "solution": reference(self._solution(task))}
         return f"{Exhibits((), dialogue=seen, **private)}\n\n{self.instructions}"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn, without_reasoning
-from driftline.environments.base import Response, Scene
+from driftline.environments.base import FeedbackRequest, Response
 from driftline.environments.partners.base import Partnered, Say
 from driftline.scorers.columns import problem_in
 from driftline.sources import column_names
@@ -37,17 +37,17 @@ class SimulatedUser(Partnered):
             return Response(end_reason=turns[-1].stop_reason)
         return Response([Message(role="user", content="Please go on.")])
 
-    async def speak(self, say: Say, scene: Scene) -> Response:
-        brief = "\n\n".join(filter(None, (self.instructions, self._persona(scene.task))))
+    async def speak(self, say: Say, request: FeedbackRequest) -> Response:
+        brief = "\n\n".join(filter(None, (self.instructions, self._persona(request.task))))
         # To the partner, the user's messages are its own, and the policy's come from outside.
         mirrored = [
             Message(role="assistant", content=message["content"])
             if message["role"] == "user"
             else Message(role="user", content=without_reasoning(message["content"]))
-            for message in scene.messages
+            for message in request.messages
             if message["role"] != "system"
         ]
-        reply = await say([Message(role="user", content=brief), *mirrored], seed_from(scene.seed))
+        reply = await say([Message(role="user", content=brief), *mirrored], seed_from(request.seed))
         events = {"partner_replies_cut": int(reply.is_cut_off)}
         if not reply.text or _END in reply.text:
             return Response(end_reason="user_left", events=events)

@@ -13,7 +13,7 @@ from driftline.models.dialects.probes import said
 from driftline.models.dialects.rendering import Repair
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import open_conversation
-from driftline.rollouts.tokenizing import play_back_log, with_new_features
+from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import stream_logs, stream_tasks
 
@@ -63,5 +63,5 @@ def _in_logs(chat: Chat, logs: Iterable[Log]) -> set[Repair]:
     repairs: set[Repair] = set()
     for log in with_new_features(logs):
         with suppress(BadInputError):  # the stage names such a log, or skips it
-            repairs |= play_back_log(chat, log)[1]
+            repairs |= tokenize_log(chat, log)[1]
     return repairs

@@ -24,7 +24,7 @@ from driftline.models.dialects.endings import Endings
 from driftline.models.dialects.probes import QUESTION, Template, said
 from driftline.models.dialects.reading import Reader, Reading
 from driftline.models.dialects.reasoning import Reasoning
-from driftline.models.dialects.rendering import Adapter, Repair
+from driftline.models.dialects.rendering import Repair, TemplateAdapter
 from driftline.models.dialects.tool_use import ToolUse
 from driftline.models.tool_calls import read_calls, text_before_calls
 
@@ -93,7 +93,7 @@ class Dialect:
         """Of prepared messages. With `prompt`, it is the text that the next reply follows."""
         involved = tools or any(m["role"] == "tool" or m.get("calls") for m in messages)
         use = self.tool_use(bool(tools)) if involved else ToolUse(has_tool_role=False)
-        adapted = Adapter(self.reasoning, use, repairs).messages(messages)
+        adapted = TemplateAdapter(self.reasoning, use, repairs).messages(messages)
         tools = self._tokens.disguise(tools)
         if tools and not use.lists_tools:
             repairs.add(Repair.TOOLS_IN_PROMPT if use.format else Repair.TAGGED_CALLS)
@@ -156,7 +156,7 @@ class Dialect:
         if not reply.get("calls") and (next_role != "tool" or self.endings.text.strip()):
             return self.endings.stop_token
         use = self.tool_use(bool(tools))
-        is_native = Adapter(self.reasoning, use, set()).writes_natively(reply["calls"])
+        is_native = TemplateAdapter(self.reasoning, use, set()).writes_natively(reply["calls"])
         ends_on_role = not self.endings.text.strip() and use.has_tool_role
         return (use.stop_token if is_native or ends_on_role else "") or self.endings.stop_token
 
@@ -191,7 +191,7 @@ class Dialect:
         calls = reply.get("calls", ())
         use = self.tool_use(bool(tools)) if calls else ToolUse(has_tool_role=False)
         question, tools = said("user", QUESTION), [probes.TOOL] if calls and tools else []
-        adapter = Adapter(self.reasoning, use, repairs)
+        adapter = TemplateAdapter(self.reasoning, use, repairs)
         first = adapter.messages([reply])[0]  # any further calls follow in turns of their own
         tools = tools if use.lists_tools else []
         header = self._prompts[bool(tools)]

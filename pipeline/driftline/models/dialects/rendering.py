@@ -60,7 +60,7 @@ class Repair(StrEnum):
 
 
 @dataclass
-class Adapter:
+class TemplateAdapter:
     """For one rendering. It notes in `repairs` what it had to do."""
 
     reasoning: Reasoning

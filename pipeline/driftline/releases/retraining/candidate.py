@@ -19,7 +19,7 @@ from driftline.store.rows import read_tasks
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateDecision:
     outcome: Outcome
     reasons: list[str] = field(default_factory=list)
     release: str | None = None
@@ -27,14 +27,14 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Contest:
+class CandidateRun:
     runner: Runner
     state: State
     record: Record
     """Filled as results come, so that it tells how far a failed cycle got."""
     _parts: list[str] = field(default_factory=list)
 
-    def hold(self) -> Verdict:
+    def hold(self) -> GateDecision:
         project, name = self.runner.project, self.state.champion
         champion = Releases(project.store.root).find(name) if name else None
         against = project  # until there is a champion, the starting model stands in for one
@@ -54,18 +54,18 @@ class Contest:
             split: counts[split] for split in ("train", "validation", "holdout")
         }
         if champion and champion.manifest.spec["weights"] == candidate.manifest.weights:
-            return Verdict("unchanged", ["The candidate has the champion's own weights."])
+            return GateDecision("unchanged", ["The candidate has the champion's own weights."])
         if candidate.manifest.weights in self.state.withdrawn:
-            return Verdict("refused", ["This very model has been rolled back before."])
+            return GateDecision("refused", ["This very model has been rolled back before."])
 
         main = self.record["evaluation"] = self._result(against, "gate", champion)
         for label, further in sets.items():
             self.record["sets"][label] = self._result(further, f"set {label}", champion)
         forget_runs(project.store, self._owner, but=self._parts)
         if reasons := list(gate.objections(project.recipe.retrain, main, self.record["sets"])):
-            return Verdict("refused", reasons)
+            return GateDecision("refused", reasons)
         release = publish(project, steps, model_name(project), None, model=True)
-        return Verdict("promoted", release=release.manifest.key)
+        return GateDecision("promoted", release=release.manifest.key)
 
     @property
     def _owner(self) -> object:

@@ -11,11 +11,11 @@ from driftline.core.errors import BadInputError, DivergedError, DriftlineError, 
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
 from driftline.executor.worker import run_in_worker, storage_failure
-from driftline.executor.worker_request import Order
+from driftline.executor.worker_request import WorkerRequest
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.retraining import Schedule
 from driftline.releases.retraining import fingerprints
-from driftline.releases.retraining.candidate import Contest, Verdict
+from driftline.releases.retraining.candidate import CandidateRun, GateDecision
 from driftline.releases.retraining.hook import notify
 from driftline.releases.retraining.ledger import Decision, Ledger, Record, State
 from driftline.releases.retraining.outcome import CycleResult
@@ -34,7 +34,7 @@ _PAST = {
 class Cycle:
     text: RecipeText
     store: Path
-    dispatch: Callable[[Order], None] = run_in_worker
+    dispatch: Callable[[WorkerRequest], None] = run_in_worker
     _started: float = field(default_factory=time.monotonic)
     _record: Record = field(default_factory=dict)
     _is_logged: bool = False
@@ -101,19 +101,19 @@ class Cycle:
         fingerprints.look_again(project)
         sets = fingerprints.further_sets(project)
         training, judging = (
-            fingerprints.training_terms(project),
-            fingerprints.gate_terms(project, sets),
+            fingerprints.training_fingerprint(project),
+            fingerprints.gate_fingerprint(project, sets),
         )
         last = state.last if state.last and state.last.training == training else None
         if last and (last.gate == judging or last.outcome != "refused"):
             self._log("unchanged", f"Nothing has changed since a candidate {_PAST[last.outcome]}.")
             return
         with Claim(project.store) as claim:
-            contest = Contest(Runner(project, self.dispatch, claim), state, self._record)
+            contest = CandidateRun(Runner(project, self.dispatch, claim), state, self._record)
             try:
                 verdict = contest.hold()
             except DivergedError as error:
-                self._decide(state, training, judging, Verdict("diverged", [str(error)]))
+                self._decide(state, training, judging, GateDecision("diverged", [str(error)]))
                 raise
         self._decide(state, training, judging, verdict)
 
@@ -125,7 +125,7 @@ class Cycle:
                 f"The champion {champion} is gone. Pull it again, or run `driftline rollback`."
             ) from error
 
-    def _decide(self, before: State, training: str, judging: str, verdict: Verdict) -> None:
+    def _decide(self, before: State, training: str, judging: str, verdict: GateDecision) -> None:
         with self._ledger.state() as state:
             self._record["champion"] = state.champion
             if state.champion != before.champion:

@@ -37,7 +37,7 @@ def look_again(project: Project) -> None:
         look_again(project.warm_start)
 
 
-def training_terms(project: Project) -> str:
+def training_fingerprint(project: Project) -> str:
     """All that a candidate depends on but the champion, whose promotion is no reason to retrain."""
     recipe, lookups = project.recipe, project.store.lookups
     # Files count by their contents, wherever they lie.
@@ -48,14 +48,14 @@ def training_terms(project: Project) -> str:
     if recipe.train.weighs_turns:  # whose defaults depend on the method
         settings["credit"] = recipe.resolved_credit.identity()
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
-    earlier = project.warm_start and training_terms(project.warm_start)
+    earlier = project.warm_start and training_fingerprint(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
     released = recipe.release and recipe.release.manifest.spec["contents"]
     rows = _rows(project, project.tasks_job, "train", "validation")
     return digest(settings, scorers, policy, earlier, released, rows, recipe.retrain.start_from)
 
 
-def gate_terms(project: Project, sets: dict[str, Project]) -> str:
+def gate_fingerprint(project: Project, sets: dict[str, Project]) -> str:
     spec = project.recipe.retrain
     limits = spec.model_dump(exclude={"sets", "start_from", *HookSpec.model_fields})
     drops = {name: further.max_drop for name, further in spec.sets.items()}

@@ -9,13 +9,13 @@ from pydantic import Field
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
 from driftline.rollouts.branching.base import Branching
-from driftline.rollouts.dialogue import Player, Position
+from driftline.rollouts.dialogue import DialogueState, RolloutRunner
 
 
 @dataclass(frozen=True)
 class _Leaf:
     name: str
-    end: Position
+    end: DialogueState
     branch: Branch
 
 
@@ -24,11 +24,11 @@ class Tree(Branching):
     width: int = Field(default=6, ge=1)
     sibling_penalty: float = Field(default=0.05, ge=0)
 
-    async def grow(self, player: Player, task: Task, count: int) -> list[Trajectory]:
-        async def leaf(start: Position, sample: int, branch: Branch) -> _Leaf:
-            return _Leaf(player.name(task, sample), await player.play_on(start, sample), branch)
+    async def grow(self, runner: RolloutRunner, task: Task, count: int) -> list[Trajectory]:
+        async def leaf(start: DialogueState, sample: int, branch: Branch) -> _Leaf:
+            return _Leaf(runner.name(task, sample), await runner.play_on(start, sample), branch)
 
-        root = player.opening(task)
+        root = runner.opening(task)
         leaves = await together(leaf(root, sample, Branch()) for sample in range(count))
         for _ in range(self.expansions):
             chosen = enumerate(self._least_sure(leaves), start=len(leaves))

@@ -30,11 +30,11 @@ class Judge(JudgeModel):
     explain: bool = True
 
     @abstractmethod
-    async def judge(self, bench: "Bench", cases: Sequence[Case]) -> Scored: ...
+    async def judge(self, bench: "JudgeSession", cases: Sequence[Case]) -> Scored: ...
 
     @contextmanager
     def scoring(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:
-        bench = Bench(self, store, usage)
+        bench = JudgeSession(self, store, usage)
         with asyncio.Runner() as loop:  # an engine belongs to the event loop that started it
             try:
                 yield lambda cases: loop.run(self.judge(bench.for_new_batch(), cases))
@@ -61,7 +61,7 @@ class Judge(JudgeModel):
         return Question([*earlier, Message(role="user", content=content)], lead, wants_odds)
 
 
-class Bench:
+class JudgeSession:
     """A judge's model behind the store's cache of replies. It starts at the first miss."""
 
     def __init__(self, judge: Judge, store: Store, usage: Counter[str]) -> None:
@@ -71,7 +71,7 @@ class Bench:
         self._respondent: Awaitable[Respondent] | None = None
         self._asked: dict[str, Awaitable[Reply]] = {}
 
-    def for_new_batch(self) -> "Bench":
+    def for_new_batch(self) -> "JudgeSession":
         self._asked.clear()
         return self
 

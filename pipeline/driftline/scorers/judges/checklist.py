@@ -14,7 +14,7 @@ from driftline.scorers.base import TRUNCATED, Scored, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.judges.asking import NoVerdictError
-from driftline.scorers.judges.base import Bench, Judge
+from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits
 from driftline.scorers.judges.verdicts import VerdictForm, Vocabulary
 from driftline.sources.templates import unpacked, without_nulls
@@ -68,7 +68,7 @@ class Checklist(Judge):
     def columns_read(self, task: Task) -> Any:
         return column(task, "items", self.items) if isinstance(self.items, str) else None
 
-    async def judge(self, bench: Bench, cases: Sequence[Case]) -> Scored:
+    async def judge(self, bench: JudgeSession, cases: Sequence[Case]) -> Scored:
         return Scored(await together(self._verdicts(bench, case) for case in cases))
 
     def _sections_of(self, task: Task) -> dict[int | None, Items]:
@@ -76,7 +76,7 @@ class Checklist(Judge):
             unpacked(self.columns_read(task)) if isinstance(self.items, str) else self.items
         )
 
-    async def _verdicts(self, bench: Bench, case: Case) -> Verdicts:
+    async def _verdicts(self, bench: JudgeSession, case: Case) -> Verdicts:
         if case.is_unfinished:
             return {None: TRUNCATED}
         sections, paid = self._sections_of(case.task), dict[int, list[str]]()
@@ -100,7 +100,7 @@ class Checklist(Judge):
         return (by_turn if self.scores_turns else {}) | whole
 
     async def _follow(
-        self, bench: Bench, case: Case, items: Items, steps: list[Turn]
+        self, bench: JudgeSession, case: Case, items: Items, steps: list[Turn]
     ) -> tuple[set[str], dict[str, int]]:
         """The items that turned true, and for those that pay, the turn in which they did."""
         met: set[str] = set()
@@ -120,7 +120,7 @@ class Checklist(Judge):
         return met, payments
 
     async def _holds(
-        self, bench: Bench, case: Case, shown: Sequence[Message], item: Item
+        self, bench: JudgeSession, case: Case, shown: Sequence[Message], item: Item
     ) -> bool | NoVerdictError:
         """A failure is returned, so that it cancels no other call, which is paid for by now."""
         exhibits = Exhibits(case.tools, the_conversation=shown)

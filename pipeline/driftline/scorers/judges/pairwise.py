@@ -16,7 +16,7 @@ from driftline.scorers.base import TRUNCATED, Scored
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
-from driftline.scorers.judges.base import Bench, Judge
+from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits, reference
 from driftline.scorers.judges.rubric import TextOrFile
 from driftline.scorers.judges.verdicts import VerdictForm, Vocabulary, unreadable
@@ -88,7 +88,7 @@ class Pairwise(Judge):
     def columns_read(self, task: Task) -> Any:
         return as_text(column(task, "reference", self.reference))
 
-    async def judge(self, bench: Bench, cases: Sequence[Case]) -> Scored:
+    async def judge(self, bench: JudgeSession, cases: Sequence[Case]) -> Scored:
         finished = sorted((c for c in cases if not c.is_unfinished), key=lambda c: c.task.task_id)
         groups = (list(group) for _, group in groupby(finished, lambda case: case.task.task_id))
         couples = (couple for group in groups for couple in self._couples(group))
@@ -116,12 +116,12 @@ class Pairwise(Judge):
             for place in range(distance if 2 * distance == len(ring) else len(ring)):
                 yield ring[place], ring[(place + distance) % len(ring)]
 
-    async def _compare(self, bench: Bench, first: Case, second: Case) -> _Comparison:
+    async def _compare(self, bench: JudgeSession, first: Case, second: Case) -> _Comparison:
         orders = ((first, second), (second, first))
         forward, backward = await together(self._pick(bench, *order) for order in orders)
         return _Comparison(first, second, forward, backward)
 
-    async def _pick(self, bench: Bench, first: Case, second: Case) -> Verdict:
+    async def _pick(self, bench: JudgeSession, first: Case, second: Case) -> Verdict:
         a, b = first.trajectory.messages, second.trajectory.messages
         most = min(first.places[-1], second.places[-1])
         shared = shared_prefix(a[:most], b)

@@ -15,7 +15,7 @@ from driftline.scorers.base import TRUNCATED, Scored, Verdicts, mean_of_turns
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.judges.asking import NoVerdictError, Reply
-from driftline.scorers.judges.base import Bench, Judge
+from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits, reference
 from driftline.scorers.judges.verdicts import Found, VerdictForm, Vocabulary, unreadable
 from driftline.sources.templates import as_text
@@ -65,7 +65,7 @@ class Rubric(Judge):
     def columns_read(self, task: Task) -> Any:
         return as_text(column(task, "reference", self.reference))
 
-    async def judge(self, bench: Bench, cases: Sequence[Case]) -> Scored:
+    async def judge(self, bench: JudgeSession, cases: Sequence[Case]) -> Scored:
         return Scored(await together(self._verdicts(bench, case) for case in cases))
 
     @property
@@ -77,7 +77,7 @@ class Rubric(Judge):
         low, high = self.scale
         return low + 0.625 * (high - low)  # on 1 to 5, an expected score that rounds to 4
 
-    async def _verdicts(self, bench: Bench, case: Case) -> Verdicts:
+    async def _verdicts(self, bench: JudgeSession, case: Case) -> Verdicts:
         if not self.scores_turns:
             if case.is_unfinished:
                 return {None: TRUNCATED}
@@ -88,7 +88,9 @@ class Rubric(Judge):
         by_turn = dict.fromkeys((turn.turn for turn in turns), TRUNCATED)
         return mean_of_turns(case, by_turn | dict(zip(finished, rated, strict=True)))
 
-    async def _rate(self, bench: Bench, case: Case, shown: Sequence[Message], part: str) -> Verdict:
+    async def _rate(
+        self, bench: JudgeSession, case: Case, shown: Sequence[Message], part: str
+    ) -> Verdict:
         low, high = self.scale
         gold = reference(self.columns_read(case.task))
         exhibits = Exhibits(case.tools, the_conversation=shown, a_reference_answer=gold)

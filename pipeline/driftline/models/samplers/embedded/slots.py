@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from driftline.models.attention import Scoring, Visibility, additive
+from driftline.models.attention import AttentionScores, Visibility, additive
 from driftline.models.layout import Layout, Recurrence
 
 _GROWTH = 64
@@ -152,7 +152,12 @@ class _Step(Layout):
             self._newest[self._rows] = self.positions[self._singles]
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, scoring: Scoring
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visibility: Visibility,
+        scoring: AttentionScores,
     ) -> Tensor:
         keys, values = self._cache.keys_and_values(next(self._layers), key, value)
         keys[self._slots, :, self.positions] = key[0].transpose(0, 1)
