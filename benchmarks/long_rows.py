@@ -55,7 +55,9 @@ def _rollouts(tasks: int, prompt: int, reply: int) -> list[list[Example]]:
 
 
 def _pairs(tasks: int) -> list[list[Example]]:
-    return [[Example(rows=_rows(task, 2, 500, 100), share=1)] for task in range(tasks)]
+    return [
+        [Example(rows=_rows(task, 2, 500, 100), share=1, desirable=True)] for task in range(tasks)
+    ]
 
 
 def _rows(seed: int, count: int, prompt: int, reply: int) -> list[TokenRow]:

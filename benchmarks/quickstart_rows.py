@@ -9,7 +9,6 @@ from benchmarks.subjects import PRETRAINED
 from benchmarks.trainers import Workload, stock_sft
 from benchmarks.training import against_stock
 from driftline.executor.runner import Runner
-from driftline.training.data import TrainingData
 from driftline.training.examples import Examples
 
 _SLICE = {"tasks.source.count": 60}
@@ -38,8 +37,8 @@ def _workload(**settings: float) -> Workload:
     project = quickstart.project(_SLICE)
     Runner(project).run("weigh")
     inputs = {artifact.manifest.stage: artifact for artifact in project.artifacts("weigh")}
-    spec = project.recipe.train.model_copy(update=settings)
-    tasks = TrainingData(spec, project.recipe.seed, inputs, 1.0).by_task("train", Examples(None))
+    data = project.amended({f"train.{name}": v for name, v in settings.items()}).recipe.dataset
+    tasks = data.by_task(inputs, "train", Examples(data.objective.share, None))
     examples = [list(filter(None, task)) for task in islice(tasks, _TASKS)]
     assert len(examples) == _TASKS
     return Workload(PRETRAINED, examples, _TASKS_PER_STEP)

@@ -13,7 +13,6 @@ import driftline
 from benchmarks import synthetic
 from benchmarks.harness import REPEATS, Figures, apart, measured, timed
 from driftline.core import progress
-from driftline.training.data import TrainingData
 from driftline.training.examples import Examples, as_dataset
 
 _SIZES = (100_000, 1_000_000)
@@ -64,7 +63,8 @@ def _trainer_input(folder: Path, size: int) -> None:
     """DRIFT's examples from a sample with token ids, as the file that the trainer maps."""
     project = synthetic.project(folder, size)
     inputs = {artifact.manifest.stage: artifact for artifact in project.artifacts("weigh")}
-    tasks = TrainingData(project.recipe.train, 0, inputs, 1.0).by_task("train", Examples(None))
+    weighted = project.recipe.dataset
+    tasks = weighted.by_task(inputs, "train", Examples(weighted.objective.share, None))
     data = as_dataset(tasks, folder / "train.arrow")
     assert len(data) == size // synthetic.PER_TASK
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,10 +19,12 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from benchmarks.harness import Figures, timed
 from benchmarks.subjects import Subject, padding_tokenizer
 from driftline.distributed.process import keep_freed_memory
+from driftline.training.batches import Batch, PairBatch
 from driftline.training.examples import Example, TokenRow, as_dataset
 from driftline.training.model import RowModel
-from driftline.training.reference import turn_logprobs
-from driftline.training.trainers import DriftTrainer, PairTrainer
+from driftline.training.objective import Objective, TrlTrainer
+from driftline.training.reference import reference_logprobs
+from driftline.training.trainers import TRAINERS
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,21 @@ class Workload:
     @property
     def is_paired(self) -> bool:
         return len(self.examples[0]["rows"]) == 2
+
+
+# The losses of DRIFT and M-DPO. Their `Method`s need pydantic, which a bare GPU machine lacks.
+class WeightedNll(Objective):
+    def loss(self, batch: Batch) -> torch.Tensor:
+        return -batch.weight * batch.mean_logprob
+
+
+class Dpo(Objective):
+    needs_reference = True
+    trl_trainer: TrlTrainer = "DPO"
+
+    def loss(self, batch: PairBatch) -> torch.Tensor:
+        gap = batch.chosen.log_ratio - batch.rejected.log_ratio
+        return -torch.nn.functional.logsigmoid(0.1 * gap)
 
 
 class _TokenisedDPOTrainer(DPOTrainer):  # type: ignore[misc]
@@ -89,16 +105,17 @@ def ours(work: Workload, *, padded: bool = False) -> Figures:
         arguments |= {"per_device_train_batch_size": work.tasks_per_step}
         arguments |= {"remove_unused_columns": False}
         if work.is_paired:
-            for row, values in zip(work.rows, turn_logprobs(row_model, work.rows), strict=True):
+            for row, values in zip(
+                work.rows, reference_logprobs(row_model, work.rows), strict=True
+            ):
                 row["reference"] = values
-            kind, config = PairTrainer, DPOConfig(**arguments, precompute_ref_log_probs=True)
+            objective, config = Dpo(), DPOConfig(**arguments, precompute_ref_log_probs=True)
         else:
             unprepared = {"skip_prepare_dataset": True}
-            kind, config = DriftTrainer, SFTConfig(**arguments, dataset_kwargs=unprepared)
+            objective, config = WeightedNll(), SFTConfig(**arguments, dataset_kwargs=unprepared)
         data = as_dataset(work.tasks, Path(config.output_dir, "train.arrow"))
-        # All that a loss reads of a recipe. TrainSpec needs pydantic, which a bare machine lacks.
-        spec = SimpleNamespace(method="mdpo", beta=0.1, nll_coef=0.0)
-        log = _train(kind, spec, row_model, model=model, args=config, train_dataset=data)
+        kind = TRAINERS[objective.trl_trainer]
+        log = _train(kind, objective, row_model, model=model, args=config, train_dataset=data)
     computed = sum(entry.get("computed_tokens", 0) for entry in log)
     return figures | {"forward": row_model.forward.name, "packed_tokens": round(computed)}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from driftline import environments, scorers
+from driftline import environments, methods, scorers
 from driftline.core.plugins import load_member
 from driftline.core.spec import Spec
 from driftline.derive import credit
@@ -16,7 +16,6 @@ from driftline.recipe.loading import RecipeText
 from driftline.releases.retraining.fingerprints import further_sets
 from driftline.rollouts import branching
 from driftline.store.schemas import SCHEMAS
-from driftline.training.settings import METHODS
 from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
 from support.workspace import sums
@@ -41,7 +40,7 @@ def test_the_plug_in_example_runs(workspace):
 
 def test_the_catalogue_lists_every_objective_and_rule():
     page = (DOCS / "catalogue.md").read_text()
-    assert [name for name in (*METHODS, *credit.BUILT_IN) if f"{name}`" not in page] == []
+    assert [name for name in (*methods.BUILT_IN, *credit.BUILT_IN) if f"{name}`" not in page] == []
 
 
 def test_the_examples_of_environments_and_turns_are_valid(workspace):
@@ -55,7 +54,7 @@ def test_the_examples_of_environments_and_turns_are_valid(workspace):
 def test_every_setting_is_documented():
     pages = ("recipes", "scorers", "logs", "environments", "turns")
     manual = "".join((DOCS / f"{page}.md").read_text() for page in pages)
-    parts = (environments, samplers, credit, branching)
+    parts = (methods, environments, samplers, credit, branching)
     for package in (*(part.BUILT_IN for part in parts), scorers.SCORERS):
         assert [
             kind

@@ -6,22 +6,20 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from driftline.derive.outcomes import not_imitated
 from driftline.derive.reward import RewardSpec, returns
 from driftline.derive.weights import with_weights
-from driftline.methods.dpo import dmpo_loss, mdpo_loss, turn_weights
-from driftline.methods.drift import drift_loss
-from driftline.methods.kto import kl_baseline, mkto_loss
-from driftline.methods.refuel import refuel_loss
-from driftline.methods.sft import sft_loss
+from driftline.methods.datasets.weighted import last_turns
+from driftline.methods.dmpo import Dmpo
+from driftline.methods.drift import Drift
+from driftline.methods.mdpo import Mdpo
+from driftline.methods.mkto import Mkto
+from driftline.methods.on_policy_sft import OnPolicySft
+from driftline.methods.refuel import Refuel
 from driftline.recipe.scoring import resolve_reward
 from driftline.scorers.math.verifier import MathVerifier
-from driftline.training.examples import denominator_share
-from driftline.training.forward import pad
-from driftline.training.logprobs import Turns, turn_sums
+from support.losses import Sequence, batch_for, step_loss
 
 FILE = Path(os.environ.get("REFERENCE_VECTORS") or Path(__file__).parent / "data/reference.json")
 CASES = json.loads(FILE.read_text())["cases"]
@@ -36,27 +34,13 @@ def close_to(expected):
     return pytest.approx(expected, rel=1e-6, abs=1e-6)
 
 
-class Batch:
-    """A case's sequences as the padded tensors that a forward pass gives."""
+def sequences(cases):
+    return [Sequence(one["policy_logp"], one["turn"], one.get("ref_logp")) for one in cases]
 
-    def __init__(self, sequences):
-        self.sequences = sequences
-        self.rows = [self._tensor(s["policy_logp"]).requires_grad_() for s in sequences]
-        self.logprobs = pad_sequence(self.rows, batch_first=True)
-        self.turn = pad([s["turn"] for s in sequences], -1, self.logprobs.device)
 
-    def turns(self):
-        reference = pad_sequence([self._tensor(s["ref_logp"]) for s in self.sequences], True)
-        values = (self.logprobs, reference, torch.ones_like(reference))
-        return Turns(*(turn_sums(value, self.turn) for value in values))
-
-    def assert_gradients(self, expected):
-        for row, values in zip(self.rows, expected, strict=True):
-            assert row.grad.tolist() == close_to(values)
-
-    @staticmethod
-    def _tensor(values):
-        return torch.tensor(values, dtype=torch.float64)
+def assert_gradients(sequences, expected):
+    for sequence, values in zip(sequences, expected, strict=True):
+        assert sequence.gradient == close_to(values)
 
 
 @cases("drift_weights")
@@ -91,44 +75,54 @@ def test_drift_weights(case):
 
 @cases("drift_loss")
 def test_drift_loss(case):
-    weights, batch = case["inputs"]["weights"], Batch(case["inputs"]["sequences"])
+    weights, given = case["inputs"]["weights"], case["inputs"]["sequences"]
+    table = pl.DataFrame({"n_turns": [max(one["turn"]) for one in given]})
+    trained = last_turns(table.with_row_index("trajectory_id"))["turn"]
+    rows = [whole.only(turn) for whole, turn in zip(sequences(given), trained, strict=True)]
 
-    def loss(self_normalised):
-        denominator = sum(denominator_share(weight, self_normalised) for weight in weights)
-        return drift_loss(
-            batch.logprobs, batch.turn, torch.tensor(weights, dtype=torch.float64), denominator
-        )
-
-    loss(False).backward()
-    assert loss(False).item() == close_to(case["expected"]["loss"])
-    batch.assert_gradients(case["expected"]["grad"])
+    loss = step_loss(Drift(), rows, weight=weights)
+    loss.backward()
+    assert loss.item() == close_to(case["expected"]["loss"])
+    assert_gradients(rows, case["expected"]["grad"])
     for variant in case.get("variants", ()):
         if variant["name"] == "self_normalised":
-            assert loss(True).item() == close_to(variant["loss"])
+            loss = step_loss(Drift(self_normalised=True), rows, weight=weights)
+            assert loss.item() == close_to(variant["loss"])
 
 
-def check_pair_loss(case, loss_of, setting):
-    inputs, expected = case["inputs"], case["expected"]
-    sides = {name: Batch([p[name] for p in inputs["pairs"]]) for name in ("chosen", "rejected")}
-    turns = (side.turns() for side in sides.values())
-    loss, *rewards = loss_of(*turns, inputs["beta"], inputs[setting], len(inputs["pairs"]))
+def test_a_step_in_which_every_weight_is_zero_has_no_loss_and_no_gradient():
+    rows = [Sequence([-1.0, -2.0], [0, 1]), Sequence([-1.0, -3.0], [0, 1])]
+    loss = step_loss(Drift(self_normalised=True), rows, weight=[0.0, 0.0])
+    loss.backward()
+    assert loss.item() == 0
+    assert_gradients(rows, [[0, 0], [0, 0]])
+
+
+def check_pair_loss(case, kind):
+    settings, expected = dict(case["inputs"]), case["expected"]
+    pairs = settings.pop("pairs")
+    method = kind(**settings)
+    sides = {name: sequences(pair[name] for pair in pairs) for name in ("chosen", "rejected")}
+    loss = step_loss(method, *sides.values())
     loss.backward()
     assert loss.item() == close_to(expected["loss"])
-    for (name, side), reward in zip(sides.items(), rewards, strict=True):
-        assert reward.tolist() == close_to(expected[f"{name}_reward"])
-        side.assert_gradients(expected[f"grad_{name}"])
-    return sides
+    for name, side in sides.items():
+        rewards = method.implicit_reward(batch_for(method, side))
+        assert rewards.tolist() == close_to(expected[f"{name}_reward"])
+        assert_gradients(side, expected[f"grad_{name}"])
+    return method, sides
 
 
 @cases("mdpo")
 def test_mdpo(case):
-    check_pair_loss(case, mdpo_loss, "nll_coef")
+    check_pair_loss(case, Mdpo)
 
 
 @cases("dmpo")
 def test_dmpo(case):
-    for name, side in check_pair_loss(case, dmpo_loss, "gamma").items():
-        weights = turn_weights(side.turns().tokens, case["inputs"]["gamma"]).tolist()
+    method, sides = check_pair_loss(case, Dmpo)
+    for name, side in sides.items():
+        weights = method.turn_weights(batch_for(method, side)).tolist()
         for ours, expected in zip(weights, case["expected"][f"{name}_turn_weights"], strict=True):
             assert ours == close_to(expected + [0] * (len(ours) - len(expected)))
 
@@ -136,44 +130,40 @@ def test_dmpo(case):
 @cases("mkto")
 def test_mkto(case):
     settings, expected = dict(case["inputs"]), case["expected"]
-    batch, mismatched = Batch(settings.pop("sequences")), Batch(settings.pop("kl_sequences"))
-    baseline = kl_baseline(mismatched.turns().log_ratios.sum(dim=1))
-    desirable = torch.tensor([sequence["desirable"] for sequence in batch.sequences])
-    loss, _ = mkto_loss(batch.turns(), desirable, baseline, **settings, denominator=len(desirable))
+    given, mismatched = settings.pop("sequences"), sequences(settings.pop("kl_sequences"))
+    method, rows, labels = Mkto(**settings), sequences(given), [s["desirable"] for s in given]
+    baseline = method.step_baseline(batch_for(method, mismatched).log_ratio)
+    loss = step_loss(method, rows, desirable=labels, baseline=[baseline] * len(rows))
     loss.backward()
     assert (baseline, loss.item()) == close_to((expected["z0"], expected["loss"]))
-    batch.assert_gradients(expected["grad"])
-    assert all(row.grad is None for row in mismatched.rows)
+    assert_gradients(rows, expected["grad"])
+    assert not any(value for row in mismatched for value in row.gradient)
 
 
 @cases("refuel")
 def test_refuel(case):
     pairs, expected = case["inputs"]["pairs"], case["expected"]
-
-    def at_the_branch(pair, side):
-        return pair[side] | {"turn": [int(t == pair["branch_turn"]) for t in pair[side]["turn"]]}
-
-    a, b = (Batch([at_the_branch(pair, side) for pair in pairs]) for side in "ab")
-    gaps = torch.tensor([p["a"]["reward"] - p["b"]["reward"] for p in pairs], dtype=torch.float64)
-    loss = refuel_loss(a.turns(), b.turns(), gaps, case["inputs"]["eta"], len(pairs)).loss
+    a, b = ([sequences([p[side]])[0].only(p["branch_turn"]) for p in pairs] for side in "ab")
+    gaps = [pair["a"]["reward"] - pair["b"]["reward"] for pair in pairs]
+    loss = step_loss(Refuel(eta=case["inputs"]["eta"]), a, b, margin=gaps)
     loss.backward()
     assert loss.item() == close_to(expected["loss"])
-    a.assert_gradients(expected["grad_a"])
-    b.assert_gradients(expected["grad_b"])
+    assert_gradients(a, expected["grad_a"])
+    assert_gradients(b, expected["grad_b"])
 
 
 @cases("on_policy_sft")
 def test_on_policy_sft(case):
-    batch, expected = Batch(case["inputs"]["sequences"]), case["expected"]
-    rows = pl.DataFrame({"score": [float(s["reward"]) for s in batch.sequences]})
-    reasons = rows.with_columns(has_cut_off_turn=False).select(not_imitated(None))
+    given, expected = case["inputs"]["sequences"], case["expected"]
+    scores = pl.DataFrame({"score": [float(one["reward"]) for one in given]})
+    reasons = scores.with_columns(has_cut_off_turn=False).select(not_imitated(None))
     kept = reasons.to_series().is_null().arg_true().to_list()
     assert kept == expected["kept"]
     if not kept:  # such a step makes no update
         assert expected.get("loss") is None
         return
-    logprobs, turn = batch.logprobs[kept], batch.turn[kept]
-    loss = sft_loss(logprobs, turn, int((turn > 0).sum()))
+    rows = sequences(given)
+    loss = step_loss(OnPolicySft(), [rows[number] for number in kept])
     loss.backward()
     assert loss.item() == close_to(expected["loss"])
-    batch.assert_gradients(expected["grad"])
+    assert_gradients(rows, expected["grad"])

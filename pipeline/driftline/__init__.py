@@ -14,23 +14,37 @@ if TYPE_CHECKING:
     from driftline.core.records import Task, Turn, Verdict
     from driftline.derive.credit.base import CreditRule
     from driftline.environments.base import Environment, Response
+    from driftline.methods.base import Method
+    from driftline.methods.datasets.imitation import Demonstrations, Successes
+    from driftline.methods.datasets.preferences import Labels, Pairs
+    from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTurns
     from driftline.models.samplers.base import Completion, Engine, Request, Sampler
     from driftline.scorers.base import Verifier
+    from driftline.training.batches import Batch, PairBatch
 
 __all__ = [
     "BadInputError",
+    "Batch",
     "Completion",
     "CreditRule",
+    "Demonstrations",
     "DriftlineError",
     "Engine",
     "Environment",
+    "Labels",
+    "Method",
+    "PairBatch",
+    "Pairs",
     "Request",
     "Response",
     "Sampler",
+    "Successes",
     "Task",
     "Turn",
     "Verdict",
     "Verifier",
+    "WeightedTrajectories",
+    "WeightedTurns",
     "agree",
     "check",
     "compare",
@@ -54,7 +68,8 @@ __all__ = [
 
 _HOMES = (
     *("core.errors", "core.records", "scorers.base", "environments.base"),
-    *("models.samplers.base", "derive.credit.base"),
+    *("models.samplers.base", "derive.credit.base", "training.batches", "methods.base"),
+    *(f"methods.datasets.{name}" for name in ("imitation", "preferences", "weighted")),
     *("api.running", "api.reading", "api.releasing"),
 )
 

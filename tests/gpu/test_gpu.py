@@ -6,7 +6,6 @@ Each test also has a CPU form, which keeps the test itself honest where there is
 import random
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +14,11 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 from trl import SFTConfig
 
 from benchmarks.subjects import padding_tokenizer
+from benchmarks.trainers import WeightedNll
 from driftline.training import head
 from driftline.training.examples import Example, TokenRow, as_dataset
 from driftline.training.model import RowModel
-from driftline.training.trainers import DriftTrainer
+from driftline.training.trainers import SftTrainer
 
 _NEEDS_ONE = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = pytest.mark.parametrize(
@@ -89,8 +89,8 @@ def test_mixed_precision_learns_with_a_fused_optimiser_and_float32_weights(devic
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     arguments._n_gpu = min(1, arguments.n_gpu)
-    trainer = DriftTrainer(
-        SimpleNamespace(),
+    trainer = SftTrainer(
+        WeightedNll(),
         row_model,
         model=row_model.model,
         args=arguments,

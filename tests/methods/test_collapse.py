@@ -8,9 +8,9 @@ from transformers import TrainerState
 
 import driftline
 from driftline import DriftlineError
+from driftline.recipe.training import TrainSection
 from driftline.training.collapse import ChosenReply, CollapseWatch, collapse_warning
-from driftline.training.settings import TrainSpec
-from driftline.training.trainers import PairTrainer
+from driftline.training.trainers import DpoTrainer
 from support.models import save_tiny
 from support.training import logged
 from support.workspace import Workspace
@@ -50,7 +50,7 @@ def test_what_counts_as_a_collapsed_reply(reference, policy, tokens, has_collaps
     ],
 )
 def test_it_takes_half_of_the_latest_replies_and_warns_once(steps, warned_in, capsys):
-    watch, state = CollapseWatch("mdpo", stops=False, is_silent=False), TrainerState()
+    watch, state = CollapseWatch("", stops=False, is_silent=False), TrainerState()
     for state.global_step, replies in enumerate(steps):
         watch.after_step(state, replies)
     assert re.findall(r"in step (\d+)", capsys.readouterr().err) == [str(warned_in)] * bool(
@@ -92,7 +92,8 @@ def test_a_collapsing_run_warns_early_and_names_its_methods_settings(
     assert re.match(rf"{COLLAPSED} in step [345] of 6", warning)
     assert capsys.readouterr().err.count(warning) == 1
     named = set(re.findall(r"train\.(\w+)", warning.partition("The method")[0]))
-    assert remedy in named <= TrainSpec.model_fields.keys() - TrainSpec(method=method).unused
+    own = type(TrainSection(method=method).method).model_fields
+    assert remedy in named <= {*TrainSection.model_fields, *own}
     assert logged(model, "logps/chosen")[6] < 3 * logged(model, "logps/chosen_reference")[6]
 
 
@@ -138,7 +139,7 @@ def test_a_stopped_run_leaves_no_model_and_stops_there_again(fluent, capsys):
 def test_a_resumed_run_has_the_same_warning(fluent, steps_done, monkeypatch, capsys):
     place, settings = fluent
     settings = ruinous(settings) | {"train.checkpoint_minutes": 0}
-    whole, loss = place.run("train", settings), PairTrainer.loss
+    whole, loss = place.run("train", settings), DpoTrainer.loss
     shutil.rmtree(whole.path)
 
     def interrupted(trainer, batch):
@@ -146,7 +147,7 @@ def test_a_resumed_run_has_the_same_warning(fluent, steps_done, monkeypatch, cap
             raise KeyboardInterrupt
         return loss(trainer, batch)
 
-    monkeypatch.setattr(PairTrainer, "loss", interrupted)
+    monkeypatch.setattr(DpoTrainer, "loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
         place.run("train", settings)
     monkeypatch.undo()

@@ -26,9 +26,11 @@ SHOWN = {"tasks.demonstration": "{solution}"}
 @pytest.fixture
 def scored_rows(monkeypatch):
     """Grows by each row that the reference model is run on."""
-    rows, compute = [], reference.turn_logprobs
+    rows, compute = [], reference.reference_logprobs
     monkeypatch.setattr(
-        reference, "turn_logprobs", lambda m, new: rows.extend(new) or compute(m, new)
+        reference,
+        "reference_logprobs",
+        lambda m, new, **how: rows.extend(new) or compute(m, new, **how),
     )
     return rows
 
@@ -181,15 +183,15 @@ def test_reference_values_resume_and_are_reused_only_for_the_same_rows_and_round
     workspace, scored_rows, monkeypatch
 ):
     monkeypatch.setattr(reference_stage, "_ROWS_PER_SHARD", 4)
-    counting = reference.turn_logprobs
+    counting = reference.reference_logprobs
 
-    def fails_after_two_shards(model, rows):
+    def fails_after_two_shards(model, rows, **how):
         if len(scored_rows) == 8:
             raise KeyboardInterrupt
-        return counting(model, rows)
+        return counting(model, rows, **how)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(reference, "turn_logprobs", fails_after_two_shards)
+        patch.setattr(reference, "reference_logprobs", fails_after_two_shards)
         workspace.run("reference", MDPO)
     assert workspace.states(MDPO)["reference"] == "partial"
     assert workspace.run("reference", MDPO).manifest.counts["rows"] == len(scored_rows) > 8

@@ -9,9 +9,11 @@ from torch.nn.functional import logsigmoid
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 
 from driftline.core.records import mismatched_sequences, token_sequences
-from driftline.training.examples import Examples, as_row
+from driftline.methods.sft import Sft
+from driftline.recipe.training import TrainSection
+from driftline.training.examples import Example, as_row
 from driftline.training.model import RowModel
-from driftline.training.reference import turn_logprobs
+from driftline.training.reference import reference_logprobs as stored_logprobs
 from driftline.training.settings import TrainSpec
 from support.models import (
     EOS,
@@ -25,8 +27,10 @@ from support.training import (
     BOTH_FORWARDS,
     EXACT,
     assert_same_step,
+    example_of,
     first_step,
     policy_in,
+    row_of,
     trainer_for,
     trajectory,
 )
@@ -59,7 +63,7 @@ def row(tmp_path_factory):
             if partner
             else token_sequences(own.turns)
         )
-        return as_row(sequences, *turn_logprobs(reference, [as_row(sequences)]))
+        return as_row(sequences, *stored_logprobs(reference, [as_row(sequences)]))
 
     return make
 
@@ -67,19 +71,19 @@ def row(tmp_path_factory):
 @pytest.fixture
 def trainer(model_folder, tmp_path_factory):
     def make(examples, **settings):
-        spec = TrainSpec(**EXACT | {"epochs": 1} | settings)
+        spec = TrainSection(**EXACT | {"epochs": 1} | settings)
         return trainer_for(spec, model_folder, [examples], tmp_path_factory.mktemp("fit"))
 
     return make
 
 
 def paired(row, pairs):
-    return [Examples(None).paired({"chosen": row(a), "rejected": row(b)}) for a, b in pairs]
+    return [Example(rows=[row(a), row(b)], share=1, desirable=True) for a, b in pairs]
 
 
 def labelled(row, dialogues, labels, partners):
     return [
-        Examples(None).labelled("", row(own), label, row(own, partner))
+        Example(rows=[row(own)], share=1, desirable=label, mismatched=row(own, partner))
         for own, label, partner in zip(dialogues, labels, partners, strict=True)
     ]
 
@@ -166,7 +170,7 @@ def test_mkto_takes_one_baseline_from_the_whole_step(trainer, row, forward, budg
 def test_sft_is_one_token_mean_over_all_turns_of_the_step(trainer, forward, budget):
     dialogues, model = [dialogue for pair in PAIRS for dialogue in pair], tiny_model()
     loss = -sum(by_turn(model, d).sum() for d in dialogues) / sum(map(tokens, dialogues))
-    examples = list(map(Examples(None).imitated, dialogues))
+    examples = [example_of(Sft(), row_of(dialogue)) for dialogue in dialogues]
     ours = trainer(examples, method="sft", forward=forward, micro_batch_tokens=budget)
     assert_same_step(first_step(ours), step_of(model, loss))
 

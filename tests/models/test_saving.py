@@ -17,9 +17,9 @@ from driftline.core.errors import DriftlineError
 from driftline.models.loading import load_model, model_without_weights
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.saving import write_model
+from driftline.recipe.training import TrainSection
 from driftline.store.lookups import Lookups
 from driftline.training.compatibility import corrections
-from driftline.training.examples import Examples
 from driftline.training.lora import check_lora
 from driftline.training.model import save_model
 from driftline.training.on_policy import LiveModel
@@ -35,7 +35,7 @@ from support.checkpoints import (
 )
 from support.models import reference_logprobs, save_tiny
 from support.on_policy import ONE_STEP_A_ROUND
-from support.training import policy_in, trainer_for, trajectory
+from support.training import example_of, policy_in, row_of, trainer_for, trajectory
 
 PROBE = list(range(40, 64))
 LORA = {"rank": 4}
@@ -49,16 +49,20 @@ def checkpoint(tmp_path_factory):
 
 def untrained(original, folder, **settings):
     fixed = {"learning_rate": 0.01, "warmup": 0, "weight_decay": 1.0, "precision": "float32"}
-    spec = TrainSpec(method="sft", max_steps=2, **fixed | settings)
-    tasks = [[Examples(None).imitated(trajectory(str(n), [50 + n, 51, 52]))] for n in range(2)]
+    spec = TrainSection(method="sft", max_steps=2, **fixed | settings)
+    tasks = [
+        [example_of(spec.method, row_of(trajectory(str(n), [50 + n, 51, 52])))] for n in range(2)
+    ]
     folder.mkdir(exist_ok=True)
-    return trainer_for(spec, original, tasks, folder)
+    trainer = trainer_for(spec, original, tasks, folder)
+    trainer.spec = spec
+    return trainer
 
 
 def train_and_save(original, folder, **settings):
     trainer = untrained(original, folder / "scratch", **settings)
     trainer.train()
-    save_model(trainer, policy_in(original), folder, folder / "scratch")
+    save_model(trainer, trainer.spec, policy_in(original), folder, folder / "scratch")
     return trainer
 
 
@@ -232,7 +236,7 @@ def test_a_checkpoint_restores_weights_that_have_other_names_on_the_hub(
 def test_a_snapshot_of_adapted_experts_is_a_whole_model(checkpoint, tmp_path):
     original = checkpoint("gpt_oss")
     trainer = untrained(original, tmp_path, lora=LORA)
-    live = LiveModel(trainer, policy_in(original), tmp_path / "snapshot")
+    live = LiveModel(trainer, trainer.spec, policy_in(original), tmp_path / "snapshot")
     trainer.train()
     snapshot = live.snapshot()
     assert snapshot.spec.adapter is None

@@ -23,8 +23,9 @@ def test_shipped_recipes_are_written_out_and_load(shipped, tmp_path):
     path = driftline.init(shipped.stem, folder=tmp_path)
     recipe = RecipeText.read(path, {}).validate()
     assert recipe.name == shipped.stem
-    for method in recipe.methods or [recipe.train.method]:
-        check_arguments(RecipeText.read(path, {"train.method": method}).validate().train)
+    for method in recipe.methods or [recipe.train.method.kind]:
+        train = RecipeText.read(path, {"train.method": method}).validate().train
+        check_arguments(train, train.method)
     with pytest.raises(BadInputError, match="already exists"):
         driftline.init(shipped.stem, folder=tmp_path)
 
@@ -64,8 +65,8 @@ def test_the_7b_recipe_has_the_published_settings(tmp_path):
 def test_each_method_ships_with_its_published_settings(name, published):
     [path] = (path for path in SHIPPED if path.stem.rpartition("-")[0] == name)
     train = RecipeText.read(path, {}).validate().train
-    assert train.method == name.replace("-", "_")
-    assert train.model_dump(include=set(published)) == published
+    assert train.method.name == name.replace("-", "_")
+    assert published.items() <= train.identity().items()
 
 
 BY_METHOD = f"""{MINIMAL}
@@ -171,7 +172,7 @@ def test_set_values(text, value):
         ("train.trl.packing=true", "packing is not passed to TRL"),
         ("train.trl.gradient_accumulation_steps=4", "set train.batch_size"),
         ("policy.template_date=2026-02-30", "policy.template_date: "),
-        ("train.method=dpo", "train.method: Input should be 'drift', 'mdpo'"),
+        ("train.method=dpo", "train.method: unknown kind 'dpo'. Did you mean 'mdpo'?"),
         ("train.warmup=1.5", "train.warmup: expected a share below 1 or a whole number"),
         ("train.trl.beta=0.2", "set train.beta"),
         ("train={method: on_policy_sft, epochs: 2}", "Set `rounds` instead"),

@@ -174,7 +174,7 @@ def test_a_release_brings_its_temperature_and_keeps_its_ties_for_refuel(workspac
     workspace.release("forks", REFUEL | {"sample.temperature": 0.5})
     imported = {"tasks": None, "trajectories": "forks@1", "sample": None}
     workspace.run("tasks", imported | REFUEL)
-    assert workspace.project(imported | REFUEL).settled().train.temperature == 0.5
+    assert workspace.project(imported | REFUEL).settled().train.method.temperature == 0.5
     for method, margins in (("refuel", {0, 1}), ("mdpo", {1})):
         pairs = workspace.run("pair", imported | {"train.method": method}).read("pairs")
         assert set(pairs["margin"].to_pylist()) == margins

@@ -11,7 +11,7 @@ import driftline
 from driftline import BadInputError, DriftlineError
 from driftline.models import loading
 from driftline.recipe.rounds import RoundsSpec
-from driftline.training.trainers import PairTrainer, SftTrainer
+from driftline.training.trainers import DpoTrainer, SftTrainer
 from support.models import save_adapter, tiny_model
 from support.on_policy import ONE_STEP_A_ROUND, largest_gap
 from support.training import logged
@@ -117,7 +117,7 @@ def test_rounds_resume_in_the_middle_of_one_and_more_can_follow(workspace, monke
     overrides["train.micro_batch_tokens"] = 10_000
     steps = workspace.run("train", overrides | {"rounds": 1}).manifest.counts["steps"]
     workspace.take_calls()
-    interrupt_at(monkeypatch, PairTrainer, steps)
+    interrupt_at(monkeypatch, DpoTrainer, steps)
     with pytest.raises(KeyboardInterrupt):
         workspace.run("train", overrides)
     assert {call["id"].partition("/")[2][:2] for call in workspace.take_calls()} == {"r2"}

@@ -6,7 +6,7 @@ import pytest
 
 from driftline.derive import pairs
 from driftline.executor.checks import data as checks
-from driftline.stages import logs as log_stages
+from driftline.stages.shared import logs as log_stages
 from driftline.store import batches
 from support.logs import attempts
 

@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
-from driftline.core.records import Trajectory, Turn
+from driftline.core.records import Trajectory, Turn, token_sequences
 from driftline.models.policy import Policy, PolicySpec
-from driftline.training.examples import as_dataset
+from driftline.training.examples import Examples, as_dataset, as_row
 from driftline.training.fit import Fit
 
 PROMPT, FEEDBACK = [10, 11], [30, 31, 32]
@@ -42,6 +42,14 @@ def trajectory(name, *replies, prompt=PROMPT, feedback=FEEDBACK, forgetful=False
     return Trajectory(name, "task", [], turns, "solved")
 
 
+def row_of(dialogue):
+    return as_row(token_sequences(dialogue.turns))
+
+
+def example_of(method, *rows, **values):
+    return Examples(method.share, None).add(dict(enumerate(rows)), **values)
+
+
 def policy_in(folder):
     return Policy(PolicySpec(model=str(folder)), {})
 
@@ -49,7 +57,7 @@ def policy_in(folder):
 def trainer_for(spec, model_folder, tasks, folder):
     """Each step takes two of `tasks`, which are lists of examples."""
     data = as_dataset(tasks, folder / "data.arrow")
-    return Fit(policy_in(model_folder), spec, 0, 2, 100).trainer(data, data, folder)
+    return Fit(policy_in(model_folder), spec, spec.method, 0, 2, 100).trainer(data, data, folder)
 
 
 def logged(artifact, metric):

@@ -7,7 +7,6 @@ from driftline.models.chat import Chat
 from driftline.reports.funnel import funnel
 from driftline.store.lineage import Lineage
 from driftline.store.rows import stream_groups
-from driftline.training.data import TrainingData
 from driftline.training.examples import Examples
 
 
@@ -18,8 +17,10 @@ def train_and_read(workspace, settings):
     project, place = workspace.project(settings), {"overrides": settings, "store": workspace.store}
     steps = [s for s in project.steps("train") if s.is_needed and not s.is_preparation]
     manifests = {step.label(steps[-1].round): step.artifact.manifest for step in steps}
-    passages = funnel(manifests, Lineage.of([step.artifact for step in steps], workspace.store))
-    assert [(one.step, one.unaccounted) for one in passages if one.unaccounted] == []
+    steps_of_funnel = funnel(
+        manifests, Lineage.of([step.artifact for step in steps], workspace.store)
+    )
+    assert [(one.step, one.unaccounted) for one in steps_of_funnel if one.unaccounted] == []
     assert "⟦" in str(driftline.show(workspace.recipe, **place)).partition("the loss.")[2]
     page = driftline.report(workspace.recipe, **place).read_text()
     release = workspace.release(None, settings)
@@ -35,7 +36,8 @@ def trained_rows(workspace, settings):
     """For each row that the trainer gets: all of its text, and the part that carries loss."""
     project = workspace.project(settings)
     job, chat = project.steps("train")[-1].job, Chat.load(project.policy)
-    tasks = TrainingData(project.settled().train, 0, job.inputs, 1).by_task("train", Examples(None))
+    data = project.settled().dataset
+    tasks = data.by_task(job.inputs, "train", Examples(data.objective.share, None))
     rows = (row for task in tasks for example in task if example for row in example["rows"])
     return [
         (chat.decode(ids), chat.decode([i for i, t in zip(ids, turn, strict=True) if t]))

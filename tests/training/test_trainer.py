@@ -2,16 +2,20 @@
 
 import random
 from statistics import mean
+from types import SimpleNamespace
 
+import polars as pl
 import pytest
 import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
-from driftline.methods.drift import last_turn
-from driftline.training.examples import Examples, thinned_weight
-from driftline.training.forward import pad
-from driftline.training.settings import TrainSpec
+from driftline.core.hashing import uniform_from
+from driftline.core.records import Piece, token_sequences, turn_alone
+from driftline.methods.datasets.weighted import WeightedTrajectories, last_turns
+from driftline.methods.drift import Drift
+from driftline.recipe.training import TrainSection
+from driftline.training.examples import Examples, as_row
 from support.models import EOS, gradient, reference_logprobs, save_tiny, tiny_model, tiny_tokenizer
 from support.training import (
     BOTH_FORWARDS,
@@ -24,19 +28,30 @@ from support.training import (
 )
 
 
+def weighted_examples(method, dialogues, weights):
+    """Through DRIFT's data set, from rows that are in memory and not in a store."""
+    turns = {str(i): trajectory(str(i), *replies).turns for i, replies in enumerate(dialogues)}
+    table = pl.DataFrame({"trajectory_id": list(turns), "n_turns": map(len, turns.values())})
+    records = last_turns(table).with_columns(
+        weight=pl.Series(map(float, weights)), split=pl.lit("train")
+    )
+    rows = {
+        Piece(name, turn): as_row(token_sequences(turn_alone(turns[name], turn)))
+        for name, turn in last_turns(table).iter_rows()
+    }
+    data = WeightedTrajectories(method, SimpleNamespace(seed=0))
+    return list(data.examples(records.to_dicts(), rows, Examples(method.share, None)))
+
+
+def thinned_weight(name, weight, threshold):
+    return Drift(thinning=threshold).reweigh(weight, uniform_from("thin", 0, name))
+
+
 @pytest.fixture
 def make_trainer(model_folder, tmp_path_factory):
     def make(dialogues, weights, group_size=100, model=model_folder, **settings):
-        spec = TrainSpec(**{"thinning": 0} | EXACT | settings)
-        rows = [
-            Examples(None).weighted(
-                trajectory(str(i), *replies),
-                weight,
-                thinned_weight(str(i), weight, spec.thinning, 0),
-                spec.self_normalised,
-            )
-            for i, (replies, weight) in enumerate(zip(dialogues, weights, strict=True))
-        ]
+        spec = TrainSection(**{"thinning": 0} | EXACT | settings)
+        rows = weighted_examples(spec.method, dialogues, weights)
         groups = [rows[i : i + group_size] for i in range(0, len(rows), group_size)]
         return trainer_for(spec, model, groups, tmp_path_factory.mktemp("fit"))
 
@@ -60,8 +75,10 @@ def random_replies(*lengths):
 
 
 def test_the_targets_are_the_reply_and_its_stop_token():
-    ids = torch.tensor([[10, 11, 20, 21, EOS, EOS]])  # the second EOS is padding
-    assert ids[last_turn(pad([[0, 0, 1, 1, 1], [0] * 6], -1, "cpu"))[:1]].tolist() == [20, 21, EOS]
+    [example] = weighted_examples(Drift(), [[[7, EOS], [20, 21, EOS]]], [1])
+    [row] = example["rows"]
+    assert row["ids"] == [[10, 11, 7, EOS, 30, 31, 32, 20, 21, EOS]]
+    assert row["turn"] == [[0, 0, 0, 0, 0, 0, 0, 1, 1, 1]]
 
 
 @BOTH_FORWARDS
@@ -146,14 +163,14 @@ def test_bfloat16_is_near_float32_and_keeps_float32_weights(make_trainer):
 
 def test_thinned_rows_still_count_in_the_denominator(make_trainer):
     dialogues, weights = random_replies(*[3] * 12), [0.2] * 11 + [9.8]
-    thinned = [thinned_weight(str(i), weight, 0.5, 0) for i, weight in enumerate(weights)]
+    thinned = [thinned_weight(str(i), weight, 0.5) for i, weight in enumerate(weights)]
     assert set(thinned) == {0, 0.5, 9.8}
     step = first_step(make_trainer(dialogues, weights, thinning=0.5))
     assert_same_step(step, by_hand(dialogues, thinned, 12))
 
 
 def test_thinning_keeps_the_expected_weight():
-    kept = [thinned_weight(str(row), 0.02, 0.1, seed=0) for row in range(20_000)]
+    kept = [thinned_weight(str(row), 0.02, 0.1) for row in range(20_000)]
     assert mean(kept) == pytest.approx(0.02, rel=0.05)
 
 

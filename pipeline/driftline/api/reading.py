@@ -21,7 +21,7 @@ def sql(
     recipe: Location, query: str, *, overrides: Overrides = None, store: Location | None = None
 ) -> "pa.Table":
     """Runs a DuckDB query over the tables of the recipe's finished stages."""
-    from driftline.store.queries import Tables
+    from driftline.reports.queries import Tables
 
     with opened(recipe, overrides, store) as project:
         return Tables(project.artifacts()).query(query)

@@ -10,15 +10,16 @@ from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.core import progress
 from driftline.core.errors import BadInputError, suggest
 from driftline.derive.gains import loss_warning
-from driftline.executor.plan import STAGES, StageStatus
+from driftline.executor.plan import StageStatus
 from driftline.executor.runner import Runner
+from driftline.methods import BUILT_IN, COMPARED
 from driftline.recipe.loading import RecipeText
 from driftline.releases.retraining.cycle import Cycle
 from driftline.releases.retraining.fingerprints import further_sets
 from driftline.releases.retraining.outcome import CycleResult
 from driftline.reports.summaries import evaluation_table, rounds_table
+from driftline.stages import LAST, STAGES
 from driftline.stages.evaluate import with_all_figures
-from driftline.training.settings import METHODS
 
 if TYPE_CHECKING:
     from driftline.reports.comparison import Comparison
@@ -70,7 +71,7 @@ def check(
         if known := project.store.find(project.tasks_job):  # a new one warns as it is built
             for warning in known.manifest.warnings:
                 progress.warn(warning)
-        for method in (project.recipe.methods or {}).keys() - {project.recipe.train.method}:
+        for method in (project.recipe.methods or {}).keys() - {project.recipe.train.method.kind}:
             try:
                 RecipeText.read(Path(recipe), _with_method(overrides, method)).validate(
                     project.store.root
@@ -91,7 +92,7 @@ def run(
     store: Location | None = None,
 ) -> RunResult:
     """Runs whatever is missing, up to and including the stage `until`."""
-    last = until or STAGES[-1]
+    last = until or LAST
     if last not in STAGES:
         raise BadInputError(f"There is no stage named '{last}'. {suggest(last, STAGES)}")
     with opened(recipe, overrides, store) as project:
@@ -127,9 +128,9 @@ def compare(
     from driftline.api import comparing
 
     runners: dict[str, Runner] = {}
-    for method in methods or ("drift", "mdpo", "mkto", "dmpo", "on_policy_sft"):
-        if method not in METHODS:
-            raise BadInputError(f"There is no method named '{method}'. {suggest(method, METHODS)}")
+    for method in methods or COMPARED:
+        if method not in BUILT_IN and ":" not in method:
+            raise BadInputError(f"There is no method named '{method}'. {suggest(method, BUILT_IN)}")
         with opened(recipe, _with_method(overrides, method), store) as project:
             runners[method] = Runner(project)
     with in_store(store):

@@ -3,6 +3,8 @@
 import io
 import signal
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -18,6 +20,21 @@ app = typer.Typer(
 )
 for verbs in (running, reading, releasing):
     app.add_typer(verbs.app)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"driftline {metadata.version('driftline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import typer
 import driftline
 from driftline.cli import output
 from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, common
+from driftline.stages import STAGES
 
 app = typer.Typer()
 
@@ -38,8 +39,7 @@ def run(
         str | None,
         typer.Option(
             metavar="STAGE",
-            help="tasks, curriculum, sample, score, tokenize, weigh, credit, pair, reference, "
-            "train or evaluate.",
+            help=f"One of: {', '.join(STAGES)}.",
         ),
     ] = None,
     assignments: Assignments = None,

@@ -1,4 +1,4 @@
-"""Finding an environment, scorer or sampler by its `kind`."""
+"""Finding a plug-in, such as a method, a scorer or an environment, by its `kind`."""
 
 import importlib
 import inspect
@@ -41,24 +41,41 @@ def by_kind(base: type[Plugin], built_in: Mapping[str, str]) -> BeforeValidator:
         if not isinstance(given, dict | str):
             raise ValueError(f"expected a mapping such as {{kind: {next(iter(built_in))}}}")
         settings = {"kind": given} if isinstance(given, str) else given
-        kind = str(settings.get("kind", next(iter(built_in))))
-        if kind not in built_in and ":" not in kind:
-            raise ValueError(
-                f"unknown kind '{kind}'. {suggest(kind, built_in)} "
-                "Name a class of your own as module:Class or file.py:Class."
-            )
-        kind = located(kind, info)
-        found = load_member(built_in.get(kind, kind))
-        if inspect.isfunction(found) and "function" in built_in:
+        kind = located(str(settings.get("kind", next(iter(built_in)))), info)
+        if ":" in kind and "function" in built_in and inspect.isfunction(load_member(kind)):
             return validate(settings | {"kind": "function", "function": kind}, info)
-        plugin = _subclass(found, kind, base).model_validate(
-            settings | {"kind": kind}, context=info.context
-        )
-        if kind not in built_in:
-            plugin._source_digest = file_digest(Path(inspect.getfile(found)))
-        return plugin
+        return load_plugin(base, built_in, settings | {"kind": kind}, info.context)
 
     return BeforeValidator(validate)
+
+
+def load_plugin(
+    base: type, built_in: Mapping[str, str], settings: dict[str, Any], context: Any = None
+) -> Any:
+    """Validates settings as the class that their `kind` names. A file needs its whole path."""
+    found = plugin_class(base, built_in, settings["kind"])
+    plugin = found.model_validate(settings, context=context)
+    if settings["kind"] not in built_in:
+        plugin._source_digest = file_digest(Path(inspect.getfile(found)))
+    return plugin
+
+
+def plugin_class(base: type, built_in: Mapping[str, str], kind: str) -> type[Any]:
+    """Raises ValueError unless `kind` names a complete subclass of `base`."""
+    if kind not in built_in and ":" not in kind:
+        raise ValueError(
+            f"unknown kind '{kind}'. {suggest(kind, built_in)} "
+            "Name a class of your own as module:Class or file.py:Class."
+        )
+    found, (place, _, name) = load_member(built_in.get(kind, kind)), kind.rpartition(":")
+    if not (isinstance(found, type) and issubclass(found, base)):
+        public = "Verifier" if base.__name__ == "Scorer" else base.__name__
+        raise ValueError(f"{place} has no class {name} that extends driftline.{public}")
+    if inspect.isabstract(found):
+        raise ValueError(
+            f"{name} must define {', '.join(sorted(vars(found)['__abstractmethods__']))}"
+        )
+    return found
 
 
 def located(name: str, info: ValidationInfo) -> str:
@@ -75,16 +92,6 @@ def load_member(name: str) -> Any:
     except Exception as error:
         raise ValueError(f"cannot import {place} ({one_line(error)})") from error
     return getattr(module, member, None)
-
-
-def _subclass(found: Any, kind: str, base: type[Plugin]) -> type[Plugin]:
-    place, _, name = kind.rpartition(":")
-    if not (isinstance(found, type) and issubclass(found, base)):
-        public = "Verifier" if base.__name__ == "Scorer" else base.__name__
-        raise ValueError(f"{place} has no class {name} that extends driftline.{public}")
-    if inspect.isabstract(found):
-        raise ValueError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}")
-    return found
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -1,8 +1,9 @@
 """The base of all settings, and the line between those that are hashed and those that are not."""
 
 import glob
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
@@ -27,12 +28,14 @@ class Spec(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         if given is None:  # a YAML section with every line commented out
             return {}
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in given if isinstance(given, dict) else ():
-            if key not in known:
-                context = {"key": str(key), "hint": suggest(str(key), known)}
-                raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
+        if isinstance(given, dict):
+            refuse_unknown(given, [field.alias or name for name, field in cls.model_fields.items()])
         return given
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """A copy with these values, except where the user has set their own."""
+        unset = defaults.keys() - self.model_fields_set
+        return self.model_copy(update={name: defaults[name] for name in unset})
 
     def identity(self) -> dict[str, Any]:
         """All that changes a result, as JSON values. Runtime fields are left out at any depth."""
@@ -42,6 +45,17 @@ class Spec(BaseModel):
             if RUNTIME not in field.metadata
             if IF_SET not in field.metadata or getattr(self, name) != field.default
         }
+
+
+def problem_at(key: str, message: str) -> PydanticCustomError:
+    """An error that a section's validator raises about one of its keys."""
+    return PydanticCustomError("at_key", "{message}", {"key": key, "message": message})
+
+
+def refuse_unknown(keys: Iterable[Any], known: Sequence[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise problem_at(str(key), f"unknown key. {suggest(str(key), known)}")
 
 
 def _identity(value: Any) -> Any:

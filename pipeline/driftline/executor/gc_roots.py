@@ -1,11 +1,11 @@
-"""What a run uses of the store, in the terms that `gc` goes by."""
+"""Lists the artifacts that a run needs, so that `gc` keeps them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from driftline.executor.graph import Step
 from driftline.executor.plan import Project
+from driftline.stages.shared.planning import Step
 from driftline.store.claims import Owner, note_run
 from driftline.store.jobs import Store
 
@@ -23,13 +23,13 @@ def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
 def note_steps(project: Project, steps: Sequence[Step], owner: Owner | None) -> None:
     """A run with overrides is a trial, so it does not displace the recipe's plain run."""
     text, recipe = project.text, project.recipe
-    owner = owner or (str(text.path.resolve()), [recipe.train.method, bool(text.overrides)])
+    owner = owner or (str(text.path.resolve()), [recipe.train.method.kind, bool(text.overrides)])
     begun: dict[str, list[str]] = defaultdict(list)
     for step in steps:
         if step.job:
             begun[step.stage].append(f"{step.job.stage}/{step.job.key}")
     unfinished = {step.stage for step in steps if step.artifact is None}
-    if steps[-1].round < recipe.rounds.count and recipe.train.method != "on_policy_sft":
+    if steps[-1].round < recipe.rounds.count and not recipe.dataset.is_online:
         unfinished |= begun.keys()  # the later rounds are not among these steps
     finished = {stage: names for stage, names in begun.items() if stage not in unfinished}
     note_run(project.store, owner, finished, begun)

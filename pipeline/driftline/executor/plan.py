@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from driftline.core.errors import BadInputError
-from driftline.executor.graph import Graph, Step, first_job
+from driftline.executor.graph import steps_after_tasks
 from driftline.models.policy import Policy
 from driftline.recipe.defaults import settled
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
+from driftline.stages import LAST, STAGES, up_to, upstream
+from driftline.stages.shared.planning import Step
+from driftline.stages.tasks import first_job
 from driftline.store.artifacts import Artifact
 from driftline.store.jobs import Job, Store
 
-STAGES = (
-    *("tasks", "curriculum", "sample", "score", "tokenize", "weigh", "credit", "pair"),
-    *("reference", "train", "evaluate"),
-)
-_DERIVING = ("weigh", "credit", "pair")
 State = Literal["done", "partial", "missing"]
 
 
@@ -90,8 +88,11 @@ class Project:
         """Imported logs are scored, weighed and paired without one."""
         if not self.recipe.trajectories:
             return until != "tasks"
-        derives = until in _DERIVING and not self.recipe.derives_from_tokens
-        return until not in ("tasks", "sample", "score") and not derives
+        return not STAGES[until].is_data or "tokenize" in self._made_for(until)
+
+    def _made_for(self, stage: str) -> set[str]:
+        """It and the stages that it reads. Logs get their token ids first only if need be."""
+        return upstream(stage) - (set() if self.recipe.derives_from_tokens else {"tokenize"})
 
     @property
     def tasks_job(self) -> Job:
@@ -104,9 +105,9 @@ class Project:
         return settled(self.recipe, task_set.manifest.counts if task_set else {})
 
     def possible_steps(self, task_set: Artifact | None) -> list[Step]:
-        return Graph(self.settled(task_set), self.store, task_set, self.policy).steps()
+        return steps_after_tasks(self.settled(task_set), self.store, task_set, self.policy)
 
-    def steps(self, until: str = STAGES[-1]) -> list[Step]:
+    def steps(self, until: str = LAST) -> list[Step]:
         """What a run up to `until` takes, in order, and whatever else is done before that stage.
 
         A stage before `train` means that of the first round.
@@ -114,18 +115,16 @@ class Project:
         first = Step("tasks", self.tasks_job, self.store.find(self.tasks_job))
         if until == "tasks":  # these need no policy, which it can take the network to resolve
             return [first]
-        wanted = STAGES[: STAGES.index(until) + 1]
+        wanted = up_to(until)
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
         if until != "evaluate" and not any(step.stage == until for step in steps):
             if until in ("curriculum", "credit"):
                 raise BadInputError(f"This recipe has no {until} stage. Add a `{until}` section.")
             raise BadInputError(
-                f"Here, {self.recipe.train.method} has no {until} stage. Run it until train."
+                f"Here, {self.recipe.train.method.name} has no {until} stage. Run it until train."
             )
-        if until in ("sample", "score", *_DERIVING):
-            asked = ["curriculum", "sample", "score", until]  # whether or not the method needs them
-            asked += ["credit"] if until == "pair" else []
-            asked += ["tokenize"] if self.recipe.derives_from_tokens else []
+        if STAGES[until].is_data:
+            asked = self._made_for(until)  # whether or not the method needs them
             steps = [step for step in steps if step.stage in asked or step.artifact]
         else:
             steps = [step for step in steps if step.is_needed or step.artifact]
@@ -135,12 +134,12 @@ class Project:
         """What it takes to make the data that the last round trains on."""
         first = self.steps("tasks")[0]
         steps = [step for step in self.possible_steps(first.artifact) if step.is_needed]
-        last, stages = steps[-1].round, {"curriculum", "sample", "score", *_DERIVING}
-        stages |= {"tokenize"} if self.recipe.derives_from_tokens else set()
+        last, data = steps[-1].round, (name for name in STAGES if STAGES[name].is_data)
+        stages = set[str]().union(*map(self._made_for, data))
         earlier = (s for s in steps if s.round < last and s.stage != "evaluate")
         return [first, *earlier, *(s for s in steps if s.round == last and s.stage in stages)]
 
-    def status(self, until: str = STAGES[-1]) -> list[StageStatus]:
+    def status(self, until: str = LAST) -> list[StageStatus]:
         """One entry for each artifact: a stage has one for each round, scorer and source."""
         entries = []
         prepared = False
@@ -161,9 +160,11 @@ class Project:
 
     def data(self) -> dict[str, Artifact]:
         """The finished artifacts by key, without the second copy of imports that has token ids."""
-        return {a.manifest.key: a for a in self.artifacts() if a.manifest.stage != "tokenize"}
+        return {
+            a.manifest.key: a for a in self.artifacts() if not STAGES[a.manifest.stage].replaces
+        }
 
-    def artifacts(self, until: str = STAGES[-1]) -> list[Artifact]:
+    def artifacts(self, until: str = LAST) -> list[Artifact]:
         """The finished artifacts of the stages themselves."""
         return [
             step.artifact for step in self.steps(until) if step.artifact and not step.is_preparation

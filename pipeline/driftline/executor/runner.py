@@ -1,6 +1,6 @@
 """Running what is missing, in order, after the checks that it calls for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,12 +10,14 @@ from driftline.derive.gains import loss_warning
 from driftline.distributed.cluster import check_cluster
 from driftline.executor.checks import data as checks
 from driftline.executor.gc_roots import folders_used, note_steps
-from driftline.executor.graph import Step, evaluation_tasks
-from driftline.executor.plan import STAGES, Project
+from driftline.executor.plan import Project
 from driftline.executor.worker import run_in_worker, sharing_a_worker
 from driftline.executor.worker_request import WorkerRequest
-from driftline.reports.summaries import stage_summary
 from driftline.scorers.cases import CaseReader
+from driftline.stages import LAST, STAGES
+from driftline.stages.shared.planning import Step
+from driftline.stages.shared.summary import stage_summary
+from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import Claim, Owner
 from driftline.store.jobs import Job
@@ -33,7 +35,7 @@ class Runner:
     owner: Owner | None = None
     """Whose latest run this is to `gc`, if not the recipe's."""
 
-    def check(self, stages: Sequence[str] = STAGES) -> Artifact:
+    def check(self, stages: Collection[str] = STAGES.keys()) -> Artifact:
         """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
         if self.claim is None:
             with Claim(self.project.store) as claim:
@@ -47,7 +49,7 @@ class Runner:
             due.discard("sample")
         if "curriculum" in due and recipe.curriculum.pilot:
             due |= {"sample", "score"}
-        if "train" in due and recipe.train.method == "on_policy_sft":
+        if "train" in due and recipe.dataset.is_online:
             due |= {"sample", "score"}
         if address := recipe.replicas.cluster_for(due):
             check_cluster(address)
@@ -65,14 +67,15 @@ class Runner:
         scored = CaseReader(task_set).distinct_tasks() if "score" in due else stream_tasks(task_set)
         checks.check_scoring(recipe, store.lookups, scored, played, due)
         # After a sample, training alone checks itself as it starts. Logs get their turn here.
-        is_launched = "train" in due and not recipe.train.launch.is_alone
+        is_risky = recipe.train.method.is_users_own or not recipe.train.launch.is_alone
+        checks_training = "train" in due and is_risky
         is_tokenized = recipe.trajectories and "tokenize" in due
         if is_tokenized and "model" in recipe.policy.model_fields_set and not project.warm_start:
             try:
                 project.pin_policy()
             except BadInputError as error:  # the stages before tokenize can do without it
                 progress.warn(f"The policy's dialect cannot be checked. {error}")
-        if {"sample", "evaluate"} & due or ((is_launched or is_tokenized) and project.policy):
+        if {"sample", "evaluate"} & due or ((checks_training or is_tokenized) and project.policy):
             self.dispatch(WorkerRequest(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
@@ -92,7 +95,7 @@ class Runner:
             raise DriftlineError("An artifact was removed just as it was needed. Run again.")
         return steps
 
-    def run(self, until: str = STAGES[-1]) -> None:
+    def run(self, until: str = LAST) -> None:
         self._run(lambda: self.project.steps(until), self.project.needs_policy(until))
 
     def run_data(self) -> None:

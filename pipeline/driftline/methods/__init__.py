@@ -1,1 +1,20 @@
-"""Losses: tensors in, tensors out."""
+"""Training methods, one file each, and the kinds of data set that they train on.
+
+Loading a recipe imports its method's file. So that this stays quick, such a file imports torch
+only inside its functions.
+"""
+
+BUILT_IN = {
+    "drift": "driftline.methods.drift:Drift",
+    "mdpo": "driftline.methods.mdpo:Mdpo",
+    "mkto": "driftline.methods.mkto:Mkto",
+    "dmpo": "driftline.methods.dmpo:Dmpo",
+    "on_policy_sft": "driftline.methods.on_policy_sft:OnPolicySft",
+    "sft": "driftline.methods.sft:Sft",
+    "awr": "driftline.methods.awr:Awr",
+    "rise": "driftline.methods.rise:Rise",
+    "refuel": "driftline.methods.refuel:Refuel",
+}
+
+COMPARED = ("drift", "mdpo", "mkto", "dmpo", "on_policy_sft")
+"""What `compare` runs unless it is told otherwise."""

@@ -1,22 +1,37 @@
-"""DRIFT's weighted SFT loss (arXiv 2605.31455).
+"""DRIFT (arXiv 2605.31455): SFT on each trajectory's last turn, with importance weights."""
 
-As in the authors' code, and unlike the paper's figure, a reply's log-probability is a token mean.
-"""
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from pydantic import Field
+
+from driftline.methods.base import Method
+from driftline.methods.datasets.weighted import WeightedTrajectories
+from driftline.training.batches import Batch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def last_turn(turn: Tensor) -> Tensor:
-    """Marks the trained tokens, given each token's turn: 0 for context and -1 for padding."""
-    return (turn > 0) & (turn == turn.amax(dim=1, keepdim=True))
+class Drift(Method):
+    """L = (1/B) sum w (-P_T / n_T).
 
-
-def drift_loss(logprobs: Tensor, turn: Tensor, weights: Tensor, denominator: float) -> Tensor:
-    """These rows' part of L = (1/B) sum_j w_j (-P_T / n_T)_j.
-
-    `logprobs` and `turn` are [row, token] and `weights` is [row]. With the whole step's
-    denominator, the parts of any split into micro-batches add up to the same loss.
+    As in the authors' code, and unlike the paper's figure, a reply's log-probability is a mean.
     """
-    trained = last_turn(turn)
-    mean_logprob = logprobs.where(trained, 0.0).sum(dim=1) / trained.sum(dim=1).clamp(min=1)
-    return -(weights * mean_logprob).sum() / denominator
+
+    dataset = WeightedTrajectories
+    needs_plain_samples = True
+
+    self_normalised: bool = False
+    thinning: float = Field(default=0.1, ge=0, le=1)
+
+    def loss(self, batch: Batch) -> "Tensor":
+        return -batch.weight * batch.mean_logprob
+
+    def share(self, weight: float, tokens: int) -> float:
+        return weight if self.self_normalised else 1.0
+
+    def reweigh(self, weight: float, draw: float) -> float:
+        """Thinning skips most light rows and weighs up the rest. The expected gradient stays."""
+        if weight >= self.thinning:
+            return weight
+        return self.thinning if draw < weight / self.thinning else 0.0

@@ -1,12 +1,35 @@
-"""The loss of plain and of on-policy SFT (arXiv 2602.13407).
+"""Supervised fine-tuning, on demonstrations or on a sample's successes."""
 
-It is one token mean over the optimiser step. The authors' code averages the means of its
-micro-batches instead, and so depends on the split.
-"""
+from typing import TYPE_CHECKING, Literal, Self
 
-from torch import Tensor
+from driftline.methods.base import Method
+from driftline.methods.datasets.base import Dataset, Setup
+from driftline.methods.datasets.imitation import Demonstrations, Successes
+from driftline.training.batches import Batch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def sft_loss(logprobs: Tensor, turn: Tensor, step_tokens: float) -> Tensor:
-    """These [row, token] values' part of the loss. `step_tokens` counts the step's trained ones."""
-    return -logprobs.where(turn > 0, 0.0).sum() / step_tokens
+class MeanNll(Method):
+    """The negative log-likelihood, as one mean over all tokens of the optimiser step."""
+
+    def loss(self, batch: Batch) -> "Tensor":
+        return -batch.logprob
+
+    def share(self, weight: float, tokens: int) -> float:
+        return tokens
+
+
+class Sft(MeanNll):
+    dataset = Successes
+
+    data: Literal["auto", "demonstrations", "successes"] = "auto"
+
+    def dataset_in(self, setup: Setup) -> Dataset:
+        usual = "demonstrations" if setup.has_demonstrations else "successes"
+        data = usual if self.data == "auto" else self.data
+        return (Demonstrations if data == "demonstrations" else Successes)(self, setup)
+
+    def without_scores(self) -> Self:
+        return self.model_copy(update={"data": "demonstrations"}) if self.data == "auto" else self

@@ -1,13 +1,9 @@
 """The defaults that depend on a recipe's scorers, or on what its logs turn out to hold."""
 
 from collections.abc import Mapping
-from typing import TypeVar
 
-from driftline.core.spec import Spec
 from driftline.recipe.scoring import USUAL_VERIFIER
 from driftline.recipe.sections import Recipe
-
-Section = TypeVar("Section", bound=Spec)
 
 
 def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
@@ -16,8 +12,8 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
         if counts["given_answers"]:
             score = recipe.score.model_copy(update={"scorers": {"correct": USUAL_VERIFIER}})
             recipe = recipe.model_copy(update={"score": score})
-        elif recipe.train.data == "auto":
-            train = recipe.train.model_copy(update={"data": "demonstrations"})
+        else:
+            train = recipe.train.with_method(recipe.train.method.without_scores())
             recipe = recipe.model_copy(update={"train": train})
 
     outcome = recipe.scorers[recipe.reward_scorer]
@@ -25,30 +21,22 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
     rule = "best_worst" if outcome.is_graded or is_combined else "random"
     if outcome.compares and not is_combined:
         rule = "judge"
-    if recipe.train.method == "refuel" or recipe.branching_kind == "two_ways":
+    keeps_ties = recipe.dataset.keeps_ties
+    if keeps_ties or recipe.branching_kind == "two_ways":
         rule = "branches"
     elif recipe.branching_kind == "tree":
         rule = "siblings"
-    is_refuel = recipe.train.method == "refuel"
-    if is_refuel and (temperature := recipe.released_spec("sample").get("temperature")):
-        train = _unless_set(recipe.train, temperature=temperature)
+    if temperature := recipe.released_spec("sample").get("temperature"):
+        train = recipe.train.with_method(recipe.train.method.sampled_at(temperature))
         recipe = recipe.model_copy(update={"train": train})
-    if counts.get("given_pairs") and (is_refuel or "ties" not in recipe.released_spec("pair")):
+    if counts.get("given_pairs") and (keeps_ties or "ties" not in recipe.released_spec("pair")):
         rule = "given"
     labels = "credit" if recipe.credit.rule else "given" if counts.get("given_labels") else "pairs"
-    pair = _unless_set(
-        recipe.pair,
+    pair = recipe.pair.with_defaults(
         rule=rule,
         labels=labels,
         rank_by="return" if is_combined or "preset" in recipe.reward.model_fields_set else "score",
     )
     recipe = recipe.model_copy(update={"pair": pair})
     threshold = recipe.scorers[recipe.pair_scorer].passing
-    return recipe.model_copy(update={"pair": _unless_set(pair, threshold=threshold)})
-
-
-def _unless_set(section: Section, **defaults: object) -> Section:
-    unset = {
-        name: value for name, value in defaults.items() if name not in section.model_fields_set
-    }
-    return section.model_copy(update=unset)
+    return recipe.model_copy(update={"pair": pair.with_defaults(threshold=threshold)})

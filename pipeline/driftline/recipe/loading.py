@@ -13,10 +13,11 @@ from pydantic_core import ErrorDetails
 
 from driftline.core.errors import BadInputError
 from driftline.core.spec import Spec
+from driftline.recipe.consistency import first_problem
 from driftline.recipe.sections import Recipe
+from driftline.recipe.training import DEFAULT_METHOD
 from driftline.recipe.yaml_loader import Loader
 from driftline.sources.text import read_text
-from driftline.training.settings import TrainSpec
 
 Settings = TypeVar("Settings", bound=Spec)
 
@@ -76,7 +77,10 @@ class RecipeText:
 
     def validate(self, store: Path | None = None) -> Recipe:
         """`store` is where releases are looked for."""
-        return self._validated(Recipe, self.settings, store)
+        recipe = self._validated(Recipe, self.settings, store)
+        if problem := first_problem(recipe):
+            raise BadInputError(f"{self.path.name}: {problem}")
+        return recipe
 
     def part(self, kind: type[Settings]) -> Settings:
         """The sections that `kind` has, whatever is wrong with the others."""
@@ -123,7 +127,7 @@ def _settings_of_the_method(settings: dict[str, Any], path: Path) -> dict[str, A
     """What is malformed gives none here, and its error when the recipe is validated."""
     train, methods = settings.get("train"), settings.get("methods")
     method = train.get("method") if isinstance(train, dict) else None
-    own = methods.get(str(method or TrainSpec().method)) if isinstance(methods, dict) else None
+    own = methods.get(str(method or DEFAULT_METHOD)) if isinstance(methods, dict) else None
     match own:
         case {"methods": _} | {"train": {"method": _}}:
             raise BadInputError(f"{path.name}: methods: a method's settings cannot choose a method")
@@ -160,7 +164,7 @@ def _assign(settings: dict[str, Any], place: list[str], value: Any) -> None:
 def _explain(error: ErrorDetails) -> str:
     place = [str(part) for part in error["loc"]]
     given, message = error["input"], error["msg"].removeprefix("Value error, ")
-    if error["type"] == "unknown_key":
+    if error["type"] == "at_key":
         place.append(error["ctx"]["key"])
     elif error["type"] == "missing":
         message = "this setting is required"

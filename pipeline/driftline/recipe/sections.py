@@ -1,38 +1,37 @@
 """The settings of a recipe. docs/recipes.md describes each one."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from contextlib import suppress
+from typing import Annotated, Any
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from driftline.core.errors import suggest
-from driftline.core.spec import IF_SET, RUNTIME, Spec
+from driftline.core.spec import IF_SET, RUNTIME, Spec, refuse_unknown
 from driftline.derive.credit.weights import CreditSpec
 from driftline.derive.curriculum import CurriculumSpec
 from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
 from driftline.derive.weights import WeighSpec
 from driftline.distributed.placement import ReplicasSpec
+from driftline.methods import BUILT_IN
+from driftline.methods.datasets.base import Dataset, Setup
+from driftline.methods.datasets.imitation import Demonstrations
+from driftline.methods.datasets.preferences import Preferences
 from driftline.models.policy import PolicySpec
 from driftline.models.samplers import AnySampler
-from driftline.recipe import turn_level
 from driftline.recipe.evaluation import EvaluateSpec
 from driftline.recipe.retraining import RetrainSpec
 from driftline.recipe.rounds import RoundsSpec
 from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
+from driftline.recipe.training import TrainSection, method_of
 from driftline.rollouts.branching import AnyBranching
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.scorers import SCORERS
 from driftline.scorers.base import Scorer
 from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import steps_of
-from driftline.training.settings import Method, TrainSpec
 
 _ALSO_UNDER_WEIGH = ("gamma", "repeat_penalty", "format_penalty")
 
@@ -60,13 +59,13 @@ class Recipe(Spec):
     weigh: WeighSpec = WeighSpec()
     credit: Annotated[CreditSpec, IF_SET] = CreditSpec()
     pair: PairSpec = PairSpec()
-    train: TrainSpec = TrainSpec()
+    train: TrainSection = Field(default={}, validate_default=True)
     rounds: RoundsSpec = RoundsSpec()
     curriculum: Annotated[CurriculumSpec, IF_SET] = CurriculumSpec()
     evaluate: EvaluateSpec = EvaluateSpec()
     replicas: Annotated[ReplicasSpec, RUNTIME] = ReplicasSpec()
     retrain: Annotated[RetrainSpec, RUNTIME] = RetrainSpec()
-    methods: Annotated[dict[Method, dict[str, Any] | None] | None, RUNTIME] = None
+    methods: Annotated[dict[str, dict[str, Any] | None] | None, RUNTIME] = None
     """Settings for each method. Those of `train.method` are already in the sections above."""
 
     @property
@@ -95,19 +94,39 @@ class Recipe(Spec):
 
     @property
     def resolved_credit(self) -> CreditSpec:
-        is_rise = self.train.method == "rise"
-        usual = "rise" if is_rise else "tree" if self.branching_kind == "tree" else "trloo"
-        defaults = CreditSpec.model_validate({"rule": usual} | ({"beta": 0.4} if is_rise else {}))
+        usual = {"rule": "tree" if self.branching_kind == "tree" else "trloo"}
+        defaults = CreditSpec.model_validate(usual | self.train.method.credit)
         own = {name: value for name, value in self.credit if name in self.credit.model_fields_set}
         return defaults.model_copy(update=own | {"rule": self.credit.rule or defaults.rule})
 
     @property
-    def uses_credit(self) -> bool:
-        if self.train.method == "mkto" and self.pair.labels != "pairs":
-            return self.pair.labels == "credit"
-        return self.train.weighs_turns or (
-            self.train.uses_reference and self.pair.rule == "siblings"
+    def dataset(self) -> Dataset:
+        """What its method trains on."""
+        outcome = self.scorers[self.reward_scorer]
+        setup = Setup(
+            method=self.train.method.name,
+            seed=self.seed,
+            sample=self.sample,
+            pair=self.pair,
+            train=self.train,
+            rounds=self.rounds.count,
+            scorer=self.reward_scorer,
+            passing=outcome.passing,
+            is_graded=outcome.is_graded or len(self.reward.terms) > 1,
+            is_imported=bool(self.trajectories),
+            is_branched=self.is_branched,
+            has_demonstrations=self.has_demonstrations,
+            has_pilot=bool(self.curriculum.pilot),
         )
+        return self.train.method.dataset_in(setup)
+
+    @property
+    def uses_credit(self) -> bool:
+        return "credit" in self.dataset.needs
+
+    @property
+    def needs_plain_samples(self) -> bool:
+        return self.train.method.needs_plain_samples or self.dataset.needs_plain_samples
 
     @property
     def branching_kind(self) -> str | None:
@@ -160,9 +179,7 @@ class Recipe(Spec):
 
     @property
     def imitates_demonstrations(self) -> bool:
-        usual = "demonstrations" if self.has_demonstrations else "successes"
-        data = usual if self.train.data == "auto" else self.train.data
-        return self.train.method == "sft" and data == "demonstrations"
+        return isinstance(self.dataset, Demonstrations)
 
     @property
     def has_its_own_weighing(self) -> bool:
@@ -174,7 +191,7 @@ class Recipe(Spec):
     def has_its_own_credit(self) -> bool:
         was_rise = self.released_spec("credit").get("rule", {}).get("kind") == "rise"
         is_set = self.score.scorers or self.reward.model_fields_set or self.credit.model_fields_set
-        return bool(is_set) or was_rise != (self.train.method == "rise")
+        return bool(is_set) or was_rise != (self.train.method.credit.get("rule") == "rise")
 
     @property
     def derives_from_tokens(self) -> bool:
@@ -184,7 +201,7 @@ class Recipe(Spec):
 
     @property
     def pairs_with_experts(self) -> bool:
-        return self.train.uses_reference and self.pair.rule == "expert"
+        return isinstance(self.dataset, Preferences) and self.pair.rule == "expert"
 
     @model_validator(mode="before")
     @classmethod
@@ -202,10 +219,38 @@ class Recipe(Spec):
 
     @model_validator(mode="before")
     @classmethod
+    def _take_the_methods_kinds(cls, given: Any, info: ValidationInfo) -> Any:
+        """A method may bring a branching and a credit rule, whose settings are the recipe's."""
+        train = given.get("train") if isinstance(given, dict) else None
+        if not isinstance(train, dict) or given.get("trajectories"):
+            return given
+        with suppress(ValueError):  # `train` reports it
+            method = method_of(train, info)[1]
+            if method.branching and isinstance(sample := given.get("sample") or {}, dict):
+                given = given | {"sample": _with_kind(sample, "branching", method.branching)}
+            if (rule := method.credit.get("rule")) and isinstance(given.get("credit"), dict):
+                given = given | {"credit": _with_kind(given["credit"], "rule", rule)}
+        return given
+
+    @field_validator("train")
+    @classmethod
+    def _suit_the_sample(cls, train: TrainSection, info: ValidationInfo) -> TrainSection:
+        sample = None if info.data.get("trajectories") else info.data.get("sample")
+        temperature = sample and sample.temperature
+        return train.with_method(train.method.sampled_at(temperature)) if temperature else train
+
+    @field_validator("methods")
+    @classmethod
+    def _name_methods(cls, given: dict[str, Any] | None) -> dict[str, Any] | None:
+        refuse_unknown((name for name in given or () if ":" not in name), list(BUILT_IN))
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
     def _put_settings_in_their_places(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        given = dict(turn_level.with_the_methods_sampling(given))
+        given = dict(given)
         weigh, reward = given.get("weigh"), given.get("reward") or {}
         reward = {"preset": reward} if isinstance(reward, str) else reward
         if isinstance(weigh, dict) and isinstance(reward, dict):
@@ -218,50 +263,7 @@ class Recipe(Spec):
             given["sample"] = {"environment": "single"} | sample  # for evaluation alone
         return given
 
-    @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        if (self.tasks is None) == (self.trajectories is None):
-            raise ValueError(
-                "tasks.source: a recipe needs either this, to sample, or trajectories.source, to "
-                "import logs. Tasks for evaluating an import go in evaluate.tasks"
-            )
-        if not self.scorers:
-            raise ValueError("score.scorers: this environment has no verifier, so name a scorer")
-        if not self.trajectories and any(isinstance(s, Given) for s in self.scorers.values()):
-            raise ValueError("score.scorers: `given` reads imported logs, and this recipe samples")
-        outcome = self.reward_scorer  # which also checks the reward against the scorers
-        if isinstance(name := self.evaluate.metric or outcome, str) and name not in self.scorers:
-            hint = f"Write {{kind: {name}}}." if name in SCORERS else suggest(name, self.scorers)
-            raise ValueError(f"evaluate.metric: there is no scorer named '{name}'. {hint}")
-        if self.pair.rule == "judge" and not self.pairwise_judge:
-            raise ValueError("pair.rule: `judge` needs a scorer of the kind pairwise")
-        if self.evaluate.sampler and not self.evaluate.sampler.loads_weights:
-            raise ValueError("evaluate.sampler: it must load the trained model. Use vllm or auto")
-        return self
 
-    @model_validator(mode="after")
-    def _the_method_has_what_it_needs(self) -> Self:
-        method, rounds = self.train.method, self.rounds
-        imitates = self.imitates_demonstrations and not self.trajectories
-        if not self.has_demonstrations and (imitates or self.pairs_with_experts):
-            setting = "train.data" if method == "sft" else "pair.rule"
-            raise ValueError(f"{setting}: this needs demonstrations. Set tasks.demonstration")
-        if (
-            rounds.count > 1 or method == "on_policy_sft"
-        ) and not self.sample.sampler.loads_weights:
-            raise ValueError("sample.sampler: it must load each round's model. Use vllm or auto")
-        if self.trajectories and rounds.count > 1 and method != "on_policy_sft":
-            raise ValueError("rounds: a later round samples, so it needs `tasks` and not logs")
-        for name in ("rule", "labels"):
-            if getattr(self.pair, name) == "given" and not self.trajectories:
-                raise ValueError(
-                    f"pair.{name}: `given` reads imported logs, and this recipe samples"
-                )
-        if rounds.previous and method in ("drift", "on_policy_sft"):
-            raise ValueError(
-                f"rounds.previous: {method} holds only for samples of the model that it trains. "
-                "Set it to 0"
-            )
-        for problem in turn_level.problems(self):
-            raise ValueError(problem)
-        return self
+def _with_kind(section: dict[str, Any], name: str, kind: str) -> dict[str, Any]:
+    part = section.get(name, {})
+    return section | {name: {"kind": kind} | part} if isinstance(part, dict) else section

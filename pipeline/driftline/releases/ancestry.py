@@ -6,7 +6,7 @@ from pathlib import Path
 
 from driftline.core.tables import printable
 from driftline.reports import provenance
-from driftline.reports.summaries import stage_summary
+from driftline.stages.shared.summary import stage_summary
 from driftline.store.artifacts import RELEASE, Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest

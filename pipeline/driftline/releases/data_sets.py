@@ -12,7 +12,7 @@ from driftline.core.records import Split
 from driftline.derive.statistics import lengths, spread, with_length_gaps
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import Dialogues
-from driftline.releases.exports.records import records_of, table_of
+from driftline.releases.exports.records import records_of
 from driftline.releases.rows import RowWriter
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.rows import scan
@@ -23,10 +23,10 @@ Artifacts = Mapping[str, Artifact]
 
 def spec(project: Project, inputs: Artifacts) -> dict[str, Any]:
     recipe = project.settled()
-    method, tools = recipe.train.method, recipe.sample.environment.tools()
+    tools = recipe.sample.environment.tools()
     return {
         "kind": "data",
-        "rows": "weights" if method == "drift" else table_of(method),
+        "rows": recipe.dataset.name,
         "scorer": recipe.reward_scorer,
         "passing": recipe.scorers[recipe.reward_scorer].passing,
         "tools": [] if recipe.trajectories else list(tools),

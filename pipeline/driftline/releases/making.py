@@ -11,14 +11,16 @@ from typing import Any
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.derive.statistics import overlap
-from driftline.executor.graph import Step, evaluation_tasks
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
 from driftline.releases import data_sets, rebuilding
 from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
 from driftline.sources.splits import plain_text
+from driftline.stages import STAGES
 from driftline.stages.evaluate import with_all_figures
+from driftline.stages.shared.planning import Step
+from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, Draft
 from driftline.store.claims import Claim
 from driftline.store.files import link_or_copy, write_text
@@ -39,9 +41,10 @@ def release(runner: Runner, wanted: str | None, *, model: bool) -> Artifact:
     name, version = parse_name(wanted or usual)
     if version == LATEST:
         raise BadInputError(f"@{LATEST} always means the newest version. Choose another, or none.")
-    if not model and project.recipe.train.method == "on_policy_sft":
+    if not model and project.recipe.dataset.is_online:
         raise BadInputError(
-            "on_policy_sft samples as it trains, so it has no data set to release. Add --model."
+            f"{project.recipe.train.method.name} samples as it trains, so it has no data set to "
+            "release. Add --model."
         )
     with Claim(project.store) as claim:
         runner = replace(runner, claim=claim)
@@ -59,7 +62,7 @@ def publish(
         step.label(last): step.artifact
         for step in steps
         if step.artifact and step.is_needed and not step.is_preparation
-        if model or step.stage == "tasks" or (step.round == last and step.stage != "tokenize")
+        if model or step.stage == "tasks" or (step.round == last and STAGES[step.stage].is_data)
     }
     spec = _model_spec(project, inputs) if model else data_sets.spec(project, inputs)
     spec["license"] = origin.license or origin.source.declared_license(project.store.lookups)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import polars as pl
 
 from driftline.core.errors import BadInputError, suggest
+from driftline.core.tables import percent
 from driftline.derive.agreement import agreement, position_bias
 from driftline.recipe.sections import Recipe
-from driftline.reports.summaries import aligned, percent
+from driftline.reports.summaries import aligned
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import scan
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from driftline.core.tables import Table, counted, number, settings_table
+from driftline.core.tables import Table, counted, number, percent, settings_table
 from driftline.derive.gains import gain_lines, loss_warning
 from driftline.derive.statistics import RUN_OF_WORDS
 from driftline.reports import markdown as md
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel, funnel_table
-from driftline.reports.summaries import before_and_after, percent
+from driftline.reports.summaries import before_and_after
+from driftline.stages import STAGES
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
@@ -179,7 +180,7 @@ class Card:
                     "solved."
                 )
                 yield _settings({"reward": step.spec["reward"]["spec"]})
-            elif step.stage in ("credit", "pair"):
+            elif STAGES[step.stage].keeps:
                 yield _settings({step.stage: step.spec | {"version": None}})
 
     def _overlap(self) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """Several methods side by side: what each reached, and what it cost."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from driftline.core.tables import percent
 from driftline.derive.gains import SUCCESS, loss_warning
-from driftline.reports.summaries import aligned, percent
+from driftline.reports.summaries import aligned
+from driftline.stages import upstream
 from driftline.store.artifacts import Artifact
 
 _COLUMNS = (
@@ -35,8 +37,8 @@ class MethodResult:
         """From all that a finished run needed. What methods share counts in full for each."""
         manifests = [artifact.manifest for artifact in artifacts]
 
-        def seconds(*stages: str) -> float:
-            return sum(manifest.seconds for manifest in manifests if manifest.stage in stages)
+        def seconds(stages: Iterable[str]) -> float:
+            return sum(one.seconds for stage in stages for one in manifests if one.stage == stage)
 
         models = [artifact for artifact in artifacts if artifact.manifest.stage == "train"]
         trained = [model.manifest for model in models]
@@ -48,9 +50,8 @@ class MethodResult:
             tokens_trained=round(
                 sum(m.counts.get("trained_tokens", 0) * m.details["epochs"] for m in trained)
             ),
-            sampling_seconds=seconds("attempts", "curriculum", "sample", "score") + in_the_loop,
-            training_seconds=seconds("tokenize", "weigh", "credit", "pair", "reference", "train")
-            - in_the_loop,
+            sampling_seconds=seconds({"attempts", *upstream("score")}) + in_the_loop,
+            training_seconds=seconds(upstream("train") - upstream("score")) - in_the_loop,
             samples=tuple(
                 m.key
                 for m in manifests

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from driftline.core.tables import Table, counted
+from driftline.stages import STAGES
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
@@ -72,21 +73,15 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
         yield FunnelStep(label, "trajectories", logs, {"imported": counts["imported"]}, {})
     elif own.stage == "sample":
         yield _sampling(label, own, inputs)
-    elif own.stage == "weigh":
-        yield FunnelStep(
-            label, "trajectories", trajectories, {"weighted": counts["weighted"]}, dropped
-        )
     elif own.stage == "curriculum" and "drafts" in own.details:
         yield FunnelStep(label, "new tasks", own.details["drafts"], _derived(own), dropped)
-    elif own.stage == "credit":
-        turns = counted({n[6:]: count for n, count in counts.items() if n.startswith("turns_")})
-        yield FunnelStep(
-            label, "trajectories", trajectories, _chosen(own), dropped, f"turns: {turns}"
-        )
-    elif own.stage == "pair":
+    elif STAGES[own.stage].keeps:
         entering = sum(sum(_chosen(one).values()) for one in inputs) or trajectories or logs
-        pairs = f"{counts['pairs']:,} pairs" if "pairs" in counts else ""
-        yield FunnelStep(label, "trajectories", entering, _chosen(own), dropped, pairs)
+        turns = counted({n[6:]: count for n, count in counts.items() if n.startswith("turns_")})
+        becoming = (
+            f"{counts['pairs']:,} pairs" if "pairs" in counts else turns and f"turns: {turns}"
+        )
+        yield FunnelStep(label, "trajectories", entering, _chosen(own), dropped, becoming)
     elif own.stage == "train":
         chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage != "train")
         entering = counts.get("trajectories") or chosen or trajectories
@@ -126,5 +121,5 @@ def _derived(manifest: Manifest) -> dict[str, int]:
 
 
 def _chosen(manifest: Manifest) -> dict[str, int]:
-    names = ("weighted", "credited", "paired", "labelled", "desirable", "undesirable")
+    names = STAGES[manifest.stage].keeps if manifest.stage in STAGES else ()
     return {name: manifest.counts[name] for name in names if name in manifest.counts}

@@ -8,11 +8,10 @@ from driftline.core.errors import BadInputError
 from driftline.core.records import Trajectory, Turn
 from driftline.core.tables import counted
 from driftline.executor.plan import Project
+from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTurns
 from driftline.models.chat import Chat
-from driftline.releases.exports.records import table_of
+from driftline.reports.queries import Tables
 from driftline.reports.transcript import Span, Transcript, spans_of
-from driftline.store.queries import Tables
-from driftline.training.examples import thinned_weight
 
 
 def transcript(project: Project, wanted: str | None) -> Transcript:
@@ -30,7 +29,8 @@ class Inspector:
     def __init__(self, project: Project) -> None:
         self._project, self._recipe = project, project.settled()
         steps = [step for step in project.steps() if step.is_needed and not step.is_preparation]
-        self.tables = Tables(step.artifact for step in steps if step.artifact)
+        self._artifacts = {s.artifact.manifest.name: s.artifact for s in steps if s.artifact}
+        self._data, self.tables = self._recipe.dataset, Tables(self._artifacts.values())
         if "trajectories" not in self.tables.names:
             raise BadInputError("Nothing has been sampled yet. Run `driftline run --until sample`.")
         is_tokenized = any(step.stage == "tokenize" and step.artifact for step in steps)
@@ -76,22 +76,8 @@ class Inspector:
             return [
                 Span(f"{m['role']}: {m['content']}\n", [], 0, False) for m in trajectory.messages
             ]
-        return spans_of(trajectory, self._chat, self._trained_turns(trajectory))
-
-    def _trained_turns(self, trajectory: Trajectory) -> list[int]:
-        method, turns = self._recipe.train.method, [turn.turn for turn in trajectory.turns]
-        table = table_of(method)
-        if method == "drift":
-            return turns[-1:]
-        if table == "trajectories" or "turn" not in self.tables.columns(table):
-            return turns
-        holds = {
-            "advantages": "trajectory_id = ? AND weight IS NOT NULL",
-            "pairs": "? IN (chosen_id, rejected_id)",
-            "labels": "trajectory_id = ?",
-        }
-        query = f"SELECT turn FROM {table} WHERE {holds[table]}"
-        return [row["turn"] for row in self._rows(table, query, trajectory.trajectory_id)]
+        trained = self._data.trained_turns(self._artifacts, trajectory)
+        return spans_of(trajectory, self._chat, trained)
 
     def _how_it_went(self, name: str) -> Iterator[str]:
         def rows(table: str) -> list[dict[str, Any]]:
@@ -104,7 +90,7 @@ class Inspector:
         for turn in rows("advantages"):
             advantage = "none" if turn["advantage"] is None else f"{turn['advantage']:+.4g}"
             fate = turn["reason"] or f"weight {turn['weight']:.4g}"
-            shown = f", {fate.replace('_', ' ')}" if self._recipe.train.weighs_turns else ""
+            shown = f", {fate.replace('_', ' ')}" if isinstance(self._data, WeightedTurns) else ""
             yield f"turn {turn['turn']}: advantage {advantage}{shown}"
 
     def _find(self, wanted: str | None) -> dict[str, Any]:
@@ -143,11 +129,11 @@ class Inspector:
             return [*notes, f"left out of training: {dropped[0]['reason']}"], False
         if row["split"] != "train":
             return [*notes, f"a {row['split']} trajectory, which is not trained on"], False
-        if self._recipe.train.method != "drift":
+        if not isinstance(self._data, WeightedTrajectories):
             return notes, True
         if (weight := row.get("weight")) is None:
             return [*notes, "not weighed yet"], True
-        thinned = thinned_weight(name, weight, self._recipe.train.thinning, self._recipe.seed)
+        thinned = self._data.training_weight(name, weight)
         if thinned == 0:
             return [*notes, "left out of training: thinned"], False
         if thinned != weight:

@@ -1,25 +1,11 @@
-"""One line for each finished stage, and the before-and-after tables."""
+"""An evaluation's before-and-after tables, as text."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from driftline.core.tables import Table, counted
+from driftline.core.tables import Table, percent
 from driftline.derive.gains import SUCCESS, decoding_text, gain_lines
 from driftline.store.manifests import Manifest
-
-
-def stage_summary(manifest: Manifest) -> str:
-    details = manifest.details
-    if manifest.stage == "weigh":
-        return (
-            f"{counted(manifest.counts)}; beta {details['beta']:.3g}, effective sample size "
-            f"{details['effective_sample_size']:.0f} ({details['effective_share']:.0%}), "
-            f"{percent(details['never_solved_share'])} of tasks never solved"
-        )
-    if manifest.stage == "evaluate":
-        solved = next(iter(details.values()))["trained"]["solved_by_turn"][-1]
-        return f"{counted(manifest.counts)}, {percent(solved)} solved"
-    return counted(manifest.counts)
 
 
 def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
@@ -53,10 +39,6 @@ def rounds_table(evaluations: Sequence[Manifest]) -> str:
         gain = SUCCESS.short(results["gain"])
         rows.append([str(manifest.spec["round"]), percent(solved), gain, f"{tokens:.1f}"])
     return aligned(rows)
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

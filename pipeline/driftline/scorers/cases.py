@@ -1,12 +1,14 @@
 """A trajectory together with all else that a scorer may read."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from driftline.core.logs import Log, turn_places
+from driftline.core.logs import Log, LogMessage, turn_places
 from driftline.core.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
+from driftline.models.tool_calls import read_calls, text_before_calls
 from driftline.sources.imports import task_of
 from driftline.store.artifacts import Artifact, shard_path
 from driftline.store.rows import read_logs, read_trajectories, scan, stream_tasks
@@ -40,6 +42,27 @@ class Case:
     def up_to(self, turn: Turn) -> list[Message]:
         """The dialogue that ends with this turn."""
         return self.trajectory.messages[: self.places[turn.turn - 1] + 1]
+
+    def as_log_messages(self, *, has_tools: bool) -> list[LogMessage]:
+        """In OpenAI's form. A sampled reply's calls move from its text to `tool_calls`."""
+        if self.log:
+            return self.log.messages
+        messages: list[LogMessage] = list(map(dict, self.trajectory.messages))
+        turns = dict(zip(self.places, self.trajectory.turns, strict=True))
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant" and place not in turns:
+                message["weight"] = 0
+            if place in turns and turns[place].cut_off:
+                message["finish_reason"] = "length"
+            elif message["role"] == "assistant" and has_tools:
+                with suppress(ValueError):  # a call that cannot be read stays the text that it was
+                    if calls := read_calls(message["content"]):
+                        functions = ({"name": c.name, "arguments": c.arguments} for c in calls)
+                        message["tool_calls"] = [
+                            {"type": "function", "function": f} for f in functions
+                        ]
+                        message["content"] = text_before_calls(message["content"]) or None
+        return messages
 
 
 @dataclass

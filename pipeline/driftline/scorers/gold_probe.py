@@ -68,14 +68,14 @@ class GoldProbe(Scorer):
         yield lambda cases: Scored(self._verdicts(load(), chat, cases) if cases else [])
 
     def _verdicts(self, model: "RowModel", chat: Chat, cases: Sequence[Case]) -> list[Verdicts]:
-        from driftline.training.reference import turn_logprobs
+        from driftline.training.reference import reference_logprobs
 
         probes = [self._rows(chat, case) for case in cases]
         fits = [
             max(map(length, (r for p in own for r in p))) <= chat.context_limit for own in probes
         ]
         rows = [r for own, fit in zip(probes, fits, strict=True) if fit for p in own for r in p]
-        sums = (value for [value] in turn_logprobs(model, rows))
+        sums = (value for [value] in reference_logprobs(model, rows))
 
         def verdict(probe: list[TokenRow]) -> Verdict:
             forms = [{"logprob": next(sums) / n, "tokens": n} for n in map(trained_tokens, probe)]

@@ -1,45 +1,79 @@
-"""One module for each stage. Each turns a `Context` into a job."""
+"""The stages, in running order. Each has a module of its name, whose `plan` adds its jobs.
 
-from collections.abc import Mapping
+The graph, `status`, `--until`, the SQL views, the funnel and releases all read `STAGES`. This
+file imports no stage, so that the command line can list them and still start quickly.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from driftline.core.records import Task
-from driftline.models.policy import Policy
-from driftline.recipe.sections import Recipe
-from driftline.rollouts.collection import in_sampling_order
-from driftline.store.artifacts import Artifact
-from driftline.store.jobs import Store
-from driftline.store.rows import read_tasks
+if TYPE_CHECKING:
+    from driftline.store.artifacts import Artifact
 
 
 @dataclass(frozen=True)
-class Context:
-    """All that a job is made from."""
+class Stage:
+    name: str
+    inputs: tuple[str, ...]
+    """The earlier stages of its round whose artifacts it may read. All may read the tasks."""
+    tables: tuple[str, ...]
+    """Those that it writes. store/schemas.py has their columns."""
+    is_data: bool = True
+    """It belongs in a released data set, and `--until` runs it even if the method does without."""
+    keeps: tuple[str, ...] = ()
+    """If it chooses among trajectories, the counts in its manifest of those that go on."""
+    replaces: str | None = None
+    """A stage whose tables it repeats, with more in them."""
 
-    recipe: Recipe
-    store: Store
-    round: int
-    inputs: Mapping[str, Artifact]
-    """The `tasks`, and the other artifacts that it reads."""
-    given_policy: Policy | None = None
 
-    @property
-    def policy(self) -> Policy:
-        assert self.given_policy, "this job was planned without one"
-        return self.given_policy
+_SAMPLED = ("trajectories", "turns", "branches", "events")
+_SCORED = ("sample", "score", "tokenize")
+_DERIVED = (*_SCORED, "weigh", "credit", "pair")
+_EVALUATED = (
+    *("evaluations", "greedy_evaluations", "round_evaluations", "budget_evaluations"),
+    *("validation_evaluations", "greedy_validation_evaluations", "evaluation_tasks"),
+)
+_ROWS = (
+    Stage("tasks", (), ("tasks", "task_columns", "logs", "demonstrations", "dropped")),
+    Stage("curriculum", (), ("pilot", "tasks", "task_columns", "dropped")),
+    Stage("sample", ("curriculum",), (*_SAMPLED, "dropped")),
+    Stage("score", ("sample",), ("scores", "comparisons")),
+    Stage("tokenize", ("sample",), _SAMPLED, is_data=False, replaces="sample"),
+    Stage("weigh", _SCORED, ("weights", "dropped"), keeps=("weighted",)),
+    Stage("credit", _SCORED, ("advantages", "dropped"), keeps=("credited",)),
+    Stage(
+        "pair",
+        (*_SCORED, "credit"),
+        ("pairs", "labels", "dropped"),
+        keeps=("paired", "labelled", "desirable", "undesirable"),
+    ),
+    Stage("reference", _DERIVED, ("reference_logprobs", "reference_token_logprobs"), is_data=False),
+    Stage(
+        "train",
+        (*_DERIVED, "reference"),
+        ("training_log", "dropped", *_SAMPLED, "scores"),  # the last ones if it samples itself
+        is_data=False,
+    ),
+    Stage("evaluate", ("train",), _EVALUATED, is_data=False),
+)
+STAGES = {stage.name: stage for stage in _ROWS}
+LAST = _ROWS[-1].name
 
-    @property
-    def inputs_and_policy(self) -> dict[str, Artifact]:
-        """The inputs of a job that runs the policy, whose weights may be an artifact too."""
-        return {**self.inputs, **self.policy.inputs}
 
-    def tasks_of_the_round(self) -> list[Task]:
-        """Its training tasks and all validation tasks, in sampling order.
+def up_to(name: str) -> list[str]:
+    """That stage, and all that run before it."""
+    return list(STAGES)[: list(STAGES).index(name) + 1]
 
-        Any that were derived from the round before come on top.
-        """
-        tasks = self.inputs["tasks"]
-        training = in_sampling_order(read_tasks(tasks, "train"))
-        chosen = self.recipe.rounds.tasks_of(self.round, training)
-        chosen += read_tasks(derived) if (derived := self.inputs.get("derived tasks")) else []
-        return in_sampling_order([*chosen, *read_tasks(tasks, "validation")])
+
+def upstream(name: str) -> set[str]:
+    """That stage, and all whose artifacts it may read, directly or not."""
+    return {name}.union(*map(upstream, STAGES[name].inputs))
+
+
+def without_replaced(artifacts: Iterable["Artifact"]) -> list["Artifact"]:
+    """Leaves out those whose rows another of them repeats."""
+    finished = list(artifacts)
+    stages = {artifact.manifest.stage for artifact in finished}
+    replaced = {stage.replaces for stage in _ROWS if stage.name in stages}
+    return [artifact for artifact in finished if artifact.manifest.stage not in replaced]

@@ -13,12 +13,22 @@ from driftline.derive.credit.base import Rollout
 from driftline.derive.credit.weights import advantage_rows, node_names
 from driftline.derive.reward import Reward, returns, worst_values
 from driftline.scorers.cases import Case, CaseReader
-from driftline.stages import Context
+from driftline.stages.shared import released
+from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.jobs import Job
 from driftline.store.rows import scan, scan_shards
 
 _Scores = dict[str, dict[int | None, Verdict]]
+
+
+def plan(this: Round) -> Planned:
+    recipe = this.recipe
+    if not (recipe.uses_credit or recipe.credit.model_fields_set or recipe.pair.rule == "siblings"):
+        return {}
+    inputs = {"sample": this.samples["sample"]} | this.scores(recipe.scorers)
+    make = released.table_or(job, recipe.release, "advantages", not recipe.has_its_own_credit)
+    return {"credit": this.add(make, inputs, needed=recipe.uses_credit)}
 
 
 def job(context: Context) -> Job:

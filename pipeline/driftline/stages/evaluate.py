@@ -29,7 +29,9 @@ from driftline.rollouts.shards import Rollouts
 from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import causes_of_failure, storable, summary_of_failures
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context, Planned, Round
+from driftline.stages.shared.translation import readable
+from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks, scan
@@ -49,6 +51,18 @@ _TURN = pl.Schema(
         "is_call": pl.Boolean,
     }
 )
+
+
+def plan(this: Round) -> Planned:
+    if not this.recipe.evaluates:
+        return {}
+    this, inputs = replace(this, derived_tasks={}), dict(this["train"])
+    if own := evaluation_tasks(this.recipe, this.store):
+        inputs["tasks"] = this.prepare("tasks", own)
+    if context := this.context(inputs, this.start):
+        for name, attempts in attempt_jobs(context, is_last=this.is_last).items():
+            inputs[name] = readable(this, name, this.prepare(name, attempts), this.start)
+    return {"evaluate": this.add(partial(job, is_last=this.is_last), inputs, policy=this.start)}
 
 
 def sampler(recipe: Recipe) -> Sampler:

@@ -13,14 +13,13 @@ from driftline.derive.labels import (
     labels_from_threshold,
     with_partners,
 )
-from driftline.derive.outcomes import outcomes
 from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
-from driftline.derive.reward import returns, worst_values
 from driftline.derive.turn_pairs import branch_pairs, sibling_pairs
 from driftline.recipe.sections import Recipe
-from driftline.stages import Context
+from driftline.stages.shared import released
+from driftline.stages.shared.planning import Context, Planned, Round
+from driftline.stages.shared.rewards import rewarded
 from driftline.store.artifacts import Artifact, Draft
-from driftline.store.batches import in_batches
 from driftline.store.jobs import Job
 from driftline.store.rows import scan
 
@@ -50,10 +49,29 @@ _FIXES = {
 }
 
 
+def plan(this: Round) -> Planned:
+    recipe, spec, needs = this.recipe, this.recipe.pair, this.recipe.dataset.needs
+    rewarding = recipe.resolved_reward.passing if spec.rank_by == "return" else ()
+    ranked = this.samples | this.scores({recipe.pair_scorer, *rewarding}, this.samples)
+    made: Planned = {}
+    if "pair" in needs or "labels" not in needs:
+        by_turn = {"sample": this.samples["sample"]} | this["credit"]
+        inputs = {"given": {}, "siblings": by_turn}.get(spec.rule, ranked)
+        make = released.table_or(job, recipe.release, "pairs", spec.rule == "given")
+        made["pair"] = this.add(make, inputs, needed="pair" in needs)
+    if "labels" in needs:
+        inputs = {"pairs": dict(made), "given": {}, "credit": this["credit"]}.get(
+            spec.labels, ranked
+        )
+        make = released.table_or(label_job, recipe.release, "labels", spec.labels == "given")
+        made["labels"] = this.add(make, inputs, "labels")
+    return made
+
+
 def job(context: Context) -> Job:
     """Its inputs are the tasks, and each sample with its scores or its advantages."""
     recipe, inputs = context.recipe, context.inputs
-    keeps_ties = recipe.train.method == "refuel" and recipe.pair.rule == "branches"
+    keeps_ties = recipe.dataset.keeps_ties and recipe.pair.rule == "branches"
 
     def build(draft: Draft) -> None:
         if recipe.pair.rule == "given":
@@ -137,20 +155,8 @@ def _given(inputs: Inputs) -> pl.DataFrame:
 
 
 def _ranked(recipe: Recipe, inputs: Inputs) -> pl.DataFrame:
-    reward, by_return = recipe.resolved_reward, recipe.pair.rank_by == "return"
-    worst = worst_values(scan("scores", inputs), reward) if by_return else None
-
-    def rank(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame) -> pl.LazyFrame:
-        rows = outcomes(trajectories, turns, scores.filter(scorer=recipe.pair_scorer))
-        if not recipe.pair.max_length:  # so that no context is read
-            rows = rows.drop("length")
-        if not by_return:
-            return rows.with_columns(reward="score")
-        totals = returns(scores, turns, reward, worst)
-        ranked = rows.join(totals, on="trajectory_id", maintain_order="left")
-        return ranked.with_columns(reward="total_return")
-
-    return in_batches(rank, inputs)
+    reward = recipe.resolved_reward if recipe.pair.rank_by == "return" else None
+    return rewarded(inputs, recipe.pair_scorer, reward, with_length=bool(recipe.pair.max_length))
 
 
 def _replies(inputs: Inputs) -> pl.DataFrame:

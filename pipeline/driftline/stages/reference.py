@@ -1,33 +1,45 @@
-"""The reference stage: the starting policy's log-probability of each turn that will be trained.
+"""The reference stage: the starting policy's log-probability of all that will be trained.
 
 Nothing here depends on beta, gamma or the method, and training then holds only one model.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import polars as pl
 import pyarrow.parquet as pq
 
 from driftline.core import progress
 from driftline.core.hashing import digest
 from driftline.core.records import Piece
+from driftline.methods.datasets.base import Dataset
 from driftline.models.chat import Chat
-from driftline.stages import Context
-from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
+from driftline.stages.shared.planning import Context, Planned, Round
+from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
-from driftline.store.rows import TrajectoryIndex, scan
+from driftline.store.rows import TrajectoryIndex
 from driftline.training.examples import TokenRow, as_row, length
+from driftline.training.stored_rows import reference_table
 
-Part = Literal["pairs", "labels", "mismatches"]
 _ROWS_PER_SHARD = 256
 
 
-def job(context: Context, part: Part) -> Job:
-    """Its inputs are the samples, and the pairs or labels that say which rows are wanted."""
+def plan(this: Round) -> Planned:
+    return {
+        f"reference of {part}": this.add(
+            partial(job, part=part, data=data),
+            data.inputs(this["tokenize"], this.inputs),
+            part,
+            policy=this.policy,
+        )
+        for part, data in this.recipe.dataset.reference_parts().items()
+    }
+
+
+def job(context: Context, part: str, data: Dataset) -> Job:
+    """Its inputs are those of `data`, whose pieces it scores."""
     settings, policy, inputs = context.recipe.train, context.policy, context.inputs
     # Rounding must match training's. With LoRA the frozen weights are in its precision too.
     frozen = settings.lora is not None and settings.precision != "float32"
@@ -36,49 +48,48 @@ def job(context: Context, part: Part) -> Job:
         "precision": settings.precision,
         "frozen": frozen,
     }
-    if settings.scoring_temperature != 1:
-        scoring["temperature"] = settings.scoring_temperature
+    temperature, needed = settings.method.scoring_temperature, settings.method.needs_reference
+    table, by_token = reference_table(needed), needed == "tokens"
+    if temperature != 1:
+        scoring["temperature"] = temperature
+    if by_token:
+        scoring["by_token"] = True
 
     def build(draft: Draft) -> None:
         from driftline.training.model import RowModel, uses_bf16
-        from driftline.training.reference import turn_logprobs
+        from driftline.training.reference import reference_logprobs
 
-        model = cache(lambda: RowModel.load(policy, settings))  # not at all if every row is known
+        model = cache(partial(RowModel.load, policy, settings, temperature))
+
+        def compute(rows: list[TokenRow]) -> list[list[float]]:
+            return reference_logprobs(model(), rows, by_token=by_token)  # no load if all are known
+
         bf16 = draft.details["bf16"] = uses_bf16(settings)
         numerics: bool | str = bf16
         if bf16 and frozen:
             numerics = draft.details["rounding"] = "stochastic"
         context_limit = Chat.load(policy).context_limit
         limit = min(settings.max_length or context_limit, context_limit)
-        wanted, trajectories = _wanted(part, inputs), TrajectoryIndex(inputs)
-        earlier = Reusable(draft.relatives, "reference_logprobs", "row_digest", _read_values)
+        pieces = data.pieces(inputs).unique(maintain_order=True).collect()
+        wanted = [Piece(**row) for row in pieces.iter_rows(named=True)]
+        trajectories = TrajectoryIndex(inputs)
+        earlier = Reusable(draft.relatives, table, "row_digest", _read_values)
         with progress.bar(f"reference {part}", len(wanted), "row") as bar:
             for index, start in enumerate(range(0, len(wanted), _ROWS_PER_SHARD)):
                 keys = wanted[start : start + _ROWS_PER_SHARD]
-                if not draft.has_shard(index, "reference_logprobs"):
+                if not draft.has_shard(index, table):
                     rows = {key: as_row(trajectories.sequences(key)) for key in keys}
                     rows = {key: row for key, row in rows.items() if 0 < length(row) <= limit}
-                    values = _values(
-                        rows, numerics, earlier, lambda new: turn_logprobs(model(), new)
-                    )
-                    draft.write_shard(index, {"reference_logprobs": list(values)})
+                    values = _values(rows, numerics, earlier, compute)
+                    draft.write_shard(index, {table: list(values)})
                 bar.update(len(keys))
-        shards = shard_path(draft.path, "reference_logprobs", 0).parent.glob("*.parquet")
+        shards = shard_path(draft.path, table, 0).parent.glob("*.parquet")
         stored = sum(pq.read_metadata(shard).num_rows for shard in shards)
         draft.counts |= {"rows": stored, "too_long": len(wanted) - stored}
 
     spec = scoring | {"part": part, "max_length": settings.max_length}
     family = digest(scoring)
     return Job("reference", 1, spec, build, context.inputs_and_policy, family, holds_model=True)
-
-
-def _wanted(part: Part, inputs: Mapping[str, Artifact]) -> list[Piece]:
-    if part == "mismatches":
-        rows = scan("labels", inputs).select(Piece._fields).drop_nulls("partner_id")
-    else:
-        names = ("chosen_id", "rejected_id") if part == "pairs" else ("trajectory_id",)
-        rows = scan(part, inputs).select(pl.concat_list(names).alias("id"), "turn").explode("id")
-    return [Piece(*row) for row in rows.unique(maintain_order=True).collect().iter_rows()]
 
 
 def _values(

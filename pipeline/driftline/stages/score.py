@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 import polars as pl
@@ -16,11 +16,13 @@ from driftline.core import progress
 from driftline.core.hashing import digest
 from driftline.distributed.placement import Service
 from driftline.distributed.pool import spread
+from driftline.methods.datasets.base import score_input
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.given import Given
 from driftline.scorers.results import score_rows, summary_of_failures
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context, Planned, PolicyToRun, Round
+from driftline.stages.shared.translation import readable
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.files import write_text
 from driftline.store.jobs import Job
@@ -29,6 +31,23 @@ from driftline.store.rows import read_rows, scan, scan_shards
 
 _OUTAGE = 512
 """After so many failures in a row, a stage that is over its limit does not go on."""
+
+
+def plan(this: Round) -> Planned:
+    recipe, samples, scores = this.recipe, dict(this["sample"]), {}
+    # Demonstrations that are imitated are trained on as they are.
+    needed = [] if recipe.imitates_demonstrations else list(samples)
+    needed = [one for one in needed if one != "demonstrations" or recipe.pairs_with_experts]
+    for source in needed:
+        samples[source] = readable(this, source, samples[source], this.policy)
+    for source, (name, scorer) in product(samples, recipe.scorers.items()):
+        label = name if source == "sample" else f"{name} of {source}"
+        policy: PolicyToRun = this.policy if scorer.runs_policy else False
+        make, inputs = partial(job, name=name), {"sample": samples[source]}
+        scores[score_input(name, source)] = this.add(
+            make, inputs, label, policy=policy, needed=source in needed
+        )
+    return scores | {"readable sample": samples["sample"]}
 
 
 def job(context: Context, name: str) -> Job:

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.records import Split, Task
+from driftline.recipe.sections import Recipe
 from driftline.sources.kinds import Released
 from driftline.sources.rows import RowValidator
 from driftline.sources.splits import content_of, plain_text, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
+from driftline.stages.shared import logs, released
 from driftline.store.artifacts import Draft
-from driftline.store.jobs import Job
+from driftline.store.jobs import Job, Store
 from driftline.store.lookups import Lookups
 from driftline.store.rows import task_tables
 
@@ -20,6 +22,21 @@ _EXPLANATIONS = {
     "prompt_also_in_validation": "because their prompt also occurs in the validation split",
     "prompt_too_long": "because their prompt is longer than tasks.max_prompt_chars",
 }
+
+
+def first_job(recipe: Recipe, store: Store) -> Job:
+    """The one that reads the recipe's source. It precedes the rounds, so this has no `plan`."""
+    if recipe.release:
+        return released.tasks_job(recipe.release)
+    if recipe.trajectories:
+        return logs.tasks_job(recipe.trajectories, store.lookups)
+    assert recipe.tasks
+    return job(recipe.tasks, store.lookups)
+
+
+def evaluation_tasks(recipe: Recipe, store: Store) -> Job | None:
+    own = recipe.evaluate.tasks
+    return job(own, store.lookups, only=recipe.evaluate.split) if own else None
 
 
 def job(spec: TasksSpec, lookups: Lookups, only: Split | None = None) -> Job:

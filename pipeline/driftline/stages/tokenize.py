@@ -16,11 +16,18 @@ from driftline.core.records import Trajectory, token_sequences
 from driftline.models.chat import Chat
 from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.scorers.cases import Case, CaseReader
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.files import write_text
 from driftline.store.jobs import Job
 from driftline.store.rows import TrajectoryIndex, scan_shards, stream_logs, trajectory_tables
+
+
+def plan(this: Round) -> Planned:
+    """The samples with token ids, which sampled ones have already."""
+    if not this.recipe.trajectories:
+        return this["sample"]
+    return {"sample": this.add(job, this["sample"], policy=this.policy)}
 
 
 def job(context: Context) -> Job:

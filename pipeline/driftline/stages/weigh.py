@@ -9,11 +9,19 @@ import polars as pl
 from driftline.derive.outcomes import first_reason
 from driftline.derive.reward import Reward, returns, worst_values
 from driftline.derive.weights import BETA_RANGE, WeighSpec, beta_for, effective_share, with_weights
-from driftline.stages import Context
+from driftline.stages.shared import released
+from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.batches import in_batches
 from driftline.store.jobs import Job
 from driftline.store.rows import scan
+
+
+def plan(this: Round) -> Planned:
+    recipe = this.recipe
+    inputs = {"sample": this.samples["sample"]} | this.scores(recipe.resolved_reward.passing)
+    make = released.table_or(job, recipe.release, "weights", not recipe.has_its_own_weighing)
+    return {"weigh": this.add(make, inputs, needed="weigh" in recipe.dataset.needs)}
 
 
 def job(context: Context) -> Job:

@@ -24,6 +24,16 @@ _EVALUATIONS = pa.schema(
         "tokens": _COUNT,
     }
 )
+_REFERENCE = pa.schema(
+    {
+        "trajectory_id": _TEXT,
+        "partner_id": _TEXT,
+        "logprobs": pa.list_(_REAL),
+        "row_digest": _TEXT,
+        "turn": _COUNT,
+        "partner_turn": _COUNT,
+    }
+)
 
 SCHEMAS: dict[str, pa.Schema] = {
     "tasks": _TASKS,
@@ -125,16 +135,8 @@ SCHEMAS: dict[str, pa.Schema] = {
             "partner_turn": _COUNT,
         }
     ),
-    "reference_logprobs": pa.schema(
-        {
-            "trajectory_id": _TEXT,
-            "partner_id": _TEXT,
-            "logprobs": pa.list_(_REAL),
-            "row_digest": _TEXT,
-            "turn": _COUNT,
-            "partner_turn": _COUNT,
-        }
-    ),
+    "reference_logprobs": _REFERENCE,
+    "reference_token_logprobs": _REFERENCE,
     "pilot": pa.schema({"task_id": _TEXT, "success": _REAL, "rollouts": _COUNT, "round": _COUNT}),
     "dropped": pa.schema({"stage": _TEXT, "id": _TEXT, "reason": _TEXT}),
     "training_log": pa.schema({"step": _COUNT, "metric": _TEXT, "value": _REAL, "round": _COUNT}),
@@ -147,5 +149,7 @@ SCHEMAS: dict[str, pa.Schema] = {
     "budget_evaluations": pa.schema([*_EVALUATIONS, ("budget", _COUNT), ("feedback", pa.bool_())]),
 }
 
-OPTIONAL = dict.fromkeys(("pairs", "labels", "reference_logprobs"), ("turn", "partner_turn"))
+OPTIONAL = dict.fromkeys(
+    ("pairs", "labels", "reference_logprobs", "reference_token_logprobs"), ("turn", "partner_turn")
+)
 """Columns that are stored only where rows are single turns. `scan` reads the others as null."""

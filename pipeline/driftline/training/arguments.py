@@ -12,6 +12,7 @@ from trl import DPOConfig, KTOConfig, SFTConfig
 
 from driftline.core.errors import BadInputError, one_line, suggest
 from driftline.training.model import uses_bf16
+from driftline.training.objective import Objective
 from driftline.training.settings import TrainSpec
 
 _SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}
@@ -20,6 +21,7 @@ _SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}
 
 def trl_arguments(
     spec: TrainSpec,
+    objective: Objective,
     *,
     folder: Path,
     seed: int,
@@ -28,7 +30,7 @@ def trl_arguments(
     recompute: bool,
     is_silent: bool = False,
 ) -> Any:
-    kind, own = _method_arguments(spec)
+    kind, own = _trainer_arguments(objective)
     # What DPOConfig and KTOConfig add shapes their own losses, and would have no effect on ours.
     passed = SFTConfig if kind is SFTConfig else TrainingArguments
     known = [field.name for field in dataclasses.fields(passed) if field.init]
@@ -80,25 +82,33 @@ def trl_arguments(
     return config
 
 
-def _method_arguments(spec: TrainSpec) -> tuple[Any, dict[str, Any]]:
+def _trainer_arguments(objective: Objective) -> tuple[Any, dict[str, Any]]:
     """The config class, and the arguments that only it takes."""
     # Told that the reference's values are precomputed, TRL loads no second model.
-    preference = {"precompute_ref_log_probs": True, "beta": spec.beta}
-    if spec.uses_pairs:
+    preference: dict[str, Any] = {"precompute_ref_log_probs": True}
+    if isinstance(beta := getattr(objective, "beta", None), float):  # for trackers to show
+        preference["beta"] = beta
+    if objective.trl_trainer == "DPO":
         return DPOConfig, preference
-    if spec.method == "mkto":
+    if objective.trl_trainer == "KTO":
         # Our loss replaces it. This type has no KL estimate, for which TRL would forbid shuffling.
         unpaired = {"loss_type": "apo_zero_unpaired", "train_sampling_strategy": "random"}
         return KTOConfig, preference | unpaired
     return SFTConfig, {"dataset_kwargs": {"skip_prepare_dataset": True}}
 
 
-def check_arguments(spec: TrainSpec) -> None:
+def check_arguments(spec: TrainSpec, objective: Objective) -> None:
     """Finds now what would otherwise stop training, after the sampling has been paid for."""
     spec.launch.check(torch.cuda.device_count())
     with tempfile.TemporaryDirectory() as folder:
         config = trl_arguments(
-            spec, folder=Path(folder), seed=0, tasks_per_step=1, validating=True, recompute=False
+            spec,
+            objective,
+            folder=Path(folder),
+            seed=0,
+            tasks_per_step=1,
+            validating=True,
+            recompute=False,
         )
     try:
         for logger in get_reporting_integration_callbacks(config.report_to):

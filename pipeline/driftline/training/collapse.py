@@ -13,27 +13,13 @@ from transformers import TrainerCallback
 
 from driftline.core import progress
 from driftline.core.errors import DivergedError
-from driftline.training.logprobs import Turns
 
 _FEWEST = 4
 """So many replies must have collapsed, and be at least half of those that are judged."""
 
-_REMEDIES = {
-    "mdpo": (
-        "Add an SFT term on the chosen replies with train.nll_coef (try 1), lower "
-        "train.learning_rate, or raise train.beta."
-    ),
-    "dmpo": (
-        "Lower train.learning_rate or train.epochs, or raise train.beta. The method mdpo can also "
-        "add an SFT term on the chosen replies, with train.nll_coef."
-    ),
-    "mkto": "Lower train.learning_rate, or raise train.desirable_weight or train.beta.",
-    "refuel": "Lower train.learning_rate or train.eta.",
-}
-
 
 class ChosenReply(NamedTuple):
-    """Its log-probabilities, summed over its turns without the weights that DMPO gives them."""
+    """Its log-probabilities, summed over its turns with equal weights."""
 
     policy: float
     reference: float
@@ -47,16 +33,11 @@ class ChosenReply(NamedTuple):
         return fall > max(5.0, limit_per_token * self.tokens)
 
 
-def chosen_replies(turns: Turns, is_chosen: Sequence[bool]) -> list[ChosenReply]:
-    sums = (values.sum(dim=1).tolist() for values in (turns.policy, turns.reference, turns.tokens))
-    return [ChosenReply(*row) for keep, *row in zip(is_chosen, *sums, strict=True) if keep]
-
-
 @dataclass
 class CollapseWatch(TrainerCallback):  # type: ignore[misc]
     """Warns once, or stops the run. Every rank is shown all replies, and so decides the same."""
 
-    method: str
+    remedy: str
     stops: bool
     is_silent: bool
 
@@ -89,7 +70,7 @@ class CollapseWatch(TrainerCallback):  # type: ignore[misc]
             f"{len(collapsed)} of {len(replies)}, the log-probability fell on average from "
             f"{reference:.1f} under the reference to {policy:.1f}, over {tokens:.0f} tokens. The "
             "model is unlearning the replies that it should prefer, even if the loss falls. "
-            + _REMEDIES[self.method]
+            + self.remedy
         )
         if self.stops:
             raise DivergedError(

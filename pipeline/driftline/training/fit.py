@@ -19,50 +19,46 @@ from driftline.training.collapse import collapse_warning
 from driftline.training.log import ProgressBar, log_rows
 from driftline.training.lora import lora_config
 from driftline.training.model import RowModel, explaining_shortages, save_model
+from driftline.training.objective import Objective
 from driftline.training.on_policy import OnPolicyTrainer
 from driftline.training.parallel import parallelise
 from driftline.training.ranks import Ranks
 from driftline.training.settings import TrainSpec
-from driftline.training.trainers import DriftTrainer, MktoTrainer, PairTrainer, SftTrainer
-
-_TRAINERS = {
-    "drift": DriftTrainer,
-    "mdpo": PairTrainer,
-    "dmpo": PairTrainer,
-    "refuel": PairTrainer,
-    "awr": DriftTrainer,
-    "rise": DriftTrainer,
-    "mkto": MktoTrainer,
-    "sft": SftTrainer,
-    "on_policy_sft": OnPolicyTrainer,
-}
+from driftline.training.trainers import TRAINERS
 
 
 @dataclass(frozen=True)
 class Fit:
     policy: Policy
     spec: TrainSpec
+    objective: Objective
     seed: int
     tasks_per_step: int
     longest_row: int
     round: int = 1
+    is_online: bool = False
+    """Training samples its own examples, round after round."""
 
     @explaining_shortages()
     def trainer(self, train: Any, validation: Any, folder: Path) -> Any:
-        spec, ranks = self.spec, Ranks.current()
+        spec, objective, ranks = self.spec, self.objective, Ranks.current()
         if ranks.is_first:
             ranks.hand_out(partial(self._assist, train, validation, folder))
-        row_model = RowModel.load(self.policy, spec)
+        row_model = RowModel.load(self.policy, spec, objective.scoring_temperature)
         recompute = spec.gradient_checkpointing
         if recompute is None:
-            tokens = max(row_model.budget, self.longest_row * (2 if spec.uses_pairs else 1))
+            sides = 2 if objective.trl_trainer == "DPO" else 1  # a pair is never split
+            tokens = max(row_model.budget, sides * self.longest_row)
             recompute = _activations_are_large(row_model.model, tokens)
-        trainer: Any = _TRAINERS[spec.method](
-            spec,
+        kind = OnPolicyTrainer if self.is_online else TRAINERS[objective.trl_trainer]
+        trainer: Any = kind(
+            objective,
             row_model,
+            stop_on_collapse=spec.stop_on_collapse,
             model=row_model.model,
             args=trl_arguments(
                 spec,
+                objective,
                 folder=folder,
                 seed=self.seed,
                 tasks_per_step=self.tasks_per_step,
@@ -87,7 +83,7 @@ class Fit:
     @explaining_shortages()
     def run(self, trainer: Any, draft: Draft) -> None:
         """Trains, and writes the model and its `training_log` into the draft."""
-        save = partial(save_model, trainer, self.policy, draft.path, draft.scratch)
+        save = partial(save_model, trainer, self.spec, self.policy, draft.path, draft.scratch)
         self._train(trainer, draft.scratch, save)
         if (events := draft.scratch / "runs").is_dir():  # where TensorBoard logs
             shutil.copytree(events, draft.path / "runs", dirs_exist_ok=True)

@@ -17,10 +17,10 @@ from driftline.models.cpu import speed_up_linear_layers
 from driftline.models.loading import has_bf16_gpu, load_in_float32, load_model
 from driftline.models.multimodal import tower_parameters
 from driftline.models.saving import write_model
+from driftline.training.batches import Batch, Reference, trained_only
 from driftline.training.examples import TokenRow
 from driftline.training.forward import Forward, PaddedForward, pad
 from driftline.training.forward_choice import choose_forward
-from driftline.training.logprobs import Turns, turn_sums
 from driftline.training.parallel import ParallelModel
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
@@ -54,7 +54,7 @@ class RowModel:
     parallel: ParallelModel = field(default_factory=ParallelModel)
 
     @classmethod
-    def load(cls, policy: "Policy", spec: "TrainSpec") -> "RowModel":
+    def load(cls, policy: "Policy", spec: "TrainSpec", temperature: float = 1.0) -> "RowModel":
         bf16 = uses_bf16(spec)
         # Weights that are updated stay float32: small steps vanish in bfloat16.
         dtype = "bfloat16" if spec.lora and bf16 else "float32"
@@ -67,7 +67,7 @@ class RowModel:
                 "would depend on how a step is packed and split."
             )
         loaded = cls.of(model, bf16, spec.micro_batch_tokens, padded=spec.forward == "padded")
-        loaded.forward.temperature = spec.scoring_temperature
+        loaded.forward.temperature = temperature
         return loaded
 
     @classmethod
@@ -104,14 +104,8 @@ class RowModel:
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
             return self.parallel.run(logprobs), turn
 
-    def turns(self, rows: Sequence[TokenRow]) -> Turns:
-        logprobs, turn = self.tokens(rows)
-        owner = turn.new_tensor([i for i, row in enumerate(rows) for _ in row["ids"]])
-        policy = turn_sums(logprobs, turn, owner)
-        width = policy.shape[1]
-        reference = [row["reference"] + [0.0] * (width - len(row["reference"])) for row in rows]
-        tokens = turn_sums(torch.ones_like(logprobs), turn, owner)
-        return Turns(policy, policy.new_tensor(reference), tokens)
+    def batch(self, rows: Sequence[TokenRow], reference: Reference = False) -> Batch:
+        return Batch(*trained_only(*self.tokens(rows), rows), rows, (), reference)
 
 
 @contextmanager
@@ -137,17 +131,22 @@ def require_finite(model: Any) -> None:
 
 
 def save_model(
-    trainer: Any, policy: "Policy", folder: Path, scratch: Path, dtype: str | None = None
+    trainer: Any,
+    spec: "TrainSpec",
+    policy: "Policy",
+    folder: Path,
+    scratch: Path,
+    dtype: str | None = None,
 ) -> None:
     """Writes a plain model that loads without Driftline, with any new adapter merged in."""
     model = trainer.model
-    if trainer.spec.lora:
+    if spec.lora:
         # An adapter on top of another fits no base that exists on disk, so it is not kept.
         adapter = (scratch if policy.spec.adapter else folder) / "adapter"
         save_adapter(model, adapter)
         model = load_in_float32(policy, adapter)
     require_finite(model)
-    write_model(model, policy, folder, dtype or trainer.spec.save_dtype)
+    write_model(model, policy, folder, dtype or spec.save_dtype)
     trainer.processing_class.save_pretrained(folder)
 
 

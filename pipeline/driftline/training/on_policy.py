@@ -1,4 +1,4 @@
-"""On-policy SFT (arXiv 2602.13407) as one training run that samples as it goes.
+"""One training run that samples its own examples, round after round.
 
 Each round gets the steps that it would need if every rollout were kept, so the schedule and the
 checkpoints work as in any other run. A step that is left without rows makes no update.
@@ -20,6 +20,7 @@ from driftline.models.loading import sampling_dtype
 from driftline.models.policy import Policy
 from driftline.training.examples import Example
 from driftline.training.model import save_adapter, save_model
+from driftline.training.settings import TrainSpec
 from driftline.training.steps import OptimiserStep
 from driftline.training.trainers import SftTrainer
 
@@ -37,6 +38,7 @@ def empty_steps(count: int) -> Any:
 
 class OnPolicyTrainer(SftTrainer):
     steps_per_round: int
+    batch_size: int
     play: Callable[[int], Round]
     """Gives a round, by its number from 1, sampled with the weights as they are now."""
     _round: tuple[int, Round] | None = None
@@ -54,7 +56,7 @@ class OnPolicyTrainer(SftTrainer):
         number = earlier_rounds + 1
         if self._round is None or self._round[0] != number:
             self._round = number, self.play(number)
-        played, size = self._round[1], self.spec.batch_size
+        played, size = self._round[1], self.batch_size
         if place == 0:
             for metric, value in played.metrics.items():
                 self.record(metric, value)
@@ -71,8 +73,10 @@ class OnPolicyTrainer(SftTrainer):
 class LiveModel:
     """The model that a trainer is updating, in the forms that samplers take."""
 
-    def __init__(self, trainer: OnPolicyTrainer, policy: Policy, folder: Path) -> None:
-        self._trainer, self._policy, self._folder = trainer, policy, folder
+    def __init__(
+        self, trainer: OnPolicyTrainer, spec: TrainSpec, policy: Policy, folder: Path
+    ) -> None:
+        self._trainer, self._spec, self._policy, self._folder = trainer, spec, policy, folder
         # A second set of modules around the same parameters, so a sampler may change its attention.
         model = trainer.row_model.model
         shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
@@ -84,14 +88,10 @@ class LiveModel:
         shutil.rmtree(self._folder, ignore_errors=True)
         name = f"step-{trainer.state.global_step}"
         folder = self._folder / name
-        if (
-            trainer.spec.lora
-            and not policy.spec.adapter
-            and _adapts_only_linear_layers(self.module)
-        ):
+        if self._spec.lora and not policy.spec.adapter and _adapts_only_linear_layers(self.module):
             save_adapter(trainer.model, folder)
             return policy.with_adapter(folder, name)
-        save_model(trainer, policy, folder, self._folder, sampling_dtype(policy))
+        save_model(trainer, self._spec, policy, folder, self._folder, sampling_dtype(policy))
         return policy.with_weights(folder, name)
 
 

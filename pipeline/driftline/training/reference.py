@@ -1,4 +1,4 @@
-"""The reference's log-probabilities, turn by turn, through the trainers' own forward pass."""
+"""The reference's log-probabilities, through the trainers' own forward pass."""
 
 from collections.abc import Sequence
 
@@ -11,15 +11,20 @@ from driftline.training.model import RowModel, explaining_shortages
 
 @explaining_shortages()
 @torch.no_grad()
-def turn_logprobs(reference: RowModel, rows: Sequence[TokenRow]) -> list[list[float]]:
+def reference_logprobs(
+    reference: RowModel, rows: Sequence[TokenRow], *, by_token: bool = False
+) -> list[list[float]]:
+    """For each row, the log-probability of each trained turn, or of each trained token."""
     values: list[list[float]] = [[] for _ in rows]
-    for batch, _ in reference.split([[row] for row in rows]):
-        turns = reference.turns([rows[i] for i in batch])
-        if not turns.policy.isfinite().all():
+    for numbers, _ in reference.split([[row] for row in rows]):
+        batch = reference.batch([rows[i] for i in numbers])
+        if not batch.token_logprobs.isfinite().all():
             raise DriftlineError(
                 "The policy's log-probabilities are not finite. Check its weights, or set "
                 "train.precision=float32."
             )
-        for i, sums, tokens in zip(batch, turns.policy, turns.tokens, strict=True):
-            values[i] = sums[tokens > 0].tolist()
+        logprobs = batch.token_logprobs if by_token else batch.turn_logprobs
+        exists = batch.mask if by_token else batch.turn_tokens > 0
+        for i, own, kept in zip(numbers, logprobs, exists, strict=True):
+            values[i] = own[kept].tolist()
     return values

@@ -1,36 +1,12 @@
-"""The `train` section of a recipe. It validates without torch."""
+"""The settings of the training loop, which all methods share. They validate without torch."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator
 
 from driftline.core.spec import IF_SET, RUNTIME, Spec
 from driftline.distributed.placement import LaunchSpec
 
-Method = Literal["drift", "mdpo", "mkto", "dmpo", "on_policy_sft", "sft", "awr", "rise", "refuel"]
-METHODS: tuple[Method, ...] = get_args(Method)
-
-# Where a method's paper or released code departs from the defaults below, which are DRIFT's.
-_METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mdpo": {"learning_rate": 4e-7, "batch_size": 32},
-    "mkto": {"learning_rate": 2e-7, "batch_size": 32},
-    "dmpo": {"learning_rate": 1e-6, "batch_size": 32, "epochs": 3},
-    "on_policy_sft": {"learning_rate": 1e-6, "batch_size": 256, "weight_decay": 0.01, "warmup": 0},
-    "refuel": {"learning_rate": 3e-7},
-}
-_USED_ONLY_BY = {
-    "self_normalised": ("drift",),
-    "thinning": ("drift",),
-    "beta": ("mdpo", "mkto", "dmpo"),
-    "nll_coef": ("mdpo",),
-    "stop_on_collapse": ("mdpo", "mkto", "dmpo", "refuel"),
-    "gamma": ("dmpo",),
-    "desirable_weight": ("mkto",),
-    "undesirable_weight": ("mkto",),
-    "data": ("sft",),
-    "eta": ("refuel",),
-    "temperature": ("refuel",),
-}
 _NEVER_CUT = "rows are never cut or re-tokenised; train.max_length drops long ones"
 _NOT_PASSED_THROUGH = {
     **{
@@ -86,7 +62,6 @@ class LoraSpec(Spec):
 
 
 class TrainSpec(Spec):
-    method: Method = "drift"
     learning_rate: float = Field(default=5e-6, gt=0)
     epochs: float = Field(default=1, gt=0)
     max_steps: int | None = Field(default=None, ge=1)
@@ -101,17 +76,6 @@ class TrainSpec(Spec):
     validate_every: int | None = Field(default=None, ge=1)
     keep_best: bool = False
     trl: dict[str, JsonValue] = {}
-
-    self_normalised: bool = False
-    thinning: float = Field(default=0.1, ge=0, le=1)
-    beta: float = Field(default=0.1, gt=0)
-    nll_coef: float = Field(default=0.0, ge=0)
-    gamma: float = Field(default=0.7, ge=0, le=1)
-    desirable_weight: float = Field(default=1.0, ge=0)
-    undesirable_weight: float = Field(default=1.0, ge=0)
-    data: Literal["auto", "demonstrations", "successes"] = "auto"
-    eta: float = Field(default=1.0, gt=0)
-    temperature: float = Field(default=1.0, gt=0)
     stop_on_collapse: Annotated[bool, IF_SET] = False
 
     allow_no_signal: Annotated[bool, RUNTIME] = False
@@ -120,29 +84,6 @@ class TrainSpec(Spec):
     gradient_checkpointing: Annotated[bool | None, RUNTIME] = None
     checkpoint_minutes: Annotated[float, RUNTIME] = Field(default=15, ge=0)
     launch: Annotated[LaunchSpec, RUNTIME] = LaunchSpec()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _take_the_methods_defaults(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return _METHOD_DEFAULTS.get(str(given.get("method")), {}) | given
-
-    @model_validator(mode="after")
-    def _suits_the_loop(self) -> Self:
-        if self.method == "on_policy_sft" and (
-            self.epochs != 1 or self.max_steps or self.keep_best
-        ):
-            raise ValueError(
-                "on_policy_sft trains once on each round and keeps the last model. Set `rounds` "
-                "instead of epochs, max_steps or keep_best"
-            )
-        if self.method == "on_policy_sft" and self.launch.strategy == "fsdp":
-            raise ValueError(
-                "on_policy_sft samples from the weights of one rank, which under fsdp holds only a "
-                "part of them. Set launch.strategy to ddp, and if need be, train a `lora`"
-            )
-        return self
 
     @field_validator("warmup")
     @classmethod
@@ -158,28 +99,6 @@ class TrainSpec(Spec):
             raise ValueError(f"{name} is not passed to TRL: {_NOT_PASSED_THROUGH[name]}")
         return given
 
-    @property
-    def uses_pairs(self) -> bool:
-        return self.method in ("mdpo", "dmpo", "refuel")
-
-    @property
-    def weighs_turns(self) -> bool:
-        return self.method in ("awr", "rise")
-
-    @property
-    def scoring_temperature(self) -> float:
-        return 1.0 if "temperature" in self.unused else self.temperature
-
-    @property
-    def uses_reference(self) -> bool:
-        return self.uses_pairs or self.method == "mkto"
-
-    @property
-    def unused(self) -> set[str]:
-        """The settings that belong to other methods."""
-        return {name for name, users in _USED_ONLY_BY.items() if self.method not in users}
-
     def identity(self) -> dict[str, Any]:
         hashed = {k: v for k, v in self.trl.items() if not k.startswith(_RUNTIME_PREFIXES)}
-        used = {k: v for k, v in super().identity().items() if k not in self.unused}
-        return used | {"trl": hashed}
+        return super().identity() | {"trl": hashed}

@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +22,10 @@ from driftline.core.errors import DivergedError
 from driftline.training.examples import Example, TokenRow
 from driftline.training.model import RowModel
 
-if TYPE_CHECKING:  # the GPU checks run without pydantic
-    from driftline.training.settings import TrainSpec
+
+def step_denominator(examples: Sequence[Example]) -> float:
+    """Never 0, so that a step in which every weight is 0 has the loss 0, and not NaN."""
+    return max(sum(example["share"] for example in examples), 1e-8)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class OptimiserStep:
 
     @classmethod
     def of(cls, examples: Sequence[Example], row_model: RowModel) -> "OptimiserStep":
-        denominator = max(sum(example["share"] for example in examples), 1e-8)
+        denominator = step_denominator(examples)
         trained = [example for example in examples if example["rows"]]
         batches = row_model.split([example["rows"] for example in trained])
         return cls(
@@ -68,16 +70,16 @@ class TreeSteps:
     eval_dataset: Any
     _metrics: dict[str, dict[str, list[float]]]
 
-    def __init__(self, spec: "TrainSpec", row_model: RowModel, **arguments: Any) -> None:
+    def __init__(self, row_model: RowModel, **arguments: Any) -> None:
         def collate(items: list[dict[str, Any]]) -> dict[str, OptimiserStep]:
             examples = [example for item in items for example in item["examples"]]
             return {"step": OptimiserStep.of(examples, self.row_model)}
 
-        self.spec, self.row_model = spec, row_model
+        self.row_model = row_model
         super().__init__(**arguments, data_collator=collate)  # type: ignore[call-arg]
         self.loss_is_scaled_for_ga = True  # the denominator already covers the whole step
 
-    def loss(self, batch: MicroBatch) -> Tensor:
+    def loss(self, micro_batch: MicroBatch) -> Tensor:
         raise NotImplementedError
 
     def begin(self, step: OptimiserStep) -> None:

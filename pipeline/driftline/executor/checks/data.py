@@ -38,10 +38,10 @@ def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str
             "None of the logs' tasks is in the training split. Lower trajectories.validation and "
             "trajectories.holdout."
         )
-    if "train" in stages and recipe.train.method == "on_policy_sft" and reads_rewards:
+    if "train" in stages and recipe.dataset.is_online and reads_rewards:
         raise BadInputError(
-            "on_policy_sft plays the logs' prompts itself, so their rewards are of no use to it. "
-            "Name a scorer in score.scorers."
+            f"{recipe.train.method.name} plays the logs' prompts itself, so their rewards are of "
+            "no use to it. Name a scorer in score.scorers."
         )
 
 
@@ -126,7 +126,7 @@ def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[s
             "rounds.count, or set rounds.tasks=same."
         )
     first_round = rounds.tasks_of(1, range(training))
-    if "pair" in stages and recipe.train.method == "mkto" and len(first_round) < 2:
+    if "pair" in stages and "labels" in recipe.dataset.needs and len(first_round) < 2:
         raise BadInputError(
             "M-KTO estimates its baseline by giving each prompt the replies to another, so a round "
             "needs at least two training tasks. Add tasks, or use fewer rounds."

@@ -3,9 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from driftline.core import progress
-from driftline.core.errors import BadInputError
 from driftline.core.records import Task
-from driftline.environments.calling import ToolEnvironment
 from driftline.executor.checks.dialects import check_dialect
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
@@ -33,13 +31,17 @@ def check_models(
         _check_prompts(recipe.sample, chat, read_tasks(task_set))
     check_dialect(recipe, chat, task_set, stages)
     if "train" in stages:
+        from driftline.methods.loss_check import check_loss
         from driftline.training.arguments import check_arguments
         from driftline.training.lora import check_lora
 
-        for name in sorted(recipe.train.unused & recipe.train.model_fields_set):
-            progress.warn(f"train.{name} has no effect on the method {recipe.train.method}.")
+        method = recipe.train.method
+        for name in sorted(recipe.train.unused):
+            progress.warn(f"train.{name} has no effect on the method {method.name}.")
         _check_credit(recipe)
-        check_arguments(recipe.train)
+        method.check()
+        check_loss(method)
+        check_arguments(recipe.train, method)
         progress.say(f"Training will run on {_training_path(recipe, policy)}.")
         if recipe.train.lora:
             check_lora(policy, recipe.train)
@@ -59,8 +61,8 @@ def _check_credit(recipe: Recipe) -> None:
     assert rule
     if recipe.credit.model_fields_set and not recipe.uses_credit:
         progress.warn(
-            f"`credit` has no effect here on the method {recipe.train.method}. It serves awr, "
-            "rise, pair.rule=siblings and pair.labels=credit."
+            f"`credit` has no effect here on the method {recipe.train.method.name}. It serves "
+            "awr, rise, pair.rule=siblings and pair.labels=credit."
         )
     is_unread = recipe.uses_credit and not (rule.reads_the_return or rule.is_users_own)
     if is_unread and recipe.reward.model_fields_set - {"gamma"}:
@@ -84,35 +86,16 @@ def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None
 
 
 def _check_sampling(recipe: Recipe) -> None:
-    sample, method = recipe.sample, recipe.train.method
+    sample, data = recipe.sample, recipe.dataset
     plain = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
     changed = [f"sample.{name}" for name in plain if getattr(sample, name) != plain[name]]
-    if method == "drift" and changed:
+    if changed and recipe.needs_plain_samples and not data.is_online:
         progress.warn(
-            f"DRIFT's weights assume plain samples from the policy. With {' and '.join(changed)} "
-            "as set, training aims at a tilt of that narrower or wider distribution instead."
+            f"{data.assuming_plain_samples} assume plain samples from the policy. With "
+            f"{' and '.join(changed)} as set, training aims at a tilt of that narrower or wider "
+            "distribution instead."
         )
-    if method == "drift" and sample.per_task == 1:
-        progress.warn("With sample.per_task at 1 every weight is 1. Sample several for each task.")
-    if method == "drift" and sample.environment.without_feedback():
-        progress.warn(
-            "DRIFT trains each last turn with the hints before it, and so aims at a policy that "
-            "gets hints. Set evaluate.budgets to see how it does without."
-        )
-    if method == "drift" and isinstance(sample.environment, ToolEnvironment):
-        progress.warn(
-            "DRIFT trains only the final answer and never a call, so the model may stop calling "
-            "its tools. The methods mdpo, dmpo and on_policy_sft train the calls too."
-        )
-    pairs = recipe.train.uses_pairs or (method == "mkto" and recipe.pair.labels == "pairs")
-    is_single = sample.per_task == 1 and not sample.branching
-    if pairs and recipe.pair.rule != "expert" and (is_single or not sample.temperature):
-        raise BadInputError(
-            f"The method {method} pairs a task's rollouts, so it needs several that differ. Set "
-            "sample.per_task above 1 and sample.temperature above 0, or pair.rule=expert."
-        )
-    if method == "on_policy_sft" and recipe.rounds.count == 1:
-        progress.warn("One round of on_policy_sft is rejection-sampling SFT. Set `rounds` higher.")
+    data.check_sampling()
     if recipe.tasks is None:
         return
     shown = columns_in(f"{recipe.tasks.prompt or ''} {recipe.tasks.system or ''}")

@@ -1,37 +1,15 @@
 """Any stored trajectory as messages in OpenAI's form, which every export starts from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
 
 from driftline.core.logs import LogMessage
 from driftline.core.records import ToolSchema
-from driftline.models.tool_calls import read_calls, text_before_calls
 from driftline.scorers.cases import Case, CaseReader
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import shards_by_trajectory
-
-
-def messages_of(case: Case, *, has_tools: bool) -> list[LogMessage]:
-    """Imported ones as they came. In sampled ones, calls move from the text to `tool_calls`."""
-    if case.log:
-        return case.log.messages
-    messages: list[LogMessage] = list(map(dict, case.trajectory.messages))
-    turns = dict(zip(case.places, case.trajectory.turns, strict=True))
-    for place, message in enumerate(messages):
-        if message["role"] == "assistant" and place not in turns:
-            message["weight"] = 0
-        if place in turns and turns[place].cut_off:
-            message["finish_reason"] = "length"
-        elif message["role"] == "assistant" and has_tools:
-            with suppress(ValueError):  # a call that cannot be read stays the text that it was
-                if calls := read_calls(message["content"]):
-                    functions = ({"name": c.name, "arguments": c.arguments} for c in calls)
-                    message["tool_calls"] = [{"type": "function", "function": f} for f in functions]
-                    message["content"] = text_before_calls(message["content"]) or None
-    return messages
 
 
 class Dialogues:
@@ -56,7 +34,7 @@ class Dialogues:
         """With a `turn`, the dialogue ends there, and the replies before it have weight 0."""
         case = self.case(name)
         tools = case.tools if case.log else self._tools
-        messages = messages_of(case, has_tools=bool(tools))
+        messages = case.as_log_messages(has_tools=bool(tools))
         if turn:
             *history, reply = messages[: case.places[turn - 1] + 1]
             history = [m | {"weight": 0} if m["role"] == "assistant" else m for m in history]

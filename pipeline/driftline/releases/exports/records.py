@@ -7,17 +7,6 @@ import polars as pl
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import scan
 
-_TABLES = {
-    **dict.fromkeys(("mdpo", "dmpo", "refuel"), "pairs"),
-    **dict.fromkeys(("awr", "rise"), "advantages"),
-    "mkto": "labels",
-}
-
-
-def table_of(method: str) -> str:
-    """The table whose rows it trains on."""
-    return _TABLES.get(method, "trajectories")
-
 
 def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl.DataFrame:
     """What each row says beside its messages."""

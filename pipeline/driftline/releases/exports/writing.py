@@ -14,11 +14,12 @@ from driftline.core.records import ToolSchema
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import Dialogues
 from driftline.releases.exports.formats import FORMATS, Fields, Format, Messages, shared_messages
-from driftline.releases.exports.records import records_of, table_of
+from driftline.releases.exports.records import records_of
+from driftline.stages import STAGES
 from driftline.store.artifacts import Artifact
 from driftline.store.files import written_aside
 
-_MADE_BY = {"trajectories": "sample", "advantages": "credit", "pairs": "pair", "labels": "pair"}
+_TABLES = ("trajectories", "advantages", "pairs", "labels")
 _SPLITS = ("train", "validation", "holdout")
 
 
@@ -37,10 +38,10 @@ class Export:
 def export(
     project: Project, path: Path, form: str, table: str | None, split: str | None, *, plain: bool
 ) -> Export:
-    table = table or table_of(project.recipe.train.method)
+    table = table or project.recipe.dataset.table
     for name, given, known in (
         ("format", form, FORMATS),
-        ("table", table, _MADE_BY),
+        ("table", table, _TABLES),
         ("split", split, _SPLITS),
     ):
         if given is not None and given not in known:
@@ -51,8 +52,9 @@ def export(
         raise BadInputError(f"{path} already exists. Move or delete it first.")
     artifacts = project.data()
     if not any(artifact.shards(table) for artifact in artifacts.values()):
+        stage = next(name for name in STAGES if table in STAGES[name].tables)
         raise BadInputError(
-            f"There are no {table} yet. Run `driftline run --until {_MADE_BY[table]}`"
+            f"There are no {table} yet. Run `driftline run --until {stage}`"
             f"{' with train.method=mkto' if table == 'labels' else ''}, or choose another --table."
         )
     records = records_of(table, artifacts, project.recipe.reward_scorer)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 
 from driftline.core import progress
 from driftline.executor.checks.data import count_seen, tasks_behind
-from driftline.executor.graph import Step
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
 from driftline.releases.making import model_name, publish
 from driftline.releases.retraining import fingerprints, gate
 from driftline.releases.retraining.ledger import Outcome, Record, State
 from driftline.stages.evaluate import with_all_figures
+from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import forget_runs
 from driftline.store.lineage import inputs_in

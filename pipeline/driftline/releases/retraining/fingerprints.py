@@ -4,9 +4,10 @@ from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.records import Split
-from driftline.executor.graph import evaluation_tasks
 from driftline.executor.plan import Project
+from driftline.methods.datasets.weighted import WeightedTurns
 from driftline.recipe.retraining import HookSpec
+from driftline.stages.tasks import evaluation_tasks
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks
 
@@ -45,7 +46,7 @@ def training_fingerprint(project: Project) -> str:
     settings = {name: value for name, value in recipe.identity().items() if name not in elsewhere}
     del settings["sample"]["tasks_per_shard"]
     settings["sample"]["environment"] = recipe.sample.environment.contents(lookups)
-    if recipe.train.weighs_turns:  # whose defaults depend on the method
+    if isinstance(recipe.dataset, WeightedTurns):  # whose defaults depend on the method
         settings["credit"] = recipe.resolved_credit.identity()
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
     earlier = project.warm_start and training_fingerprint(project.warm_start)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from driftline.core.errors import BadInputError
-from driftline.executor.plan import STAGES
+from driftline.stages import STAGES
 from driftline.store.jobs import Store
 from driftline.store.releases import Releases
 

@@ -7,16 +7,16 @@ import numpy as np
 import polars as pl
 
 from driftline.core.records import DEMONSTRATION
-from driftline.core.tables import Table, number
+from driftline.core.tables import Table, number, percent
 from driftline.derive.reward import returns
 from driftline.derive.statistics import lengths, with_length_gaps
 from driftline.derive.weights import WeighSpec, beta_for, effective_share, tilted, with_weights
+from driftline.methods.datasets.weighted import WeightedTurns
 from driftline.recipe.sections import Recipe
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart
 from driftline.reports.html.sections import Section
 from driftline.reports.html.turns import credit_section, pilot_section
-from driftline.reports.summaries import percent
 from driftline.scorers.base import Verifier
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import scan
@@ -46,8 +46,9 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
     )
     if reward.outcome in scorers and (outcomes := _outcomes(recipe, rows, scores)).height:
         yield _sample(outcomes, unit, is_branched=recipe.is_branched)
-    is_plain = recipe.train.method != "on_policy_sft" and not recipe.is_branched
-    shows_drift = not recipe.train.weighs_turns  # or its weights would pass for the method's
+    is_plain = not recipe.dataset.is_online and not recipe.is_branched
+    # Beside the weights of turns, DRIFT's would pass for the method's own.
+    shows_drift = not isinstance(recipe.dataset, WeightedTurns)
     if scorers >= reward.passing.keys() and is_plain and shows_drift:
         totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
         weighing = recipe.weigh

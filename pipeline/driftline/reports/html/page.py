@@ -8,7 +8,6 @@ import jinja2
 
 from driftline.core.tables import counted, number, printable
 from driftline.derive.gains import loss_warning
-from driftline.executor.graph import Step
 from driftline.executor.plan import Project
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
@@ -17,7 +16,9 @@ from driftline.reports.html.data import data_sections
 from driftline.reports.html.sections import Section
 from driftline.reports.inspection import Inspector
 from driftline.reports.transcript import Transcript
+from driftline.stages import without_replaced
 from driftline.stages.evaluate import with_all_figures
+from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 
@@ -37,7 +38,7 @@ def page(project: Project) -> str:
     lineage = Lineage.of(artifacts, project.store.root)
     sections = list(_sections(project, own, lineage))
     ran = [manifest for manifest in needed.values() if "policy" in manifest.spec]
-    facts = {"Method": project.recipe.train.method} | {
+    facts = {"Method": project.recipe.train.method.name} | {
         "Source": provenance.source_text(provenance.sources_of(needed["tasks"])["source"]),
         "Policy": provenance.policy_text(ran[0], lineage) if ran else "",
         "Not yet run": ", ".join(dict.fromkeys(s.stage for s in project.steps() if not s.artifact)),
@@ -66,10 +67,8 @@ def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)
     data = _artifacts([step for step in steps if step.stage == "tasks" or step.round == last])
-    if any(artifact.manifest.stage == "tokenize" for artifact in data):
-        data = [artifact for artifact in data if artifact.manifest.stage != "sample"]
     yield from data_sections(
-        project.settled(), {artifact.manifest.name: artifact for artifact in data}
+        project.settled(), {artifact.manifest.name: artifact for artifact in without_replaced(data)}
     )
 
 

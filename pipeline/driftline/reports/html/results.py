@@ -6,14 +6,14 @@ from typing import Any
 
 import polars as pl
 
-from driftline.core.tables import Table
+from driftline.core.tables import Table, percent
 from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_measure
-from driftline.executor.graph import Step
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart
 from driftline.reports.html.sections import Section
 from driftline.reports.provenance import evaluation_text
-from driftline.reports.summaries import before_and_after, evaluation_title, percent
+from driftline.reports.summaries import before_and_after, evaluation_title
+from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from driftline.core.tables import Table
+from driftline.core.tables import Table, percent
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart
 from driftline.reports.html.sections import Section
-from driftline.reports.summaries import percent
 
 
 def credit_section(turns: pl.DataFrame) -> Iterator[Section]:

@@ -8,8 +8,9 @@ import duckdb
 import pyarrow as pa
 
 from driftline.core.errors import BadInputError
+from driftline.stages import STAGES, without_replaced
 from driftline.store.artifacts import Artifact
-from driftline.store.schemas import OPTIONAL, SCHEMAS
+from driftline.store.schemas import OPTIONAL
 
 
 class Tables:
@@ -18,11 +19,8 @@ class Tables:
     def __init__(self, artifacts: Iterable[Artifact]) -> None:
         self._connection = duckdb.connect()
         self.names: list[str] = []
-        finished = list(artifacts)
-        if any(artifact.manifest.stage == "tokenize" for artifact in finished):
-            # It repeats the import's tables, with token ids.
-            finished = [artifact for artifact in finished if artifact.manifest.stage != "sample"]
-        for table in SCHEMAS:
+        finished = without_replaced(artifacts)
+        for table in dict.fromkeys(name for stage in STAGES.values() for name in stage.tables):
             if shards := [str(shard) for artifact in finished for shard in artifact.shards(table)]:
                 # DuckDB reads these as globs, and folders named like a=b as columns.
                 patterns = [glob.escape(shard) for shard in shards]
@@ -30,9 +28,6 @@ class Tables:
                     patterns, hive_partitioning=False, union_by_name=table in OPTIONAL
                 ).create_view(table)
                 self.names.append(table)
-
-    def columns(self, table: str) -> list[str]:
-        return list(self._connection.view(table).columns) if table in self.names else []
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:
         try:

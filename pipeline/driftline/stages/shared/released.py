@@ -3,14 +3,14 @@
 import shutil
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import polars as pl
 
 from driftline.core.logs import Log
-from driftline.releases.exports.dialogues import messages_of
 from driftline.scorers.cases import CaseReader
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context, MakeJob
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.files import written_aside
 from driftline.store.jobs import Job
@@ -32,7 +32,7 @@ def tasks_job(release: Artifact) -> Job:
             logs = []
             for case in reader.of(shard):
                 name, task = case.trajectory.trajectory_id, case.task
-                messages = messages_of(case, has_tools=bool(tools))
+                messages = case.as_log_messages(has_tools=bool(tools))
                 log = case.log or Log(name, task.task_id, messages, tools, columns=task.columns)
                 logs.append(replace(log, reward=rewards.get(name, log.reward)))
             draft.write_shard(index, {"logs": list(map(log_row, logs))})
@@ -64,7 +64,14 @@ def sample_job(release: Artifact, context: Context) -> Job:
     return Job("sample", 1, spec, build, {**context.inputs, "release": release})
 
 
-def table_job(release: Artifact, table: Derived, context: Context) -> Job:
+def table_or(make: MakeJob, release: Artifact | None, table: Derived, is_wanted: bool) -> MakeJob:
+    """Takes a release's own table instead of making one, where it is wanted and there is one."""
+    if release and is_wanted and release.shards(table):
+        return partial(_table_job, release, table)
+    return make
+
+
+def _table_job(release: Artifact, table: Derived, context: Context) -> Job:
     origin = next(m for m in steps_of(release) if f"{table}/000000.parquet" in m.files)
 
     def build(draft: Draft) -> None:

@@ -9,7 +9,7 @@ from driftline.derive.curriculum import revisions, surplus
 from driftline.models.chat import Chat
 from driftline.rollouts.dialogue import open_conversation
 from driftline.scorers.cases import CaseReader
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import read_rows, task_tables

@@ -1,4 +1,4 @@
-"""The train stage of on-policy SFT, which samples and scores each of its rounds itself.
+"""The train stage of an on-policy method, which samples and scores each of its rounds itself.
 
 A round is stored as one shard before it is trained on. A resumed run trains on the stored rounds
 that follow its checkpoint, which leads to the weights that sampled the next one.
@@ -14,7 +14,7 @@ import polars as pl
 from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import uniform_from
-from driftline.core.records import Task, Trajectory
+from driftline.core.records import Task, Trajectory, token_sequences
 from driftline.derive.outcomes import not_imitated, outcomes
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import in_sampling_order
@@ -23,11 +23,11 @@ from driftline.rollouts.live_sampling import LiveSampler
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.results import causes_of_failure, score_rows, summary_of_failures
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, shard_path
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks, read_trajectories, scan_shards
-from driftline.training.examples import Examples, warn_of_long_rows
+from driftline.training.examples import Examples, as_row, warn_of_long_rows
 
 if TYPE_CHECKING:
     from driftline.training.on_policy import Round
@@ -65,9 +65,9 @@ def _build(context: Context, draft: Draft) -> None:
     most_tasks = max(len(recipe.rounds.tasks_of(n, training)) for n in range(1, count + 1))
     steps_per_round = math.ceil(most_tasks * sample.per_task / settings.batch_size)
     longest = sample.max_total_tokens or sample.max_tokens * sample.environment.max_turns
-    fit = Fit(policy, settings, recipe.seed, tasks_per_step=1, longest_row=longest)
+    fit = Fit(policy, settings, settings.method, recipe.seed, 1, longest, is_online=True)
     trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
-    model = LiveModel(trainer, policy, draft.scratch / "snapshot")
+    model = LiveModel(trainer, settings, policy, draft.scratch / "snapshot")
     usage: Counter[str] = Counter()
     stream, lookups = (recipe.seed, "sample"), context.store.lookups
     with (
@@ -80,6 +80,7 @@ def _build(context: Context, draft: Draft) -> None:
             recipe, training, read_tasks(tasks, "validation"), live_sampler, scoring, draft
         )
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
+        trainer.batch_size = settings.batch_size
         fit.run(trainer, draft)
     rounds.account()
     draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
@@ -109,13 +110,14 @@ class _Rounds:
         trajectories = self._sample(number)
         self._score(number, trajectories)
         rows = self._outcomes(number)
-        examples = Examples(recipe.train.max_length)
+        examples = Examples(recipe.train.method.share, recipe.train.max_length)
         training = rows.filter(~pl.col("is_validation"))
         examples.dropped |= training.drop_nulls("reason").select("trajectory_id", "reason").rows()
         names = set(training["trajectory_id"]) - examples.dropped.keys()
         kept = [trajectory for trajectory in trajectories if trajectory.trajectory_id in names]
         kept.sort(key=lambda t: uniform_from("step", recipe.seed, number, t.task_id))
-        made = list(filter(None, map(examples.imitated, kept)))
+        whole = ({one.trajectory_id: as_row(token_sequences(one.turns))} for one in kept)
+        made = list(filter(None, map(examples.add, whole)))
         self._draft.write_dropped("train", examples.dropped.items(), number - 1)
 
         figures = _figures(rows)

@@ -15,7 +15,7 @@ from driftline.rollouts.collection import collect
 from driftline.rollouts.shards import Rollouts
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.results import causes_of_failure, summary_of_failures
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 

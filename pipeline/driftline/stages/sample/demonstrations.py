@@ -11,7 +11,7 @@ from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
 from driftline.rollouts.tokenizing import tokenize_dialogue, with_new_features
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import TrajectoryIndex, stream_groups, trajectory_tables

@@ -15,6 +15,7 @@ from driftline.core.errors import BadInputError
 from driftline.core.records import Message, Trajectory, turn_alone
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
+from driftline.stages.shared.planning import Round
 from driftline.store.artifacts import Artifact, Draft, shard_path
 from driftline.store.files import written_aside
 from driftline.store.jobs import Job, Store
@@ -23,7 +24,15 @@ from driftline.store.rows import SPARSE, read_groups, scan, trajectory_tables
 _FOREIGN_TAG = r"<[^<>\s]*[|:][^<>\s]*>|\[/?[A-Z_]+\]|<[^<>\s]*(?:think|thought|reason)[^<>\s]*>"
 
 
-def job(played: Artifact, policy: Policy, store: Store) -> Job | None:
+def readable(
+    this: Round, name: str, played: Artifact | None, policy: Policy | None
+) -> Artifact | None:
+    """What scorers are to read of it, which is the artifact itself unless it is an old one."""
+    job = _job(played, policy, this.store) if played and policy else None
+    return this.prepare(f"{name}, translated", job) if job else played
+
+
+def _job(played: Artifact, policy: Policy, store: Store) -> Job | None:
     """None where the replies need no translation, as is so for all that `<think>` models wrote."""
     manifest = played.manifest
     if "dialect" in manifest.details or "sampler" not in manifest.spec:

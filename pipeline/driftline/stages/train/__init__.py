@@ -1,19 +1,27 @@
-"""The train stage: weights, pairs, labels or plain trajectories become a model."""
+"""The train stage: the method's data set becomes a model."""
 
 from collections import Counter
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split
+from driftline.methods.datasets.imitation import Successes
 from driftline.models.chat import Chat
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context, Planned, Round
+from driftline.stages.train import on_policy
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.training.compatibility import corrections, rounding_as_in
-from driftline.training.data import TrainingData
 from driftline.training.examples import Examples, as_dataset, warn_of_long_rows
+
+
+def plan(this: Round) -> Planned:
+    data = this.recipe.dataset
+    if data.is_online:
+        return {"train": this.add(on_policy.job, {}, policy=this.policy)}
+    inputs = data.inputs(this["tokenize"], this.inputs) | this["reference"]
+    return {"train": this.add(job, inputs, policy=this.policy)}
 
 
 def job(context: Context) -> Job:
@@ -24,7 +32,7 @@ def job(context: Context) -> Job:
         "seed": recipe.seed,
         "round": context.round,
     }
-    if recipe.train.method == "sft" and not recipe.imitates_demonstrations:
+    if isinstance(recipe.dataset, Successes):
         spec["passing"] = recipe.scorers[recipe.reward_scorer].passing
     spec |= corrections(context.policy, recipe.train, context.store.lookups)
     build = partial(_build, context)
@@ -34,36 +42,33 @@ def job(context: Context) -> Job:
 
 def _build(context: Context, draft: Draft) -> None:
     recipe, inputs = context.recipe, context.inputs
-    settings, weigh = recipe.train, inputs.get("weigh")
-    outcome = recipe.scorers[recipe.reward_scorer]
-    is_graded = outcome.is_graded or len(recipe.reward.terms) > 1
-    problem = weigh and _no_signal(weigh.manifest.details, is_graded, bool(recipe.trajectories))
-    if (credit := inputs.get("credit")) and not credit.manifest.details["turns_with_an_advantage"]:
-        problem = (
-            "There is no signal: no training turn has an advantage other than 0. Raise "
-            "sample.per_task, or choose tasks that are solved some of the time."
+    settings, method, data = recipe.train, recipe.train.method, recipe.dataset
+    if (problem := data.why_no_signal(inputs)) and not settings.allow_no_signal:
+        raise BadInputError(
+            f"There is no signal: {problem} To train all the same, set train.allow_no_signal=true."
         )
-    if problem and not settings.allow_no_signal:
-        raise BadInputError(f"{problem} To train all the same, set train.allow_no_signal=true.")
-
-    if weigh and recipe.trajectories and not inputs["sample"].manifest.spec["keeps_ids"]:
+    if (
+        recipe.needs_plain_samples
+        and recipe.trajectories
+        and not any(one.manifest.spec.get("keeps_ids") for one in inputs.values())
+    ):
         draft.warn(
-            "DRIFT's weights assume plain samples from the policy. On logs from another model or "
-            "sampler, this is reward-weighted SFT on their last turns."
+            f"{data.assuming_plain_samples} assume plain samples from the policy. On logs from another "
+            "model or sampler, this is only reward-weighted training on them."
         )
-
-    data = TrainingData(settings, recipe.seed, inputs, outcome.passing)
     context_limit = Chat.load(context.policy).context_limit  # which an imported row may exceed
 
     def dataset(split: Split) -> tuple[Examples, Any]:
-        examples = Examples(min(settings.max_length or context_limit, context_limit))
-        return examples, as_dataset(data.by_task(split, examples), draft.scratch / f"{split}.arrow")
+        examples = Examples(method.share, min(settings.max_length or context_limit, context_limit))
+        return examples, as_dataset(
+            data.by_task(inputs, split, examples), draft.scratch / f"{split}.arrow"
+        )
 
     training, train_set = dataset("train")
     validation, validation_set = dataset("validation")
-    _require_rows(training, weigh)
+    _require_rows(training, inputs.get("weigh"))
     _account(training, validation, draft)
-    draft.details["held_out"] = data.held_out()
+    draft.details["held_out"] = data.held_out(inputs)
     if settings.keep_best and not len(validation_set):
         raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
 
@@ -76,37 +81,13 @@ def _build(context: Context, draft: Draft) -> None:
                 f"{artifact.path} was computed on a machine where train.precision=auto means "
                 "another precision, which would shift every log-ratio. Name the precision."
             )
-    if weigh:  # DRIFT's batch is counted before thinning
-        counted = (training.counts["rows"] + len(training.dropped)) / len(train_set)
-        per_task = (
-            counted if recipe.trajectories or recipe.curriculum.pilot else recipe.sample.per_task
-        )
-    else:
-        per_task = training.counts["pairs" if settings.uses_pairs else "rows"] / len(train_set)
+    per_task = data.examples_per_task(training, len(train_set))
     tasks_per_step = max(1, int(settings.batch_size / per_task))
     policy = rounding_as_in(inputs.values(), context.policy)
-    fit = Fit(policy, settings, recipe.seed, tasks_per_step, training.longest, context.round)
+    fit = Fit(
+        policy, settings, method, recipe.seed, tasks_per_step, training.longest, context.round
+    )
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
-
-
-def _no_signal(weighing: Mapping[str, Any], is_graded: bool, is_imported: bool) -> str | None:
-    if not weighing["scored"]:
-        return "There is no signal: every score failed. The `detail` column of `scores` says why."
-    if not weighing["successes"] and not is_graded:
-        return (
-            f"There is no signal: none of the {weighing['scored']} training trajectories is a "
-            "success, so DRIFT would imitate wrong answers. Check tasks.answer, raise "
-            "sample.max_tokens or sample.per_task, or choose a stronger policy.model."
-        )
-    if not weighing["tasks_with_unequal_returns"]:
-        fix = "Raise sample.per_task or sample.temperature, or choose harder tasks."
-        if is_imported:
-            fix = "Give the attempts at one task the same task_id, or train with mkto or sft."
-        return (
-            "There is no signal: the returns are equal within every task, so every weight is 1. "
-            + fix
-        )
-    return None
 
 
 def _require_rows(training: Examples, weigh: Artifact | None) -> None:

@@ -12,7 +12,7 @@ from driftline.sources.imports import load_logs
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.rows import RowValidator
 from driftline.sources.spool import spooling
-from driftline.stages import Context
+from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, Rows
 from driftline.store.jobs import Job
 from driftline.store.lookups import Lookups

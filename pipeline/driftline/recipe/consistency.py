@@ -1,0 +1,124 @@
+"""Finds settings that are each valid, and that contradict each other."""
+
+from collections.abc import Iterator
+
+from driftline.core.errors import suggest
+from driftline.recipe.sections import Recipe
+from driftline.scorers import SCORERS
+from driftline.scorers.base import Verifier
+from driftline.scorers.given import Given
+
+
+def first_problem(recipe: Recipe) -> str | None:
+    """Each group of checks relies on those before it having passed."""
+    groups = (_of_scoring, _of_rounds, _of_pairs, _of_branching, _of_probes, _of_credit)
+    return next((one for group in (*groups, _of_the_curriculum) for one in group(recipe)), None)
+
+
+def _of_scoring(recipe: Recipe) -> Iterator[str]:
+    scorers = recipe.scorers
+    if (recipe.tasks is None) == (recipe.trajectories is None):
+        yield (
+            "tasks.source: a recipe needs either this, to sample, or trajectories.source, to "
+            "import logs. Tasks for evaluating an import go in evaluate.tasks"
+        )
+    if not scorers:
+        yield "score.scorers: this environment has no verifier, so name a scorer"
+    if not recipe.trajectories and any(isinstance(one, Given) for one in scorers.values()):
+        yield "score.scorers: `given` reads imported logs, and this recipe samples"
+    try:
+        outcome = recipe.reward_scorer
+    except ValueError as error:  # the reward does not fit the scorers
+        yield str(error)
+    if isinstance(name := recipe.evaluate.metric or outcome, str) and name not in scorers:
+        hint = f"Write {{kind: {name}}}." if name in SCORERS else suggest(name, scorers)
+        yield f"evaluate.metric: there is no scorer named '{name}'. {hint}"
+    if recipe.evaluate.sampler and not recipe.evaluate.sampler.loads_weights:
+        yield "evaluate.sampler: it must load the trained model. Use vllm or auto"
+
+
+def _of_rounds(recipe: Recipe) -> Iterator[str]:
+    rounds, is_online = recipe.rounds, recipe.dataset.is_online
+    if (rounds.count > 1 or is_online) and not recipe.sample.sampler.loads_weights:
+        yield "sample.sampler: it must load each round's model. Use vllm or auto"
+    if recipe.trajectories and rounds.count > 1 and not is_online:
+        yield "rounds: a later round samples, so it needs `tasks` and not logs"
+    if rounds.previous and recipe.needs_plain_samples:
+        yield (
+            f"rounds.previous: {recipe.train.method.name} holds only for samples of the model "
+            "that it trains. Set it to 0"
+        )
+
+
+def _of_pairs(recipe: Recipe) -> Iterator[str]:
+    if recipe.pair.rule == "judge" and not recipe.pairwise_judge:
+        yield "pair.rule: `judge` needs a scorer of the kind pairwise"
+    if recipe.pairs_with_experts and not recipe.has_demonstrations:
+        yield "pair.rule: this needs demonstrations. Set tasks.demonstration"
+    for name in ("rule", "labels"):
+        if getattr(recipe.pair, name) == "given" and not recipe.trajectories:
+            yield f"pair.{name}: `given` reads imported logs, and this recipe samples"
+
+
+def _of_branching(recipe: Recipe) -> Iterator[str]:
+    data, branching, rule = recipe.dataset, recipe.sample.branching, recipe.pair.rule
+    if branching and recipe.trajectories:
+        yield "sample.branching: logs are imported as they are. Remove it"
+    if recipe.is_branched and recipe.needs_plain_samples:
+        yield (
+            f"train.method: {recipe.train.method.name} holds only for plain samples, and these are "
+            "branched. Choose awr, rise, refuel or a preference method, or sample without "
+            "sample.branching"
+        )
+    if branching and (problem := branching.problem_with(recipe.sample.environment)):
+        yield f"sample.branching: {problem}"
+    yield from data.problems()
+    if rule == "branches" and not recipe.is_branched:
+        yield "pair.rule: this pairs branches of one history. Sample with sample.branching"
+    if rule == "given" and not data.keeps_ties and "ties" in recipe.released_spec("pair"):
+        yield "pair.rule: these pairs hold ties, which only refuel can use. Choose `branches`"
+    if recipe.rounds.previous and (branching or recipe.uses_credit or recipe.credit.rule):
+        yield "rounds.previous: branching and credit work within one model's sample. Set it to 0"
+
+
+def _of_probes(recipe: Recipe) -> Iterator[str]:
+    probes = {name for name, scorer in recipe.scorers.items() if scorer.runs_policy}
+    if probes and recipe.trajectories:
+        yield f"score.scorers.{min(probes)}: it probes the model that sampled, so it needs `tasks`"
+    if recipe.reward_scorer in probes or recipe.metric.runs_policy:
+        yield (
+            "score.scorers: a probe does not say whether a task was solved. Add a scorer that "
+            "does, such as `correct: {kind: math}`, and name it in weigh.scorer and evaluate.metric"
+        )
+    for name in probes & recipe.reward.terms.keys():
+        yield f"reward.terms.{name}: a probe is no reward. It serves igpo, tips and trace"
+
+
+def _of_credit(recipe: Recipe) -> Iterator[str]:
+    if (rule := recipe.credit.rule) is None:
+        return
+    for name in rule.reads():
+        is_a_probe = name in recipe.scorers and recipe.scorers[name].runs_policy
+        if rule.reads_a_probe and not is_a_probe:
+            yield f"credit.rule: {rule.kind} needs `{name}: {{kind: gold_probe}}` in score.scorers"
+        elif name not in recipe.scorers:
+            yield f"credit.rule: there is no scorer named '{name}'. {suggest(name, recipe.scorers)}"
+        elif is_a_probe and not rule.reads_a_probe:
+            yield f"credit.rule: {name} is a probe, and no reward. Choose igpo, tips or trace"
+
+
+def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
+    curriculum, outcome = recipe.curriculum, recipe.scorers[recipe.reward_scorer]
+    if not (curriculum.pilot or curriculum.derives_tasks):
+        return
+    if recipe.trajectories or recipe.dataset.is_online:
+        yield "curriculum: it needs `tasks`, and a method other than on_policy_sft"
+    if curriculum.derives_tasks and recipe.rounds.count == 1:
+        yield "curriculum: new tasks come from the round before. Set `rounds` to 2 or more"
+    is_verified = getattr(recipe.sample.environment, "verifier", None)
+    judges_turns = isinstance(outcome, Verifier) and outcome.scores_turns
+    if curriculum.derives_tasks and not (is_verified and judges_turns):
+        yield (
+            "curriculum: revise and verify need a verdict on each turn. Give the environment a "
+            "verifier, and name one in weigh.scorer"
+        )

@@ -1,0 +1,1 @@
+"""What several stages use. The stages themselves meet only through artifacts."""

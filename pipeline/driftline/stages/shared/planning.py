@@ -1,0 +1,145 @@
+"""What a stage's `plan` is given, and what each of its jobs is made from."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from driftline.core.records import Task
+from driftline.methods.datasets.base import score_input
+from driftline.models.policy import Policy
+from driftline.recipe.sections import Recipe
+from driftline.rollouts.collection import in_sampling_order
+from driftline.stages import STAGES, Stage
+from driftline.store.artifacts import Artifact
+from driftline.store.jobs import Job, Store
+from driftline.store.rows import read_tasks
+
+Planned = dict[str, Artifact | None]
+"""Artifacts by their names as inputs. None stands for one that is not done yet."""
+PolicyToRun = Policy | Literal[False] | None
+"""None if it is not known yet, and False for a job that runs none."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a job is made from."""
+
+    recipe: Recipe
+    store: Store
+    round: int
+    inputs: Mapping[str, Artifact]
+    """The `tasks`, and the other artifacts that it reads."""
+    given_policy: Policy | None = None
+
+    @property
+    def policy(self) -> Policy:
+        assert self.given_policy, "this job was planned without one"
+        return self.given_policy
+
+    @property
+    def inputs_and_policy(self) -> dict[str, Artifact]:
+        """The inputs of a job that runs the policy, whose weights may be an artifact too."""
+        return {**self.inputs, **self.policy.inputs}
+
+    def tasks_of_the_round(self) -> list[Task]:
+        """Its training tasks and all validation tasks, in sampling order.
+
+        Any that were derived from the round before come on top.
+        """
+        tasks = self.inputs["tasks"]
+        training = in_sampling_order(read_tasks(tasks, "train"))
+        chosen = self.recipe.rounds.tasks_of(self.round, training)
+        chosen += read_tasks(derived) if (derived := self.inputs.get("derived tasks")) else []
+        return in_sampling_order([*chosen, *read_tasks(tasks, "validation")])
+
+
+MakeJob = Callable[[Context], Job]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One artifact of a stage. `job` is None until its inputs are done."""
+
+    stage: str
+    job: Job | None = None
+    artifact: Artifact | None = None
+    name: str | None = None
+    round: int = 1
+    is_preparation: bool = False
+    """True for an artifact that the stage's own is made from."""
+    is_needed: bool = True
+    """False where the recipe's method does without it, so that it runs only when asked for."""
+
+    def label(self, rounds: int) -> str:
+        own = f"{self.stage} {self.name}" if self.name else self.stage
+        return f"round {self.round}, {own}" if rounds > 1 and self.stage != "tasks" else own
+
+
+@dataclass
+class Round:
+    """One round, while its stages add their steps in turn."""
+
+    recipe: Recipe
+    store: Store
+    tasks: Artifact | None
+    start: Policy | None
+    """The recipe's starting model."""
+    policy: Policy | None
+    """The model that this round samples from and trains."""
+    number: int
+    is_last: bool
+    before: "Round | None"
+    steps: list[Step]
+    stage: Stage = STAGES["tasks"]
+    """The one that is being planned."""
+    outputs: dict[str, Planned] = field(default_factory=dict)
+    derived_tasks: Planned = field(default_factory=dict)
+    """The round's own tasks, if it has any. Its jobs read them beside the recipe's."""
+
+    def __getitem__(self, stage: str) -> Planned:
+        assert stage in self.stage.inputs, f"add {stage} to the inputs of {self.stage.name}"
+        return self.outputs[stage]
+
+    @property
+    def inputs(self) -> Planned:
+        """All that the stage may read. Where names repeat, the later stage's artifact stands."""
+        return {name: one for stage in self.stage.inputs for name, one in self[stage].items()}
+
+    @property
+    def samples(self) -> Planned:
+        """What weights and pairs are derived from. Logs have token ids here only if need be."""
+        return self["tokenize" if self.recipe.derives_from_tokens else "sample"]
+
+    def scores(self, scorers: Collection[str], samples: Collection[str] = ("sample",)) -> Planned:
+        wanted = {score_input(scorer, sample) for scorer in scorers for sample in samples}
+        return {name: artifact for name, artifact in self["score"].items() if name in wanted}
+
+    def add(
+        self,
+        make: MakeJob,
+        inputs: Planned,
+        name: str | None = None,
+        *,
+        policy: PolicyToRun = False,
+        needed: bool = True,
+    ) -> Artifact | None:
+        """Adds a step, and returns its artifact if that is done."""
+        context = self.context(inputs, policy)
+        job = make(context) if context else None
+        artifact = self.store.find(job) if job else None
+        self.steps.append(Step(self.stage.name, job, artifact, name, self.number, is_needed=needed))
+        return artifact
+
+    def prepare(self, name: str, job: Job) -> Artifact | None:
+        """Like `add`, for an artifact that the stage's own is made from."""
+        found = self.store.find(job)
+        self.steps.append(Step(self.stage.name, job, found, name, self.number, is_preparation=True))
+        return found
+
+    def context(self, inputs: Planned, policy: PolicyToRun) -> Context | None:
+        """None until all the inputs are done, and the policy is known."""
+        wanted = {"tasks": self.tasks} | self.derived_tasks | inputs
+        done = {name: artifact for name, artifact in wanted.items() if artifact}
+        if len(done) < len(wanted) or policy is None:
+            return None
+        return Context(self.recipe, self.store, self.number, done, policy or None)

@@ -1,0 +1,32 @@
+"""One row for each trajectory, with the reward that pairs and groups go by."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from driftline.derive.outcomes import outcomes
+from driftline.derive.reward import Reward, returns, worst_values
+from driftline.store.artifacts import Artifact
+from driftline.store.batches import in_batches
+from driftline.store.rows import scan
+
+
+def rewarded(
+    inputs: Mapping[str, Artifact], scorer: str, reward: Reward | None, *, with_length: bool = False
+) -> pl.DataFrame:
+    """Their `outcomes` by that scorer. `reward` is the return if one is given, else the score."""
+    worst = worst_values(scan("scores", inputs), reward) if reward else None
+
+    def rows_of(
+        trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame
+    ) -> pl.LazyFrame:
+        rows = outcomes(trajectories, turns, scores.filter(scorer=scorer))
+        if not with_length:  # so that no context is read
+            rows = rows.drop("length")
+        if not reward:
+            return rows.with_columns(reward="score")
+        totals = returns(scores, turns, reward, worst)
+        with_totals = rows.join(totals, on="trajectory_id", maintain_order="left")
+        return with_totals.with_columns(reward="total_return")
+
+    return in_batches(rows_of, inputs)
