@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from driftline.derive.credit.base import CreditRule
     from driftline.environments.base import Environment, Response
     from driftline.methods.base import Method
+    from driftline.methods.datasets.groups import Groups, Outcomes
     from driftline.methods.datasets.imitation import Demonstrations, Successes
     from driftline.methods.datasets.preferences import Labels, Pairs
     from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTurns
@@ -31,8 +32,10 @@ __all__ = [
     "DriftlineError",
     "Engine",
     "Environment",
+    "Groups",
     "Labels",
     "Method",
+    "Outcomes",
     "PairBatch",
     "Pairs",
     "Request",
@@ -69,7 +72,7 @@ __all__ = [
 _HOMES = (
     *("core.errors", "core.records", "scorers.base", "environments.base"),
     *("models.samplers.base", "derive.credit.base", "training.batches", "methods.base"),
-    *(f"methods.datasets.{name}" for name in ("imitation", "preferences", "weighted")),
+    *(f"methods.datasets.{name}" for name in ("groups", "imitation", "preferences", "weighted")),
     *("api.running", "api.reading", "api.releasing"),
 )
 

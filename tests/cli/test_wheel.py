@@ -1,5 +1,6 @@
 """The built wheel, and public data sets."""
 
+import json
 import subprocess
 import sys
 import sysconfig
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.manual import blocks
 from support.public_data import public_file
 from support.workspace import TESTS
 
@@ -35,6 +37,15 @@ def test_the_wheel_runs_outside_the_checkout(tmp_path, model_folder):
     small = [f"policy.model={model_folder}", "tasks.source.count=12"]
     small += ["train.allow_no_signal=true", "weigh.drop_unsolved=false"]  # a random model fails
     assert "model: " in run(venv / "bin/driftline", "run", recipe, *(f"--set={s}" for s in small))
+
+    (empty / "simpo.py").write_text(blocks("writing-a-method.md", "python")[0])
+    pairs = [{"prompt": f"Case {n}", "chosen": "Yes", "rejected": "No"} for n in range(6)]
+    (empty / "pairs.json").write_text(json.dumps(pairs))
+    own = {"trajectories": "pairs.json", "train": {"method": "simpo.py:SimPO", "margin": 0.5}}
+    own |= {"name": "own", "policy": {"model": str(model_folder)}}
+    (empty / "own.yaml").write_text(json.dumps(own))
+    model = Path(run(venv / "bin/driftline", "run", "own.yaml").split("model: ")[1].strip())
+    assert json.loads((model / "manifest.json").read_text())["spec"]["method"] == "SimPO"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The gradient that a real optimiser step receives from M-DPO, DMPO, M-KTO and SFT."""
+"""The gradient that a real optimiser step receives from each method but DRIFT."""
 
 import math
 
@@ -57,13 +57,13 @@ def row(tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("reference"), **OTHER)
     reference = RowModel.load(policy_in(folder), TrainSpec(**EXACT))
 
-    def make(own, partner=None):
+    def make(own, partner=None, **how):
         sequences = (
             mismatched_sequences(own.turns, partner.turns)
             if partner
             else token_sequences(own.turns)
         )
-        return as_row(sequences, *stored_logprobs(reference, [as_row(sequences)]))
+        return as_row(sequences, *stored_logprobs(reference, [as_row(sequences)], **how))
 
     return make
 
@@ -88,14 +88,18 @@ def labelled(row, dialogues, labels, partners):
     ]
 
 
-def by_turn(model, dialogue, prompt=None):
-    """Each reply's log-probability, from a plain pass over the very context it was sampled in."""
-    sums, ids = [], []
+def by_token(model, dialogue, prompt=None):
+    """Each reply's log-probabilities, from a plain pass over the very context it was sampled in."""
+    replies, ids = [], []
     for turn in dialogue.turns:
         ids = ids[: turn.context_kept] + turn.context_added + turn.token_ids
         shown = prompt + ids[len(dialogue.turns[0].context_added) :] if prompt else ids
-        sums.append(reference_logprobs(model, shown)[-len(turn.token_ids) :].sum())
-    return torch.stack(sums)
+        replies.append(reference_logprobs(model, shown)[-len(turn.token_ids) :])
+    return replies
+
+
+def by_turn(model, dialogue, prompt=None):
+    return torch.stack([reply.sum() for reply in by_token(model, dialogue, prompt)])
 
 
 def log_ratios(model, dialogue, prompt=None):
@@ -175,6 +179,47 @@ def test_sft_is_one_token_mean_over_all_turns_of_the_step(trainer, forward, budg
     assert_same_step(first_step(ours), step_of(model, loss))
 
 
+@pytest.mark.parametrize("budget", [1, 1000])
+def test_simpo_and_ipo_divide_each_side_by_the_tokens_of_all_its_turns(trainer, row, budget):
+    def gap(values, chosen, rejected):
+        return values(model, chosen).sum() / tokens(chosen) - values(
+            model, rejected
+        ).sum() / tokens(rejected)
+
+    for method, loss in {
+        "simpo": lambda pair: -logsigmoid(2 * gap(by_turn, *pair) - 1),
+        "ipo": lambda pair: (gap(log_ratios, *pair) - 1 / 4) ** 2,
+    }.items():
+        model = tiny_model()
+        ours = trainer(paired(row, PAIRS), method=method, beta=2, micro_batch_tokens=budget)
+        assert_same_step(first_step(ours), step_of(model, sum(map(loss, PAIRS)) / 3))
+
+
+@pytest.mark.parametrize("budget", [1, 1000])
+def test_oapl_and_nft_set_each_token_against_its_own_reference(trainer, row, budget):
+    dialogues, rewards = [dialogue for pair in PAIRS for dialogue in pair], [1.0, 0.0] * 3
+    examples = [
+        Example(rows=[row(one, by_token=True)], share=1, reward=r, desirable=r > 0, baseline=0.25)
+        for one, r in zip(dialogues, rewards, strict=True)
+    ]
+
+    def nft(ratios, reward):
+        if reward:
+            return -0.75 * ratios.sum()
+        negative = (1 - 0.25 * ratios.exp()) / 0.75
+        floored = negative.detach().clamp(min=1)
+        return -0.75 * (floored.log() + (negative - negative.detach()) / floored).sum()
+
+    for method, loss in {"oapl": lambda d, r: (0.1 * d.sum() - r + 0.25) ** 2, "nft": nft}.items():
+        model, reference = tiny_model(), tiny_model(**OTHER)
+        ratios = [
+            torch.cat(by_token(model, d)) - torch.cat(by_token(reference, d)).detach()
+            for d in dialogues
+        ]
+        ours = trainer(examples, method=method, beta=0.1, micro_batch_tokens=budget)
+        assert_same_step(first_step(ours), step_of(model, sum(map(loss, ratios, rewards)) / 6))
+
+
 def test_equal_sides_give_no_margin_whatever_the_prompt(trainer, row):
     dialogue = trajectory("a", [6, EOS], [5, EOS], prompt=list(range(20)))
     ours = trainer(paired(row, [(dialogue, dialogue)]), method="mdpo")
@@ -221,13 +266,14 @@ REPORTED = (
 )
 
 
-@pytest.mark.parametrize("method", ["mdpo", "dmpo"])
+@pytest.mark.parametrize("method", ["mdpo", "dmpo", "ipo"])
 def test_one_turn_pairs_match_stock_dpo_trainer(trainer, row, tmp_path, method):
     rows = [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) for texts in TEXTS]
+    loss = "ipo" if method == "ipo" else "sigmoid"
     stock = DPOTrainer(
         tiny_model(),
         tiny_model(**OTHER),
-        DPOConfig(str(tmp_path), per_device_train_batch_size=3, **STOCK),
+        DPOConfig(str(tmp_path), per_device_train_batch_size=3, loss_type=loss, **STOCK),
         train_dataset=Dataset.from_list(rows),
         processing_class=tiny_tokenizer(),
     )

@@ -14,6 +14,10 @@ BUILT_IN = {
     "awr": "driftline.methods.awr:Awr",
     "rise": "driftline.methods.rise:Rise",
     "refuel": "driftline.methods.refuel:Refuel",
+    "simpo": "driftline.methods.simpo:Simpo",
+    "ipo": "driftline.methods.ipo:Ipo",
+    "oapl": "driftline.methods.oapl:Oapl",
+    "nft": "driftline.methods.nft:Nft",
 }
 
 COMPARED = ("drift", "mdpo", "mkto", "dmpo", "on_policy_sft")

@@ -2,9 +2,12 @@
 
 from typing import Any, ClassVar, Self
 
+from pydantic import model_validator
+
 from driftline.core.plugins import Plugin, load_plugin
 from driftline.methods import BUILT_IN
 from driftline.methods.datasets.base import Dataset, Setup
+from driftline.methods.datasets.preferences import Labels
 from driftline.training.batches import Reference
 from driftline.training.objective import Objective, TrlTrainer
 
@@ -29,6 +32,12 @@ class Method(Plugin, Objective):
     """The default of `sample.branching`."""
     credit: ClassVar[dict[str, Any]] = {}
     """Defaults for the `credit` section."""
+
+    @model_validator(mode="after")
+    def _has_a_reference_for_its_baseline(self) -> Self:
+        if self.has_step_baseline and not (self.needs_reference and self.dataset is Labels):
+            raise ValueError("`step_baseline` needs `dataset = Labels` and `needs_reference`")
+        return self
 
     @property
     def name(self) -> str:

@@ -32,11 +32,9 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
     if counts.get("given_pairs") and (keeps_ties or "ties" not in recipe.released_spec("pair")):
         rule = "given"
     labels = "credit" if recipe.credit.rule else "given" if counts.get("given_labels") else "pairs"
-    pair = recipe.pair.with_defaults(
-        rule=rule,
-        labels=labels,
-        rank_by="return" if is_combined or "preset" in recipe.reward.model_fields_set else "score",
-    )
-    recipe = recipe.model_copy(update={"pair": pair})
+    reward = "return" if is_combined or "preset" in recipe.reward.model_fields_set else "score"
+    pair = recipe.pair.with_defaults(rule=rule, labels=labels, rank_by=reward)
+    group = recipe.group.with_defaults(reward=reward)
+    recipe = recipe.model_copy(update={"pair": pair, "group": group})
     threshold = recipe.scorers[recipe.pair_scorer].passing
     return recipe.model_copy(update={"pair": pair.with_defaults(threshold=threshold)})

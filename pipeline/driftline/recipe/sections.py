@@ -9,6 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from driftline.core.spec import IF_SET, RUNTIME, Spec, refuse_unknown
 from driftline.derive.credit.weights import CreditSpec
 from driftline.derive.curriculum import CurriculumSpec
+from driftline.derive.groups import GroupSpec
 from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
 from driftline.derive.weights import WeighSpec
@@ -59,6 +60,7 @@ class Recipe(Spec):
     weigh: WeighSpec = WeighSpec()
     credit: Annotated[CreditSpec, IF_SET] = CreditSpec()
     pair: PairSpec = PairSpec()
+    group: Annotated[GroupSpec, IF_SET] = GroupSpec()
     train: TrainSection = Field(default={}, validate_default=True)
     rounds: RoundsSpec = RoundsSpec()
     curriculum: Annotated[CurriculumSpec, IF_SET] = CurriculumSpec()

@@ -57,3 +57,12 @@ methods:
   on_policy_sft:
     rounds: 4
     train: {batch_size: 24}
+  simpo:
+    train: {learning_rate: 5.0e-7}
+  ipo:
+    train: {learning_rate: 5.0e-7}
+  oapl:
+    group: {drop_uniform: true}
+    train: {batch_size: 40, beta: 0.1}
+  nft:
+    train: {batch_size: 40}

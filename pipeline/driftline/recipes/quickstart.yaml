@@ -74,3 +74,14 @@ methods:
     sample: {per_task: 6}
     pair: {capped_losers: true}
     train: {learning_rate: 2.0e-5, batch_size: 24, eta: 10}
+  simpo:
+    pair: *pairs
+    train: {learning_rate: 2.0e-5, batch_size: 6}
+  ipo:
+    pair: *pairs
+    train: {learning_rate: 2.0e-5, batch_size: 6}
+  oapl:
+    group: {drop_uniform: true}   # a task whose rollouts all fail, or all succeed, teaches little
+    train: {learning_rate: 2.0e-5, batch_size: 24, beta: 0.1}   # the default beta suits long replies
+  nft:
+    train: {learning_rate: 2.0e-5, batch_size: 24}

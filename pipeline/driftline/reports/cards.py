@@ -25,6 +25,7 @@ _ROWS = {
     "advantages": "weighted turns",
     "pairs": "preference pairs",
     "labels": "labelled trajectories",
+    "groups": "rewarded trajectories",
 }
 
 

@@ -29,7 +29,7 @@ class Stage:
 
 _SAMPLED = ("trajectories", "turns", "branches", "events")
 _SCORED = ("sample", "score", "tokenize")
-_DERIVED = (*_SCORED, "weigh", "credit", "pair")
+_DERIVED = (*_SCORED, "weigh", "credit", "pair", "group")
 _EVALUATED = (
     *("evaluations", "greedy_evaluations", "round_evaluations", "budget_evaluations"),
     *("validation_evaluations", "greedy_validation_evaluations", "evaluation_tasks"),
@@ -48,6 +48,7 @@ _ROWS = (
         ("pairs", "labels", "dropped"),
         keeps=("paired", "labelled", "desirable", "undesirable"),
     ),
+    Stage("group", _SCORED, ("groups", "dropped"), keeps=("grouped",)),
     Stage("reference", _DERIVED, ("reference_logprobs", "reference_token_logprobs"), is_data=False),
     Stage(
         "train",

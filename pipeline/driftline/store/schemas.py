@@ -135,6 +135,9 @@ SCHEMAS: dict[str, pa.Schema] = {
             "partner_turn": _COUNT,
         }
     ),
+    "groups": pa.schema(
+        {"trajectory_id": _TEXT, "task_id": _TEXT, "reward": _REAL, "solved": pa.bool_()}
+    ),
     "reference_logprobs": _REFERENCE,
     "reference_token_logprobs": _REFERENCE,
     "pilot": pa.schema({"task_id": _TEXT, "success": _REAL, "rollouts": _COUNT, "round": _COUNT}),

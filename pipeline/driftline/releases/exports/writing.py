@@ -19,7 +19,7 @@ from driftline.stages import STAGES
 from driftline.store.artifacts import Artifact
 from driftline.store.files import written_aside
 
-_TABLES = ("trajectories", "advantages", "pairs", "labels")
+_TABLES = ("trajectories", "advantages", "pairs", "labels", "groups")
 _SPLITS = ("train", "validation", "holdout")
 
 

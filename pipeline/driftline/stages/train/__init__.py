@@ -53,8 +53,8 @@ def _build(context: Context, draft: Draft) -> None:
         and not any(one.manifest.spec.get("keeps_ids") for one in inputs.values())
     ):
         draft.warn(
-            f"{data.assuming_plain_samples} assume plain samples from the policy. On logs from another "
-            "model or sampler, this is only reward-weighted training on them."
+            f"{data.assuming_plain_samples} assume plain samples from the policy. On logs from "
+            "another model or sampler, this is only reward-weighted training on them."
         )
     context_limit = Chat.load(context.policy).context_limit  # which an imported row may exceed
 
