@@ -1,7 +1,6 @@
 """Training methods, one file each, and the kinds of data set that they train on.
 
-Loading a recipe imports its method's file. So that this stays quick, such a file imports torch
-only inside its functions.
+Loading a recipe imports its method's file. So that this stays quick, no such file imports torch.
 """
 
 BUILT_IN = {

@@ -1,13 +1,8 @@
 """Advantage-weighted regression: SFT on single turns, each with a weight."""
 
-from typing import TYPE_CHECKING
-
 from driftline.methods.base import Method
 from driftline.methods.datasets.weighted import WeightedTurns
-from driftline.training.batches import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Tensor
 
 
 class Awr(Method):
@@ -15,5 +10,5 @@ class Awr(Method):
 
     dataset = WeightedTurns
 
-    def loss(self, batch: Batch) -> "Tensor":
+    def loss(self, batch: Batch) -> Tensor:
         return -batch.weight * batch.mean_logprob

@@ -1,15 +1,10 @@
 """DMPO (arXiv 2406.14868): DPO in which a trajectory's early turns count the most."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.preferences import Pairs
-from driftline.training.batches import Batch, PairBatch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, PairBatch, Tensor, logsigmoid
 
 
 class Dmpo(Method):
@@ -26,7 +21,7 @@ class Dmpo(Method):
     beta: float = Field(default=0.1, gt=0)
     gamma: float = Field(default=0.7, ge=0, le=1)
 
-    def turn_weights(self, rows: Batch) -> "Tensor":
+    def turn_weights(self, rows: Batch) -> Tensor:
         """c(t, T) = sum_{s=t..T} gamma^(s-1) / sum_{s=1..T} gamma^(s-1), with each row's own T.
 
         The sums stay accurate near gamma = 1, where the closed form does not.
@@ -36,11 +31,9 @@ class Dmpo(Method):
         remaining = (discounts * (tokens > 0)).flip(1).cumsum(dim=1).flip(1)
         return remaining / remaining[:, :1]
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return self.beta * (self.turn_weights(rows) * rows.turn_log_ratios).sum(dim=1)
 
-    def loss(self, batch: PairBatch) -> "Tensor":
-        from torch.nn.functional import logsigmoid
-
+    def loss(self, batch: PairBatch) -> Tensor:
         gap = self.implicit_reward(batch.chosen) - self.implicit_reward(batch.rejected)
         return -logsigmoid(gap)

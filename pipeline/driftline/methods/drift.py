@@ -1,15 +1,10 @@
 """DRIFT (arXiv 2605.31455): SFT on each trajectory's last turn, with importance weights."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.weighted import WeightedTrajectories
-from driftline.training.batches import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Tensor
 
 
 class Drift(Method):
@@ -24,7 +19,7 @@ class Drift(Method):
     self_normalised: bool = False
     thinning: float = Field(default=0.1, ge=0, le=1)
 
-    def loss(self, batch: Batch) -> "Tensor":
+    def loss(self, batch: Batch) -> Tensor:
         return -batch.weight * batch.mean_logprob
 
     def share(self, weight: float, tokens: int) -> float:

@@ -1,15 +1,10 @@
 """IPO (arXiv 2310.12036): regresses a pair's gap in log-ratios on a fixed target."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.preferences import Pairs
-from driftline.training.batches import Batch, PairBatch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, PairBatch, Tensor
 
 
 class Ipo(Method):
@@ -22,9 +17,9 @@ class Ipo(Method):
 
     beta: float = Field(default=0.1, gt=0)
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return self.beta * rows.log_ratio
 
-    def loss(self, batch: PairBatch) -> "Tensor":
+    def loss(self, batch: PairBatch) -> Tensor:
         chosen, rejected = (side.log_ratio / side.tokens for side in (batch.chosen, batch.rejected))
         return (chosen - rejected - 1 / (2 * self.beta)).square()

@@ -1,15 +1,10 @@
 """M-DPO (arXiv 2409.02392): DPO on the policy's own tokens in every turn."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.preferences import Pairs
-from driftline.training.batches import Batch, PairBatch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, PairBatch, Tensor, logsigmoid
 
 
 class Mdpo(Method):
@@ -29,11 +24,9 @@ class Mdpo(Method):
     beta: float = Field(default=0.1, gt=0)
     nll_coef: float = Field(default=0.0, ge=0)
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return self.beta * rows.log_ratio
 
-    def loss(self, batch: PairBatch) -> "Tensor":
-        from torch.nn.functional import logsigmoid
-
+    def loss(self, batch: PairBatch) -> Tensor:
         gap = self.implicit_reward(batch.chosen) - self.implicit_reward(batch.rejected)
         return -logsigmoid(gap) - self.nll_coef * batch.chosen.mean_logprob

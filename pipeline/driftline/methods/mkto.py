@@ -1,15 +1,10 @@
 """M-KTO (arXiv 2409.02392): KTO on the policy's own tokens in every turn."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.preferences import Labels
-from driftline.training.batches import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Tensor
 
 
 class Mkto(Method):
@@ -27,14 +22,14 @@ class Mkto(Method):
     desirable_weight: float = Field(default=1.0, ge=0)
     undesirable_weight: float = Field(default=1.0, ge=0)
 
-    def step_baseline(self, mismatched_log_ratios: "Tensor") -> float:
+    def step_baseline(self, mismatched_log_ratios: Tensor) -> float:
         """z0, an estimate of the KL from the reference: average, then clamp."""
         return max(0.0, mismatched_log_ratios.mean().item()) if len(mismatched_log_ratios) else 0.0
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return self.beta * rows.log_ratio
 
-    def loss(self, batch: Batch) -> "Tensor":
+    def loss(self, batch: Batch) -> Tensor:
         advantage = self.beta * (batch.log_ratio - batch.baseline)
         if_desirable = self.desirable_weight * (-advantage).sigmoid()
         return if_desirable.where(batch.desirable, self.undesirable_weight * advantage.sigmoid())

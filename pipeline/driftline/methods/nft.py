@@ -1,15 +1,10 @@
 """NFT (arXiv 2505.18116): supervised learning on successes, and on failures as their complement."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.groups import Outcomes
-from driftline.training.batches import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Tensor
 
 
 class Nft(Method):
@@ -26,7 +21,7 @@ class Nft(Method):
 
     epsilon: float = Field(default=1.0, gt=0)
 
-    def loss(self, batch: Batch) -> "Tensor":
+    def loss(self, batch: Batch) -> Tensor:
         p = batch.baseline.clamp(0.02, 0.98)[:, None]
         log_ratios = batch.token_log_ratios.clamp(max=10)
         negative = (1 - p * log_ratios.exp()) / (1 - p)

@@ -3,16 +3,12 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.groups import Groups
-from driftline.training.batches import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Tensor
 
 
 class Oapl(Method):
@@ -36,8 +32,8 @@ class Oapl(Method):
         tilted = fmean(math.exp((reward - best) / self.value_beta) for reward in rewards)
         return best + self.value_beta * math.log(tilted)
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return self.beta * rows.log_ratio
 
-    def loss(self, batch: Batch) -> "Tensor":
+    def loss(self, batch: Batch) -> Tensor:
         return (self.implicit_reward(batch) - (batch.reward - batch.baseline)).square()

@@ -1,15 +1,12 @@
 """REFUEL (arXiv 2410.04612): regresses a gap in log-ratios on a gap in rewards."""
 
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.preferences import BranchPairs
-from driftline.training.batches import Batch, PairBatch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, PairBatch, Tensor
 
 
 class Refuel(Method):
@@ -34,9 +31,9 @@ class Refuel(Method):
     def sampled_at(self, temperature: float) -> Self:
         return self.with_defaults(temperature=temperature)
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return rows.log_ratio / self.eta
 
-    def loss(self, batch: PairBatch) -> "Tensor":
+    def loss(self, batch: PairBatch) -> Tensor:
         gap = batch.chosen.log_ratio - batch.rejected.log_ratio
         return (gap - self.eta * batch.margin).square()

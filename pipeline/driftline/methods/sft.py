@@ -1,20 +1,17 @@
 """Supervised fine-tuning, on demonstrations or on a sample's successes."""
 
-from typing import TYPE_CHECKING, Literal, Self
+from typing import Literal, Self
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.base import Dataset, Setup
 from driftline.methods.datasets.imitation import Demonstrations, Successes
-from driftline.training.batches import Batch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Tensor
 
 
 class MeanNll(Method):
     """The negative log-likelihood, as one mean over all tokens of the optimiser step."""
 
-    def loss(self, batch: Batch) -> "Tensor":
+    def loss(self, batch: Batch) -> Tensor:
         return -batch.logprob
 
     def share(self, weight: float, tokens: int) -> float:

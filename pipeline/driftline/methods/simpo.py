@@ -1,15 +1,10 @@
 """SimPO (arXiv 2405.14734): preferences by mean log-probability, without a reference model."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from driftline.methods.base import Method
 from driftline.methods.datasets.preferences import Pairs
-from driftline.training.batches import Batch, PairBatch
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, PairBatch, Tensor, logsigmoid
 
 
 class Simpo(Method):
@@ -21,11 +16,9 @@ class Simpo(Method):
     beta: float = Field(default=2.0, gt=0)
     margin: float = Field(default=1.0, ge=0)
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         return self.beta * rows.mean_logprob
 
-    def loss(self, batch: PairBatch) -> "Tensor":
-        from torch.nn.functional import logsigmoid
-
+    def loss(self, batch: PairBatch) -> Tensor:
         gap = self.implicit_reward(batch.chosen) - self.implicit_reward(batch.rejected)
         return -logsigmoid(gap - self.margin)

@@ -14,7 +14,6 @@ from driftline.core import progress
 from driftline.core.hashing import digest
 from driftline.core.records import Piece
 from driftline.methods.datasets.base import Dataset
-from driftline.models.chat import Chat
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.jobs import Job
@@ -68,8 +67,7 @@ def job(context: Context, part: str, data: Dataset) -> Job:
         numerics: bool | str = bf16
         if bf16 and frozen:
             numerics = draft.details["rounding"] = "stochastic"
-        context_limit = Chat.load(policy).context_limit
-        limit = min(settings.max_length or context_limit, context_limit)
+        limit = context.longest_row
         pieces = data.pieces(inputs).unique(maintain_order=True).collect()
         wanted = [Piece(**row) for row in pieces.iter_rows(named=True)]
         trajectories = TrajectoryIndex(inputs)

@@ -1,9 +1,7 @@
 """What a loss is given: the log-probabilities of the trained tokens, and each example's values.
 
-Recipes import this to load a method, so it uses the methods of tensors and never imports torch.
+Loading a recipe imports this, so it uses only the methods of tensors, and never imports torch.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +12,9 @@ from driftline.core.errors import BadInputError
 from driftline.training.examples import Example, TokenRow, trained_tokens
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor as Tensor
+else:
+    Tensor = Any
 
 Reference = bool | Literal["tokens"]
 """Whether rows hold the reference's log-probability of each turn, or of each token."""
@@ -128,6 +128,10 @@ class PairBatch:
     def margin(self) -> Tensor:
         """The chosen side's reward minus the rejected side's."""
         return self.chosen._column("margin")
+
+
+def logsigmoid(values: Tensor) -> Tensor:
+    return -(-values).logaddexp(values.new_zeros(()))
 
 
 def trained_only(logprobs: Tensor, turn: Tensor, rows: Sequence[TokenRow]) -> tuple[Tensor, Tensor]:

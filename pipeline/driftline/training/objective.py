@@ -3,12 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from driftline.training.batches import Batch, Reference
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from driftline.training.batches import Batch, Reference, Tensor
 
 TrlTrainer = Literal["SFT", "DPO", "KTO"]
 
@@ -23,14 +20,14 @@ class Objective(ABC):
     collapse_remedy: ClassVar[str] = "Lower train.learning_rate."
 
     @abstractmethod
-    def loss(self, batch: Any) -> "Tensor":
+    def loss(self, batch: Any) -> Tensor:
         """One value for each example of a `Batch` or `PairBatch`, from that example alone."""
 
     def share(self, weight: float, tokens: int) -> float:
         """What an example adds to the denominator of its optimiser step."""
         return 1.0
 
-    def implicit_reward(self, rows: Batch) -> "Tensor":
+    def implicit_reward(self, rows: Batch) -> Tensor:
         """How much the policy prefers each row. It is logged as `rewards/chosen` and the like."""
         return rows.log_ratio if self.needs_reference else rows.mean_logprob
 
@@ -45,7 +42,7 @@ class Objective(ABC):
         """For `Groups`: `batch.baseline`, from the rewards of all of a task's trajectories."""
         return fmean(rewards)
 
-    def step_baseline(self, mismatched_log_ratios: "Tensor") -> float:
+    def step_baseline(self, mismatched_log_ratios: Tensor) -> float:
         """For `Labels`: `batch.baseline`, from a pass without gradient before each step.
 
         That pass gives each of the step's prompts the replies to another prompt.

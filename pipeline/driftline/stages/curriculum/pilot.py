@@ -8,11 +8,8 @@ from functools import partial
 from statistics import fmean
 
 from driftline.core.errors import BadInputError
-from driftline.core.hashing import digest
-from driftline.core.records import Task
 from driftline.derive.curriculum import share_out
 from driftline.rollouts.collection import collect
-from driftline.rollouts.shards import Rollouts
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.results import causes_of_failure, summary_of_failures
 from driftline.stages.shared.planning import Context
@@ -21,29 +18,14 @@ from driftline.store.jobs import Job
 
 
 def attempts_job(context: Context) -> Job:
-    recipe, settings = context.recipe, context.recipe.sample
-    rollouts = Rollouts(
-        label="pilot",
-        policy=context.policy,
-        sampler=settings.sampler,
-        spec=settings.rollout_spec(per_task=recipe.curriculum.pilot),
-        stream=(recipe.seed, "pilot"),
-        tasks_per_shard=settings.tasks_per_shard,
-        lookups=context.store.lookups,
-        round=context.round,
-        replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
-    )
-    chosen = {"tasks": recipe.rounds.selection(), "tasks_per_shard": settings.tasks_per_shard}
-    return Job(
-        stage="attempts",
-        version=2,
-        spec=rollouts.identity() | chosen,
-        build=lambda draft: collect(rollouts, _tasks(context), draft, watch=context.round == 1),
-        inputs=context.inputs_and_policy,
-        family=digest(rollouts.identity()),
-        holds_model=True,
-        service=rollouts.service,
-    )
+    assert context.recipe.curriculum.pilot
+    rollouts = context.rollouts("pilot", "pilot", context.recipe.curriculum.pilot)
+
+    def build(draft: Draft) -> None:
+        tasks = [task for task in context.tasks_of_the_round() if task.split == "train"]
+        collect(rollouts, tasks, draft, watch=context.round == 1)
+
+    return context.sampling_job("attempts", rollouts, build)
 
 
 def job(context: Context) -> Job:
@@ -58,10 +40,6 @@ def job(context: Context) -> Job:
     }
     build = partial(_build, context)
     return Job("curriculum", 1, spec, build, context.inputs, holds_model=scorer.holds_model)
-
-
-def _tasks(context: Context) -> list[Task]:
-    return [task for task in context.tasks_of_the_round() if task.split == "train"]
 
 
 def _build(context: Context, draft: Draft) -> None:

@@ -2,10 +2,8 @@
 
 from functools import partial
 
-from driftline.core.hashing import digest
 from driftline.methods.datasets.imitation import Imitation
 from driftline.rollouts.collection import collect
-from driftline.rollouts.shards import Rollouts
 from driftline.stages.sample import demonstrations
 from driftline.stages.shared import logs, released
 from driftline.stages.shared.planning import Context, Planned, Round
@@ -34,32 +32,16 @@ def plan(this: Round) -> Planned:
 
 def job(context: Context, *, previous: bool = False) -> Job:
     """With `previous`, the policy is the one that sampled the round before."""
-    recipe, number = context.recipe, context.round
-    settings, rounds = recipe.sample, recipe.rounds
-    rollouts = Rollouts(
-        label="sample previous" if previous else "sample",
-        policy=context.policy,
-        sampler=settings.sampler,
-        spec=settings.rollout_spec(per_task=rounds.previous if previous else settings.per_task),
-        stream=(recipe.seed, "sample"),
-        tasks_per_shard=settings.tasks_per_shard,
-        lookups=context.store.lookups,
-        round=number,
-        origin="previous" if previous else None,
-        replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
-        branching=settings.branching,
-    )
+    recipe, origin = context.recipe, "previous" if previous else None
+    per_task = recipe.rounds.previous if previous else recipe.sample.per_task
+    label, branching = "sample previous" if previous else "sample", recipe.sample.branching
+    rollouts = context.rollouts(label, "sample", per_task, origin=origin, branching=branching)
 
     def build(draft: Draft) -> None:
         pilot, tasks = context.inputs.get("pilot"), context.tasks_of_the_round()
         rows = pilot.read("pilot").to_pylist() if pilot else []
         counts = {row["task_id"]: row["rollouts"] for row in rows}
-        collect(rollouts, tasks, draft, watch=number == 1, counts=counts)
+        collect(rollouts, tasks, draft, watch=context.round == 1, counts=counts)
         draft.details["tasks_played"] = len(tasks) - list(counts.values()).count(0)
 
-    spec = rollouts.identity() | {
-        "tasks": rounds.selection(),
-        "tasks_per_shard": settings.tasks_per_shard,
-    }
-    inputs, family = context.inputs_and_policy, digest(rollouts.identity())
-    return Job("sample", 2, spec, build, inputs, family, holds_model=True, service=rollouts.service)
+    return context.sampling_job("sample", rollouts, build)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from driftline.core.hashing import digest
 from driftline.core.records import Task
 from driftline.methods.datasets.base import score_input
+from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import in_sampling_order
+from driftline.rollouts.shards import Rollouts
 from driftline.stages import STAGES, Stage
-from driftline.store.artifacts import Artifact
+from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job, Store
 from driftline.store.rows import read_tasks
 
@@ -40,6 +43,38 @@ class Context:
     def inputs_and_policy(self) -> dict[str, Artifact]:
         """The inputs of a job that runs the policy, whose weights may be an artifact too."""
         return {**self.inputs, **self.policy.inputs}
+
+    @property
+    def longest_row(self) -> int:
+        """The most tokens that a trained row may have. Imported ones can exceed the context."""
+        context_limit = Chat.load(self.policy).context_limit
+        return min(self.recipe.train.max_length or context_limit, context_limit)
+
+    def rollouts(self, label: str, stream: str, per_task: int, **more: Any) -> Rollouts:
+        """The policy's rollouts as the `sample` section sets them, with seeds from `stream`."""
+        recipe, settings = self.recipe, self.recipe.sample
+        return Rollouts(
+            label=label,
+            policy=self.policy,
+            sampler=settings.sampler,
+            spec=settings.rollout_spec(per_task=per_task),
+            stream=(recipe.seed, stream),
+            tasks_per_shard=settings.tasks_per_shard,
+            lookups=self.store.lookups,
+            round=self.round,
+            replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
+            **more,
+        )
+
+    def sampling_job(self, stage: str, rollouts: Rollouts, build: Callable[[Draft], None]) -> Job:
+        """A job that samples the round's tasks. It can copy rows from any that sampled alike."""
+        size, family = self.recipe.sample.tasks_per_shard, digest(rollouts.identity())
+        spec = rollouts.identity() | {
+            "tasks": self.recipe.rounds.selection(),
+            "tasks_per_shard": size,
+        }
+        inputs, service = self.inputs_and_policy, rollouts.service
+        return Job(stage, 2, spec, build, inputs, family, holds_model=True, service=service)
 
     def tasks_of_the_round(self) -> list[Task]:
         """Its training tasks and all validation tasks, in sampling order.

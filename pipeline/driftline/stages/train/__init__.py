@@ -7,7 +7,6 @@ from typing import Any
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split
 from driftline.methods.datasets.imitation import Successes
-from driftline.models.chat import Chat
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.train import on_policy
 from driftline.store.artifacts import Artifact, Draft
@@ -42,27 +41,23 @@ def job(context: Context) -> Job:
 
 def _build(context: Context, draft: Draft) -> None:
     recipe, inputs = context.recipe, context.inputs
-    settings, method, data = recipe.train, recipe.train.method, recipe.dataset
+    settings, data = recipe.train, recipe.dataset
     if (problem := data.why_no_signal(inputs)) and not settings.allow_no_signal:
         raise BadInputError(
             f"There is no signal: {problem} To train all the same, set train.allow_no_signal=true."
         )
-    if (
-        recipe.needs_plain_samples
-        and recipe.trajectories
-        and not any(one.manifest.spec.get("keeps_ids") for one in inputs.values())
-    ):
+    is_own_sample = any(one.manifest.spec.get("keeps_ids") for one in inputs.values())
+    if recipe.needs_plain_samples and recipe.trajectories and not is_own_sample:
         draft.warn(
             f"{data.assuming_plain_samples} assume plain samples from the policy. On logs from "
             "another model or sampler, this is only reward-weighted training on them."
         )
-    context_limit = Chat.load(context.policy).context_limit  # which an imported row may exceed
+    limit = context.longest_row
 
     def dataset(split: Split) -> tuple[Examples, Any]:
-        examples = Examples(method.share, min(settings.max_length or context_limit, context_limit))
-        return examples, as_dataset(
-            data.by_task(inputs, split, examples), draft.scratch / f"{split}.arrow"
-        )
+        examples = Examples(settings.method.share, limit)
+        tasks = data.by_task(inputs, split, examples)
+        return examples, as_dataset(tasks, draft.scratch / f"{split}.arrow")
 
     training, train_set = dataset("train")
     validation, validation_set = dataset("validation")
@@ -84,9 +79,8 @@ def _build(context: Context, draft: Draft) -> None:
     per_task = data.examples_per_task(training, len(train_set))
     tasks_per_step = max(1, int(settings.batch_size / per_task))
     policy = rounding_as_in(inputs.values(), context.policy)
-    fit = Fit(
-        policy, settings, method, recipe.seed, tasks_per_step, training.longest, context.round
-    )
+    seed, longest = recipe.seed, training.longest
+    fit = Fit(policy, settings, settings.method, seed, tasks_per_step, longest, context.round)
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 
 
