@@ -1,4 +1,4 @@
-"""From a caller's arguments to a store and a project."""
+"""Turns a caller's arguments into a store and a project."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ Overrides = Mapping[str, Any] | None
 
 @contextmanager
 def in_store(store: Location | None) -> Iterator[Path]:
-    """Yields its folder, and explains the errors of the file system."""
+    """Yields the store's folder, and turns file system errors into messages for the user."""
     root = Path(store or os.environ.get("DRIFTLINE_STORE") or "artifacts").expanduser().absolute()
     if root.is_file():
         raise BadInputError(f"The store {root} is a file. Give --store a folder.")

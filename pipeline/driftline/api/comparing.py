@@ -1,4 +1,4 @@
-"""Running one recipe with each of several methods, on equal terms."""
+"""Runs one recipe with each of several methods, after checking that the comparison is fair."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +13,8 @@ from driftline.stages.evaluate import decodings, sampler, with_all_figures
 
 
 def compare(runners: Mapping[str, Runner]) -> Comparison:
-    """`runners` has one for each method. A method that fails does not stop the others."""
-    _require_equal_terms({method: runner.project for method, runner in runners.items()})
+    """Takes a runner for each method. A method that fails does not stop the others."""
+    _require_comparable({method: runner.project for method, runner in runners.items()})
     title, results = "No method finished.", []
     for method, runner in runners.items():
         progress.say(f"compare: {method}")
@@ -36,17 +36,17 @@ def compare(runners: Mapping[str, Runner]) -> Comparison:
     return Comparison(title, results)
 
 
-def _require_equal_terms(projects: Mapping[str, Project]) -> None:
-    (first, usual), *others = ((method, _terms(project)) for method, project in projects.items())
-    for method, terms in others:
-        for name in (name for name in terms if terms[name] != usual[name]):
+def _require_comparable(projects: Mapping[str, Project]) -> None:
+    (first, expected), *others = ((method, _conditions(one)) for method, one in projects.items())
+    for method, found in others:
+        for name in (name for name in found if found[name] != expected[name]):
             raise BadInputError(
                 f"The settings under `methods` give {first} and {method} a different {name}, so "
                 "their results cannot be compared. Set it once, outside `methods`."
             )
 
 
-def _terms(project: Project) -> dict[str, Any]:
+def _conditions(project: Project) -> dict[str, Any]:
     recipe = project.recipe
     if not recipe.evaluates:
         raise BadInputError("Methods are compared by their evaluations. Set evaluate.tasks.")

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from driftline.api.arguments import Location, Overrides, opened
 from driftline.core.errors import BadInputError
 from driftline.executor.runner import Runner
+from driftline.releases.exports import writing
+from driftline.reports.agreement import Agreement, measure
 from driftline.store.files import write_text
 from driftline.store.releases import as_name
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from driftline.releases.exports.writing import Export
-    from driftline.reports.agreement import Agreement
     from driftline.reports.transcript import Transcript
 
 
@@ -34,7 +34,7 @@ def show(
     overrides: Overrides = None,
     store: Location | None = None,
 ) -> "Transcript":
-    """One trajectory as the trainer sees it. A task's id, or none, picks a telling one."""
+    """Shows one trajectory as the trainer sees it. A task's id, or none, picks an example."""
     from driftline.reports.inspection import transcript
 
     with opened(recipe, overrides, store) as project:
@@ -48,10 +48,8 @@ def agree(
     *,
     overrides: Overrides = None,
     store: Location | None = None,
-) -> "Agreement":
-    """How far two finished scorers agree. The second defaults to the logs' own labels."""
-    from driftline.reports.agreement import measure
-
+) -> Agreement:
+    """Measures how far two scorers agree. The second defaults to the logs' own labels."""
     with opened(recipe, overrides, store) as project:
         return measure(project.settled(), project.data(), first, second)
 
@@ -66,10 +64,8 @@ def export(
     plain: bool = False,
     overrides: Overrides = None,
     store: Location | None = None,
-) -> "Export":
+) -> writing.Export:
     """Writes trajectories, pairs or labels, by default what the method trains on, to a new file."""
-    from driftline.releases.exports import writing
-
     with opened(recipe, overrides, store) as project:
         return writing.export(project, Path(output), format, table, split, plain=plain)
 
@@ -86,9 +82,8 @@ def report(
     from driftline.reports.html.page import page
 
     with opened(recipe, overrides, store) as project:
-        path = Path(
-            output or project.store.root / "reports" / f"{as_name(project.recipe.name)}.html"
-        )
+        default = project.store.root / "reports" / f"{as_name(project.recipe.name)}.html"
+        path = Path(output or default)
         if path.suffix.lower() not in (".html", ".htm"):
             raise BadInputError(
                 f"{path}: a report replaces the file that it is given. End it in .html."

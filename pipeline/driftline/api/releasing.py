@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 
 from driftline.api.arguments import Location, Overrides, in_store, opened
@@ -11,7 +12,6 @@ from driftline.releases import copying, making
 from driftline.releases.ancestry import Ancestor, ancestry
 from driftline.releases.difference import Difference, difference
 from driftline.releases.upkeep import collecting, verifying
-from driftline.releases.upkeep.contents import artifact_folders, release_folders
 from driftline.store.artifacts import Artifact
 from driftline.store.files import write_text
 from driftline.store.jobs import Store
@@ -22,7 +22,7 @@ from driftline.store.releases import CARD, LATEST, Releases, is_reference, relea
 @dataclass(frozen=True)
 class Release:
     name: str
-    """As name@version."""
+    """The full name, as name@version."""
     path: Path
     card: Path
 
@@ -36,7 +36,7 @@ def release(
     overrides: Overrides = None,
     store: Location | None = None,
 ) -> Release:
-    """Names the recipe's data set, or its model, after running what is missing."""
+    """Releases the recipe's data set, or its model, after running the stages that are missing."""
     with opened(recipe, overrides, store) as project:
         made = making.release(Runner(project), name, model=model)
         card = Path(cards) / f"{made.manifest.key}.md"
@@ -45,12 +45,13 @@ def release(
 
 
 def push(name: str, url: Location, *, store: Location | None = None) -> str:
-    """Copies a release to a folder, a URL of fsspec's or the Hub, and gives the copy's address."""
+    """Copies a release to a folder, an fsspec URL or the Hub, and returns the copy's address."""
     with in_store(store) as root:
         return copying.push(_release(name, root), str(url))
 
 
 def pull(name: str, url: Location, *, store: Location | None = None) -> Release:
+    """Copies a release into the store, or repairs the copy that is there."""
     with in_store(store) as root:
         pulled = copying.pull(name, str(url), root)
         return Release(pulled.manifest.key, pulled.path, pulled.path / CARD)
@@ -59,7 +60,7 @@ def pull(name: str, url: Location, *, store: Location | None = None) -> Release:
 def lineage(
     target: Location, *, overrides: Overrides = None, store: Location | None = None
 ) -> list[Ancestor]:
-    """Of a release, an artifact's folder, or a recipe's model (or else its last artifact)."""
+    """Traces a release, an artifact's folder, or a recipe's model or data, back to its tasks."""
     with in_store(store) as root:
         if Path(target).is_file():
             with opened(target, overrides, root) as project:
@@ -87,14 +88,12 @@ def verify(
     overrides: Overrides = None,
     store: Location | None = None,
 ) -> verifying.Verification:
-    """Of releases, folders and recipes, or else the whole store. Damage raises no error."""
+    """Checks releases, folders and recipes, or the whole store. Damage is returned, not raised."""
+    named = [targets] if isinstance(targets, str | PathLike) else targets
     with in_store(store) as root:
-        named = (
-            targets if isinstance(targets, Sequence) and not isinstance(targets, str) else [targets]
-        )
         folders = [folder for target in named for folder in _folders(target, overrides, root)]
         if not named:
-            folders = artifact_folders(Store(root)) + release_folders(Store(root))
+            folders = collecting.artifact_folders(Store(root)) + Releases(root).folders()
         return verifying.verify(list(dict.fromkeys(folders)))
 
 
@@ -122,12 +121,9 @@ def _folders(target: Location, overrides: Overrides, root: Path) -> list[Path]:
         with opened(target, overrides, root) as project:
             return [step.artifact.path for step in project.steps() if step.artifact]
     if not path.is_dir():
-        stored = Releases(root).folder / str(target)
-        return [
-            stored
-            if is_reference(str(target)) and stored.is_dir()
-            else _release(str(target), root).path
-        ]
+        if is_reference(str(target)) and (stored := Releases(root).folder / target).is_dir():
+            return [stored]  # unopened, so that a damaged manifest is reported and not raised
+        return [_release(str(target), root).path]
     if not (path / MANIFEST).exists():
         raise BadInputError(
             f"{path} has no {MANIFEST}. To verify a whole store, give it to --store."

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from driftline.api import comparing
 from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.core import progress
 from driftline.core.errors import BadInputError, suggest
@@ -14,15 +15,12 @@ from driftline.executor.plan import StageStatus
 from driftline.executor.runner import Runner
 from driftline.methods import BUILT_IN, COMPARED
 from driftline.recipe.loading import RecipeText
-from driftline.releases.retraining.cycle import Cycle
+from driftline.releases.retraining.cycle import Cycle, CycleResult
 from driftline.releases.retraining.fingerprints import further_sets
-from driftline.releases.retraining.outcome import CycleResult
+from driftline.reports.comparison import Comparison
 from driftline.reports.summaries import evaluation_table, rounds_table
 from driftline.stages import LAST, STAGES
 from driftline.stages.evaluate import with_all_figures
-
-if TYPE_CHECKING:
-    from driftline.reports.comparison import Comparison
 
 
 @dataclass(frozen=True)
@@ -73,9 +71,8 @@ def check(
                 progress.warn(warning)
         for method in (project.recipe.methods or {}).keys() - {project.recipe.train.method.kind}:
             try:
-                RecipeText.read(Path(recipe), _with_method(overrides, method)).validate(
-                    project.store.root
-                )
+                text = RecipeText.read(Path(recipe), _with_method(overrides, method))
+                text.validate(project.store.root)
             except BadInputError as error:
                 progress.warn(f"With the method {method}, the recipe would be refused. {error}")
         counts = Runner(project).check().manifest.counts
@@ -123,10 +120,8 @@ def compare(
     *,
     overrides: Overrides = None,
     store: Location | None = None,
-) -> "Comparison":
-    """Runs the recipe with each method, sharing what they can. By default, with five of them."""
-    from driftline.api import comparing
-
+) -> Comparison:
+    """Runs the recipe with each method, by default the five main ones, sharing what they can."""
     runners: dict[str, Runner] = {}
     for method in methods or COMPARED:
         if method not in BUILT_IN and ":" not in method:
@@ -148,7 +143,7 @@ def status(
 def retrain(
     recipe: Location, *, overrides: Overrides = None, store: Location | None = None
 ) -> CycleResult:
-    """One cycle. A refused candidate is a result, with the `outcome` "refused", and no error."""
+    """Runs one retraining cycle. A refused candidate is not an error: see the `outcome`."""
     with in_store(store) as root:
         return Cycle(RecipeText.read(Path(recipe), overrides or {}), root).run()
 
@@ -156,12 +151,12 @@ def retrain(
 def rollback(
     recipe: Location, *, overrides: Overrides = None, store: Location | None = None
 ) -> CycleResult:
-    """Makes the champion before the current one the champion again."""
+    """Restores the champion before the current one."""
     with in_store(store) as root:
         return Cycle(RecipeText.read(Path(recipe), overrides or {}), root).roll_back()
 
 
 def _with_method(overrides: Overrides, method: str) -> dict[str, Any]:
-    """The method comes last, so that no override of the whole `train` section undoes it."""
+    """Sets the method last, so that no override of the whole `train` section undoes it."""
     others = {key: value for key, value in (overrides or {}).items() if key != "train.method"}
     return others | {"train.method": method}

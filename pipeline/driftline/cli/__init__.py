@@ -12,7 +12,6 @@ from driftline.cli import reading, releasing, running
 from driftline.core.errors import DriftlineError
 
 app = typer.Typer(
-    help="Offline multi-turn post-training: sample once, score, weigh or pair, train.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -34,7 +33,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    """Offline multi-turn post-training: sample once, score, weigh or pair, train."""
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ StorePath = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def common(assignments: list[str] | None, store: Path | None) -> dict[str, Any]:
+def api_options(assignments: list[str] | None, store: Path | None) -> dict[str, Any]:
     from driftline.recipe.loading import parse_overrides
 
     return {"overrides": parse_overrides(assignments or ()), "store": store}

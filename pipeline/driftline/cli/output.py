@@ -1,4 +1,4 @@
-"""Rows as text for people and as JSON for programs."""
+"""Formats rows as text for people and as JSON for programs."""
 
 import json
 import math
@@ -11,7 +11,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Numbers the repeats of a column name, which a row object would otherwise lose."""
+    """Makes column names unique by numbering repeats, which a row's dict would otherwise lose."""
     seen: Counter[str] = Counter()
     result = []
     for name in names:
@@ -21,7 +21,7 @@ def distinct(names: Sequence[str]) -> list[str]:
 
 
 def as_json(rows: Rows | Mapping[str, Any]) -> str:
-    return json.dumps(_plain(rows), indent=1, default=str)
+    return json.dumps(_jsonable(rows), indent=1, default=str)
 
 
 def as_table(names: Sequence[str], rows: Rows, null: str) -> str:
@@ -35,11 +35,11 @@ def _cell(value: Any, null: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_jsonable(item) for item in value]
     if isinstance(value, Decimal):  # DuckDB sums integers to 128 bits, which arrive as decimals
         return int(value) if value == int(value) else float(value)
     if isinstance(value, float) and not math.isfinite(value):  # JSON has no such numbers

@@ -1,38 +1,32 @@
 """The verbs that read what a recipe has finished."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import driftline
 from driftline.cli import output
-from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, common
+from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, api_options
 
 app = typer.Typer()
 
-
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
+Format = Literal["table", "json"]
 
 
 @app.command()
 def sql(
     recipe: RecipePath,
     query: Annotated[str, typer.Argument(metavar="QUERY", help="DuckDB SQL.")],
-    form: Annotated[Format, typer.Option("--format", help="How to print rows.")] = Format.TABLE,
+    form: Annotated[Format, typer.Option("--format", help="How to print rows.")] = "table",
     assignments: Assignments = None,
     store: StorePath = None,
 ) -> None:
     """Query the recipe's tables."""
-    table = driftline.sql(recipe, query, **common(assignments, store))
+    table = driftline.sql(recipe, query, **api_options(assignments, store))
     names = output.distinct(table.column_names)
     rows = table.rename_columns(names).to_pylist()
-    print(
-        output.as_json(rows) if form is Format.JSON else output.as_table(names, rows, null="NULL")
-    )
+    print(output.as_json(rows) if form == "json" else output.as_table(names, rows, null="NULL"))
 
 
 @app.command()
@@ -47,7 +41,9 @@ def show(
     """Print one trajectory as the trainer sees it, with its scores and its part in training."""
     from rich.console import Console
 
-    Console(soft_wrap=True).print(driftline.show(recipe, trajectory, **common(assignments, store)))
+    Console(soft_wrap=True).print(
+        driftline.show(recipe, trajectory, **api_options(assignments, store))
+    )
 
 
 @app.command()
@@ -62,7 +58,7 @@ def agree(
     store: StorePath = None,
 ) -> None:
     """Measure how far two scorers agree, and their biases."""
-    found = driftline.agree(recipe, first, second, **common(assignments, store))
+    found = driftline.agree(recipe, first, second, **api_options(assignments, store))
     print(output.as_json(vars(found)) if as_json else found)
 
 
@@ -84,7 +80,7 @@ def export(
 ) -> None:
     """Write the recipe's data for another trainer."""
     choices: dict[str, Any] = {"format": form, "table": table, "split": split, "plain": plain}
-    print(driftline.export(recipe, file, **choices, **common(assignments, store)))
+    print(driftline.export(recipe, file, **choices, **api_options(assignments, store)))
 
 
 @app.command()
@@ -103,4 +99,4 @@ def report(
     store: StorePath = None,
 ) -> None:
     """Write one HTML page on the data, the training and the result."""
-    print(driftline.report(recipe, file, build=build, **common(assignments, store)))
+    print(driftline.report(recipe, file, build=build, **api_options(assignments, store)))

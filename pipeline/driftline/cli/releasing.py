@@ -7,7 +7,7 @@ import typer
 
 import driftline
 from driftline.cli import output
-from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, common
+from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, api_options
 
 app = typer.Typer()
 
@@ -20,6 +20,7 @@ Url = Annotated[
     ),
 ]
 _TARGET = "A release, an artifact's folder or a recipe."
+_CARDS = Path("data_cards")
 
 
 @app.command()
@@ -32,14 +33,13 @@ def release(
         ),
     ] = None,
     model: Annotated[bool, typer.Option("--model", help="The model, not the data set.")] = False,
-    cards: Annotated[Path, typer.Option(metavar="DIR", help="Where its card is copied.")] = Path(
-        "data_cards"
-    ),
+    cards: Annotated[Path, typer.Option(metavar="DIR", help="Where its card is copied.")] = _CARDS,
     assignments: Assignments = None,
     store: StorePath = None,
 ) -> None:
     """Give the recipe's data set or model a name that never changes. Runs what is missing."""
-    made = driftline.release(recipe, name, model=model, cards=cards, **common(assignments, store))
+    options = api_options(assignments, store)
+    made = driftline.release(recipe, name, model=model, cards=cards, **options)
     print(f"{made.name}: {made.path}\ncard: {made.card}")
 
 
@@ -63,7 +63,7 @@ def lineage(
     store: StorePath = None,
 ) -> None:
     """Trace a model or a data set back to its tasks."""
-    found = driftline.lineage(target, **common(assignments, store))
+    found = driftline.lineage(target, **api_options(assignments, store))
     print(output.as_json(list(map(vars, found))) if as_json else "\n".join(map(str, found)))
 
 
@@ -89,7 +89,7 @@ def verify(
     store: StorePath = None,
 ) -> None:
     """Check every file against its digest, and name what is damaged."""
-    found = driftline.verify(targets or (), **common(assignments, store))
+    found = driftline.verify(targets or (), **api_options(assignments, store))
     print(found)
     if found.damage:
         raise typer.Exit(1)

@@ -6,12 +6,12 @@ import typer
 
 import driftline
 from driftline.cli import output
-from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, common
+from driftline.cli.options import AsJson, Assignments, RecipePath, StorePath, api_options
 from driftline.stages import STAGES
 
 app = typer.Typer()
 
-REFUSED = 3
+_EXIT_REFUSED = 3
 
 
 @app.command()
@@ -27,7 +27,7 @@ def init(
 @app.command()
 def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath = None) -> None:
     """Validate the recipe, its data and the chat template. Loads no weights."""
-    counts = driftline.check(recipe, **common(assignments, store))
+    counts = driftline.check(recipe, **api_options(assignments, store))
     tasks = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
     print(f"{recipe} is ready to run: {tasks}. Every gold answer is readable.")
 
@@ -36,17 +36,13 @@ def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath 
 def run(
     recipe: RecipePath,
     until: Annotated[
-        str | None,
-        typer.Option(
-            metavar="STAGE",
-            help=f"One of: {', '.join(STAGES)}.",
-        ),
+        str | None, typer.Option(metavar="STAGE", help=f"One of: {', '.join(STAGES)}.")
     ] = None,
     assignments: Assignments = None,
     store: StorePath = None,
 ) -> None:
     """Run what is missing."""
-    print(driftline.run(recipe, until=until, **common(assignments, store)).report)
+    print(driftline.run(recipe, until=until, **api_options(assignments, store)).report)
 
 
 @app.command()
@@ -64,7 +60,7 @@ def compare(
 ) -> None:
     """Train several methods from one sample, and print their results and costs."""
     names = " ".join([*(methods or ()), *(further or ())]).replace(",", " ").split()
-    comparison = driftline.compare(recipe, names, **common(assignments, store))
+    comparison = driftline.compare(recipe, names, **api_options(assignments, store))
     print(comparison)
     if any(result.error for result in comparison.results):
         raise typer.Exit(1)
@@ -78,7 +74,7 @@ def status(
     store: StorePath = None,
 ) -> None:
     """Say which stages are done, partial or missing."""
-    rows = [vars(entry) for entry in driftline.status(recipe, **common(assignments, store))]
+    rows = [vars(entry) for entry in driftline.status(recipe, **api_options(assignments, store))]
     if rows[-1]["round"] == 1:
         rows = [{name: value for name, value in row.items() if name != "round"} for row in rows]
     print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
@@ -92,13 +88,13 @@ def retrain(
     store: StorePath = None,
 ) -> None:
     """Train on what is new, and promote the result if it passes the gate. Made for cron."""
-    cycle = driftline.retrain(recipe, **common(assignments, store))
+    cycle = driftline.retrain(recipe, **api_options(assignments, store))
     print(output.as_json(cycle.record) if as_json else cycle)
     if cycle.outcome == "refused":
-        raise typer.Exit(REFUSED)
+        raise typer.Exit(_EXIT_REFUSED)
 
 
 @app.command()
 def rollback(recipe: RecipePath, assignments: Assignments = None, store: StorePath = None) -> None:
     """Restore the champion before the current one."""
-    print(driftline.rollback(recipe, **common(assignments, store)))
+    print(driftline.rollback(recipe, **api_options(assignments, store)))

@@ -1,1 +1,1 @@
-"""Named versions of data sets and models: making, reading and copying them."""
+"""What leaves the store or looks after it: releases, exports, retraining, `gc` and `verify`."""

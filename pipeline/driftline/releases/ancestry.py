@@ -1,4 +1,4 @@
-"""All that a model or a data set was made from, newest first."""
+"""`driftline lineage`: everything that a model or a data set was made from, newest first."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from driftline.core.tables import printable
 from driftline.reports import provenance
 from driftline.stages.shared.summary import stage_summary
 from driftline.store.artifacts import RELEASE, Artifact
-from driftline.store.lineage import Lineage
+from driftline.store.lineage import Lineage, linked_in
 from driftline.store.manifests import Manifest
 
 
@@ -18,10 +18,10 @@ class Ancestor:
     key: str
     digest: str
     inputs: list[str]
-    """Each as stage/key."""
+    """Each input as stage/key."""
     summary: str
     path: Path | None
-    """None where the store no longer holds it, or never did."""
+    """None if the artifact is not in this store."""
 
     def __str__(self) -> str:
         place = "" if self.path else " (not in this store)"
@@ -31,7 +31,7 @@ class Ancestor:
 
 
 def ancestry(artifact: Artifact, store: Path) -> list[Ancestor]:
-    """Each comes before its inputs, so the list ends with tasks."""
+    """Lists the artifact and its ancestors. Each comes before its inputs, so tasks come last."""
     lineage, seen, order = Lineage.of([artifact], store), set[tuple[str, str]](), list[Ancestor]()
     # Depth first without recursion, since a nightly chain of champions grows long.
     waiting = [(artifact.manifest.link(), False)]
@@ -39,7 +39,7 @@ def ancestry(artifact: Artifact, store: Path) -> list[Ancestor]:
         link, is_expanded = waiting.pop()
         manifest = lineage.find(link)
         if is_expanded:
-            order.append(_described(link, lineage, artifact, store))
+            order.append(_ancestor(link, lineage, artifact, store))
         elif (link["key"], link["digest"]) not in seen:
             seen.add((link["key"], link["digest"]))
             inputs = list(manifest.inputs.values()) if manifest else []
@@ -47,21 +47,13 @@ def ancestry(artifact: Artifact, store: Path) -> list[Ancestor]:
     return order[::-1]
 
 
-def _described(link: dict[str, str], lineage: Lineage, start: Artifact, store: Path) -> Ancestor:
-    manifest = lineage.find(link)
-    found = (
-        start
-        if link == start.manifest.link()
-        else Artifact.open(store / link["stage"] / link["key"])
-    )
-    path = found.path if found and found.manifest.digest == link["digest"] else None
-    inputs = (
-        [f"{one['stage']}/{one['key']}" for one in manifest.inputs.values()] if manifest else []
-    )
-    summary = (
-        "\n".join(filter(None, _summary(manifest, lineage))) if manifest else "its manifest is gone"
-    )
-    return Ancestor(**link, inputs=inputs, summary=summary, path=path)
+def _ancestor(link: dict[str, str], lineage: Lineage, start: Artifact, store: Path) -> Ancestor:
+    found = start if link == start.manifest.link() else linked_in(store, link)
+    inputs, summary = [], "its manifest is gone"
+    if manifest := lineage.find(link):
+        inputs = [f"{one['stage']}/{one['key']}" for one in manifest.inputs.values()]
+        summary = "\n".join(filter(None, _summary(manifest, lineage)))
+    return Ancestor(**link, inputs=inputs, summary=summary, path=found.path if found else None)
 
 
 def _summary(manifest: Manifest, lineage: Lineage) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Copying a release to another place and back. A copy counts only once its manifest is there."""
+"""Pushes and pulls releases. The manifest is copied last, and marks a copy as complete."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,32 +13,32 @@ from driftline.store.releases import LATEST, Releases, is_model, parse_name
 
 
 def push(release: Artifact, url: str) -> str:
-    """Gives the copy's address."""
+    """Uploads a release, and returns the copy's address."""
     release.require_whole()
     key = release.manifest.key
     target = remote(url, key, is_model(release))
     with target.explaining_errors():
-        stored, there = target.manifest(), None
-        with suppress(ValueError):  # a manifest that was cut short is of an upload that was too
-            there = Manifest.parse(stored or b"", target.place)
-        if there and there.digest != release.manifest.digest:
+        stored, existing = target.manifest(), None
+        with suppress(ValueError):  # a missing or truncated manifest means an unfinished upload
+            existing = Manifest.parse(stored or b"", target.place)
+        if existing and existing.digest != release.manifest.digest:
             raise BadInputError(
                 f"{target.place} exists with other contents, and a release never changes. Release "
                 "this under another version."
             )
-        target.upload(release, is_there=there is not None)
+        target.upload(release, is_repair=existing is not None)
     return target.place
 
 
 def pull(key: str, url: str, store: Path) -> Artifact:
-    """It resumes, and it mends a release that the store already has."""
+    """Downloads a release. Resumes an interrupted pull, and repairs a damaged local copy."""
     name, version = parse_name(key)
     if version in (None, LATEST):
         raise BadInputError(f"Name the version to pull, as in {name}@1.")
     source, releases = remote(url, key), Releases(store)
     with source.explaining_errors():
         stored = source.manifest()
-    manifest = _checked(stored, key, source.place)
+    manifest = _parse_manifest(stored, key, source.place)
     with releases.writing(name):
         is_new = not (releases.folder / key).exists()
         folder = releases.staging(key) if is_new else releases.folder / key
@@ -49,17 +49,17 @@ def pull(key: str, url: str, store: Path) -> Artifact:
                     f"This store has another {key}, and a release never changes. Pull into another "
                     "with --store."
                 )
-        _fill(folder, manifest, source)
+        _download_missing(folder, manifest, source)
         with written_aside(folder / MANIFEST) as aside:
             aside.write_bytes(stored or b"")
         if not is_new:
             return releases.find(key)
-        for leftover in Artifact(folder, manifest).strangers():  # of an interrupted command
+        for leftover in Artifact(folder, manifest).unlisted_files():  # of an interrupted command
             leftover.unlink()
         return releases.install(key)
 
 
-def _checked(stored: bytes | None, key: str, place: str) -> Manifest:
+def _parse_manifest(stored: bytes | None, key: str, place: str) -> Manifest:
     if stored is None:
         raise BadInputError(
             f"{place} has no {MANIFEST}. Check the name and your credentials, or push it again if "
@@ -78,7 +78,7 @@ def _checked(stored: bytes | None, key: str, place: str) -> Manifest:
     return manifest
 
 
-def _fill(folder: Path, manifest: Manifest, source: Remote) -> None:
+def _download_missing(folder: Path, manifest: Manifest, source: Remote) -> None:
     wanted = {n: r for n, r in manifest.files.items() if file_problem(folder / n, r)}
     with progress.bar("pull", len(wanted), "file") as bar:
         for name, record in wanted.items():

@@ -46,7 +46,7 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
     records = records_of(table, inputs, spec["scorer"])
     if spec["rows"] == "weights":
         records = records.drop_nulls("weight") if "weight" in records.columns else records.clear()
-    if records.filter(split="train").is_empty():
+    if (training := records.filter(split="train")).is_empty():
         raise BadInputError(
             "No row of the training split is left to release. The `dropped` table says why."
         )
@@ -61,7 +61,7 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
             draft.details["rows"][split] = rows.height
     tables = [{"config_name": n, "data_files": f"{n}/*.parquet"} for n in draft.counts]
     draft.details["configs"] = [{"config_name": "default", "data_files": files}, *tables]
-    draft.details |= _statistics(records.filter(split="train"), inputs)
+    draft.details |= _statistics(training, inputs)
 
 
 def _statistics(records: pl.DataFrame, inputs: Artifacts) -> dict[str, Any]:

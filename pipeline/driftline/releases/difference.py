@@ -1,4 +1,4 @@
-"""What sets two releases apart: settings, rows and results."""
+"""`driftline diff`: the settings, results and rows that differ between two releases."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,12 +8,13 @@ from typing import Any
 import polars as pl
 
 from driftline.core.tables import as_written, flattened, printable
-from driftline.reports.provenance import evaluation_text
+from driftline.reports.provenance import evaluation_text, repeats_rows
 from driftline.reports.summaries import aligned
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage, inputs_in
 from driftline.store.releases import is_model
-from driftline.store.rows import scan
+from driftline.store.rows import has_table, scan
+from driftline.store.schemas import SCHEMAS
 
 _ROW_KEYS = {
     "tasks": ["task_id"],
@@ -36,10 +37,10 @@ class Difference:
     first: str
     second: str
     settings: Changes
-    """Each that differs, with its two values."""
+    """Each setting that differs, with its old and its new value."""
     figures: Changes
     rows: dict[str, dict[str, int]]
-    """By table: how many are `added`, `removed`, `changed` and the `same`."""
+    """By table, how many rows are `added`, `removed`, `changed` and the `same`."""
 
     def __str__(self) -> str:
         blocks = [f"From {self.first} to {self.second}"]
@@ -55,28 +56,27 @@ class Difference:
 
 
 def difference(first: Artifact, second: Artifact, store: Path) -> Difference:
-    (old_settings, old_figures), (new_settings, new_figures) = map(_described, (first, second))
-    before, after = _holders(first, store), _holders(second, store)
+    old_settings, old_figures = _settings_and_figures(first)
+    new_settings, new_figures = _settings_and_figures(second)
+    before, after = _row_sources(first, store), _row_sources(second, store)
     rows = {
-        table: _compared(_digests(table, before), _digests(table, after), keys)
-        for table, keys in _ROW_KEYS.items()
-        if before and after and any(a.shards(table) for a in (*before.values(), *after.values()))
+        table: _row_changes(table, before, after)
+        for table in _ROW_KEYS
+        if before and after and (has_table(table, before) or has_table(table, after))
     }
     settings, figures = _changes(old_settings, new_settings), _changes(old_figures, new_figures)
     return Difference(first.manifest.key, second.manifest.key, settings, figures, rows)
 
 
-def _described(release: Artifact) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its settings and its figures, by the step that they belong to."""
+def _settings_and_figures(release: Artifact) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A release's settings and results, each keyed by the label of its step."""
     own = release.manifest
     settings: dict[str, Any] = {name: own.spec.get(name) for name in ("kind", "license")}
     figures: dict[str, Any] = {"weights": own.spec.get("weights")}
     lineage = Lineage.within(release)
     for numbered, step in lineage.inputs(own).items():
         label = numbered.removeprefix("round 1, ")  # as a recipe of one round has it
-        settings[label] = {
-            k: value for k, value in step.spec.items() if k not in ("version", "options")
-        }
+        settings[label] = {k: v for k, v in step.spec.items() if k not in ("version", "options")}
         if step.stage == "evaluate":
             settings[label]["terms"] = evaluation_text(step, lineage)
         counts = {name: count for name, count in step.counts.items() if name != "tasks_reused"}
@@ -90,43 +90,40 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Changes:
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def _holders(release: Artifact, store: Path) -> dict[str, Artifact]:
-    """A model's rows are in the artifacts that it was trained on, if the store has them all."""
-    found = list(inputs_in(store, release.manifest)) if is_model(release) else [release]
+def _row_sources(release: Artifact, store: Path) -> dict[str, Artifact]:
+    """The artifacts with a release's rows: a model's inputs, if the store has them all."""
+    found = inputs_in(store, release.manifest) if is_model(release) else [release]
     if is_model(release) and len(found) < len(release.manifest.inputs):
         return {}
-    holders = {a.manifest.name: a for a in found if a.manifest.stage != "tokenize"}
-    for holder in holders.values():
-        holder.require_whole(quick=True)
-    return holders
+    sources = {a.manifest.name: a for a in found if not repeats_rows(a.manifest)}
+    for source in sources.values():
+        source.require_whole(quick=True)
+    return sources
 
 
-def _digests(table: str, holders: Mapping[str, Artifact]) -> pl.DataFrame | None:
-    if not any(holder.shards(table) for holder in holders.values()):
-        return None
-    keys = _ROW_KEYS[table]
+def _row_hashes(table: str, sources: Mapping[str, Artifact]) -> pl.DataFrame:
+    empty = pl.DataFrame(SCHEMAS[table].empty_table()).lazy()
+    rows = scan(table, sources) if has_table(table, sources) else empty
     content = pl.struct(pl.exclude(*_BOOKKEEPING)).struct.json_encode().hash()
-    return scan(table, holders).select(*keys, content=content).collect()
+    return rows.select(*_ROW_KEYS[table], content=content).collect()
 
 
-def _compared(
-    old: pl.DataFrame | None, new: pl.DataFrame | None, keys: list[str]
+def _row_changes(
+    table: str, before: Mapping[str, Artifact], after: Mapping[str, Artifact]
 ) -> dict[str, int]:
-    before, after = (0 if side is None else side.height for side in (old, new))
-    shared = same = 0
-    if old is not None and new is not None:
-        both = old.join(new, on=keys, nulls_equal=True)
-        shared, same = both.height, int((both["content"] == both["content_right"]).sum())
+    old, new = _row_hashes(table, before), _row_hashes(table, after)
+    both = old.join(new, on=_ROW_KEYS[table], nulls_equal=True)
+    same = int((both["content"] == both["content_right"]).sum())
     return {
-        "added": after - shared,
-        "removed": before - shared,
-        "changed": shared - same,
+        "added": new.height - both.height,
+        "removed": old.height - both.height,
+        "changed": both.height - same,
         "same": same,
     }
 
 
 def _short(value: Any) -> str:
-    text = (
-        "-" if value is None else f"{value:.4g}" if isinstance(value, float) else as_written(value)
-    )
+    if value is None:
+        return "-"
+    text = f"{value:.4g}" if isinstance(value, float) else as_written(value)
     return (text if len(text) <= _WIDEST else f"{text[:_WIDEST]}...").replace("\n", "\\n")

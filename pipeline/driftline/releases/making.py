@@ -1,4 +1,4 @@
-"""Giving a recipe's data or model a name that will always mean the same files."""
+"""Makes a release: a name for a recipe's data set or model that always means the same files."""
 
 import shutil
 import time
@@ -35,10 +35,10 @@ def model_name(project: Project) -> str:
 
 
 def release(runner: Runner, wanted: str | None, *, model: bool) -> Artifact:
-    """Runs what is missing first."""
+    """Runs the stages that are missing, and then publishes their data set or model."""
     project = runner.project
-    usual = model_name(project) if model else as_name(project.recipe.name)
-    name, version = parse_name(wanted or usual)
+    default_name = model_name(project) if model else as_name(project.recipe.name)
+    name, version = parse_name(wanted or default_name)
     if version == LATEST:
         raise BadInputError(f"@{LATEST} always means the newest version. Choose another, or none.")
     if not model and project.recipe.dataset.is_online:
@@ -56,7 +56,7 @@ def release(runner: Runner, wanted: str | None, *, model: bool) -> Artifact:
 def publish(
     project: Project, steps: list[Step], name: str, version: str | None, *, model: bool
 ) -> Artifact:
-    """From finished steps. Without a version it takes the next number, unless nothing changed."""
+    """Releases finished steps. The version defaults to the next, unless nothing has changed."""
     last, origin = steps[-1].round, project.recipe.origin
     inputs = {
         step.label(last): step.artifact
@@ -71,7 +71,7 @@ def publish(
 
     releases = Releases(project.store.root)
     with releases.writing(name):
-        # Only damage to the very version that was asked for stands in the way.
+        # A damaged release is an error only if its version was asked for explicitly.
         with suppress(BadInputError, *([] if version else [DamageError])):
             known = releases.find(f"{name}@{version or LATEST}")
             if known.manifest.spec["contents"] == spec["contents"]:
@@ -120,7 +120,7 @@ def _model_spec(project: Project, inputs: Mapping[str, Artifact]) -> dict[str, A
 
 
 def _copy_model(model: Artifact, folder: Path) -> None:
-    """Without the tables and logs of its training."""
+    """Copies the model's files, without the tables and logs of its training."""
     for name in model.manifest.files:
         if "/" not in name or name.startswith("adapter/"):
             (folder / name).parent.mkdir(exist_ok=True)
@@ -130,7 +130,7 @@ def _copy_model(model: Artifact, folder: Path) -> None:
 
 def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
     held_out = read_tasks(task_set, "holdout")
-    if own := evaluation_tasks(project.recipe, project.store):
-        held_out += read_tasks(project.store.build(own))
+    if job := evaluation_tasks(project.recipe, project.store):
+        held_out += read_tasks(project.store.build(job))
     trained = (plain_text(task.prompt) for task in read_tasks(task_set, "train"))
     return overlap({plain_text(task.prompt) for task in held_out}, trained)

@@ -1,4 +1,4 @@
-"""The recipe and the command that make a release again, without their secrets."""
+"""The recipe and the command that rebuild a release, with secrets redacted."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _SECRET = re.compile(
     r"|(^|[._-])((hf|hub|api|access|auth)[_-]?token|api[_-]?key|secret|password|authorization)$"
 )
 _LEFT_OUT = ("retrain", "methods")
-"""The method's own settings are already in the other sections."""
+"""Sections that a rebuild does not need: the method's settings are merged into the others."""
 
 
 def recipe(project: Project) -> str:
@@ -35,7 +35,7 @@ def command(project: Project, key: str, *, model: bool) -> str:
 
 
 def redacted(settings: Any) -> Any:
-    """Plain data, in which a key that is named like a secret has lost its value."""
+    """Copies settings as plain data, hiding the value of each key that is named like a secret."""
     if isinstance(settings, dict):
         return {
             key: "REDACTED" if value and _SECRET.search(str(key)) else redacted(value)
@@ -47,7 +47,7 @@ def redacted(settings: Any) -> Any:
 
 
 def _pins(project: Project) -> dict[str, str]:
-    """What a branch on the Hub, or `latest`, stood for."""
+    """Overrides that pin each Hub branch and `@latest` to what it means now."""
     releases, pins = Releases(project.store.root), {}
     for name, value in flattened(project.text.settings):
         is_moving = isinstance(value, str) and is_reference(value) and value.endswith(f"@{LATEST}")

@@ -1,4 +1,4 @@
-"""The places that a release can be copied to: any file system of fsspec's, and the Hub."""
+"""The places that a release can be copied to: any fsspec file system, and the Hugging Face Hub."""
 
 import re
 import tempfile
@@ -17,20 +17,20 @@ _HUB_URL = re.compile(r"hf://(?:(datasets|models)/)?([\w.-]+/[\w.-]+)/?")
 
 
 class Remote(ABC):
-    """One release at one place."""
+    """One release at one remote address."""
 
     place: str
 
     @abstractmethod
     def manifest(self) -> bytes | None:
-        """None where the release is absent, or its upload has not finished."""
+        """The stored manifest, or None if the release is absent or its upload is unfinished."""
 
     @abstractmethod
     def download(self, name: str, target: Path) -> None: ...
 
     @abstractmethod
-    def upload(self, release: Artifact, *, is_there: bool) -> None:
-        """Its manifest goes last. If that `is_there` already, only what has been lost is sent."""
+    def upload(self, release: Artifact, *, is_repair: bool) -> None:
+        """Sends the files, and the manifest last. A repair sends only missing or cut files."""
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -72,14 +72,14 @@ class FileSystem(Remote):
     def download(self, name: str, target: Path) -> None:
         self._files.get_file(f"{self._folder}/{name}", str(target))
 
-    def upload(self, release: Artifact, *, is_there: bool) -> None:
+    def upload(self, release: Artifact, *, is_repair: bool) -> None:
         files = release.manifest.files
-        names = [n for n in files if not is_there or self._size(n) != files[n].size]
+        names = [n for n in files if not is_repair or self._size(n) != files[n].size]
         with progress.bar("push", len(names), "file") as bar:
             for name in names:
                 self._put(release.path / name, name)
                 bar.update()
-        if not is_there:
+        if not is_repair:
             self._put(release.path / MANIFEST, MANIFEST)
 
     def _size(self, name: str) -> int | None:
@@ -99,7 +99,7 @@ class FileSystem(Remote):
 
 
 class Hub(Remote):
-    """A repository holds one name, with its files at the top and a tag for each version."""
+    """A Hub repository for one release name, with a tag for each version."""
 
     def __init__(self, url: str, key: str, is_model: bool | None) -> None:
         from huggingface_hub import HfApi
@@ -121,10 +121,10 @@ class Hub(Remote):
     def download(self, name: str, target: Path) -> None:
         self._fetch(name, self._tag, target)
 
-    def upload(self, release: Artifact, *, is_there: bool) -> None:
+    def upload(self, release: Artifact, *, is_repair: bool) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        if is_there:  # a tagged commit loses nothing
+        if is_repair:  # a tagged commit cannot lose files
             return
         api, repository, manifest = self._api, self._repository, release.manifest
         api.create_repo(repository, repo_type=self._type, private=True, exist_ok=True)
@@ -166,7 +166,7 @@ class Hub(Remote):
         return None
 
     def _fetch(self, name: str, revision: str, target: Path) -> None:
-        """Past the Hub's cache, which would hold a second copy."""
+        """Downloads a file without the Hub's cache, which would hold a second copy."""
         with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
             fetched = self._api.hf_hub_download(
                 self._repository, name, repo_type=self._type, revision=revision, local_dir=folder

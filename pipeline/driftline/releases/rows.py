@@ -19,7 +19,7 @@ _PLAIN_MESSAGES = SCHEMAS["trajectories"].field("messages").type
 
 
 class RowWriter:
-    """Messages are a role and a content where that is all of them, and otherwise JSON."""
+    """Writes rows to Parquet. Messages are structs of role and content, or JSON if any has more."""
 
     def __init__(self, table: str, dialogues: Dialogues, *, has_turns: bool) -> None:
         self._table, self._dialogues = table, dialogues

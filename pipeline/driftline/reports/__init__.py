@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""Finished work as people read it: tables, cards, transcripts and the HTML page."""

@@ -1,4 +1,4 @@
-"""Two scorers side by side, so that a judge can be checked before it is trusted."""
+"""`driftline agree`: compares two scorers, so that a judge can be checked before it is trusted."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -23,10 +23,10 @@ class Agreement:
     second: str | None
     compared: int
     left_out: int
-    """Trajectories that were cut off, or that either has no value for."""
+    """Trajectories that were cut off, or that either scorer has no value for."""
     figures: dict[str, float | None]
     position: dict[str, dict[str, float | None]]
-    """For each of the two that is a pairwise judge."""
+    """The position bias of each of the two scorers that is a pairwise judge."""
 
     def __str__(self) -> str:
         names = f"{self.first} against {self.second}" if self.second else self.first
@@ -49,17 +49,15 @@ class Agreement:
         for side, name in (("first", self.first), ("second", self.second))[: 1 + bool(self.second)]:
             yield f"{name}: rank correlation with length", number(f"{side}_length_correlation")
         for name, bias in self.position.items():
-            yield (
-                f"{name}: both orders agree, of {bias['comparisons']:,}",
-                percent(bias["orders_agree"]),
-            )
+            total = bias["comparisons"]
+            yield f"{name}: both orders agree, of {total:,}", percent(bias["orders_agree"])
             yield f"{name}: picks the first shown", percent(bias["picks_first"])
 
 
 def measure(
     recipe: Recipe, artifacts: Mapping[str, Artifact], first: str, second: str | None
 ) -> Agreement:
-    """Without `second`, the logs' own labels are taken if there are any."""
+    """Compares two scorers. `second` defaults to the logs' own labels, if there are any."""
     has_given = any(a.manifest.counts.get("given_rewards") for a in artifacts.values())
     second = second or (GIVEN if has_given else None)
     known = [*recipe.scorers, *([GIVEN] if has_given else [])]
@@ -73,22 +71,16 @@ def measure(
     def values(name: str, side: str) -> pl.LazyFrame:
         if name in recipe.scorers:
             rows = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=name)
-            rows, passing = (
-                rows.filter(pl.col("status") != "truncated"),
-                recipe.scorers[name].passing,
-            )
+            rows = rows.filter(pl.col("status") != "truncated")
+            passing = recipe.scorers[name].passing
         else:
             rows, passing = scan("logs", artifacts).rename({"reward": "value"}), 1.0
         value = pl.col("value")
-        return rows.select(
-            "trajectory_id", value.alias(side), (value >= passing).alias(f"{side}_passes")
-        )
+        passes = (value >= passing).alias(f"{side}_passes")
+        return rows.select("trajectory_id", value.alias(side), passes)
 
-    lengths = (
-        scan("turns", artifacts)
-        .group_by("trajectory_id")
-        .agg(length=pl.col("text").str.len_chars().sum())
-    )
+    length = pl.col("text").str.len_chars().sum()
+    lengths = scan("turns", artifacts).group_by("trajectory_id").agg(length=length)
     trajectories = scan("trajectories", artifacts).select("trajectory_id", "task_id").collect()
     rows = trajectories.lazy()
     for part in (lengths, values(first, "first"), values(second or first, "second")):
@@ -99,19 +91,12 @@ def measure(
             "No trajectory has both values. The `status` column of `scores` says why."
         )
     figures = agreement(both)
-    judges = [
-        n for n in (first, second) if n and n in recipe.scorers and recipe.scorers[n].compares
-    ]
-    return Agreement(
-        first=first,
-        second=second,
-        compared=both.height,
-        left_out=trajectories.height - both.height,
-        figures=figures
-        if second
-        else {k: v for k, v in figures.items() if k == "first_length_correlation"},
-        position={
-            n: position_bias(scan("comparisons", artifacts).filter(scorer=n).collect())
-            for n in judges
-        },
-    )
+    if not second:
+        figures = {"first_length_correlation": figures["first_length_correlation"]}
+    position = {
+        name: position_bias(scan("comparisons", artifacts).filter(scorer=name).collect())
+        for name in filter(None, (first, second))
+        if name in recipe.scorers and recipe.scorers[name].compares
+    }
+    left_out = trajectories.height - both.height
+    return Agreement(first, second, both.height, left_out, figures, position)

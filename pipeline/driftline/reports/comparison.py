@@ -1,4 +1,4 @@
-"""Several methods side by side: what each reached, and what it cost."""
+"""The table of `driftline compare`: what each method reached, and what it cost."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 
 from driftline.core.tables import percent
 from driftline.derive.gains import SUCCESS, loss_warning
+from driftline.reports.provenance import repeats_rows
 from driftline.reports.summaries import aligned
 from driftline.stages import upstream
 from driftline.store.artifacts import Artifact
@@ -27,14 +28,14 @@ class MethodResult:
     sampling_seconds: float = 0.0
     training_seconds: float = 0.0
     samples: tuple[str, ...] = ()
-    """The keys of the artifacts that hold its rollouts."""
+    """The keys of the artifacts that hold the method's rollouts."""
     error: str | None = None
     warning: str | None = None
-    """Set if its model is significantly worse than the reference."""
+    """Set if the trained model is significantly worse than the reference."""
 
     @classmethod
     def of(cls, method: str, artifacts: Sequence[Artifact]) -> "MethodResult":
-        """From all that a finished run needed. What methods share counts in full for each."""
+        """Sums up a finished run's artifacts. A shared sample counts in full for each method."""
         manifests = [artifact.manifest for artifact in artifacts]
 
         def seconds(stages: Iterable[str]) -> float:
@@ -55,7 +56,7 @@ class MethodResult:
             samples=tuple(
                 m.key
                 for m in manifests
-                if m.stage != "tokenize" and m.counts.keys() & {"trajectories", "imported"}
+                if not repeats_rows(m) and m.counts.keys() & {"trajectories", "imported"}
             ),
             warning=loss_warning(manifests[-1]),
         )

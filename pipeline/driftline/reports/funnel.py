@@ -1,18 +1,20 @@
-"""What became of every row, from the manifests alone.
+"""The funnel: how many rows each step took in, dropped and passed on, from the manifests alone.
 
 What enters a step is counted by the steps before it, and what leaves by the step itself, so sums
-that agree are a check and not a subtraction.
+that agree are a real check.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import get_args
 
+from driftline.core.records import Split
 from driftline.core.tables import Table, counted
 from driftline.stages import STAGES
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
-_SPLITS = ("train", "validation", "holdout")
+_SPLITS = get_args(Split)
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class FunnelStep:
     entering: int
     kept: Mapping[str, int]
     left_out: Mapping[str, int]
-    becoming: str = ""
+    giving: str = ""
 
     @property
     def unaccounted(self) -> int:
@@ -33,14 +35,14 @@ class FunnelStep:
         return sum(self.kept.values()) / max(self.entering, 1)
 
     def cells(self) -> tuple[str, str, str, str]:
-        """Its name, what entered, what was left out and what went on."""
+        """The step's row in the table: its name, what entered, was left out, and went on."""
         left_out = counted({**self.left_out, "unaccounted for": self.unaccounted}) or "none"
-        went_on = (counted(self.kept) or "none") + (self.becoming and f", giving {self.becoming}")
+        went_on = (counted(self.kept) or "none") + (self.giving and f", giving {self.giving}")
         return self.step, f"{self.entering:,} {self.unit}", left_out, went_on
 
 
 def funnel(steps: Mapping[str, Manifest], lineage: Lineage) -> list[FunnelStep]:
-    """`steps` are by label, in running order."""
+    """Builds the funnel from the steps' manifests, given by label in running order."""
     return [
         step
         for label, manifest in steps.items()
@@ -59,14 +61,8 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
     if own.stage == "tasks" and "logs" in counts:
         kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
         tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
-        yield FunnelStep(
-            label,
-            "rows",
-            counts["rows"],
-            kept,
-            dropped,
-            f"{counts['logs']:,} trajectories of {tasks}",
-        )
+        giving = f"{counts['logs']:,} trajectories of {tasks}"
+        yield FunnelStep(label, "rows", counts["rows"], kept, dropped, giving)
     elif own.stage == "tasks":
         yield FunnelStep(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
     elif own.stage == "sample" and "imported" in counts:
@@ -74,16 +70,14 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
     elif own.stage == "sample":
         yield _sampling(label, own, inputs)
     elif own.stage == "curriculum" and "drafts" in own.details:
-        yield FunnelStep(label, "new tasks", own.details["drafts"], _derived(own), dropped)
+        yield FunnelStep(label, "new tasks", own.details["drafts"], _new_tasks(own), dropped)
     elif STAGES[own.stage].keeps:
-        entering = sum(sum(_chosen(one).values()) for one in inputs) or trajectories or logs
-        turns = counted({n[6:]: count for n, count in counts.items() if n.startswith("turns_")})
-        becoming = (
-            f"{counts['pairs']:,} pairs" if "pairs" in counts else turns and f"turns: {turns}"
-        )
-        yield FunnelStep(label, "trajectories", entering, _chosen(own), dropped, becoming)
+        entering = sum(sum(_kept(one).values()) for one in inputs) or trajectories or logs
+        turns = counted({n[6:]: c for n, c in counts.items() if n.startswith("turns_")})
+        giving = f"{counts['pairs']:,} pairs" if "pairs" in counts else turns and f"turns: {turns}"
+        yield FunnelStep(label, "trajectories", entering, _kept(own), dropped, giving)
     elif own.stage == "train":
-        chosen = sum(sum(_chosen(one).values()) for one in inputs if one.stage != "train")
+        chosen = sum(sum(_kept(one).values()) for one in inputs if one.stage != "train")
         entering = counts.get("trajectories") or chosen or trajectories
         kept = {"trained on": own.details["trained"], "for validation": own.details["validated"]}
         left_out = dropped | {"held_out": own.details.get("held_out", 0)}
@@ -94,19 +88,19 @@ def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> FunnelStep:
     tasks = next((one.counts for one in inputs if one.stage == "tasks"), dict.fromkeys(_SPLITS, 0))
     counts, left_out = own.counts, {"held_out": tasks["holdout"]}
     if "demonstrations" in counts:
-        kept, becoming = {"demonstrated": counts["demonstrations"]}, ""
+        kept, giving = {"demonstrated": counts["demonstrations"]}, ""
         left_out |= {"without_a_demonstration": counts["tasks_without_one"], **own.dropped}
     else:
         usual = counts["trajectories"] // own.spec["per_task"]
         kept = {"played": own.details.get("tasks_played", usual)}
-        becoming = f"{counts['trajectories']:,} trajectories"
+        giving = f"{counts['trajectories']:,} trajectories"
     entering = sum(tasks[split] for split in _SPLITS)
-    entering += sum(sum(_derived(one).values()) for one in inputs)
+    entering += sum(sum(_new_tasks(one).values()) for one in inputs)
     if passed_over := sum(one.counts.get("not_selected", 0) for one in inputs):
         left_out["not_selected"] = passed_over
     if own.spec["tasks"] != "same":
         left_out["for_other_rounds"] = entering - sum(kept.values()) - sum(left_out.values())
-    return FunnelStep(label, "tasks", entering, kept, left_out, becoming)
+    return FunnelStep(label, "tasks", entering, kept, left_out, giving)
 
 
 def _trajectories(manifest: Manifest) -> int:
@@ -116,10 +110,10 @@ def _trajectories(manifest: Manifest) -> int:
     return counts.get("trajectories") or counts.get("imported") or counts.get("demonstrations", 0)
 
 
-def _derived(manifest: Manifest) -> dict[str, int]:
+def _new_tasks(manifest: Manifest) -> dict[str, int]:
     return {n: count for n, count in manifest.counts.items() if n in ("to_revise", "to_verify")}
 
 
-def _chosen(manifest: Manifest) -> dict[str, int]:
+def _kept(manifest: Manifest) -> dict[str, int]:
     names = STAGES[manifest.stage].keeps if manifest.stage in STAGES else ()
     return {name: manifest.counts[name] for name in names if name in manifest.counts}

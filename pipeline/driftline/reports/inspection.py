@@ -1,4 +1,4 @@
-"""Gathering all that the store knows about one trajectory."""
+"""`driftline show`: gathers everything that the store knows about one trajectory."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,6 +12,7 @@ from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTu
 from driftline.models.chat import Chat
 from driftline.reports.queries import Tables
 from driftline.reports.transcript import Span, Transcript, spans_of
+from driftline.store.artifacts import Rows
 
 
 def transcript(project: Project, wanted: str | None) -> Transcript:
@@ -37,30 +38,18 @@ class Inspector:
         self.has_tokens = is_tokenized or not self._recipe.trajectories
 
     def transcript(self, wanted: str | None) -> Transcript:
-        """By its id or its task's. Among several, one with many turns that is trained."""
+        """Finds a trajectory by its id or its task's. Long, trained ones are preferred."""
         row = self._find(wanted)
         name = row["trajectory_id"]
-        turns = self._rows(
-            "turns",
-            "SELECT * EXCLUDE trajectory_id FROM turns WHERE trajectory_id = ? ORDER BY turn",
-            name,
-        )
-        trajectory = Trajectory(
-            name,
-            row["task_id"],
-            row["messages"],
-            [Turn(**turn) for turn in turns],
-            row["end_reason"],
-        )
-        notes, is_trained = self._part_in_training(row)
-        notes = [*self._how_it_went(name), *notes]
+        turns = [Turn(**turn) for turn in self._rows("turns", name, "* EXCLUDE trajectory_id")]
+        trajectory = Trajectory(name, row["task_id"], row["messages"], turns, row["end_reason"])
+        notes, is_trained = self._training_notes(row)
+        notes = [*self._turn_notes(name), *notes]
         return Transcript(
             trajectory_id=name,
             end_reason=trajectory.end_reason,
             spans=self._spans(trajectory),
-            scores=self._rows(
-                "scores", "FROM scores WHERE trajectory_id = ? ORDER BY scorer, turn", name
-            ),
+            scores=self._rows("scores", name, order="scorer, turn"),
             total_return=row.get("total_return"),
             weight=row.get("weight"),
             note="\n".join(notes) or None,
@@ -79,15 +68,12 @@ class Inspector:
         trained = self._data.trained_turns(self._artifacts, trajectory)
         return spans_of(trajectory, self._chat, trained)
 
-    def _how_it_went(self, name: str) -> Iterator[str]:
-        def rows(table: str) -> list[dict[str, Any]]:
-            return self._rows(table, f"FROM {table} WHERE trajectory_id = ? ORDER BY turn", name)
-
-        for branch in (branch for branch in rows("branches") if branch["parent_id"]):
+    def _turn_notes(self, name: str) -> Iterator[str]:
+        for branch in (branch for branch in self._rows("branches", name) if branch["parent_id"]):
             yield f"branches from {branch['parent_id']} at turn {branch['turn']}"
-        for event in rows("events"):
+        for event in self._rows("events", name):
             yield f"turn {event['turn']}: {counted({event['event']: event['count']})}"
-        for turn in rows("advantages"):
+        for turn in self._rows("advantages", name):
             advantage = "none" if turn["advantage"] is None else f"{turn['advantage']:+.4g}"
             fate = turn["reason"] or f"weight {turn['weight']:.4g}"
             shown = f", {fate.replace('_', ' ')}" if isinstance(self._data, WeightedTurns) else ""
@@ -114,18 +100,18 @@ class Inspector:
             )
         return dict(found[0])
 
-    def _part_in_training(self, row: dict[str, Any]) -> tuple[list[str], bool]:
-        """Notes on it, and whether it is trained on, as far as the finished stages tell."""
+    def _training_notes(self, row: dict[str, Any]) -> tuple[list[str], bool]:
+        """Notes on how training uses a trajectory, and whether it does, as far as is known yet."""
         name = row["trajectory_id"]
         notes = []
         pairs = "FROM pairs WHERE ? IN (chosen_id, rejected_id) ORDER BY ALL"
-        for pair in self._rows("pairs", pairs, name):
+        for pair in self._query("pairs", pairs, name):
             role, other = ("chosen", "rejected")[:: 1 if pair["chosen_id"] == name else -1]
             notes.append(f"{role} in a pair with {pair[f'{other}_id']}{_at_turn(pair)}")
-        for label in self._rows("labels", "FROM labels WHERE trajectory_id = ?", name):
+        for label in self._query("labels", "FROM labels WHERE trajectory_id = ?", name):
             notes.append(f"labelled {'' if label['desirable'] else 'un'}desirable{_at_turn(label)}")
         reasons = "SELECT reason FROM dropped WHERE id = ? AND stage != 'tasks'"
-        if dropped := self._rows("dropped", reasons, name):
+        if dropped := self._query("dropped", reasons, name):
             return [*notes, f"left out of training: {dropped[0]['reason']}"], False
         if row["split"] != "train":
             return [*notes, f"a {row['split']} trajectory, which is not trained on"], False
@@ -140,7 +126,10 @@ class Inspector:
             notes.append(f"kept by thinning, and trained at weight {thinned:g}")
         return notes, True
 
-    def _rows(self, table: str, query: str, name: str) -> list[dict[str, Any]]:
-        return (
-            list(self.tables.query(query, [name]).to_pylist()) if table in self.tables.names else []
-        )
+    def _rows(self, table: str, name: str, columns: str = "*", order: str = "turn") -> Rows:
+        query = f"SELECT {columns} FROM {table} WHERE trajectory_id = ? ORDER BY {order}"
+        return self._query(table, query, name)
+
+    def _query(self, table: str, query: str, name: str) -> Rows:
+        """Runs a query about one trajectory. It gives no rows if `table` does not exist yet."""
+        return self.tables.query(query, [name]).to_pylist() if table in self.tables.names else []

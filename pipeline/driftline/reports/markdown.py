@@ -1,4 +1,4 @@
-"""Markdown in which users' and models' text stays text."""
+"""Writes Markdown, escaping the text that comes from users and models."""
 
 import re
 
@@ -10,7 +10,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\n": "↵"})
 
 
 def text(plain: str) -> str:
-    """For the middle of a line or a table's cell."""
+    """Escapes text for use inside a line or a table's cell."""
     return _ACTIVE.sub(r"\\\g<0>", printable(plain)).translate(_ENTITIES)
 
 

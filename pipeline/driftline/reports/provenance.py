@@ -1,14 +1,16 @@
-"""Where a data set or a model came from, in words, from its manifests."""
+"""Describes in words where a data set or a model came from, using only its manifests."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from driftline.core.tables import Table, as_written, counted, flattened
+from driftline.core.tables import Table, counted, settings_table
+from driftline.stages import STAGES
 from driftline.store.artifacts import RELEASE
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
-_USUAL = {"version", "tasks_per_shard", "round", "origin", "options", "policy", "tasks"}
+_NOT_SHOWN = {"version", "tasks_per_shard", "round", "origin", "options", "policy", "tasks"}
+_SCORE_COUNTS = ("turns_", "trajectories_")
 
 
 def source_text(source: Mapping[str, Any]) -> str:
@@ -24,14 +26,14 @@ def source_text(source: Mapping[str, Any]) -> str:
 
 
 def sources_of(tasks: Manifest) -> dict[str, Mapping[str, Any]]:
-    """By the setting that names each."""
+    """The sources that a tasks artifact read, keyed by the setting that names each."""
     spec = tasks.spec.get("trajectories", tasks.spec)
     settings = ("source", "holdout", "validation")
     return {name: spec[name] for name in settings if isinstance(spec.get(name), dict)}
 
 
 def policy_text(manifest: Manifest, lineage: Lineage) -> str:
-    """The model that a stage ran, or started from."""
+    """Describes the model that a stage ran, or started from."""
     link = manifest.inputs.get("policy")
     if link is None:
         return _pinned_text(manifest.spec["policy"])
@@ -43,7 +45,7 @@ def policy_text(manifest: Manifest, lineage: Lineage) -> str:
 
 
 def base_policy(manifest: Manifest, lineage: Lineage) -> Mapping[str, Any] | None:
-    """The first in a chain of rounds, warm starts and champions, if the chain is whole."""
+    """The model at the start of a chain of rounds and warm starts, or None if a link is lost."""
     while link := manifest.inputs.get("policy"):
         found = lineage.find(link)
         if found and found.stage == RELEASE:
@@ -80,8 +82,13 @@ def policy_settings(manifest: Manifest) -> dict[str, Any]:
 
 
 def sampling_settings(sample: Manifest) -> dict[str, Any]:
-    settings = {name: value for name, value in sample.spec.items() if name not in _USUAL}
+    settings = {name: value for name, value in sample.spec.items() if name not in _NOT_SHOWN}
     return settings | {"seed": sample.spec["seed"][0], "engine": sample.details.get("engine")}
+
+
+def repeats_rows(manifest: Manifest) -> bool:
+    """Whether the artifact repeats an earlier stage's rows, which must not be counted twice."""
+    return manifest.stage in STAGES and STAGES[manifest.stage].replaces is not None
 
 
 def is_model_labelled(scorer: Mapping[str, Any]) -> bool:
@@ -94,9 +101,7 @@ def scorers_table(steps: Mapping[str, Manifest]) -> Table:
         scorers = step.spec.get("scorer", {}) if step.stage == "train" else {}  # on-policy SFT's
         if step.stage == "score":
             scorers = {label.replace("score ", "", 1): step.spec["scorer"]}
-        statuses = {
-            n: c for n, c in step.counts.items() if n.startswith(("turns_", "trajectories_"))
-        }
+        statuses = {n: c for n, c in step.counts.items() if n.startswith(_SCORE_COUNTS)}
         rows += [
             (name, _origin_of_scores(scorer), _settings_text(scorer), counted(statuses))
             for name, scorer in scorers.items()
@@ -105,16 +110,12 @@ def scorers_table(steps: Mapping[str, Manifest]) -> Table:
 
 
 def with_upstream(steps: Mapping[str, Manifest], lineage: Lineage) -> dict[str, Manifest]:
-    """Adds, in front, the steps of a release whose trajectories these steps imported."""
-    for release in _imported_releases(steps.values(), lineage):
+    """The steps, preceded by those of the release whose trajectories they imported, if any."""
+    imports = (s for s in steps.values() if s.stage == "tasks" and "trajectories" in s.spec)
+    for release in (release for step in imports for release in lineage.inputs(step).values()):
         earlier = with_upstream(lineage.inputs(release), lineage)
         return {f"{label} (in {release.key})": one for label, one in earlier.items()} | dict(steps)
     return dict(steps)
-
-
-def _imported_releases(steps: Iterable[Manifest], lineage: Lineage) -> Iterator[Manifest]:
-    for step in (step for step in steps if step.stage == "tasks" and "trajectories" in step.spec):
-        yield from lineage.inputs(step).values()
 
 
 def _origin_of_scores(scorer: Mapping[str, Any]) -> str:
@@ -126,5 +127,4 @@ def _origin_of_scores(scorer: Mapping[str, Any]) -> str:
 
 
 def _settings_text(settings: Mapping[str, Any]) -> str:
-    pairs = ((name, value) for name, value in flattened(settings) if value not in (None, {}, []))
-    return ", ".join(f"{name}: {as_written(value)}" for name, value in pairs)
+    return ", ".join(f"{name}: {value}" for name, value in settings_table(settings).rows)

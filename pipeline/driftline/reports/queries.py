@@ -14,7 +14,7 @@ from driftline.store.schemas import OPTIONAL
 
 
 class Tables:
-    """A view for each table that the finished artifacts hold."""
+    """A DuckDB connection with a view for each table that the finished artifacts hold."""
 
     def __init__(self, artifacts: Iterable[Artifact]) -> None:
         self._connection = duckdb.connect()

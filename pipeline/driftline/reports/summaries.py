@@ -42,7 +42,7 @@ def rounds_table(evaluations: Sequence[Manifest]) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """The first column to the left, and the figures to the right."""
+    """Formats rows as text, with the first column left-aligned and the others right-aligned."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
     return "\n".join(line.rstrip() for line in lines)

@@ -1,4 +1,4 @@
-"""One trajectory as the trainer sees it."""
+"""One trajectory as the trainer sees it, with the tokens that carry the loss marked."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from driftline.core.tables import printable
 from driftline.models.chat import Chat
 
 _OPEN, _CLOSE = "⟦", "⟧"
+_NEW_ROW = "\n\n[The template rewrites the history, so a new row begins.]\n\n"
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Transcript:
     total_return: float | None
     weight: float | None
     note: str | None
-    """Its part in training, unless that is simply to be trained on."""
+    """How training uses the trajectory, if there is more to say than that it is trained on."""
     is_trained: bool = True
-    """If not, its spans show what would carry the loss."""
+    """If False, the spans show which tokens would have carried the loss."""
 
     def score_lines(self) -> Iterator[str]:
         for score in self.scores:
@@ -67,20 +68,13 @@ class Transcript:
 
 
 def spans_of(trajectory: Trajectory, chat: Chat, trained: Collection[int]) -> list[Span]:
-    """`trained` holds the turns that carry the loss."""
+    """Splits a trajectory's tokens into spans. `trained` holds the turns that carry the loss."""
     turns = trajectory.turns
     last_turn_only = set(trained) == {len(turns)}
     spans = []
     for place, sequence in enumerate([replay(turns)] if last_turn_only else token_sequences(turns)):
         if place:
-            spans.append(
-                Span(
-                    "\n\n[The template rewrites the history, so a new row begins.]\n\n",
-                    [],
-                    0,
-                    False,
-                )
-            )
+            spans.append(Span(_NEW_ROW, [], 0, False))
         for turn, pairs in groupby(zip(sequence.turn, sequence.ids, strict=True), lambda p: p[0]):
             ids = [token for _, token in pairs]
             spans.append(Span(chat.decode(ids), ids, turn, turn in trained))

@@ -25,7 +25,7 @@ RELEASE = "release"
 
 PARQUET = {"compression": "zstd", "write_page_checksum": True}
 _READERS = 4
-_STRANGER = "is no part of the release"
+_UNLISTED = "is no part of the release"
 
 Rows = list[dict[str, Any]]
 Starter = Callable[..., AbstractContextManager[Service]]
@@ -47,7 +47,7 @@ class DamageError(DriftlineError):
 
     def __str__(self) -> str:
         if self._folder.parent.name == RELEASE:
-            if self.damage.problem == _STRANGER:
+            if self.damage.problem == _UNLISTED:
                 return f"{self.damage}. Move it elsewhere."
             return (
                 f"{self.damage}. Restore it from a copy, as `driftline pull` does, "
@@ -89,24 +89,24 @@ class Artifact:
         return pq.read_table(self.shards(table), schema=SCHEMAS[table], partitioning=None)
 
     def damage(self, *, quick: bool = False) -> Iterator[Damage]:
-        """All that differs from the manifest. `quick` reads only files that are newer than it."""
+        """Yields each mismatch with the manifest. `quick` hashes only files newer than it."""
         if not self.manifest.is_intact:
             yield Damage(self.path / MANIFEST, "has changed since it was written")
-        sealed = (self.path / MANIFEST).stat().st_mtime_ns if quick else None
+        written = (self.path / MANIFEST).stat().st_mtime_ns if quick else None
 
         def find(files: list[tuple[str, FileRecord]]) -> list[Damage]:
-            found = ((name, file_problem(self.path / name, one, sealed)) for name, one in files)
+            found = ((name, file_problem(self.path / name, one, written)) for name, one in files)
             return [Damage(self.path / name, problem) for name, problem in found if problem]
 
         for some in in_threads(_READERS, find, batched(self.manifest.files.items(), 64)):
             yield from some
         if self.manifest.stage == RELEASE:  # other tools read it by pattern, not by manifest
-            for file in self.strangers():
+            for file in self.unlisted_files():
                 if not any(part.startswith(".") for part in file.relative_to(self.path).parts):
-                    yield Damage(file, _STRANGER)
+                    yield Damage(file, _UNLISTED)
 
-    def strangers(self) -> list[Path]:
-        """Files in its folder that the manifest does not list."""
+    def unlisted_files(self) -> list[Path]:
+        """The files in the artifact's folder that its manifest does not list."""
         known = {self.path / name for name in (*self.manifest.files, MANIFEST)}
         return sorted(file for file in self.path.rglob("*") if file.is_file() and file not in known)
 
@@ -116,7 +116,10 @@ class Artifact:
 
 
 def file_problem(file: Path, record: FileRecord, trusted_until: int | None = None) -> str | None:
-    """A file of the right size that was last modified before `trusted_until` is not read."""
+    """Says how a file differs from its record, or returns None if it does not.
+
+    A file of the right size that was last modified before `trusted_until` is not read.
+    """
     try:
         stat = file.stat()
         if stat.st_size != record.size:
@@ -139,9 +142,9 @@ class Draft:
     ) -> None:
         self.path = path
         self.service = service
-        """The job's own, in a form that can be sent to another process."""
+        """The job's `service`, in a form that can be sent to another process."""
         self.relatives = list(relatives)
-        """Folders of artifacts that were made the same way from other rows."""
+        """The folders of the other artifacts in the job's family, whose rows may be reused."""
         self.scratch = path / "scratch"
         """Kept for a resumed run and removed on completion."""
         self.counts: dict[str, int] = {}
@@ -160,7 +163,7 @@ class Draft:
 
     def write_shard(self, index: int, tables: Mapping[str, Rows | pa.Table]) -> None:
         """Writes one shard of several tables. It counts as present only when all of them are."""
-        for table in tables:  # or a crash could pair a new table with an old one
+        for table in tables:  # otherwise a crash could pair a new table with an old one
             shard_path(self.path, table, index).unlink(missing_ok=True)
         for table, rows in tables.items():
             schema = SCHEMAS[table]
@@ -184,7 +187,7 @@ class Draft:
         self.write_shard(index, {"dropped": rows.append_column("stage", stages)})
 
     def count_dropped(self) -> None:
-        """Counts by reason what all shards of `dropped` hold, an earlier run's included."""
+        """Adds the `dropped` table's totals by reason to `counts`, an earlier run's included."""
         reasons: Counter[str] = Counter()
         for shard in (self.path / "dropped").glob("*.parquet"):
             found = pq.ParquetFile(shard).read(["reason"])["reason"].value_counts().to_pylist()
@@ -196,7 +199,7 @@ class Draft:
 
 
 def sealed(folder: Path, without: Path | None = None) -> dict[str, FileRecord]:
-    """Syncs and digests every file."""
+    """Flushes each file in a folder to disk, and returns their digests and sizes by path."""
     records = {}
     for file in sorted(folder.rglob("*")):
         if file.is_file() and not (without and file.is_relative_to(without)):
@@ -207,7 +210,7 @@ def sealed(folder: Path, without: Path | None = None) -> dict[str, FileRecord]:
 
 
 def is_whole_shard(path: Path) -> bool:
-    """Until a manifest holds its digest, a shard has only the checksums of its pages."""
+    """Checks a shard by its Parquet page checksums, for when no manifest has its digest yet."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as shard:
             shard.read()

@@ -1,4 +1,4 @@
-"""One narrow row for each trajectory of a sample of any size, worked out a few shards at a time."""
+"""Reduces a sample of any size to one narrow row per trajectory, a few shards at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,12 +11,12 @@ Reduce = Callable[[pl.LazyFrame, pl.LazyFrame, pl.LazyFrame], pl.LazyFrame]
 """Takes `trajectories`, `turns` and `scores`. The last may hold other samples' rows too."""
 
 _BATCH_BYTES = 128 * 2**20
-"""Of stored shards. Their token ids take about as much once they are read."""
+"""Measured on disk. The shards' token ids take about as much memory once they are read."""
 _BATCH_SHARDS = 512
 
 
 def in_batches(reduce: Reduce, inputs: Mapping[str, Artifact]) -> pl.DataFrame:
-    """A trajectory's rows are in the shard of the same number in each table."""
+    """Applies `reduce` batch by batch. A trajectory has the same shard number in each table."""
     scores = [artifact.shards("scores") for artifact in inputs.values()]
     frames = []
     for sample in inputs.values():

@@ -1,6 +1,6 @@
-"""Telling `gc` what is in use: by a command that is running, and by each recipe's latest run.
+"""Records which artifacts are in use, so that `gc` keeps them.
 
-Both name folders by their paths in the store.
+A running command holds a claim, and each recipe's latest run leaves a note. Both list store paths.
 """
 
 import json
@@ -17,16 +17,16 @@ from driftline.store.locks import is_locked, locked
 
 Stages = Mapping[str, list[str]]
 Owner = tuple[object, object]
-"""A recipe or a schedule, and one of the runs that it has."""
+"""Identifies a run: its recipe or retraining schedule, and which of that one's runs it is."""
 
 
 def sweep_lock(store: Store) -> Path:
-    """Held while `gc` chooses what to remove, and while a claim grows."""
+    """The lock held while `gc` chooses what to remove, and while folders are added to a claim."""
     return store.lock("sweep")
 
 
 class Claim(ExitStack):
-    """What a command needs while it runs. It lapses with the process, however that ends."""
+    """Keeps `gc` from removing a running command's artifacts. It ends with the process."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Claim(ExitStack):
         self._names: set[str] = set()
 
     def add(self, folders: Iterable[Path]) -> bool:
-        """Whether any was new. If so, `gc` may just have removed it, so look again."""
+        """Claims folders. True if any is new: `gc` may just have removed it, so look again."""
         paths = (folder for folder in folders if folder.is_relative_to(self._store.root))
         names = self._names | {path.relative_to(self._store.root).as_posix() for path in paths}
         if names == self._names:
@@ -66,7 +66,7 @@ def clear_lapsed_claims(store: Store) -> None:
 
 
 def note_run(store: Store, owner: Owner, finished: Stages, begun: Stages) -> None:
-    """A stage's earlier artifacts stay on the note until the run has replaced all of them."""
+    """Records a run's artifacts. A stage's earlier ones stay listed until it has finished."""
     note = _note_of(store, owner)
     before: dict[str, list[str]] = {}
     with suppress(OSError, ValueError):

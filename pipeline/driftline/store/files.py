@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Atomic file writes, which a crash cannot leave half done."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which is then synced and renamed to `path`."""
+    """Yields a temporary path to write to, which is then synced and renamed to `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex}{TEMPORARY_SUFFIX}")
     try:
@@ -30,7 +30,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def link_or_copy(source: Path, target: Path) -> None:
-    """For a large file that never changes."""
+    """Hard-links a large file that never changes, or copies it where links are impossible."""
     try:
         target.hardlink_to(source)
     except OSError:

@@ -27,20 +27,20 @@ _LIBRARIES = (
 
 @dataclass(frozen=True)
 class Job:
-    """All that is needed to name an artifact and to make it."""
+    """Everything needed to compute an artifact's key and to build the artifact."""
 
     stage: str
     version: int
-    """Raised when the same spec and inputs would give another result."""
+    """Increase it when a change of code gives another result for the same spec and inputs."""
     spec: Mapping[str, Any]
     build: Callable[[Draft], None]
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
     family: str | None = None
     """Jobs of one family may copy each other's rows."""
     holds_model: bool = False
-    """Or has another reason to run in a worker."""
+    """The job runs in a worker process, usually because it loads a model."""
     service: Starter | None = None
-    """What a replica of it runs."""
+    """Starts the service that each replica of the job runs."""
     launch: LaunchSpec = field(default_factory=LaunchSpec)
 
     @cached_property
@@ -62,7 +62,7 @@ class Store:
         return Artifact.open(self.folder(job))
 
     def unless_wrong(self, job: Job, mark: str, is_wrong: Callable[[Artifact], bool]) -> Job:
-        """The job, under another key if an earlier version has stored a wrong result under its own.
+        """Returns the job, with a new key if an earlier version stored a wrong result for it.
 
         Only an artifact without `mark` among its details is examined, and only once.
         """
@@ -70,18 +70,18 @@ class Store:
         if self.folder(corrected).is_dir():  # the wrong one may be gone by now
             return corrected
         if (done := self.find(job)) and mark not in done.manifest.details:
-            with suppress(BadInputError):  # without the model's files, it must still open
+            with suppress(BadInputError):  # the store must open without the model's files
                 question = "is wrong", mark, job.key, done.manifest.digest
                 if self.lookups.remember(question, lambda: "yes" * is_wrong(done)):
                     return corrected
         return job
 
     def lock(self, key: str) -> Path:
-        """Held by whoever writes the artifact with this key."""
+        """The lock file that a process holds while it writes the artifact with this key."""
         return self.root / "locks" / key
 
     def family(self, job: Job) -> Path | None:
-        """A folder with an empty file for each member, named by its key."""
+        """The folder that lists the job's family: one empty file per member, named by its key."""
         name = job.family and digest(job.stage, job.version, job.family)
         return self.root / "families" / name if name else None
 
@@ -116,7 +116,7 @@ def complete(
     inputs: Mapping[str, Artifact],
     started: float,
 ) -> Artifact:
-    """Makes a draft an artifact, by writing its manifest."""
+    """Turns a draft into an artifact by writing its manifest."""
     seconds, files = time.monotonic() - started, sealed(draft.path, draft.scratch)
     manifest = Manifest(
         format_version=FORMAT_VERSION,

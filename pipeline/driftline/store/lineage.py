@@ -1,14 +1,14 @@
-"""Following manifests back from an artifact to its tasks."""
+"""Follows manifests from an artifact back to its tasks."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from driftline.store.artifacts import RELEASE, Artifact, Damage, DamageError, file_problem
 from driftline.store.manifests import Manifest
 
 LINEAGE = "lineage.json"
-"""In a release: the manifests of all that it came from, so that they travel with it."""
+"""A release's file with the manifests of all its ancestors, so that they travel with it."""
 
 
 class Lineage:
@@ -41,7 +41,7 @@ class Lineage:
         return cls(map(Manifest.model_validate, json.loads(file.read_bytes())))
 
     def find(self, link: Mapping[str, str]) -> Manifest | None:
-        """Keys hang on their inputs' contents, so an artifact with equal contents will do."""
+        """The manifest that a link names. Keys hash inputs by content, so an equal one will do."""
         content = link["stage"], link["digest"]
         return self._by_key.get((*content, link["key"])) or self._by_content.get(content)
 
@@ -57,9 +57,11 @@ def steps_of(release: Artifact) -> list[Manifest]:
     return list(Lineage.within(release).inputs(release.manifest).values())
 
 
-def inputs_in(store: Path, manifest: Manifest) -> Iterator[Artifact]:
-    """Those that are still in the store as they were."""
-    for link in manifest.inputs.values():
-        found = Artifact.open(store / link["stage"] / link["key"])
-        if found and found.manifest.digest == link["digest"]:
-            yield found
+def linked_in(store: Path, link: Mapping[str, str]) -> Artifact | None:
+    """The artifact that a link names, if the store still holds it with the same contents."""
+    found = Artifact.open(store / link["stage"] / link["key"])
+    return found if found and found.manifest.digest == link["digest"] else None
+
+
+def inputs_in(store: Path, manifest: Manifest) -> list[Artifact]:
+    return [found for link in manifest.inputs.values() if (found := linked_in(store, link))]

@@ -1,7 +1,7 @@
-"""File locks. The system frees one when its process ends, however it ends."""
+"""File locks. The operating system frees a lock when its process ends, even after a kill."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,7 +11,7 @@ from driftline.core import progress
 
 @contextmanager
 def locked(file: Path, waiting: str | None = None) -> Iterator[None]:
-    """Waits its turn, and says `waiting` if it has to."""
+    """Holds the lock, and prints the message `waiting` if it has to wait for it."""
     with locked_if_free(file) as is_ours:
         if is_ours:
             yield
@@ -24,15 +24,12 @@ def locked(file: Path, waiting: str | None = None) -> Iterator[None]:
 
 @contextmanager
 def locked_if_free(file: Path) -> Iterator[bool]:
+    """Tries to take the lock without waiting, and yields whether that worked."""
     lock = FileLock(file)
-    try:
+    with suppress(Timeout):
         lock.acquire(blocking=False)
-    except Timeout:
-        is_ours = False
-    else:
-        is_ours = True
     try:
-        yield is_ours
+        yield lock.is_locked
     finally:
         lock.release()
 

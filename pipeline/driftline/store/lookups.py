@@ -1,4 +1,4 @@
-"""Remembered file digests and Hub commits, which keep planning quick and keys steady."""
+"""An on-disk cache of file digests and Hub commits, which keeps planning quick and keys stable."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The record of what an artifact is and where it came from."""
+"""An artifact's manifest: its settings, inputs, counts and the digests of its files."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 
 
 class NewerFormatError(DriftlineError):
-    """A later version of Driftline wrote this."""
+    """The file was written by a later version of Driftline, in a format this one cannot read."""
 
 
 class FileRecord(BaseModel):
@@ -24,9 +24,9 @@ class FileRecord(BaseModel):
 
 
 class Manifest(BaseModel):
-    """Its presence alone means "complete"."""
+    """An artifact's manifest.json. It is written last, so only a complete artifact has one."""
 
-    model_config = ConfigDict(extra="allow")  # or a later version's fields would fail the checksum
+    model_config = ConfigDict(extra="allow")  # the checksum covers a later version's fields too
 
     format_version: int
     stage: str
@@ -42,11 +42,11 @@ class Manifest(BaseModel):
     libraries: dict[str, str]
     files: dict[str, FileRecord]
     checksum: str | None = None
-    """Of all the fields above, since promotions and cards go by them."""
+    """A digest of all the fields above, since promotions and cards rely on them."""
 
     @classmethod
     def parse(cls, stored: bytes, place: object) -> "Manifest":
-        """Raises ValueError if it is no manifest."""
+        """Raises ValueError if the bytes are not a manifest. `place` names them in errors."""
         return cls.model_validate(read_versioned(stored, place))
 
     @field_validator("files")
@@ -59,12 +59,12 @@ class Manifest(BaseModel):
 
     @property
     def name(self) -> str:
-        """Its folder's path in a store."""
+        """The artifact's path in a store: stage/key."""
         return f"{self.stage}/{self.key}"
 
     @property
     def dropped(self) -> dict[str, int]:
-        """The rows that its stage left out, by reason."""
+        """The number of rows that the stage dropped, by reason."""
         counts = self.counts.items()
         return {n.removeprefix("dropped_"): c for n, c in counts if n.startswith("dropped_")}
 
@@ -82,7 +82,7 @@ class Manifest(BaseModel):
         return self.model_copy(update={"checksum": digest(json.loads(written))})
 
     def link(self) -> dict[str, str]:
-        """How another manifest names this one among its inputs."""
+        """The entry by which another manifest lists this artifact among its inputs."""
         return self.model_dump(include={"stage", "key", "digest"})
 
 
@@ -91,7 +91,7 @@ def content_digest(files: Mapping[str, FileRecord]) -> str:
 
 
 def read_versioned(stored: bytes, place: object) -> dict[str, Any]:
-    """A JSON object with a `format_version`. Raises ValueError if it is anything else."""
+    """Parses a JSON object that has a `format_version`. Raises ValueError for anything else."""
     found = json.loads(stored)
     if not isinstance(found, dict) or not isinstance(version := found.get("format_version"), int):
         raise ValueError("it has no format_version")

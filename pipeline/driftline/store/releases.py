@@ -1,4 +1,4 @@
-"""The names of releases, and finding one in a store."""
+"""Parses the names of releases, and finds and installs releases in a store."""
 
 import re
 from contextlib import AbstractContextManager, suppress
@@ -37,7 +37,7 @@ def parse_name(text: str) -> tuple[str, str | None]:
 
 
 def as_name(label: str) -> str:
-    """A recipe's name in a form that suits a release or a folder. Different ones stay apart."""
+    """Makes a recipe's name safe for a release or a folder. Different names stay different."""
     plain = "-".join(re.findall(r"[A-Za-z0-9][A-Za-z0-9_.-]*", label))[:80]
     return label if plain == label else f"{plain or 'recipe'}-{digest(label)[:6]}"
 
@@ -47,7 +47,7 @@ def is_model(release: Artifact) -> bool:
 
 
 def release_in(folder: Path) -> Artifact | None:
-    """Links are followed, so that a champion which is switched meanwhile stays the same model."""
+    """The release in a folder, if any. Links are resolved now, as a champion's may be moved."""
     try:
         found = Artifact.open(folder.resolve())
     except DamageError:
@@ -58,7 +58,7 @@ def release_in(folder: Path) -> Artifact | None:
 
 
 def named_in_a_recipe(written: str, info: ValidationInfo) -> Artifact | None:
-    """The release that a setting names, by reference or by its folder. A file comes first."""
+    """The release that a setting names, as a folder or name@version. An existing path wins."""
     if (path := locate(written, info)) is not None:
         return release_in(path)
     if not is_reference(written):
@@ -78,6 +78,9 @@ class Releases:
         found = (path.name for path in self.folder.glob(f"{name or '*'}@*"))
         return sorted(filter(is_reference, found))
 
+    def folders(self) -> list[Path]:
+        return [self.folder / reference for reference in self.references()]
+
     def newest(self, name: str) -> str | None:
         def created(reference: str) -> float:
             with suppress(DamageError):
@@ -88,7 +91,7 @@ class Releases:
         return max(self.references(name), key=created, default=None)
 
     def next_version(self, name: str) -> str:
-        """A deleted release's number is not given out again."""
+        """The next version number. A deleted release's number is not used again."""
         issued = (note.name for note in self._issued.glob(f"{name}@*"))
         taken = (key.partition("@")[2] for key in (*self.references(name), *issued))
         return str(1 + max((int(version) for version in taken if version.isdecimal()), default=0))
@@ -100,7 +103,7 @@ class Releases:
         return locked(self.lock(name), f"release: waiting for another command that writes {name}")
 
     def staging(self, key: str) -> Path:
-        """A release gets its name only when it is whole, so a missing manifest there is damage."""
+        """Where a release is written. Only complete ones get a name, so none lacks a manifest."""
         return self.folder / f".{key}"
 
     def install(self, key: str) -> Artifact:

@@ -1,4 +1,4 @@
-"""Finding rows that an earlier artifact has already paid for."""
+"""Finds rows that a related artifact has already computed, so that they can be copied."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache
@@ -53,7 +53,7 @@ class Reusable(Generic[T]):
         return None
 
     def _check(self, shard: Path) -> bool:
-        """With the other tables' shards of its number, which may be read beside it."""
+        """Whether a shard is undamaged, and so are the other tables' shards of the same number."""
         folder = shard.parents[1]
         try:
             artifact = self._open(folder)

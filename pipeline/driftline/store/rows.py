@@ -1,4 +1,4 @@
-"""Records to table rows and back."""
+"""Converts tasks, logs and trajectories to the rows of stored tables, and back."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,7 +30,7 @@ from driftline.store.schemas import OPTIONAL, SCHEMAS
 
 _JSON_IN_LOGS = ("messages", "tools", "columns")
 SPARSE = ("branches", "events")
-"""Tables that a shard of trajectories may be without."""
+"""Tables whose shard is not written when it would have no rows."""
 
 T = TypeVar("T")
 
@@ -47,6 +47,10 @@ def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
         return pl.scan_parquet(shards, glob=False)
     schema = pl.DataFrame(SCHEMAS[table].empty_table()).schema
     return pl.scan_parquet(shards, glob=False, schema=schema, missing_columns="insert")
+
+
+def has_table(table: str, artifacts: Mapping[str, Artifact]) -> bool:
+    return any(artifact.shards(table) for artifact in artifacts.values())
 
 
 def stream_tasks(artifact: Artifact, *splits: Split) -> Iterator[Task]:
@@ -107,34 +111,35 @@ def trajectory_tables(
 def write_groups(
     draft: Draft, index: int, groups: Iterable[tuple[str, list[Trajectory]]], round_number: int
 ) -> None:
-    for table in ("trajectories", *SPARSE):  # a killed run's, which the new shard may be without
+    for table in ("trajectories", *SPARSE):  # a killed run may have left stale shards
         shard_path(draft.path, table, index).unlink(missing_ok=True)
     draft.write_shard(index, trajectory_tables(groups, round_number))
 
 
 def read_groups(shard: Path) -> dict[str, list[Trajectory]]:
-    """One shard of `trajectories` with its turns, by group digest. A group is one task's."""
-    turns, events = _owned(shard, "turns", Turn), _owned(shard, "events", Event)
-    branches = _owned(shard, "branches", Branch)
+    """Reads a shard of `trajectories` with its turns, by group digest. A group shares a task."""
+    turns = _records_by_trajectory(shard, "turns", Turn)
+    events = _records_by_trajectory(shard, "events", Event)
+    branches = _records_by_trajectory(shard, "branches", Branch)
     groups: dict[str, list[Trajectory]] = defaultdict(list)
     for row in read_rows(shard):
         name = row["trajectory_id"]
-        dialogue = row["messages"], _with_translations(turns[name], row), row["end_reason"]
+        dialogue = row["messages"], _with_stored_messages(turns[name], row), row["end_reason"]
         marks = next(iter(branches.get(name, ())), None), tuple(events.get(name, ()))
         groups[row["group_digest"]].append(Trajectory(name, row["task_id"], *dialogue, *marks))
     return dict(groups)
 
 
-def _with_translations(turns: list[Turn], trajectory: Mapping[str, Any]) -> list[Turn]:
-    """Played turns are the last replies among the messages. Imported ones need no translation."""
+def _with_stored_messages(turns: list[Turn], trajectory: Mapping[str, Any]) -> list[Turn]:
+    """Pairs sampled turns with the dialogue's last replies. Imported turns stay as they are."""
     if trajectory["end_reason"] == IMPORTED or not turns:
         return turns
     replies = [message for message in trajectory["messages"] if message["role"] == "assistant"]
     return [turn.stored_as(m) for turn, m in zip(turns, replies[-len(turns) :], strict=True)]
 
 
-def _owned(shard: Path, table: str, record: Callable[..., T]) -> dict[str, list[T]]:
-    """By trajectory, the rows of another table's shard of the same number."""
+def _records_by_trajectory(shard: Path, table: str, record: Callable[..., T]) -> dict[str, list[T]]:
+    """Reads another table's shard of the same number, and groups its rows by trajectory id."""
     file, found = shard.parent.with_name(table) / shard.name, defaultdict[str, list[T]](list)
     for row in read_rows(file) if table not in SPARSE or file.exists() else ():
         owner = row.pop("trajectory_id")
@@ -152,7 +157,7 @@ def stream_groups(artifact: Artifact) -> Iterator[list[Trajectory]]:
 
 
 def shards_by_trajectory(artifacts: Mapping[str, Artifact]) -> dict[str, str]:
-    """Paths as text, since Python's collector walks any other dict of this size again and again."""
+    """Each trajectory's shard, as text: Python's collector would keep scanning a dict of Paths."""
     shards = (str(shard) for one in artifacts.values() for shard in one.shards("trajectories"))
     return {
         name: shard
@@ -175,7 +180,7 @@ class TrajectoryIndex:
 
     def sequences(self, piece: Piece) -> list[TokenSequence]:
         own = turn_alone(self[piece.trajectory_id].turns, piece.turn)
-        if piece.partner_id is None or not own[0].token_ids:  # as where the template refused a log
+        if piece.partner_id is None or not own[0].token_ids:  # the template may refuse a log
             return token_sequences(own)
         other = turn_alone(self[piece.partner_id].turns, piece.partner_turn)
         return mismatched_sequences(own, other) if other[0].token_ids else token_sequences(other)

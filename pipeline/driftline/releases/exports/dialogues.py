@@ -1,4 +1,4 @@
-"""Any stored trajectory as messages in OpenAI's form, which every export starts from."""
+"""Loads stored trajectories as OpenAI-style messages, which every export starts from."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -13,7 +13,7 @@ from driftline.store.rows import shards_by_trajectory
 
 
 class Dialogues:
-    """The trajectories of several artifacts by id. `tools` are those of the sampled ones."""
+    """Several artifacts' trajectories by id. `tools` serve sampled ones: logs have their own."""
 
     def __init__(self, artifacts: Mapping[str, Artifact], tools: Sequence[ToolSchema]) -> None:
         self._shards, self._tools = shards_by_trajectory(artifacts), tools
@@ -31,7 +31,10 @@ class Dialogues:
     def load(
         self, name: str, turn: int | None = None
     ) -> tuple[list[LogMessage], Sequence[ToolSchema]]:
-        """With a `turn`, the dialogue ends there, and the replies before it have weight 0."""
+        """Returns a trajectory's messages and tools.
+
+        With `turn`, the dialogue ends at that turn, and the replies before it get weight 0.
+        """
         case = self.case(name)
         tools = case.tools if case.log else self._tools
         messages = case.as_log_messages(has_tools=bool(tools))
@@ -43,21 +46,18 @@ class Dialogues:
 
 
 def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:
-    """Where ids are missing, an output answers the oldest open call.
+    """Adds missing tool call ids. A tool output without one answers the oldest open call.
 
-    One that answers no call, such as a code block's, becomes a user message.
+    An output that answers no call, such as a code block's, becomes a user message.
     """
     fresh = (f"call{number:05d}" for number in count())
     waiting: list[str] = []
     for message in messages:
         if message["role"] == "assistant":
-            calls = [
-                c if "id" in c else c | {"id": next(fresh)} for c in message.get("tool_calls", ())
-            ]
-            message, waiting = (
-                message | ({"tool_calls": calls} if calls else {}),
-                [c["id"] for c in calls],
-            )
+            given = message.get("tool_calls", ())
+            calls = [call if "id" in call else call | {"id": next(fresh)} for call in given]
+            message = message | ({"tool_calls": calls} if calls else {})
+            waiting = [call["id"] for call in calls]
         elif message["role"] == "tool" and "tool_call_id" not in message:
             message = message | ({"tool_call_id": waiting.pop(0)} if waiting else {"role": "user"})
         yield message

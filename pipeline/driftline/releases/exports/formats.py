@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 class Format(ABC):
     def __init__(self) -> None:
         self.losses: Counter[str] = Counter()
-        """What the format had no room for, by the phrase that reports it."""
+        """Counts what the format cannot express, keyed by the phrase that reports it."""
 
     @abstractmethod
     def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields: ...
@@ -52,14 +52,13 @@ class OpenAi(Format):
             own = {key: value for key, value in message.items() if key in self._KEYS}
             if message.keys() & REASONING:
                 own["content"] = text_of(message)
-            result.append(
-                _with_arguments(own, list(map(_argument_text, own.get("tool_calls", ()))))
-            )
+            arguments = list(map(_argument_text, own.get("tool_calls", ())))
+            result.append(_with_arguments(own, arguments))
         return result
 
 
 class Trl(Format):
-    """Chat templates take text as content and objects as arguments."""
+    """TRL's conversational format. Contents are text, and a call's arguments are objects."""
 
     _KEYS = ("role", "name", "tool_calls", "tool_call_id", "weight", "finish_reason")
 
@@ -88,42 +87,40 @@ class Trl(Format):
         ]
 
     def _tools(self, tools: Sequence[ToolSchema]) -> Fields:
-        """As text and in every row, so that a table's columns are the same throughout."""
+        """The tools as JSON text. Every row has the column, so that all rows share a schema."""
         return {"tools": exact_json.dumps(tools) if tools else None}
 
 
 class ShareGpt(Format):
-    """As LLaMA-Factory reads it: the two sides alternate, and the assistant's speaks last."""
+    """ShareGPT as LLaMA-Factory reads it: the two sides alternate, and the assistant is last."""
 
     def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
-        return {"conversations": self._turns(self._to_last_reply(messages))} | _around(
-            messages, tools
-        )
+        turns = self._turns(self._from_first_user(self._to_last_reply(messages)))
+        return {"conversations": turns} | _system_and_tools(messages, tools)
 
     def pair(self, chosen: Messages, rejected: Messages, tools: Sequence[ToolSchema]) -> Fields:
         shared = shared_messages(chosen, rejected)
-        sides = [
-            self._turns(self._to_last_reply(side)[shared:], True) for side in (chosen, rejected)
-        ]
-        prompt = self._turns(chosen[:shared])
-        if len(sides[0]) == len(sides[1]) == 1:
-            row = {"conversations": prompt, "chosen": sides[0][0], "rejected": sides[1][0]}
-        else:  # LLaMA-Factory has no form for these, and ETO has
-            row = {"prompt": prompt, "chosen": sides[0], "rejected": sides[1]}
-        return row | _around(chosen[:shared], tools)
+        better, worse = (self._turns(self._to_last_reply(s)[shared:]) for s in (chosen, rejected))
+        prompt = self._turns(self._from_first_user(chosen[:shared]))
+        if len(better) == len(worse) == 1:
+            row = {"conversations": prompt, "chosen": better[0], "rejected": worse[0]}
+        else:  # LLaMA-Factory has no form for sides of several turns, so this is ETO's
+            row = {"prompt": prompt, "chosen": better, "rejected": worse}
+        return row | _system_and_tools(chosen[:shared], tools)
 
     def _to_last_reply(self, messages: Messages) -> Messages:
         end = turn_places(messages)[-1] + 1
         self.losses["message(s) after a last reply are left out"] += len(messages) - end
         return messages[:end]
 
-    def _turns(self, messages: Messages, is_continuation: bool = False) -> list[Fields]:
-        if not is_continuation:
-            roles = [message["role"] for message in messages]
-            start = roles.index("user") if "user" in roles else len(roles)
-            greetings = start - (_system(messages) is not None)
-            self.losses["message(s) before the user's first are left out"] += greetings
-            messages = messages[start:]
+    def _from_first_user(self, messages: Messages) -> Messages:
+        roles = [message["role"] for message in messages]
+        start = roles.index("user") if "user" in roles else len(roles)
+        greetings = start - (_system(messages) is not None)
+        self.losses["message(s) before the user's first are left out"] += greetings
+        return messages[start:]
+
+    def _turns(self, messages: Messages) -> list[Fields]:
         turns: list[Fields] = []
         for is_reply, run in groupby(messages, lambda m: m["role"] == "assistant"):
             joined = list(run)
@@ -131,12 +128,10 @@ class ShareGpt(Format):
             text = "\n\n".join(filter(None, map(text_of, joined)))
             if calls := [call for message in joined for call in calls_of(message)]:
                 value = exact_json.dumps(calls[0] if len(calls) == 1 else calls)
-                turns.append(
-                    {"from": "function_call", "value": value} | ({"content": text} if text else {})
-                )
-                self.losses["text(s) beside a call are in `content`, which trainers ignore"] += (
-                    bool(text)
-                )
+                turns.append({"from": "function_call", "value": value})
+                turns[-1] |= {"content": text} if text else {}
+                loss = "text(s) beside a call are in `content`, which trainers ignore"
+                self.losses[loss] += bool(text)
             else:
                 speaker = "observation" if joined[0]["role"] == "tool" else "human"
                 turns.append({"from": "gpt" if is_reply else speaker, "value": text})
@@ -151,7 +146,7 @@ FORMATS: dict[str, type[Format]] = {"trl": Trl, "openai": OpenAi, "sharegpt": Sh
 
 
 def shared_messages(chosen: Messages, rejected: Messages) -> int:
-    """How many messages make the prompt. Each side keeps all of its own turns."""
+    """The length of a pair's shared prompt, in messages. It ends before either's first turn."""
     most = min(turn_places(chosen)[0], turn_places(rejected)[0])
     return shared_prefix(chosen[:most], rejected)
 
@@ -174,6 +169,6 @@ def _system(messages: Messages) -> str | None:
     return text_of(messages[0]) if is_system else None
 
 
-def _around(messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
+def _system_and_tools(messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
     listed = exact_json.dumps([tool["function"] for tool in tools]) if tools else ""
     return {"system": _system(messages) or "", "tools": listed}

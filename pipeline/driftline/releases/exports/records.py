@@ -1,31 +1,29 @@
-"""The ids, scores and weights that go with each row that leaves the store."""
+"""The ids, scores and weights that accompany each exported or released row."""
 
 from collections.abc import Mapping
 
 import polars as pl
 
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import scan
+from driftline.store.rows import has_table, scan
 
 
 def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl.DataFrame:
-    """What each row says beside its messages."""
-
-    def has(name: str) -> bool:
-        return any(artifact.shards(name) for artifact in artifacts.values())
-
+    """One record for each row of `table`, with every column but the messages."""
     rows = scan(table, artifacts)
     if table == "advantages":
         rows = rows.drop_nulls("weight").drop("history", "reason")
     if table == "trajectories":
         rows = rows.select("trajectory_id", "task_id")
-        extras = [scan("logs", artifacts).select("trajectory_id", "reward")] if has("logs") else []
-        if has("scores"):
+        extras = []
+        if has_table("logs", artifacts):
+            extras.append(scan("logs", artifacts).select("trajectory_id", "reward"))
+        if has_table("scores", artifacts):
             whole = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=scorer)
-            extras.append(
-                whole.select("trajectory_id", **{"score" if extras else "reward": "value"})
-            )
-        extras += [scan("weights", artifacts).drop("task_id")] if has("weights") else []
+            name = "score" if extras else "reward"  # a log keeps its own reward
+            extras.append(whole.select("trajectory_id", pl.col("value").alias(name)))
+        if has_table("weights", artifacts):
+            extras.append(scan("weights", artifacts).drop("task_id"))
         for extra in extras:
             rows = rows.join(extra, on="trajectory_id", how="left", maintain_order="left")
     tasks = scan("tasks", artifacts).select("task_id", "split", pl.col("answer").replace("", None))

@@ -1,1 +1,1 @@
-"""Training on a schedule: a candidate replaces the champion only if it passes a gate."""
+"""Training on a schedule: a candidate model replaces the champion only if it passes a gate."""

@@ -1,8 +1,10 @@
-"""Training a candidate, and playing it against the champion."""
+"""Trains a candidate model, and evaluates it against the champion."""
 
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from driftline.core import progress
+from driftline.core.records import Split
 from driftline.executor.checks.data import count_seen, tasks_behind
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
@@ -23,7 +25,7 @@ class GateDecision:
     outcome: Outcome
     reasons: list[str] = field(default_factory=list)
     release: str | None = None
-    """The new champion."""
+    """The new champion's release, after a promotion."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ class CandidateRun:
     runner: Runner
     state: State
     record: Record
-    """Filled as results come, so that it tells how far a failed cycle got."""
+    """The cycle's log record. It is filled in step by step, to show how far a failure got."""
     _parts: list[str] = field(default_factory=list)
 
-    def hold(self) -> GateDecision:
+    def run(self) -> GateDecision:
         project, name = self.runner.project, self.state.champion
         champion = Releases(project.store.root).find(name) if name else None
         against = project  # until there is a champion, the starting model stands in for one
@@ -47,20 +49,18 @@ class CandidateRun:
         for further in sets.values():  # before any sampling is paid for
             replace(self.runner, project=further).check(["evaluate"])
 
-        steps = self._finish(project, "candidate")
+        steps = self._run_stages(project, "candidate")
         candidate, counts = _last(steps, "train"), _last(steps, "tasks").manifest.counts
         self.record["candidate"] = candidate.manifest.name
-        self.record["tasks"] = {
-            split: counts[split] for split in ("train", "validation", "holdout")
-        }
+        self.record["tasks"] = {split: counts[split] for split in get_args(Split)}
         if champion and champion.manifest.spec["weights"] == candidate.manifest.weights:
             return GateDecision("unchanged", ["The candidate has the champion's own weights."])
         if candidate.manifest.weights in self.state.withdrawn:
             return GateDecision("refused", ["This very model has been rolled back before."])
 
-        main = self.record["evaluation"] = self._result(against, "gate", champion)
+        main = self.record["evaluation"] = self._evaluate(against, "gate", champion)
         for label, further in sets.items():
-            self.record["sets"][label] = self._result(further, f"set {label}", champion)
+            self.record["sets"][label] = self._evaluate(further, f"set {label}", champion)
         forget_runs(project.store, self._owner, but=self._parts)
         if reasons := list(gate.objections(project.recipe.retrain, main, self.record["sets"])):
             return GateDecision("refused", reasons)
@@ -71,14 +71,14 @@ class CandidateRun:
     def _owner(self) -> object:
         return "retrain", self.record["name"]
 
-    def _finish(self, project: Project, part: str) -> list[Step]:
+    def _run_stages(self, project: Project, part: str) -> list[Step]:
         self._parts.append(part)
         runner = replace(self.runner, project=project, owner=(self._owner, part))
         runner.run()
         return runner.hold(project.steps)
 
-    def _result(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
-        stored = _last(self._finish(project, part), "evaluate")
+    def _evaluate(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
+        stored = _last(self._run_stages(project, part), "evaluate")
         evaluation = with_all_figures(stored, project.recipe).manifest
         inputs = inputs_in(project.store.root, evaluation)
         task_sets = (artifact for artifact in inputs if artifact.manifest.stage == "tasks")

@@ -1,4 +1,4 @@
-"""One tick of a schedule, and the undoing of a promotion."""
+"""`driftline retrain` and `rollback`: one retraining cycle, and undoing a promotion."""
 
 import time
 from collections.abc import Callable
@@ -18,7 +18,6 @@ from driftline.releases.retraining import fingerprints
 from driftline.releases.retraining.candidate import CandidateRun, GateDecision
 from driftline.releases.retraining.hook import notify
 from driftline.releases.retraining.ledger import Decision, Ledger, Record, State
-from driftline.releases.retraining.outcome import CycleResult
 from driftline.store.claims import Claim
 from driftline.store.locks import locked_if_free
 
@@ -28,6 +27,29 @@ _PAST = {
     "diverged": "diverged",
     "unchanged": "equalled the champion",
 }
+
+
+@dataclass(frozen=True)
+class CycleResult:
+    outcome: str
+    champion: Path | None
+    """The link that always points to the current champion, once there is one."""
+    record: Record
+
+    def __str__(self) -> str:
+        record = self.record
+        lines = [self.outcome.replace("_", " ")]
+        lines += [f"  {line}" for line in record["reasons"] + record["warnings"]]
+        sets = {f"set {name}": result for name, result in record["sets"].items()}
+        for name, result in {"gate": record["evaluation"], **sets}.items():
+            if gain := result and result["gain"]:
+                lines.append(
+                    f"  {name}: {result['measure']} {result['champion']['value']:.3f} to "
+                    f"{result['candidate']['value']:.3f} on {gain['tasks']} tasks "
+                    f"(95% interval of the gain {gain['low']:+.3f} to {gain['high']:+.3f})"
+                )
+        champion = f"{self.champion} ({record['champion']})" if self.champion else "none yet"
+        return "\n".join([*lines, f"champion: {champion}"])
 
 
 @dataclass
@@ -54,13 +76,13 @@ class Cycle:
         }
 
     def run(self) -> CycleResult:
-        """A failure is logged and told, and then raised."""
+        """Runs one cycle. A failure is logged and passed to the hook, and then raised."""
         try:
             with locked_if_free(self._ledger.cycle_lock) as is_ours:
                 with self._ledger.state() as state:
                     self._record["champion"] = state.champion
                 if is_ours:
-                    self._tick(state)
+                    self._retrain(state)
                 else:
                     self._log("busy", "Another cycle of this recipe is still running.")
         except BaseException as error:
@@ -83,13 +105,13 @@ class Cycle:
             releases.find(earlier[-1]).require_whole()
             withdrawn = self._record["previous"] = state.champions[-1]
             state.champions = earlier
-            with suppress(DriftlineError):  # damage may be the very reason
+            with suppress(DriftlineError):  # damage may be the reason for the rollback
                 state.withdrawn.append(releases.find(withdrawn).manifest.spec["weights"])
             self._commit(state, "rolled_back")
         notify(self._spec, self._record, self.text.path.parent)
         return self._result()
 
-    def _tick(self, state: State) -> None:
+    def _retrain(self, state: State) -> None:
         project = Project(self.text, self.store)
         if state.champion:
             self._require_whole(state.champion)
@@ -98,24 +120,22 @@ class Cycle:
                 "A candidate is promoted on its evaluation, and these logs come with none. Set "
                 "evaluate.tasks."
             )
-        fingerprints.look_again(project)
+        fingerprints.refresh_sources(project)
         sets = fingerprints.further_sets(project)
-        training, judging = (
-            fingerprints.training_fingerprint(project),
-            fingerprints.gate_fingerprint(project, sets),
-        )
+        training = fingerprints.training_fingerprint(project)
+        gate = fingerprints.gate_fingerprint(project, sets)
         last = state.last if state.last and state.last.training == training else None
-        if last and (last.gate == judging or last.outcome != "refused"):
+        if last and (last.gate == gate or last.outcome != "refused"):
             self._log("unchanged", f"Nothing has changed since a candidate {_PAST[last.outcome]}.")
             return
         with Claim(project.store) as claim:
-            contest = CandidateRun(Runner(project, self.dispatch, claim), state, self._record)
+            candidate = CandidateRun(Runner(project, self.dispatch, claim), state, self._record)
             try:
-                verdict = contest.hold()
+                decision = candidate.run()
             except DivergedError as error:
-                self._decide(state, training, judging, GateDecision("diverged", [str(error)]))
+                self._decide(state, training, gate, GateDecision("diverged", [str(error)]))
                 raise
-        self._decide(state, training, judging, verdict)
+        self._decide(state, training, gate, decision)
 
     def _require_whole(self, champion: str) -> None:
         try:
@@ -125,18 +145,18 @@ class Cycle:
                 f"The champion {champion} is gone. Pull it again, or run `driftline rollback`."
             ) from error
 
-    def _decide(self, before: State, training: str, judging: str, verdict: GateDecision) -> None:
+    def _decide(self, before: State, training: str, gate: str, decision: GateDecision) -> None:
         with self._ledger.state() as state:
             self._record["champion"] = state.champion
             if state.champion != before.champion:
                 raise DriftlineError(
                     "The champion was rolled back during this cycle. Run it again."
                 )
-            if verdict.release:
+            if decision.release:
                 self._record["previous"] = state.champion
-                state.champions.append(verdict.release)
-            state.last = Decision(training=training, gate=judging, outcome=verdict.outcome)
-            self._commit(state, verdict.outcome, *verdict.reasons)
+                state.champions.append(decision.release)
+            state.last = Decision(training=training, gate=gate, outcome=decision.outcome)
+            self._commit(state, decision.outcome, *decision.reasons)
 
     def _result(self) -> CycleResult:
         link = self._ledger.link if self._record["champion"] else None

@@ -1,4 +1,4 @@
-"""The evaluations of the gate, and digests that tell whether a cycle has anything to do."""
+"""Digests that tell whether a cycle has anything new to do, and the gate's extra evaluations."""
 
 from driftline.core import exact_json
 from driftline.core.errors import BadInputError
@@ -15,7 +15,7 @@ _DIALOGUES = ("logs/", "demonstrations/")
 
 
 def further_sets(project: Project) -> dict[str, Project]:
-    """The recipe once for each, with that set in place of its evaluation."""
+    """One project for each entry of `retrain.sets`, with that set as its evaluation."""
     projects = {}
     for name, further in project.recipe.retrain.sets.items():
         overrides = {f"evaluate.{key}": value for key, value in (further.model_extra or {}).items()}
@@ -26,8 +26,8 @@ def further_sets(project: Project) -> dict[str, Project]:
     return projects
 
 
-def look_again(project: Project) -> None:
-    """Before anything is planned. Models stay at their commits."""
+def refresh_sources(project: Project) -> None:
+    """Asks the Hub for the data's newest commits, before planning. Models stay pinned."""
     recipe = project.recipe
     sections = [recipe.origin, recipe.evaluate.tasks]
     sections += [one.recipe.evaluate.tasks for one in further_sets(project).values()]
@@ -35,11 +35,11 @@ def look_again(project: Project) -> None:
         for source in section.sources.values():
             source.look_again(project.store.lookups)
     if project.warm_start:
-        look_again(project.warm_start)
+        refresh_sources(project.warm_start)
 
 
 def training_fingerprint(project: Project) -> str:
-    """All that a candidate depends on but the champion, whose promotion is no reason to retrain."""
+    """Digests all that a candidate depends on but the champion: a promotion starts no cycle."""
     recipe, lookups = project.recipe, project.store.lookups
     # Files count by their contents, wherever they lie.
     elsewhere = ("tasks", "trajectories", "policy", "score", "evaluate")
@@ -52,7 +52,7 @@ def training_fingerprint(project: Project) -> str:
     earlier = project.warm_start and training_fingerprint(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
     released = recipe.release and recipe.release.manifest.spec["contents"]
-    rows = _rows(project, project.tasks_job, "train", "validation")
+    rows = _tasks_digest(project, project.tasks_job, "train", "validation")
     return digest(settings, scorers, policy, earlier, released, rows, recipe.retrain.start_from)
 
 
@@ -60,10 +60,10 @@ def gate_fingerprint(project: Project, sets: dict[str, Project]) -> str:
     spec = project.recipe.retrain
     limits = spec.model_dump(exclude={"sets", "start_from", *HookSpec.model_fields})
     drops = {name: further.max_drop for name, further in spec.sets.items()}
-    return digest(limits, drops, [_evaluation(one) for one in (project, *sets.values())])
+    return digest(limits, drops, [_evaluation_identity(one) for one in (project, *sets.values())])
 
 
-def _evaluation(project: Project) -> object:
+def _evaluation_identity(project: Project) -> object:
     recipe, store = project.settled(), project.store
     elsewhere = ("tasks", "metric", "against", "greedy")
     settings = {k: value for k, value in recipe.evaluate.identity().items() if k not in elsewhere}
@@ -71,11 +71,11 @@ def _evaluation(project: Project) -> object:
         settings["environment"] = environment.contents(store.lookups)
     tasks = evaluation_tasks(recipe, store) or project.tasks_job
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing
-    return settings, metric, _rows(project, tasks, recipe.evaluate.split)
+    return settings, metric, _tasks_digest(project, tasks, recipe.evaluate.split)
 
 
-def _rows(project: Project, job: Job, *splits: Split) -> str:
-    """A row that is left out, such as a duplicate, or that is of another split, changes nothing."""
+def _tasks_digest(project: Project, job: Job, *splits: Split) -> str:
+    """Digests the tasks of these splits. Dropped rows and other splits do not affect it."""
     task_set = project.store.build(job)
 
     def read() -> str:

@@ -1,4 +1,4 @@
-"""Whether a candidate is better than the champion, and no worse in the ways that are guarded."""
+"""The promotion gate: a candidate must beat the champion, and stay within the recipe's limits."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ _ROUNDING = 1e-9
 
 
 def result_of(evaluation: Manifest) -> Result:
-    """At the evaluation's own temperature. A graded metric counts by its score."""
+    """Both models' figures at the evaluation's own temperature. A graded metric uses its score."""
     figures, is_graded = next(iter(evaluation.details.values())), evaluation.spec["is_graded"]
 
     def side(model: str) -> dict[str, float | None]:
@@ -32,7 +32,7 @@ def result_of(evaluation: Manifest) -> Result:
 
 
 def objections(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> Iterator[str]:
-    """Each condition is written so that a figure which is missing, or not a number, fails it."""
+    """Yields each reason to refuse the candidate. A missing or NaN figure fails its test."""
     gain, old, new = main["gain"], main["champion"], main["candidate"]
     if not gain:
         yield "No task has a score for both models."

@@ -1,4 +1,4 @@
-"""Handing a cycle's record to the user's own command."""
+"""Runs the user's `retrain.hook` command after a cycle."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from driftline.releases.retraining.ledger import Record
 
 
 def notify(spec: HookSpec, record: Record, folder: Path) -> None:
-    """The record never becomes part of the command. A failure is only a warning."""
+    """Passes the record on standard input, never in the command. A failing hook only warns."""
     if spec.hook is None:
         return
     try:

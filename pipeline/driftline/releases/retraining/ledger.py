@@ -1,4 +1,4 @@
-"""What a recipe's cycles have decided: its champions, the link to the current one, and the log."""
+"""A recipe's retraining state: its champions, the link to the current one, and the cycle log."""
 
 import json
 import os
@@ -21,18 +21,18 @@ Outcome = Literal["promoted", "refused", "diverged", "unchanged"]
 
 
 class Decision(BaseModel):
-    """Of the last cycle that came to one."""
+    """The outcome of the last cycle that reached one."""
 
     training: str
     gate: str
-    """Digests of all that the candidate, and then the verdict on it, depended on."""
+    """The fingerprints of the candidate's training and of the gate that judged it."""
     outcome: Outcome
 
 
 class State(BaseModel):
     format_version: int = FORMAT_VERSION
     champions: list[str] = []
-    """Releases, with the current one last."""
+    """Their releases' names, with the current champion last."""
     withdrawn: list[str] = []
     """The digests of the weights that were rolled back."""
     last: Decision | None = None
@@ -45,7 +45,7 @@ class State(BaseModel):
 
 
 class Ledger:
-    """One write of the state decides. The link and the log follow it, even after a crash."""
+    """The state file is the truth. The link and the log are updated from it, even after a crash."""
 
     def __init__(self, store: Path, recipe_name: str) -> None:
         name, self.releases = as_name(recipe_name), Releases(store)
@@ -56,20 +56,20 @@ class Ledger:
 
     @contextmanager
     def state(self) -> Iterator[State]:
-        """Under a lock of its own, so that a rollback need not wait for a cycle."""
+        """Yields the state under its own lock, so that a rollback need not wait for a cycle."""
         with locked(self._lock):
             state = self._read()
-            self._settle(state)
+            self._update_link_and_log(state)
             yield state
 
     def commit(self, state: State, record: Record) -> None:
-        """Inside `state`."""
+        """Saves the state and logs the record. Call it inside `with ledger.state()`."""
         state.unlogged = record
         write_text(self._file, state.model_dump_json(indent=1))
-        self._settle(state)
+        self._update_link_and_log(state)
 
     def append(self, record: Record) -> None:
-        """For a cycle that changed nothing. It needs no readable state."""
+        """Logs a cycle that changed nothing. It works even if the state file is damaged."""
         with locked(self._lock):
             self._append(record)
 
@@ -84,7 +84,7 @@ class Ledger:
                 "from the current champion without its history."
             ) from error
 
-    def _settle(self, state: State) -> None:
+    def _update_link_and_log(self, state: State) -> None:
         if state.champion:
             self._point_at(Path("..", self.releases.folder.name, state.champion))
         if state.unlogged:

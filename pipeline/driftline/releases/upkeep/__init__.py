@@ -1,1 +1,1 @@
-"""Looking after a whole store."""
+"""Maintenance of a whole store: `gc` and `verify`."""

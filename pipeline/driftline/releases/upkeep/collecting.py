@@ -1,5 +1,6 @@
-"""Removing the artifacts that nothing needs any more."""
+"""`driftline gc`: removes the artifacts that nothing needs any more."""
 
+import re
 import shutil
 import uuid
 from collections import Counter
@@ -8,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from driftline.releases.upkeep.contents import artifact_folders, release_folders
+from driftline.core.errors import BadInputError
+from driftline.stages import STAGES
 from driftline.store.artifacts import Artifact, DamageError
 from driftline.store.claims import claimed, clear_lapsed_claims, in_latest_runs, sweep_lock
 from driftline.store.jobs import Store
@@ -16,13 +18,15 @@ from driftline.store.locks import is_locked, locked, locked_if_free
 from driftline.store.manifests import MANIFEST
 from driftline.store.releases import Releases
 
+_KEY = re.compile(r"[0-9a-f]{24}")
+
 
 @dataclass(frozen=True)
 class Collection:
     removed: list[Path]
-    """After a dry run, those that would be."""
+    """After a dry run, the folders that would be removed."""
     freed: int
-    """In bytes."""
+    """The disk space that this frees, in bytes."""
     dry_run: bool
 
     def __str__(self) -> str:
@@ -31,9 +35,17 @@ class Collection:
         return "\n".join([*map(str, self.removed), total])
 
 
+def artifact_folders(store: Store) -> list[Path]:
+    """Every artifact's folder, finished or not, and no folder that Driftline did not make."""
+    if not store.root.is_dir():
+        raise BadInputError(f"There is no store at {store.root}. Name one with --store.")
+    folders = (f for stage in (*STAGES, "attempts") for f in store.root.glob(f"{stage}/*"))
+    return sorted(folder for folder in folders if _KEY.fullmatch(folder.name) and folder.is_dir())
+
+
 def collect(store: Store, *, dry_run: bool, keep_runs: bool) -> Collection:
     trash = store.root / ".trash"
-    artifact_folders(store)  # which refuses a store that does not exist, before a lock creates it
+    artifact_folders(store)  # raises if there is no store, before the lock would create one
     with locked(sweep_lock(store)):
         garbage = list(_garbage(store, keep_runs))
         freed = _bytes_held_only_by(folder for folder, _ in garbage)
@@ -54,11 +66,11 @@ def collect(store: Store, *, dry_run: bool, keep_runs: bool) -> Collection:
 
 
 def _garbage(store: Store, keep_runs: bool) -> Iterator[tuple[Path, Path]]:
-    """Each folder, with the lock that its writer would hold."""
+    """Yields each folder that nothing needs, with the lock that its writer would hold."""
     folders, releases = artifact_folders(store), Releases(store.root)
-    for release in release_folders(store):
-        releases.find(release.name)  # without its manifest, nobody can say what it needs
-    roots = [*release_folders(store), *(f for f in folders if is_locked(store.lock(f.name)))]
+    for release in releases.folders():
+        releases.find(release.name)  # raises without a manifest, as its inputs are then unknown
+    roots = [*releases.folders(), *(f for f in folders if is_locked(store.lock(f.name)))]
     for name in (*claimed(store), *(in_latest_runs(store) if keep_runs else ())):
         if name.startswith("families/"):
             members = {member.name for member in store.root.glob(f"{name}/*")}
@@ -69,7 +81,7 @@ def _garbage(store: Store, keep_runs: bool) -> Iterator[tuple[Path, Path]]:
     for folder in folders:
         if folder not in needed:
             with suppress(DamageError):
-                Artifact.open(folder)  # which refuses a newer format
+                Artifact.open(folder)  # raises on a newer store format
             yield folder, store.lock(folder.name)
         elif (folder / MANIFEST).exists() and (folder / "scratch").is_dir():
             yield folder / "scratch", store.lock(folder.name)
@@ -90,7 +102,7 @@ def _with_ancestors(store: Store, roots: list[Path]) -> set[Path]:
 
 
 def _bytes_held_only_by(folders: Iterable[Path]) -> int:
-    """A release shares its weights with their artifact, by a hard link."""
+    """The bytes that removing these folders frees. Weights hard-linked to a release stay."""
     stats = [file.stat() for folder in folders for file in folder.rglob("*") if file.is_file()]
     links = Counter(stat.st_ino for stat in stats)
     return sum({s.st_ino: s.st_size for s in stats if links[s.st_ino] == s.st_nlink}.values())

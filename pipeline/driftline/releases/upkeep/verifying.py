@@ -1,4 +1,4 @@
-"""Reading every file again, and comparing it with its manifest."""
+"""`driftline verify`: reads every file again, and compares it with its manifest."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Verification:
     artifacts: int
     files: int
     damage: list[Damage]
-    """Each has a `file` and a `problem`."""
+    """One entry for each damaged `file`, with its `problem`."""
     advice: list[str]
 
     def __str__(self) -> str:
@@ -24,7 +24,7 @@ class Verification:
 
 
 def verify(folders: Sequence[Path]) -> Verification:
-    """Unfinished artifacts are passed over. Their shards are checked when a run resumes them."""
+    """Checks finished artifacts. An unfinished one's shards are checked when a run resumes it."""
     errors, artifacts, files = [], 0, 0
     with progress.bar("verify", len(folders), "artifact") as bar:
         for folder in folders:
@@ -38,6 +38,4 @@ def verify(folders: Sequence[Path]) -> Verification:
                 artifacts += 1
                 errors.append(error)
             bar.update()
-    return Verification(
-        artifacts, files, [error.damage for error in errors], list(map(str, errors))
-    )
+    return Verification(artifacts, files, [e.damage for e in errors], list(map(str, errors)))

@@ -1,1 +1,1 @@
-"""One self-contained HTML page on all that a recipe has finished."""
+"""`driftline report`: one self-contained HTML page on a recipe's finished stages."""

@@ -1,4 +1,4 @@
-"""Small charts as SVG images. They hold numbers and our own words, and never a user's text."""
+"""Draws small SVG charts. They hold only numbers and fixed labels, never a user's text."""
 
 import base64
 import io
@@ -64,7 +64,7 @@ def _drawn(chart: Chart, x_label: str, *, is_share: bool = False) -> Iterator[An
 def lines(
     chart: Chart, x_label: str, series: Mapping[str, Series], *, is_share: bool = False
 ) -> Chart:
-    """Over whole numbers, such as turns or steps."""
+    """Draws a line for each series, over whole numbers such as turns or steps."""
     colours = (GREY, BLUE) if "reference" in series else (BLUE, ORANGE, GREY)
     with _drawn(chart, x_label, is_share=is_share) as axes:
         for (name, (x, y)), colour in zip(series.items(), colours, strict=False):
@@ -88,7 +88,7 @@ def across_beta(chart: Chart, series: Series, own: tuple[float, float], *, is_sh
 def histogram(
     chart: Chart, labels: tuple[str, str], values: Sequence[float], *, steps: int | None = None
 ) -> Chart:
-    """`labels` say what is measured and what is counted. Shares come in `steps` of equal size."""
+    """Draws a histogram with (x, y) `labels`. With `steps`, values are multiples of 1 / steps."""
     with _drawn(chart, labels[0]) as axes:
         bins = 24 if steps is None else (np.arange(steps + 2) - 0.5) / steps
         axes.hist(values, bins=bins, color=BLUE, rwidth=0.88)
@@ -109,7 +109,7 @@ def concentration(chart: Chart, weights: Sequence[float]) -> Chart:
 
 
 def bars(chart: Chart, shares: Mapping[str, float]) -> Chart:
-    """The reference's, and then the trained model's."""
+    """Draws two bars: the reference's share, and then the trained model's."""
     with _drawn(chart, "", is_share=True) as axes:
         drawn = axes.bar(list(shares), list(shares.values()), 0.5, color=(GREY, BLUE))
         axes.bar_label(drawn, fmt="{:.1%}", padding=2)
@@ -117,7 +117,7 @@ def bars(chart: Chart, shares: Mapping[str, float]) -> Chart:
 
 
 def intervals(chart: Chart, x_label: str, gains: Mapping[str, Sequence[float]]) -> Chart:
-    """Each is a low end, a mean and a high end."""
+    """Draws each gain, given as (low, mean, high), as a dot on its interval."""
     with _drawn(chart, x_label) as axes:
         axes.grid(visible=False)
         axes.axvline(0, color=GREY, linewidth=1)

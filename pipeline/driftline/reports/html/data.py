@@ -1,6 +1,7 @@
-"""The page's sections on the data: all that can be said before any training."""
+"""The page's sections on the data, which need no training."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -16,10 +17,9 @@ from driftline.recipe.sections import Recipe
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart
 from driftline.reports.html.sections import Section
-from driftline.reports.html.turns import credit_section, pilot_section
 from driftline.scorers.base import Verifier
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import scan
+from driftline.store.rows import has_table, scan
 
 Artifacts = Mapping[str, Artifact]
 
@@ -27,11 +27,9 @@ _TABULATED = (0.03, 0.1, 0.3, 1.0, 3.0)
 
 
 def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
-    """Of one round's training split."""
+    """Describes the training split of one round."""
     training = scan("tasks", artifacts).filter(split="train").select("task_id")
-
-    def has(table: str) -> bool:
-        return any(artifact.shards(table) for artifact in artifacts.values())
+    has = partial(has_table, artifacts=artifacts)
 
     def trained(rows: pl.LazyFrame) -> pl.DataFrame:
         return rows.join(training, on="task_id", maintain_order="left").collect()
@@ -40,14 +38,12 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
     played = scan("trajectories", artifacts).filter(pl.col("end_reason") != DEMONSTRATION)
     rows = trained(played.select("trajectory_id", "task_id")).join(sizes, on="trajectory_id")
     scores = scan("scores", artifacts) if has("scores") else pl.LazyFrame({"scorer": []})
-    scorers, reward = (
-        set(scores.select("scorer").unique().collect()["scorer"]),
-        recipe.resolved_reward,
-    )
+    scorers = set(scores.select("scorer").unique().collect()["scorer"])
+    reward = recipe.resolved_reward
     if reward.outcome in scorers and (outcomes := _outcomes(recipe, rows, scores)).height:
         yield _sample(outcomes, unit, is_branched=recipe.is_branched)
     is_plain = not recipe.dataset.is_online and not recipe.is_branched
-    # Beside the weights of turns, DRIFT's would pass for the method's own.
+    # A method that weights turns does not use DRIFT's weights, so showing them would mislead.
     shows_drift = not isinstance(recipe.dataset, WeightedTurns)
     if scorers >= reward.passing.keys() and is_plain and shows_drift:
         totals = returns(scores, scan("turns", artifacts), reward).drop_nulls().collect()
@@ -58,13 +54,13 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
                 totals = totals.drop("total_return").join(given, on="trajectory_id")
                 weighing = WeighSpec(beta=taken.details["beta"])
         if (known := rows.join(totals, on="trajectory_id")).height:
-            yield _prospects(weighing, known)
+            yield _reweighting_estimates(weighing, known)
     if shows_drift and has("weights") and (weights := trained(scan("weights", artifacts))).height:
         yield _weights(weights)
     if has("advantages") and (turns := trained(scan("advantages", artifacts))).height:
-        yield from credit_section(turns)
+        yield from _credit(turns)
     if has("pilot"):
-        yield pilot_section(scan("pilot", artifacts).collect())
+        yield _pilot(scan("pilot", artifacts).collect())
     if has("pairs"):
         yield _pairs(trained(scan("pairs", artifacts)), unit, sizes)
 
@@ -116,7 +112,7 @@ def _sample(rows: pl.DataFrame, unit: str, *, is_branched: bool) -> Section:
     )
 
 
-def _prospects(spec: WeighSpec, rows: pl.DataFrame) -> Section:
+def _reweighting_estimates(spec: WeighSpec, rows: pl.DataFrame) -> Section:
     kept = rows.filter(pl.col("solved").any().over("task_id") | (not spec.drop_unsolved))
     own = beta_for(kept, spec.target_ess) if spec.beta == "auto" else spec.beta
 
@@ -126,19 +122,21 @@ def _prospects(spec: WeighSpec, rows: pl.DataFrame) -> Section:
     betas = [float(beta) for beta in np.geomspace(min(0.01, own), max(10, own), 25)]
     sweep, here = list(map(at, betas)), at(own)
 
-    def chart(name: str, title: str, caption: str) -> Chart:
-        series = betas, [point[name] for point in sweep]
-        return charts.across_beta(
-            Chart(title, caption), series, (own, here[name]), is_share=name != "kl"
-        )
+    def chart(name: str, title: str) -> Chart:
+        series, dot = (betas, [point[name] for point in sweep]), (own, here[name])
+        return charts.across_beta(Chart(title, captions[name]), series, dot, is_share=name != "kl")
 
     def line(beta: float) -> tuple[str, ...]:
         point, label = at(beta), f"{beta:.3g}{' (weigh.beta)' if beta == own else ''}"
         return label, percent(point["success"]), f"{point['kl']:.2f}", percent(point["ess"])
 
-    plain = (
-        rows.group_by("task_id").agg(pl.col("solved").mean()).select(pl.col("solved").mean()).item()
-    )
+    by_task = rows.group_by("task_id").agg(pl.col("solved").mean())
+    plain = by_task.select(pl.col("solved").mean()).item()
+    captions = {
+        "success": f"In-sample. Unweighted, it is {percent(plain)}.",
+        "kl": "In-sample. It cannot exceed the logarithm of a task's rollouts.",
+        "ess": "In-sample, as a share of the rows that get a weight.",
+    }
     header = ("β", "Reweighted success", "KL, nats", "Effective sample size")
     return Section(
         "What the data can give",
@@ -146,21 +144,9 @@ def _prospects(spec: WeighSpec, rows: pl.DataFrame) -> Section:
         "training tasks' own rollouts, so they promise nothing about other tasks. The dot is the "
         f"recipe's β of {own:.3g}.",
         [
-            chart(
-                "success",
-                "Reweighted success rate",
-                f"In-sample. Unweighted, it is {percent(plain)}.",
-            ),
-            chart(
-                "kl",
-                "KL from the reference, in nats",
-                "In-sample. It cannot exceed the logarithm of a task's rollouts.",
-            ),
-            chart(
-                "ess",
-                "Effective sample size",
-                "In-sample, as a share of the rows that get a weight.",
-            ),
+            chart("success", "Reweighted success rate"),
+            chart("kl", "KL from the reference, in nats"),
+            chart("ess", "Effective sample size"),
         ],
         [Table(header, list(map(line, sorted({*_TABULATED, own}))), range(1, 4))],
     )
@@ -170,6 +156,7 @@ def _weights(rows: pl.DataFrame) -> Section:
     weights, size = rows["weight"].to_list(), effective_share(rows) * rows.height
     light = percent(sum(weight < 0.01 for weight in weights) / len(weights))
     spread = Chart("Distribution", f"{light} are under 0.01. The most is {number(max(weights))}.")
+    share = Chart("Share of all weight", "The steeper it is, the more thinning saves.")
     cause = Chart("Returns", "A task's weights follow these.")
     return Section(
         "Weights",
@@ -177,9 +164,7 @@ def _weights(rows: pl.DataFrame) -> Section:
         "average 1.",
         [
             charts.histogram(spread, ("weight", "rows"), weights),
-            charts.concentration(
-                Chart("Share of all weight", "The steeper it is, the more thinning saves."), weights
-            ),
+            charts.concentration(share, weights),
             charts.histogram(cause, ("return", "rows"), rows["total_return"].to_list()),
         ],
         headlines={"effective sample size": f"{size:,.0f}"},
@@ -204,4 +189,39 @@ def _pairs(pairs: pl.DataFrame, unit: str, sizes: pl.DataFrame) -> Section:
             charts.histogram(bias, (f"chosen minus rejected, in {unit}", "pairs"), gaps.to_list()),
         ],
         headlines={"training pairs": f"{pairs.height:,}"},
+    )
+
+
+def _credit(turns: pl.DataFrame) -> Iterator[Section]:
+    """Summarises the training split's `advantages`. Yields nothing if no turn has one."""
+    advantage, weights = pl.col("advantage"), turns["weight"].drop_nulls().to_list()
+    if (known := turns.drop_nulls("advantage")).is_empty():
+        return
+    by_turn = known.group_by("turn").agg(
+        pl.len(), better=(advantage > 0).mean(), worse=(advantage < 0).mean()
+    )
+    rows = [
+        (str(turn), f"{count:,}", percent(better), percent(worse))
+        for turn, count, better, worse in by_turn.sort("turn").iter_rows()
+    ]
+    drawn = [charts.histogram(Chart("Advantages"), ("advantage", "turns"), [*known["advantage"]])]
+    if weights:
+        caption = "A turn that was cut off or filtered out has none."
+        drawn.append(charts.histogram(Chart("Weights", caption), ("weight", "turns"), weights))
+    yield Section(
+        "Credit by turn",
+        f"{known.height:,} training turns, of which {len(weights):,} have a weight. A turn that "
+        "branches share counts once.",
+        drawn,
+        [Table(("Turn", "Turns", "Advantage above 0", "Below 0"), rows, range(1, 4))],
+    )
+
+
+def _pilot(tasks: pl.DataFrame) -> Section:
+    by_success = tasks.group_by("success").agg(pl.len(), pl.col("rollouts").sum()).sort("success")
+    rows = [(percent(share), f"{n:,}", f"{total:,}") for share, n, total in by_success.iter_rows()]
+    return Section(
+        "The pilot",
+        "Its own rollouts are not trained on. They only decide where the sample is spent.",
+        tables=[Table(("Success in the pilot", "Tasks", "Rollouts given"), rows, range(1, 3))],
     )

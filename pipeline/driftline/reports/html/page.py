@@ -1,12 +1,10 @@
-"""Gathering the sections and a sample of trajectories into one file."""
+"""Renders the page from its sections and a sample of trajectories."""
 
 from collections.abc import Iterator
-from importlib import resources
-from typing import Any
 
 import jinja2
 
-from driftline.core.tables import counted, number, printable
+from driftline.core.tables import number, printable
 from driftline.derive.gains import loss_warning
 from driftline.executor.plan import Project
 from driftline.reports import provenance
@@ -38,7 +36,8 @@ def page(project: Project) -> str:
     lineage = Lineage.of(artifacts, project.store.root)
     sections = list(_sections(project, own, lineage))
     ran = [manifest for manifest in needed.values() if "policy" in manifest.spec]
-    facts = {"Method": project.recipe.train.method.name} | {
+    facts = {
+        "Method": project.recipe.train.method.name,
         "Source": provenance.source_text(provenance.sources_of(needed["tasks"])["source"]),
         "Policy": provenance.policy_text(ran[0], lineage) if ran else "",
         "Not yet run": ", ".join(dict.fromkeys(s.stage for s in project.steps() if not s.artifact)),
@@ -53,7 +52,7 @@ def page(project: Project) -> str:
         warnings=[warning for artifact in artifacts for warning in artifact.manifest.warnings],
         funnel=funnel(needed, lineage),
         sections=[*sections, results.cost(steps)],
-        transcripts=_sample_of(inspector),
+        transcripts=_example_transcripts(inspector),
         has_tokens=inspector.has_tokens,
     )
 
@@ -61,34 +60,31 @@ def page(project: Project) -> str:
 def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator[Section]:
     if evaluations := _artifacts(steps, "evaluate"):
         manifests = [with_all_figures(one, project.recipe).manifest for one in evaluations]
-        yield results.effect(manifests, lineage)
+        yield results.before_and_after_section(manifests, lineage)
         yield results.sources_of_gain(manifests[-1])
     if models := _artifacts(steps, "train"):
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)
     data = _artifacts([step for step in steps if step.stage == "tasks" or step.round == last])
-    yield from data_sections(
-        project.settled(), {artifact.manifest.name: artifact for artifact in without_replaced(data)}
-    )
+    by_name = {artifact.manifest.name: artifact for artifact in without_replaced(data)}
+    yield from data_sections(project.settled(), by_name)
 
 
 def _artifacts(steps: list[Step], stage: str | None = None) -> list[Artifact]:
     return [step.artifact for step in steps if step.artifact and stage in (None, step.stage)]
 
 
-def _sample_of(inspector: Inspector) -> list[Transcript]:
-    """Taken in turn from each kind of ending and each fate, so that rare ones show too."""
+def _example_transcripts(inspector: Inspector) -> list[Transcript]:
+    """Picks trajectories in turn from each end reason and drop reason, so that rare ones show."""
     tables = inspector.tables
-    fate = (
-        "(SELECT min(reason) FROM dropped WHERE id = trajectory_id)"
-        if "dropped" in tables.names
-        else "NULL"
-    )
+    drop_reason = "NULL"
+    if "dropped" in tables.names:
+        drop_reason = "(SELECT min(reason) FROM dropped WHERE id = trajectory_id)"
     chosen = tables.query(
         f"""SELECT trajectory_id, row_number() OVER (
-            PARTITION BY end_reason, least(n_turns, 2), fate, split ORDER BY md5(trajectory_id)
-        ) * CASE WHEN fate IS NULL AND split = 'train' THEN 1 ELSE 3 END AS place
-        FROM (SELECT *, {fate} AS fate FROM trajectories JOIN tasks USING (task_id))
+            PARTITION BY end_reason, least(n_turns, 2), reason, split ORDER BY md5(trajectory_id)
+        ) * CASE WHEN reason IS NULL AND split = 'train' THEN 1 ELSE 3 END AS place
+        FROM (SELECT *, {drop_reason} AS reason FROM trajectories JOIN tasks USING (task_id))
         ORDER BY place, md5(trajectory_id) LIMIT {_SHOWN}"""
     )
     found = map(inspector.transcript, chosen["trajectory_id"].to_pylist())
@@ -96,17 +92,13 @@ def _sample_of(inspector: Inspector) -> list[Transcript]:
 
 
 def _template() -> jinja2.Template:
-    def as_text(value: Any) -> Any:
-        return printable(value) if isinstance(value, str) else value
-
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
-        finalize=as_text,
+        finalize=lambda value: printable(value) if isinstance(value, str) else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"counted": counted, "number": number}
-    return environment.from_string(
-        (resources.files(__package__) / "page.html.jinja").read_text("utf-8")
-    )
+    environment.filters["number"] = number
+    return environment.get_template("page.html.jinja")

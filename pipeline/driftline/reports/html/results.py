@@ -11,7 +11,7 @@ from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_meas
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart
 from driftline.reports.html.sections import Section
-from driftline.reports.provenance import evaluation_text
+from driftline.reports.provenance import evaluation_text, repeats_rows
 from driftline.reports.summaries import before_and_after, evaluation_title
 from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
@@ -36,7 +36,7 @@ _CURVES = {
 
 
 def training(models: Sequence[Artifact]) -> Section:
-    """The rounds' steps are counted on from each other."""
+    """The training curves. Each round's steps continue from those of the round before."""
     logs, steps = [], 0
     for model in models:
         logs.append(scan("training_log", {"": model}).with_columns(pl.col("step") + steps))
@@ -50,12 +50,11 @@ def training(models: Sequence[Artifact]) -> Section:
         if series:
             drawn.append(charts.lines(Chart(title), "step", series))
     rounds = f", in {len(models)} rounds" if len(models) > 1 else ""
-    return Section(
-        "Training", f"{steps:,} steps of {models[-1].manifest.spec['method']}{rounds}.", drawn
-    )
+    method = models[-1].manifest.spec["method"]
+    return Section("Training", f"{steps:,} steps of {method}{rounds}.", drawn)
 
 
-def effect(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
+def before_and_after_section(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
     last = evaluations[-1]
     main = next(iter(last.details.values()))
     solved = {model: main[model]["solved_by_turn"] for model in ("reference", "trained")}
@@ -98,9 +97,8 @@ def _gains(evaluations: Sequence[Manifest]) -> Chart:
     results |= {decoding_text(last, table): result for table, result in last.details.items()}
     measure = main_measure(last)
     gains = {name: result[measure.key] for name, result in results.items()}
-    gains[f"{decoding_text(last, main)},\nno cut-off"] = measure.without_cut_offs(
-        last.details[main]
-    )
+    label = f"{decoding_text(last, main)},\nno cut-off"
+    gains[label] = measure.without_cut_offs(last.details[main])
     ranges = {
         name: [measure.scale * gain[part] for part in ("low", "mean", "high")]
         for name, gain in gains.items()
@@ -164,13 +162,12 @@ def _label(step: Step, rounds: int) -> str:
 
 
 def _tokens(manifest: Manifest) -> tuple[float, float, float]:
-    counts: Mapping[str, int] = manifest.counts
-    judged = sum(
-        n for name, n in counts.items() if name.endswith(("prompt_tokens", "reply_tokens"))
-    )
+    """The numbers of tokens that a stage sampled, spent on judges, and trained on."""
+    counts = manifest.counts
+    judged = sum(n for k, n in counts.items() if k.endswith(("prompt_tokens", "reply_tokens")))
     trained = counts.get("trained_tokens", 0) * manifest.details.get("epochs", 1)
     sampled = counts.get("tokens", 0) + counts.get("tokens_passed_over", 0)
-    return 0 if manifest.stage == "tokenize" else sampled, judged, trained
+    return 0 if repeats_rows(manifest) else sampled, judged, trained
 
 
 def _duration(seconds: float) -> str:

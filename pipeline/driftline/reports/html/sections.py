@@ -1,4 +1,4 @@
-"""The parts of the page, as plain text and images. The template escapes all of it."""
+"""One section of the page, as plain text and images. The template escapes all of it."""
 
 from dataclasses import dataclass, field
 
@@ -13,4 +13,4 @@ class Section:
     charts: list[Chart] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     headlines: dict[str, str] = field(default_factory=dict)
-    """Figures for the top of the page, by what they are."""
+    """Figures for the top of the page, keyed by their captions."""
