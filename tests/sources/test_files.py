@@ -36,6 +36,7 @@ FORMS = {
     "joined.csv": CSV.replace("Half?", "\ufeffquestion,answer\nHalf?"),
     "title.csv": 'Question, and its reply; "all" of them\nExported on Monday,\n\n' + CSV,
     "excel.csv": SEMICOLONS.encode("cp1252"),
+    "padded-title.csv": "Sums,\n,\n" + CSV,
     "hint.csv": "sep=;\n" + SEMICOLONS,
     "titled-excel.csv": "Sums, easy, short\n;\n" + SEMICOLONS,
     "unicode.tsv": TSV.encode("utf-16"),
@@ -47,12 +48,12 @@ def save(folder, name, content):
     return folder / name
 
 
-@pytest.mark.parametrize("piece", [3, 2**20], ids=["in pieces", "whole"])
+@pytest.mark.parametrize("chunk", [3, 2**20], ids=["in chunks", "whole"])
 @pytest.mark.parametrize("name", FORMS)
-def test_every_form_of_a_file_gives_the_text_that_was_typed(workspace, monkeypatch, name, piece):
+def test_every_form_of_a_file_gives_the_text_that_was_typed(workspace, monkeypatch, name, chunk):
     save(workspace.folder, name, FORMS[name])
     project = workspace.project({"tasks.source": name, "tasks.holdout": 0, "tasks.validation": 0})
-    monkeypatch.setattr(text, "_PIECE", piece)
+    monkeypatch.setattr(text, "CHUNK_CHARACTERS", chunk)
     tasks = project.store.build(project.tasks_job).read("tasks").to_pylist()
     assert sorted((task["prompt"], task["answer"]) for task in tasks) == ROWS
 
@@ -68,6 +69,16 @@ def test_a_table_inside_a_cell_is_no_header_and_a_lone_row_no_envelope(workspace
     assert read("t.csv", f'question,answer\n"{table}",[]\n') == (table, "[]")
     row = {"question": '[{"from": "NYC"}]', "answer": "1", "examples": [{"input": 1, "output": 2}]}
     assert read("t.json", json.dumps(row)) == (row["question"], "1")
+
+
+def test_windows_1252_may_start_late_and_utf_8_mixed_into_it_is_refused(tmp_path):
+    start = b"question\n" + b"x" * 2**20 + b"\n5 \x80\n" + b"x" * 2**20
+    file = save(tmp_path, "t.csv", start + "\nCafé\n".encode())
+    validator = rows.RowValidator("tasks", skips=True)
+    read = list(validator.apply(lambda row: row.values["question"][:3], read_file(file)))
+    assert read == ["xxx", "5 €", "xxx"]
+    [(_, message)] = validator.skipped
+    assert "line 5: broken text" in message
 
 
 def test_an_id_is_the_same_whatever_its_type(logs):
@@ -92,12 +103,13 @@ def test_an_id_is_the_same_whatever_its_type(logs):
         ("t.json", json.dumps(OBJECTS)[:-1], "ends inside the array"),
         ("t.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
         ("t.csv", "A title\n" + CSV + "a,b,1\n", "line 6: 3 cells"),
+        ("t.csv", "question,,answer,,answer\n", "line 1: two columns are named 'answer'"),
         ("t.csv", CSV + "cut sh", "line 5: the file ends in the middle"),
         ("t.csv", CSV + "a\0,1\n", "line 5: a NUL byte"),
         ("t.jsonl", '{"a": ' + "[" * 200 + "]" * 200 + "}", "line 1: .*nested over 100"),
         ("t.jsonl", '{"a": ' * 10**5, "line 1: .*nested over 100"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_is_ambiguous_or_broken_is_refused_with_its_place(workspace, name, content, message):
     save(workspace.folder, name, content)
@@ -114,4 +126,4 @@ def test_a_row_over_the_limit_is_refused_before_its_end_is_read(tmp_path, monkey
     # Reading as far as the NUL would give another error.
     file = save(tmp_path, name, gzip.compress(f"{start}{'x' * 2**24}\0".encode(), 1))
     with pytest.raises(BadInputError, match=r"line \d: the row has over"):
-        list(rows.Sieve("tasks", skips=False).apply(str, read_file(file)))
+        list(rows.RowValidator("tasks", skips=False).apply(str, read_file(file)))

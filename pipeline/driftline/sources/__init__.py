@@ -1,1 +1,1 @@
-"""Where tasks come from: files, the Hub or a built-in generator."""
+"""Reads tasks and logged dialogues from files, the Hub, releases and built-in generators."""

@@ -1,4 +1,4 @@
-"""The names that columns usually have, and the reading of a prompt, which tasks and logs share."""
+"""The usual names of the prompt and answer columns, and prompt reading for tasks and logs."""
 
 from driftline.core.logs import LogMessage
 from driftline.sources.messages import holds_messages, read_messages
@@ -22,7 +22,7 @@ def prompt_template(row: Row) -> str | None:
 
 
 def read_prompt(template: str, row: Row, setting: str) -> list[LogMessage]:
-    """Text is one user message."""
+    """The row's prompt as messages. Plain text becomes one user message."""
     if is_blank(template, row, setting):
         raise row.error(f"the prompt ({template}) is empty. Mend or remove the row.")
     value = pick(template, row, setting)

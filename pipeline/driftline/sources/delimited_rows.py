@@ -1,7 +1,8 @@
-"""Rows from CSV and its relatives, wherever the header is and whatever separates the cells."""
+"""Reads rows from CSV and TSV files, with any usual separator and any title above the header."""
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -18,21 +19,23 @@ _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _LINES_ABOVE_A_HEADER = 30
 
 
-def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -> Iterator[Row]:
-    """`wanted` holds names that the columns may have, by which the header is told from a title."""
+def delimited_rows(
+    path: Path, chunks: Iterator[str], known_columns: Collection[str]
+) -> Iterator[Row]:
+    """Yields the rows under the header, which `known_columns` tells apart from a title."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = _lines(path, pieces)
+    lines = _lines(path, chunks)
     top = list(islice(lines, _LINES_ABOVE_A_HEADER + 1))
-    start, separator = _find_header(top, set(map(plain_name, wanted)))
+    start, separator = _find_header(top, set(map(plain_name, known_columns)))
     if any(line.strip(f"{separator} \n") and not _EXCEL_HINT.match(line) for line in top[:start]):
         progress.warn(
             f"{path}: the header is on line {start + 1}, so what is above it is not read."
         )
     first = "".join(top[start : start + 1])
     is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as typed by hand
-    latest = ""
-    noted = (latest := line for line in chain(top[start:], lines))
-    reader = csv.reader(noted, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    latest = ""  # the reader does not tell whether its last line had a line end
+    tracked = (latest := line for line in chain(top[start:], lines))
+    reader = csv.reader(tracked, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     while True:
         place = f"{path}, line {start + reader.line_num + 1}"
@@ -46,7 +49,9 @@ def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -
         if not any(names) or names == header:  # joined files have a header each
             continue
         if not header:
-            header = _require_distinct(names, place)
+            header = names
+            if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+                raise BadInputError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
         elif any(names[len(header) :]):
             yield Row(
                 place,
@@ -59,52 +64,43 @@ def delimited_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -
             )
         else:
             cells += [""] * (len(header) - len(cells))
-            yield Row(
-                place,
-                {n: cell or None for n, cell in zip(header, cells, strict=False) if n},
-                form="cells",
-            )
+            values = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
+            yield Row(place, values, form="cells")
 
 
-def _find_header(top: list[str], wanted: set[str]) -> tuple[int, str]:
-    """The first line with two wanted names, or else one, or else any cell, and its separator."""
-    hints = {place: m[1] for place, line in enumerate(top) if (m := _EXCEL_HINT.fullmatch(line))}
+def _find_header(top: list[str], known: set[str]) -> tuple[int, str]:
+    """The header's index and separator: the first line with two known names, else one, else any.
+
+    csv.Sniffer and DuckDB go by the table's shape, so they take a padded title for the header and
+    fail on one column or on short rows.
+    """
+    hints = {index: m[1] for index, line in enumerate(top) if (m := _EXCEL_HINT.fullmatch(line))}
     candidates = [((False, 0, 0, 0), ",")]
     quotes = 0
-    for place, line in enumerate(top):
+    for index, line in enumerate(top):
         for separator in list(hints.values())[:1] or _SEPARATORS:
             with suppress(csv.Error):
                 cells = [c for c in next(csv.reader([line], delimiter=separator)) if c.strip()]
-                matches = len(wanted.intersection(map(plain_name, cells)))
+                matches = len(known.intersection(map(plain_name, cells)))
                 is_header = matches > 0 and quotes % 2 == 0  # and not a table inside a cell
-                if cells and place not in hints:
-                    candidates.append(
-                        ((is_header, min(matches, 2) + 1, -place, len(cells)), separator)
-                    )
+                rank = is_header, min(matches, 2) + 1, -index, len(cells)
+                if cells and index not in hints:
+                    candidates.append((rank, separator))
         quotes += line.count('"')
-    (_, _, place, _), separator = max(candidates, key=itemgetter(0))
-    return -place, separator
+    (_, _, negated_index, _), separator = max(candidates, key=itemgetter(0))
+    return -negated_index, separator
 
 
-def _require_distinct(names: list[str], place: str) -> list[str]:
-    seen: set[str] = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise BadInputError(f"{place}: two columns are named '{name}'. Rename one.")
-        seen.add(name)
-    return names
-
-
-def _lines(path: Path, pieces: Iterator[str]) -> Iterator[str]:
-    begun: list[str] = []
+def _lines(path: Path, chunks: Iterator[str]) -> Iterator[str]:
+    unfinished: list[str] = []
     number = 1
-    for piece in pieces:
-        *ended, rest = piece.split("\n")
+    for chunk in chunks:
+        *ended, rest = chunk.split("\n")
         for line in ended:
-            yield "".join([*begun, line, "\n"])
-            begun, number = [], number + 1
-        begun.append(rest)
-        if sum(map(len, begun)) > MAX_ROW_CHARACTERS:
+            yield "".join([*unfinished, line, "\n"])
+            unfinished, number = [], number + 1
+        unfinished.append(rest)
+        if sum(map(len, unfinished)) > MAX_ROW_CHARACTERS:
             raise BadInputError(f"{path}, line {number}: {TOO_LARGE}. Shorten or remove it.")
-    if last := "".join(begun):
+    if last := "".join(unfinished):
         yield last

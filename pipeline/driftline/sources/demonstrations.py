@@ -1,4 +1,4 @@
-"""A task's demonstration: one written reply, or an expert's whole dialogue."""
+"""Reads a task's demonstration: one written reply, or an expert's whole dialogue."""
 
 import re
 from itertools import pairwise
@@ -15,7 +15,7 @@ _DIALOGUE = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:"""
 
 
 def read_demonstration(template: str, row: Row) -> list[Message]:
-    """The messages from its first reply to its last, or none if its columns are empty.
+    """The demonstration from its first reply to its last, or no messages if its columns are empty.
 
     The environment supplies the opening, so that expert and policy start from the same prompt.
     """
@@ -30,7 +30,7 @@ def read_demonstration(template: str, row: Row) -> list[Message]:
             "the demonstration has `tool_calls`. Write each call in its message's text, as the "
             "environment reads it, or import the dialogues with `trajectories`."
         )
-    for number in (n for n, message in enumerate(messages, start=1) if message["content"] is None):
+    if number := next((n for n, m in enumerate(messages, start=1) if m["content"] is None), None):
         raise row.error(f"message {number} of the demonstration has no content. Mend or empty it.")
     replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies or any(second == first + 1 for first, second in pairwise(replies)):

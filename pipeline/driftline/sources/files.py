@@ -1,4 +1,4 @@
-"""Rows from JSONL, JSON, CSV and Parquet files.
+"""Reads rows from JSONL, JSON, CSV and Parquet files.
 
 Types are never inferred, so an answer stays the text that was typed: `007`, `1/2`, `3.10`.
 """
@@ -20,16 +20,16 @@ _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".gz")
 
 
-def read_file(path: Path, wanted: Collection[str] = ()) -> Iterator[Row]:
-    """`wanted` holds names that its columns may have."""
+def read_file(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
+    """Yields a file's rows. `known_columns` helps to find a CSV header or wrapped JSON rows."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if suffix == ".parquet":
             yield from _parquet_rows(path)
         elif suffix in _JSON:
-            yield from json_rows(path, read_text(path), wanted)
+            yield from json_rows(path, read_text(path), known_columns)
         elif suffix in _DELIMITED:
-            yield from delimited_rows(path, read_text(path), wanted)
+            yield from delimited_rows(path, read_text(path), known_columns)
         else:
             raise BadInputError(
                 f"{path} has no known ending. Save it as .jsonl, .json, .csv, .tsv or .parquet."

@@ -1,8 +1,13 @@
-"""Rows from JSON: objects one after another, or in arrays, whatever the file's ending says."""
+"""Reads rows from JSON: objects one after another, or in arrays, whatever the file's ending.
+
+The standard decoder parses each row. Streaming parsers such as ijson respell numbers (`1e5`),
+refuse NaN, give no line numbers, and cannot go on after a broken row.
+"""
 
 import json
 import re
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +15,17 @@ from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
 from driftline.sources.templates import plain_name
+from driftline.sources.text import CHUNK_CHARACTERS
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark each
-_ENVELOPES = ("data", "rows", "records", "items", "examples", "results", "tasks")
+_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "results", "tasks")
 
 
 class _Cursor:
-    """A place in a text, of which little more than one row is held at a time."""
+    """A position in streamed text. It buffers little more than one row."""
 
-    def __init__(self, pieces: Iterator[str]) -> None:
-        self._pieces, self._text, self._at = pieces, "", 0
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks, self._text, self._at = chunks, "", 0
         self.line = 1
 
     def peek(self) -> str:
@@ -43,7 +49,7 @@ class _Cursor:
         self._move_to(end + 1)
 
     def value(self) -> Any:
-        """Raises ValueError, with what is wrong, and stays where it was."""
+        """Parses the next JSON value. On a fault, it raises ValueError and does not advance."""
         while True:
             try:
                 value, end = exact_json.DECODER.raw_decode(self._text, self._at)
@@ -68,19 +74,15 @@ class _Cursor:
         self._at = end
 
     def _extend(self) -> bool:
-        """Doubles what is held, so that a long row is parsed only a few times."""
-        held, added = self._text[self._at :], list[str]()
-        size = 0
-        for piece in self._pieces:
-            added.append(piece)
-            if (size := size + len(piece)) >= len(held):
-                break
-        self._text, self._at = "".join([held, *added]), 0
+        """Doubles the buffer, so that a long row is parsed only a few times. False at the end."""
+        unread = self._text[self._at :]
+        added = "".join(islice(self._chunks, max(1, len(unread) // CHUNK_CHARACTERS)))
+        self._text, self._at = unread + added, 0
         return bool(added)
 
 
-def json_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -> Iterator[Row]:
-    cursor, is_first = _Cursor(pieces), True
+def json_rows(path: Path, chunks: Iterator[str], known_columns: Collection[str]) -> Iterator[Row]:
+    cursor, is_first = _Cursor(chunks), True
     while cursor.peek():
         place = f"{path}, line {cursor.line}"
         if (is_array := cursor.take("[")) and cursor.peek() in ("{", "]"):
@@ -95,7 +97,7 @@ def json_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -> Ite
             cursor.skip_line()
             continue
         cursor.take(",")  # rows that were cut out of an array keep theirs
-        if is_first and not cursor.peek() and (inner := _enveloped(value, wanted)):
+        if is_first and not cursor.peek() and (inner := _wrapped_rows(value, known_columns)):
             yield from (_row(f"{path}, item {n}", item) for n, item in enumerate(inner, start=1))
         else:
             yield _row(place, value)
@@ -103,7 +105,7 @@ def json_rows(path: Path, pieces: Iterator[str], wanted: Collection[str]) -> Ite
 
 
 def _array(path: Path, cursor: _Cursor) -> Iterator[Row]:
-    """Nothing marks where the next row starts, so broken JSON here cannot be skipped."""
+    """Yields an array's items. Broken JSON is fatal here: nothing marks the next row's start."""
     number = 0
     while not cursor.take("]"):
         number += 1
@@ -119,12 +121,12 @@ def _array(path: Path, cursor: _Cursor) -> Iterator[Row]:
         yield _row(place, value)
 
 
-def _enveloped(value: Any, wanted: Collection[str]) -> list[Any] | None:
-    """The rows of a file that is one object, as in {"version": 1, "data": [...]}, and no row."""
-    of_a_row = set(map(plain_name, wanted)) - {"id"}
-    if not isinstance(value, dict) or of_a_row.intersection(map(plain_name, value)):
+def _wrapped_rows(value: Any, known_columns: Collection[str]) -> list[Any] | None:
+    """The rows inside a wrapper such as {"version": 1, "data": [...]}, or None if it is a row."""
+    row_keys = set(map(plain_name, known_columns)) - {"id"}
+    if not isinstance(value, dict) or row_keys.intersection(map(plain_name, value)):
         return None
-    inner = next((part for name, part in value.items() if name.lower() in _ENVELOPES), None)
+    inner = next((part for name, part in value.items() if name.lower() in _WRAPPER_KEYS), None)
     return inner if isinstance(inner, list) and all(isinstance(r, dict) for r in inner) else None
 
 

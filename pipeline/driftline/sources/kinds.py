@@ -1,4 +1,4 @@
-"""The kinds of source. Each can name its exact contents, and yield its rows."""
+"""The kinds of source: files, Hub data sets, generators and releases."""
 
 import glob
 import re
@@ -28,16 +28,16 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source(Spec):
-    @abstractmethod
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        """What goes into the key: it changes when the rows can have changed."""
+        """Identifies the rows in a stage's key. It changes whenever they may have changed."""
+        return self.identity()
 
     @abstractmethod
-    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
-        """`wanted` holds names that the columns may have."""
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
+        """Yields the rows. `known_columns` helps to find a CSV header or wrapped JSON rows."""
 
     def look_again(self, lookups: Lookups) -> None:
-        """Renews what the store remembers of it."""
+        """Refreshes what the store has cached about this source, such as a Hub commit."""
 
     def declared_license(self, lookups: Lookups) -> str | None:
         return None
@@ -62,12 +62,12 @@ class Files(Source):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return {"files": [[path.name, lookups.file_digest(path)] for path in self._paths()]}
 
-    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
-        return self.read(wanted)
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
+        return self.read(known_columns)
 
-    def read(self, wanted: Collection[str]) -> Iterator[Row]:
+    def read(self, known_columns: Collection[str]) -> Iterator[Row]:
         for path in self._paths():
-            yield from read_file(path, wanted)
+            yield from read_file(path, known_columns)
 
     def _paths(self) -> list[Path]:
         pattern = Path(self.files)
@@ -88,7 +88,7 @@ class HubDataset(Source):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return self.identity() | {"revision": self._commit(lookups)}
 
-    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         import datasets
 
         revision = self._commit(lookups)
@@ -100,26 +100,26 @@ class HubDataset(Source):
             yield Row(f"{self.hub}, row {number}", values, form="table")
 
     def look_again(self, lookups: Lookups) -> None:
-        lookups.refresh(self._question, self._ask_for_the_commit)
+        lookups.refresh(self._commit_key, self._fetch_commit)
 
     def declared_license(self, lookups: Lookups) -> str | None:
-        def ask() -> str:
+        def fetch() -> str:
             named = getattr(self._info(commit).card_data, "license", None) or ""
             return named if isinstance(named, str) else ", ".join(named)
 
         commit = self._commit(lookups)
         with suppress(BadInputError):  # offline: the card then says that none is stated
-            return lookups.remember(("license", self.hub, commit), ask) or None
+            return lookups.remember(("license", self.hub, commit), fetch) or None
         return None
 
     @property
-    def _question(self) -> object:
+    def _commit_key(self) -> object:
         return "dataset", self.hub, self.revision
 
     def _commit(self, lookups: Lookups) -> str:
-        return lookups.remember(self._question, self._ask_for_the_commit)
+        return lookups.remember(self._commit_key, self._fetch_commit)
 
-    def _ask_for_the_commit(self) -> str:
+    def _fetch_commit(self) -> str:
         return str(self._info(self.revision).sha)
 
     def _info(self, revision: str | None) -> Any:
@@ -145,10 +145,7 @@ class Arithmetic(Source):
     operations: tuple[Operation, ...] = Field(default=("+", "-"), min_length=1)
     seed: int = 0
 
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return self.identity()
-
-    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         tasks = arithmetic_tasks(self.count, self.largest, self.operations, self.seed)
         for number, values in enumerate(tasks, start=1):
             yield Row(f"arithmetic, row {number}", values)
@@ -159,17 +156,14 @@ class WordProblems(Source):
     count: int = Field(default=200, ge=1, le=10**7)
     seed: int = 0
 
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return self.identity()
-
-    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         for number, values in enumerate(word_problems(self.count, self.seed), start=1):
             yield Row(f"word_problems, row {number}", values)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReleasedRow(Row):
-    """The row that a released task was first read from."""
+    """A released task, with the columns of the row that it was first read from."""
 
     task: Task
 
@@ -200,7 +194,7 @@ class Released(Source):
         named: str | None = self.artifact.manifest.spec["license"]
         return named
 
-    def rows(self, lookups: Lookups, wanted: Collection[str]) -> Iterator[Row]:
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         name = self.artifact.manifest.key
         for task in read_tasks(self.artifact, *filter(None, [self.split])):
             yield ReleasedRow(f"{name}, task {task.task_id}", task.columns, task=task)

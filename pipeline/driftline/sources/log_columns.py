@@ -1,4 +1,4 @@
-"""The `trajectories` section of a recipe, and finding its columns in a row."""
+"""The `trajectories` section of a recipe, and the lookup of its columns in a row."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,7 +24,7 @@ from driftline.sources.templates import (
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 
-_USUAL = {
+_USUAL_COLUMNS = {
     "id": ("trajectory_id", "id"),
     "task_id": ("task_id", "prompt_id", "question_id", "problem_id"),
     "messages": ("messages", "conversations", "conversation", "traj", "trajectory", "dialogue"),
@@ -39,7 +39,7 @@ _USUAL = {
     "tools": ("tools", "functions", "input.tools"),
     "finish_reason": ("finish_reason", "finish_reasons"),
 }
-_DIALOGUES = ("messages", "response", "chosen", "rejected")
+_DIALOGUE_ROLES = ("messages", "response", "chosen", "rejected")
 
 
 class LogsSpec(Spec):
@@ -66,20 +66,20 @@ class LogsSpec(Spec):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_name_is_the_source(cls, given: Any) -> Any:
+    def _expand_shorthand(cls, given: Any) -> Any:
         return {"source": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
-    def _leaves_something(self) -> Self:
+    def _leaves_training_data(self) -> Self:
         if self.holdout + self.validation >= 1:
             raise ValueError("holdout and validation leave nothing to train on. Lower them")
         return self
 
     @model_validator(mode="after")
-    def _takes_a_release_whole(self) -> Self:
+    def _leaves_a_release_unchanged(self) -> Self:
         if isinstance(self.source, Released):
-            shaping = self.model_fields_set & {*_USUAL, "turns", "limit"}
-            for name in sorted(shaping | self.source.model_fields_set & {"split"}):
+            shaping = self.model_fields_set & {*_USUAL_COLUMNS, "turns", "limit"}
+            if name := min(shaping | self.source.model_fields_set & {"split"}, default=None):
                 raise ValueError(f"a release's trajectories are taken as they are. Remove {name}")
         return self
 
@@ -94,23 +94,23 @@ class LogsSpec(Spec):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return self.identity() | {"source": self.source.contents(lookups)}
 
-    def named(self, role: str) -> list[str]:
+    def templates(self, role: str) -> list[str]:
         """The templates that the recipe gives for a role. `""` says that no column has it."""
         written = getattr(self, role) or []
         return list(map(as_template, [written] if isinstance(written, str) else written))
 
     @cached_property
-    def all_named(self) -> list[str]:
-        return [template for role in _USUAL for template in self.named(role)]
+    def all_templates(self) -> list[str]:
+        return [template for role in _USUAL_COLUMNS for template in self.templates(role)]
 
-    def wanted(self) -> list[str]:
-        named = (name for template in self.all_named for name in columns_in(template))
-        return [*named, *(name for names in _USUAL.values() for name in names)]
+    def known_columns(self) -> list[str]:
+        named = (name for template in self.all_templates for name in columns_in(template))
+        return [*named, *(name for names in _USUAL_COLUMNS.values() for name in names)]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """One row, by the roles that its columns play."""
+    """Looks up a row's columns by their role, such as `prompt` or `reward`."""
 
     spec: LogsSpec
     row: Row
@@ -118,25 +118,24 @@ class Columns:
 
     def template(self, role: str) -> str | None:
         if role not in self._templates:
-            self._templates[role] = self._look_for(role)
+            self._templates[role] = self._find_template(role)
         return self._templates[role]
 
-    def _look_for(self, role: str) -> str | None:
+    def _find_template(self, role: str) -> str | None:
         if getattr(self.spec, role) is not None:
-            return next(iter(self.spec.named(role)), None)
+            return next(iter(self.spec.templates(role)), None)
         if role == "prompt":
-            return usual_template(self.row, ["input.messages"]) or column_names.prompt_template(
-                self.row
-            )
-        found = usual_template(self.row, _USUAL[role])
+            nested = usual_template(self.row, ["input.messages"])
+            return nested or column_names.prompt_template(self.row)
+        found = usual_template(self.row, _USUAL_COLUMNS[role])
         # A column that the recipe gives to one role does not also play its usual one.
-        return None if found in self.spec.all_named else found
+        return None if found in self.spec.all_templates else found
 
     def value(self, role: str) -> Any:
-        """None where there is no such column. Several columns give a list."""
+        """The role's value: None if it has no column, and a list if it has several."""
         setting = f"trajectories.{role}"
         if isinstance(getattr(self.spec, role), list):
-            return [pick(template, self.row, setting) for template in self.spec.named(role)]
+            return [pick(template, self.row, setting) for template in self.spec.templates(role)]
         template = self.template(role)
         return pick(template, self.row, setting) if template else None
 
@@ -148,7 +147,7 @@ class Columns:
         read = fill_id if role.endswith("id") else fill
         return read(self.template(role) or "", self.row, f"trajectories.{role}")
 
-    def each(self, role: str, count: int) -> list[Any]:
+    def per_response(self, role: str, count: int) -> list[Any]:
         """One value for each of the row's `count` responses."""
         if not self.has(role):
             return [None] * count
@@ -161,8 +160,8 @@ class Columns:
             )
         return [v[0] if isinstance(v, list) and len(v) == 1 else v for v in values]
 
-    def rest(self, *used: str) -> dict[str, Any]:
-        """The row without the columns of those roles, whose text is kept in the messages."""
-        templates = (self.template(role) for role in used if role in _DIALOGUES)
+    def other_columns(self, *used: str) -> dict[str, Any]:
+        """The row without the columns of the `used` roles, whose text the messages hold."""
+        templates = (self.template(role) for role in used if role in _DIALOGUE_ROLES)
         taken = {plain_name(template[1:-1]) for template in templates if template}
         return {k: value for k, value in self.row.values.items() if plain_name(k) not in taken}

@@ -1,7 +1,7 @@
-"""The dialogues in one row of a log: a pair, a prompt's responses, or one list of messages."""
+"""Reads the dialogues in a log's row: a pair, a prompt's responses, or one list of messages."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from driftline.core.logs import LogMessage, text_of, turn_places
@@ -14,6 +14,7 @@ from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, has_column, pick, plain_name, unpacked
 
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
+_PER_RESPONSE = ("reward", "label", "finish_reason")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 
 
@@ -26,9 +27,9 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Dialogues:
-    by_name: dict[str, Dialogue]
-    """By what sets each one's id apart from the row's: `chosen`, a number, or nothing."""
-    columns: dict[str, Any] = field(default_factory=dict)
+    by_suffix: dict[str, Dialogue]
+    """Keyed by the suffix that each adds to the row's id: `chosen`, a number, or none."""
+    columns: dict[str, Any]
 
 
 def read_dialogues(columns: Columns) -> Dialogues:
@@ -36,7 +37,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
     if columns.has("chosen") or columns.has("rejected"):
         chosen, rejected = _pair(columns)
         sides = {"chosen": Dialogue(chosen, 1.0), "rejected": Dialogue(rejected, 0.0)}
-        return Dialogues(sides, columns.rest("messages", "chosen", "rejected"))
+        return Dialogues(sides, columns.other_columns("messages", "chosen", "rejected"))
     whole = _messages(columns)
     ends_on_a_question = not whole or whole[-1]["role"] != "assistant"
     is_named = columns.spec.response is not None
@@ -44,23 +45,23 @@ def read_dialogues(columns: Columns) -> Dialogues:
         is_named or not turn_places(whole) or (ends_on_a_question and columns.has("response"))
     ):
         prompt = _as_context(whole or _prompt(columns))
-        found = [_continued(prompt, reply, row) for reply in _responses(columns)]
-        rest = columns.rest("messages", "response")
+        found = [_append_reply(prompt, reply, row) for reply in _responses(columns)]
+        rest = columns.other_columns("messages", "response")
     elif whole:
-        found, rest = [whole], columns.rest("messages")
+        found, rest = [whole], columns.other_columns("messages")
     else:
         raise row.error(
             f"no column holds a dialogue or a response. The row has {', '.join(row.values)}. Name "
             "one in trajectories.messages or trajectories.response, or read a file of prompts "
             "alone with `tasks`."
         )
-    marks = (columns.each(role, len(found)) for role in ("reward", "label", "finish_reason"))
+    given = (columns.per_response(role, len(found)) for role in _PER_RESPONSE)
     dialogues = {}
-    for number, (messages, reward, label, ending) in enumerate(zip(found, *marks, strict=True)):
-        messages = _completed(columns, messages)
-        if ending == "length":
+    for number, (messages, reward, label, finish) in enumerate(zip(found, *given, strict=True)):
+        messages = _finalise(columns, messages)
+        if finish == "length":
             last = turn_places(messages)[-1]
-            messages[last] = messages[last] | {"finish_reason": ending}
+            messages[last] = messages[last] | {"finish_reason": finish}
         label, reward = read_label(label, row), read_reward(reward, row)
         if label is not None and not columns.template("reward"):
             reward = float(label)
@@ -69,7 +70,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
 
 
 def _messages(columns: Columns) -> list[LogMessage]:
-    """An empty list where the recipe names a prompt instead."""
+    """The row's list of messages, which is empty if the recipe names a prompt column instead."""
     if not columns.has("messages") or (columns.spec.prompt and not columns.spec.messages):
         return []
     return read_messages(columns.value("messages"), columns.row, "the dialogue")
@@ -86,7 +87,7 @@ def _prompt(columns: Columns) -> list[LogMessage]:
 
 
 def _history(row: Row) -> list[LogMessage]:
-    """Alpaca's form holds earlier exchanges as [question, reply] lists."""
+    """The row's earlier turns, as messages or as Alpaca's [question, reply] lists."""
     history = unpacked(pick("{history}", row, "history")) if has_column(row, "history") else []
     if is_dialogue(history):
         return read_messages(history, row, "the history")
@@ -106,7 +107,7 @@ def _responses(columns: Columns) -> list[list[LogMessage]]:
     is_plural = plain_name(str(columns.template("response"))) in _PLURALS
     # A reply may itself be a JSON list, so text is several replies only under a plural name.
     value = unpacked(value) if is_plural else value
-    # And a list of messages is one reply, with its calls and their outputs, unless it is named so.
+    # Likewise a list of messages is one reply, with its tool calls, unless the name is plural.
     is_several = isinstance(value, list) and (is_plural or not is_dialogue(value))
     many = value if is_several else [value]
     if not many or any(response is None for response in many):
@@ -114,8 +115,8 @@ def _responses(columns: Columns) -> list[list[LogMessage]]:
     return [_reply(response, columns.row, "the response") for response in many]
 
 
-def _reply(value: Any, row: Row, column: str, *, is_side: bool = False) -> list[LogMessage]:
-    if holds_messages(value) and (row.form == "cells" or not isinstance(value, str) or is_side):
+def _reply(value: Any, row: Row, column: str, *, in_pair: bool = False) -> list[LogMessage]:
+    if holds_messages(value) and (row.form == "cells" or not isinstance(value, str) or in_pair):
         return read_messages(value, row, column)
     if isinstance(value, dict | list):
         raise row.error(
@@ -127,28 +128,28 @@ def _reply(value: Any, row: Row, column: str, *, is_side: bool = False) -> list[
 
 def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
     row, values = columns.row, {name: columns.value(name) for name in ("chosen", "rejected")}
-    for name in (name for name, value in values.items() if value is None):
+    if name := next((name for name, value in values.items() if value is None), None):
         raise row.error(f"the pair has no {name} side. Mend it, or set trajectories.{name}.")
-    sides = [_reply(v, row, f"the {name} side", is_side=True) for name, v in values.items()]
+    sides = [_reply(v, row, f"the {name} side", in_pair=True) for name, v in values.items()]
     prompt = _messages(columns)
-    if prompt and prompt[-1]["role"] == "assistant":  # it is the chosen side over again
+    if prompt and prompt[-1]["role"] == "assistant":  # the messages repeat the chosen side
         prompt = prompt[: -len(sides[0])] if sides[0][0]["role"] == "assistant" else []
     elif not prompt and columns.has("prompt"):
         prompt = _prompt(columns)
     elif not prompt and not any(map(holds_messages, values.values())):
         sides = _split_texts(*map(as_text, values.values()))
-    chosen, rejected = (_continued(_as_context(prompt), side, row) for side in sides)
-    if not prompt or _repeats(prompt, sides[0]):  # then their prompt is what they share
+    chosen, rejected = (_append_reply(_as_context(prompt), side, row) for side in sides)
+    if not prompt or _repeats_prompt(prompt, sides[0]):  # then their prompt is what they share
         last = min(max(turn_places(side), default=0) for side in (chosen, rejected))
         shared = shared_prefix(chosen[:last], rejected)
         chosen, rejected = (
             _as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)
         )
-    return _completed(columns, chosen), _completed(columns, rejected)
+    return _finalise(columns, chosen), _finalise(columns, rejected)
 
 
 def _split_texts(first: str, second: str) -> list[list[LogMessage]]:
-    """Each holds the prompt too: as a transcript with "Human:", or as the words that both share."""
+    """Parses two texts that include the prompt, as "Human:" transcripts or as a shared start."""
     texts = (first, second)
     if all(map(_TRANSCRIPT_SPEAKER.match, texts)):
         parts = (_TRANSCRIPT_SPEAKER.split(text)[1:] for text in texts)
@@ -165,13 +166,13 @@ def _split_texts(first: str, second: str) -> list[list[LogMessage]]:
     return [[*opening, {"role": "assistant", "content": text[end + 1 :]}] for text in texts]
 
 
-def _repeats(prompt: list[LogMessage], reply: list[LogMessage]) -> bool:
+def _repeats_prompt(prompt: list[LogMessage], reply: list[LogMessage]) -> bool:
     """Whether a reply is a whole dialogue, and not what follows its prompt."""
     return prompt[-1]["role"] == "user" and reply[0]["role"] in ("system", "user")
 
 
-def _continued(prompt: list[LogMessage], reply: list[LogMessage], row: Row) -> list[LogMessage]:
-    if not prompt or not _repeats(prompt, reply):
+def _append_reply(prompt: list[LogMessage], reply: list[LogMessage], row: Row) -> list[LogMessage]:
+    if not prompt or not _repeats_prompt(prompt, reply):
         return prompt + reply
     if text_of(prompt[-1]).strip() not in (text_of(message).strip() for message in reply):
         raise row.error(
@@ -186,8 +187,8 @@ def _as_context(messages: list[LogMessage]) -> list[LogMessage]:
     return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
 
 
-def _completed(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
-    """With the row's system message, and with the replies that are only context marked."""
+def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
+    """Adds the row's system message, and gives weight 0 to replies that are only context."""
     if (system := columns.text("system")) and messages[0]["role"] not in ("system", "developer"):
         messages = [{"role": "system", "content": system}, *messages]
     roles = [message["role"] for message in messages]

@@ -1,4 +1,4 @@
-"""The labels and rewards that logs come with, in the ways that they are written."""
+"""Parses the labels and rewards in logs, such as `yes`, `1.0` or `0,5`."""
 
 import math
 import re

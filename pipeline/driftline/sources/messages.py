@@ -1,4 +1,4 @@
-"""Messages in OpenAI's or ShareGPT's form, checked and brought into OpenAI's."""
+"""Validates messages in OpenAI's or ShareGPT's format, and converts them to OpenAI's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,7 @@ def is_dialogue(value: Any) -> bool:
 
 
 def holds_messages(value: Any) -> bool:
-    """Text does only if it spells a list of them with known roles, as any JSON might not."""
+    """Like `is_dialogue`, but also true of text that parses as messages with known roles."""
     if not isinstance(value, str):
         return is_dialogue(value)
     parsed = unpacked(value)
@@ -55,7 +55,7 @@ def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
 
 
 def read_tools(value: Any, row: Row) -> list[ToolSchema]:
-    """Each in OpenAI's wrapper, which ShareGPT's files leave out."""
+    """The row's tool schemas, each in OpenAI's wrapper, which ShareGPT's files leave out."""
     tools = _unpadded(unpacked(value), row) or []
     tools = [tools] if isinstance(tools, Mapping) else tools
     if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
@@ -66,7 +66,7 @@ def read_tools(value: Any, row: Row) -> list[ToolSchema]:
 
 
 def _unpadded(value: Any, row: Row) -> Any:
-    """Or each call would have a null for every argument of every other call in the file."""
+    """Drops the nulls that Arrow adds to a tool call for the arguments of all other calls."""
     if row.form != "table":
         return value
     if is_dialogue(value) and isinstance(value, Mapping):  # its own null content is no padding
@@ -75,7 +75,7 @@ def _unpadded(value: Any, row: Row) -> Any:
 
 
 def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the nulls that a table gives to each field that another message has."""
+    """Lower-cases the keys, and drops nulls, which Arrow adds for other messages' fields."""
     return {str(k).strip().lower(): value for k, value in fields.items() if value is not None}
 
 
@@ -95,7 +95,7 @@ def _message(given: Any) -> LogMessage:
         if message["role"] != "assistant":
             raise ValueError("makes a tool call and is not the assistant's")
         message["tool_calls"] = [_call(c) for c in (calls if isinstance(calls, list) else [calls])]
-    elif content is None and not fields.get("refusal") and not _names_content(given):
+    elif content is None and not fields.get("refusal") and not _has_content_key(given):
         raise ValueError("has no `content` or `value`")
     if fields.get("weight", 1) not in (0, 1):
         raise ValueError("has a `weight` that is neither 0 nor 1")
@@ -105,7 +105,7 @@ def _message(given: Any) -> LogMessage:
     return message
 
 
-def _names_content(given: Mapping[str, Any]) -> bool:
+def _has_content_key(given: Mapping[str, Any]) -> bool:
     return any(str(key).strip().lower() in ("content", "value") for key in given)
 
 
@@ -136,7 +136,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _call(given: Any) -> dict[str, Any]:
-    """String arguments stay the string that the model wrote, even where it is not valid JSON."""
+    """A tool call in OpenAI's format. String arguments stay as written, even if not valid JSON."""
     fields = _lower_keys(given) if isinstance(given, Mapping) else {}
     function = unpacked(fields.pop("function", None))
     if function is None:

@@ -1,4 +1,4 @@
-"""A source's rows, the limits on them, and what becomes of those that cannot be used."""
+"""A source's row, the limits on its size, and the handling of bad rows."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,12 +19,12 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Row:
     place: str
-    """Where to look, for an error message."""
+    """The file and line, or the like, for error messages."""
     values: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
-    """Why it could not be read, where the rows after it still can."""
+    """Why the row could not be parsed. The rows after it can still be read."""
     form: Literal["json", "cells", "table"] = "json"
-    """`cells` hold even a list as text, and a `table` pads each object with the others' keys."""
+    """`cells` (CSV) hold even a list as text. A `table` (Arrow) pads objects with null fields."""
 
     def error(self, message: str) -> BadInputError:
         return BadInputError(f"{self.place}: {message}")
@@ -32,12 +32,12 @@ class Row:
 
 @dataclass
 class RowValidator:
-    """Turns rows into records. A bad row stops it, or with `skips`, is noted and passed over."""
+    """Turns rows into records. A bad row raises, or with `skips` is recorded and skipped."""
 
     setting: str
     skips: bool
     skipped: list[tuple[str, str]] = field(default_factory=list)
-    """The place and the complaint of each."""
+    """The place and the error message of each skipped row."""
 
     def apply(self, make: Callable[[Row], T], rows: Iterable[Row]) -> Iterator[T]:
         first: BadInputError | None = None
@@ -67,6 +67,7 @@ class RowValidator:
 
 
 def require_whole(row: Row) -> None:
+    """Refuses a row that did not parse, is over a limit, or holds text that did not decode."""
     if row.problem:
         raise row.error(row.problem)
     level: list[Any] = [row.values]

@@ -1,4 +1,4 @@
-"""Giving each task a split that later tasks cannot move, and keeping the splits apart."""
+"""Assigns splits by hash, so that adding tasks moves none, and removes overlap between splits."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -10,12 +10,12 @@ _PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
 
 
 def plain_text(text: str) -> str:
-    """The form in which prompts are compared: without regard to letter case or spacing."""
+    """Normalises a prompt's letter case and spacing, for comparison."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def content_of(task: Task) -> tuple[str, str | None, str]:
-    """Equal for tasks that are duplicates of each other."""
+    """A key that is equal for duplicate tasks."""
     return plain_text(task.prompt), task.system, task.answer
 
 
@@ -26,18 +26,18 @@ def split_of(name: str, holdout: float, validation: float) -> Split:
 
 
 def separate(tasks: Iterable[Task]) -> tuple[list[Task], list[tuple[Task, str]]]:
-    """The tasks to keep, and the others with a reason.
+    """Removes duplicates. Returns the kept tasks, and the dropped ones with their reasons.
 
     A prompt that occurs in two splits stays only in the one further from training.
     """
     kept, dropped = [], []
-    homes: dict[str, Split] = {}
+    split_by_prompt: dict[str, Split] = {}
     seen: set[tuple[str, str | None, str]] = set()
     for task in sorted(tasks, key=lambda task: _PRECEDENCE[task.split]):
         prompt = plain_text(task.prompt)
         content = content_of(task)
-        if homes.setdefault(prompt, task.split) != task.split:
-            dropped.append((task, f"prompt_also_in_{homes[prompt]}"))
+        if split_by_prompt.setdefault(prompt, task.split) != task.split:
+            dropped.append((task, f"prompt_also_in_{split_by_prompt[prompt]}"))
         elif content in seen:
             dropped.append((task, "duplicate"))
         else:

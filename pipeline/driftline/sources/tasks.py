@@ -1,4 +1,4 @@
-"""The `tasks` section of a recipe, and turning its sources' rows into tasks."""
+"""The `tasks` section of a recipe, and the conversion of its sources' rows into tasks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -63,7 +63,7 @@ class TasksSpec(Spec):
 
     @property
     def sources(self) -> dict[str, Source]:
-        """By the setting that names each."""
+        """The sources, keyed by the setting that names each."""
         return {name: value for name, value in self if isinstance(value, Source)}
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
@@ -80,20 +80,20 @@ class ReadTask:
 def load_tasks(
     spec: TasksSpec, lookups: Lookups, validator: RowValidator, only: Split | None = None
 ) -> Iterator[ReadTask]:
-    """Every row of every source, duplicates included. `only` is the split that all will be in."""
+    """Yields a task for every row, duplicates included. `only` picks one split of a release."""
     templates = f"{spec.prompt} {spec.answer} {spec.id} {spec.system} {spec.demonstration}"
-    wanted = (*column_names.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
+    known_columns = (*column_names.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
 
     def read(setting: str, source: Source, limit: int | None = None) -> list[ReadTask]:
-        if isinstance(source, Released) and not source.split:  # no training task is held out
+        if isinstance(source, Released) and not source.split:  # or its training tasks would leak
             source = source.model_copy(update={"split": only if setting == "source" else setting})
-        rows = list(islice(source.rows(lookups, wanted), limit))
+        rows = list(islice(source.rows(lookups, known_columns), limit))
         if not rows:
             raise BadInputError(
                 f"{validator.setting}.{setting} has no rows. Point it at a source that holds tasks."
             )
-        has_answers = spec.answer != "" and bool(spec.answer or any(map(_names_an_answer, rows)))
-        make = partial(_read, spec, validator.setting, has_answers, setting != "holdout")
+        has_answers = spec.answer != "" and bool(spec.answer or any(map(_has_answer_column, rows)))
+        make = partial(_read, spec, validator.setting, has_answers, setting == "holdout")
         return list(validator.apply(make, rows))
 
     yield from read("source", spec.source, spec.limit)
@@ -105,52 +105,53 @@ def load_tasks(
                 yield replace(found, task=task)
 
 
-def _names_an_answer(row: Row) -> bool:
+def _has_answer_column(row: Row) -> bool:
     try:
         return usual_template(row, _ANSWER) is not None
-    except BadInputError:  # it names two, and is refused in its turn
+    except BadInputError:  # two columns match, which is reported when the row is read
         return True
 
 
-def _read(spec: TasksSpec, section: str, has_answer: bool, is_shown: bool, row: Row) -> ReadTask:
+def _read(spec: TasksSpec, section: str, has_answer: bool, is_holdout: bool, row: Row) -> ReadTask:
     if isinstance(row, ReleasedRow):
-        return _read_released(spec, section, is_shown, row)
+        task = _released_task(spec, section, row)
+    else:
+        task = _new_task(spec, section, has_answer, row)
+    template = None if is_holdout else spec.demonstration
+    return ReadTask(task, row.place, read_demonstration(template, row) if template else [])
+
+
+def _new_task(spec: TasksSpec, section: str, has_answer: bool, row: Row) -> Task:
     template = spec.prompt or column_names.prompt_template(row) or _missing("prompt", section, row)
-    system, prompt = _opening(template, row, section)
+    system, prompt = _system_and_prompt(template, row, section)
     system = fill(spec.system or "", row, f"{section}.system") or system
-    answer = ""
+    answer, setting = "", f"{section}.answer"
     if has_answer:
         template = spec.answer or usual_template(row, _ANSWER) or _missing("answer", section, row)
-        answer = as_text(pick(template, row, f"{section}.answer")).strip()
-        if answer != "[]" and column_names.is_blank(
-            template, row, f"{section}.answer"
-        ):  # as for no calls
+        answer = as_text(pick(template, row, setting)).strip()
+        if answer != "[]" and column_names.is_blank(template, row, setting):  # [] is "call no tool"
             raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
     id_template = usual_template(row, _ID) if spec.id is None else spec.id
     given_id = fill_id(id_template or "", row, f"{section}.id")
     split = split_of(given_id or plain_text(prompt), _share(spec.holdout), _share(spec.validation))
     task_id = given_id or digest(system, prompt, answer)[:16]
-    shown = read_demonstration(spec.demonstration, row) if spec.demonstration and is_shown else []
-    return ReadTask(Task(task_id, split, prompt, answer, system, row.values), row.place, shown)
+    return Task(task_id, split, prompt, answer, system, row.values)
 
 
-def _read_released(spec: TasksSpec, section: str, is_shown: bool, row: ReleasedRow) -> ReadTask:
-    """It keeps its id and its split. A template replaces that part alone."""
+def _released_task(spec: TasksSpec, section: str, row: ReleasedRow) -> Task:
+    """A released task keeps its id and split. Each template in the recipe replaces one field."""
     task = row.task
     if spec.prompt:
-        system, prompt = _opening(spec.prompt, row, section)
+        system, prompt = _system_and_prompt(spec.prompt, row, section)
         task = replace(task, prompt=prompt, system=system or task.system)
     if spec.system is not None:
         task = replace(task, system=fill(spec.system, row, f"{section}.system") or None)
     if spec.answer is not None:
-        answer = as_text(pick(spec.answer, row, f"{section}.answer")) if spec.answer else ""
-        task = replace(task, answer=answer.strip())
-    shown = read_demonstration(spec.demonstration, row) if spec.demonstration and is_shown else []
-    return ReadTask(task, row.place, shown)
+        task = replace(task, answer=as_text(pick(spec.answer, row, f"{section}.answer")).strip())
+    return task
 
 
-def _opening(template: str, row: Row, section: str) -> tuple[str | None, str]:
-    """The system message and the prompt."""
+def _system_and_prompt(template: str, row: Row, section: str) -> tuple[str | None, str]:
     match list(map(as_message, column_names.read_prompt(template, row, f"{section}.prompt"))):
         case [{"role": "user", "content": prompt}]:
             return None, str(prompt).strip()

@@ -23,19 +23,19 @@ def columns_in(template: str) -> list[str]:
 
 
 def as_template(written: str) -> str:
-    """Where only a column makes sense, its name needs no braces."""
+    """Puts braces around a bare column name, for settings that can only name a column."""
     return written if columns_in(written) or not written else f"{{{written}}}"
 
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """The form in which column names are compared: `Task ID ` is `task_id`."""
+    """Normalises a column name for comparison, so that `Task ID ` matches `task_id`."""
     return _NAME_BREAK.sub("", name).casefold()
 
 
 @lru_cache(maxsize=256)
 def _by_plain_name(keys: tuple[Any, ...]) -> dict[str, list[Any]]:
-    """Most rows of a source have the same keys."""
+    """Groups a row's keys by normalised name. Cached, since most rows have the same keys."""
     found: dict[str, list[Any]] = {}
     for key in keys:
         found.setdefault(plain_name(str(key)), []).append(key)
@@ -43,12 +43,12 @@ def _by_plain_name(keys: tuple[Any, ...]) -> dict[str, list[Any]]:
 
 
 def fill(template: str, row: Row, setting: str) -> str:
-    """`{a}` is a column, `{a.b}` a field inside it, and `{{` and `}}` are literal braces."""
+    """Fills a template: `{a}` is a column, `{a.b}` a field in it, and `{{` a literal brace."""
 
     def replace(match: re.Match[str]) -> str:
         if not match[1]:
             return match[0][0]
-        value = value_at(row, match[1], setting)
+        value = _value_at(row, match[1], setting)
         if isinstance(value, Mapping | list):
             raise row.error(
                 f"'{match[1]}' holds a list or an object, and {setting} needs text. Name a part of "
@@ -60,25 +60,25 @@ def fill(template: str, row: Row, setting: str) -> str:
 
 
 def fill_id(template: str, row: Row, setting: str) -> str:
-    """pandas turns a column of whole numbers with a gap into `1.0`, `2.0` and so on."""
+    """Fills an id's template. `1.0` becomes `1`, since pandas writes integers so beside a gap."""
     return re.sub(r"^(\d+)\.0$", r"\1", fill(template, row, setting))
 
 
 def pick(template: str, row: Row, setting: str) -> Any:
-    """The value, of any type, of a template that is one column. Any other template gives text."""
+    """The column's raw value if the template is a single column, or else the filled text."""
     whole = _PART.fullmatch(template)
-    return value_at(row, whole[1], setting) if whole and whole[1] else fill(template, row, setting)
+    return _value_at(row, whole[1], setting) if whole and whole[1] else fill(template, row, setting)
 
 
 def as_text(value: Any) -> str:
-    """As it was typed. A gap is "", and a list or an object is JSON."""
+    """A value as the text that was typed. A missing one is "", and a list or an object is JSON."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     return exact_json.dumps(value) if isinstance(value, bool | Mapping | list) else str(value)
 
 
 def unpacked(value: Any) -> Any:
-    """A CSV file holds a list or an object as text: in JSON, or from pandas, as Python's."""
+    """Parses text that holds a JSON or Python list or object, as CSV cells do. Keeps all else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (exact_json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -88,7 +88,7 @@ def unpacked(value: Any) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Without the members of objects, at any depth, that are null."""
+    """Drops the null members of objects, at any depth."""
     if isinstance(value, dict):
         return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
@@ -103,7 +103,7 @@ def has_column(row: Row, column: str) -> bool:
     return _find(row, column) is not _MISSING
 
 
-def value_at(row: Row, column: str, setting: str) -> Any:
+def _value_at(row: Row, column: str, setting: str) -> Any:
     if (value := _find(row, column)) is _MISSING:
         outer, _, name = column.rpartition(".")
         around = _find(row, outer) if outer else None

@@ -8,10 +8,9 @@ from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, seed_from
 from driftline.core.logs import Log, as_message, in_call_order, turn_places
 from driftline.core.records import IMPORTED, Task, Trajectory, Turn
-from driftline.sources.imports import load_logs
+from driftline.sources.imports import import_logs
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.rows import RowValidator
-from driftline.sources.spool import spooling
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, Rows
 from driftline.store.jobs import Job
@@ -28,9 +27,8 @@ def tasks_job(spec: LogsSpec, lookups: Lookups) -> Job:
 
     def build(draft: Draft) -> None:
         validator = RowValidator("trajectories", spec.skip_bad_rows)
-        with spooling(draft.scratch / "logs.sqlite") as spool:
-            imported = load_logs(spec, lookups, validator, spool)
-            if spec.contents(lookups) != contents:  # the key would stand for other rows
+        with import_logs(spec, lookups, validator, draft.scratch / "logs.sqlite") as imported:
+            if spec.contents(lookups) != contents:  # the stage's key would not match its rows
                 raise DriftlineError("A log file changed while it was being read. Run again.")
             draft.counts["rows"] = imported.rows
             _write(imported.groups, draft)
@@ -65,7 +63,7 @@ def _write(groups: Iterable[tuple[Task, Rows]], draft: Draft) -> None:
     counts: Counter[str] = Counter()
 
     def tasks() -> Iterator[Task]:
-        """Writes their logs as it goes."""
+        """Yields the tasks, and writes each shard of their logs on the way."""
         for index, shard in enumerate(_shards(groups)):
             logs = [log for _, group in shard for log in group]
             draft.write_shard(index, {"logs": logs})
@@ -95,10 +93,10 @@ def _shards(groups: Iterable[tuple[Task, Rows]]) -> Iterator[list[tuple[Task, Ro
 
 
 def _trajectory(log: Log) -> Trajectory:
-    """Its turns have no token ids until a policy's template gives them some."""
+    """A log as a trajectory. Its turns get token ids later, from a policy's chat template."""
     messages = list(map(as_message, in_call_order(log.messages)))
     roles = [*(message["role"] for message in messages), None]
-    seed = seed_from(messages)  # pairs are drawn by it, and it tells equal dialogues
+    seed = seed_from(messages)  # used to draw pairs, and to recognise equal dialogues
     turns = []
     for number, place in enumerate(turn_places(log.messages), start=1):
         given = log.messages[place]
