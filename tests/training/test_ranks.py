@@ -126,6 +126,24 @@ def test_one_device_resumes_from_a_sharded_checkpoint(trained, tmp_path, capsys)
     assert "resuming from" in capsys.readouterr().err
 
 
+def test_a_sharded_checkpoint_has_the_form_of_one_from_a_single_device(trained):
+    _, places, alone = trained
+
+    def form(artifact):
+        folder = max(artifact.path.glob("scratch/checkpoint-*"))
+        optimiser = torch.load(folder / "optimizer.pt")
+        return (
+            {
+                name: weight.shape
+                for name, weight in load_file(folder / "model.safetensors").items()
+            },
+            {number: state["exp_avg"].shape for number, state in optimiser["state"].items()},
+            optimiser["param_groups"],
+        )
+
+    assert form(places["fsdp"].project(CASES["adam"]).artifacts("train")[-1]) == form(alone["adam"])
+
+
 @pytest.mark.parametrize(
     ("settings", "complaint"),
     [

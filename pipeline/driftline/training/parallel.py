@@ -1,26 +1,32 @@
-"""How the ranks hold one model: each all of it (DDP), or each a part (FSDP).
+"""Trains one model on several ranks, each with a full copy (DDP) or a shard (FSDP).
 
-Either way the gradient is their mean, and a checkpoint has the form of one from a single device.
+Either way gradients are averaged over the ranks, and checkpoints have the single-device form.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 
 from driftline.training.ranks import Ranks
 
 Action = Callable[[], object]
+_ON_FIRST_RANK = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
 
 class _Root(nn.Module):
-    """Both wrappers hook a module's `forward`, and a prefix tree calls only the model's parts."""
+    """Gives DDP and FSDP a `forward` to hook, since a prefix tree calls only the model's parts."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -31,7 +37,7 @@ class _Root(nn.Module):
 
 
 class ParallelModel:
-    """A model on one device. Every rank must call the methods of the others in the same order."""
+    """A model on one device. With a subclass, all ranks must make the same calls in order."""
 
     ranks = Ranks()
     _root: Callable[[Callable[[], Tensor]], Tensor] = _Root(nn.Module())
@@ -40,16 +46,16 @@ class ParallelModel:
         return self._root(compute)
 
     def accumulating(self) -> AbstractContextManager[None]:
-        """Around each micro-batch of a step but its last."""
+        """Defers syncing gradients. Wrap every micro-batch of a step in it but the last."""
         return nullcontext()
 
     def save(self, write: Action, optimiser: Any = None) -> None:
-        """Calls `write` on the first rank, which meanwhile holds the whole state."""
+        """Calls `write` on the first rank, which sees the unsharded state during the call."""
         if self.ranks.is_first:
             write()
 
     def load(self, read: Action) -> None:
-        """`read` puts whole weights into the model."""
+        """Calls `read`, which loads unsharded weights into the model."""
         read()
 
     def load_optimiser(self, read: Action, optimiser: Any) -> None:
@@ -71,7 +77,7 @@ class Replicated(ParallelModel):
 
 
 class Sharded(ParallelModel):
-    """Weights travel in their own precision, so that rounding matches the reference stage's."""
+    """FSDP without mixed precision, so that rounding matches the reference stage's."""
 
     def __init__(self, model: Any, ranks: Ranks) -> None:
         self.ranks, self._model = ranks, model
@@ -83,55 +89,49 @@ class Sharded(ParallelModel):
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
 
     def save(self, write: Action, optimiser: Any = None) -> None:
-        states = optimiser.state.values() if optimiser else ()
-        parameters = (module._parameters for module in self._model.modules())
-        with self._gathered([*parameters, *states]):
-            super().save(write)
+        root = _Root(self._model)  # without FSDP's hooks, which would wait for the other ranks
+        inner = optimiser and optimiser.optimizer  # Accelerate's wrapper takes no hooks
+        weights: dict[str, Any] = get_model_state_dict(root, options=_ON_FIRST_RANK)
+        state: Any = inner and get_optimizer_state_dict(root, inner, options=_ON_FIRST_RANK)
+        if not self.ranks.is_first:
+            return
 
+        def use_gathered(_: Any, own: dict[str, Any]) -> None:
+            """The gathered state is keyed by parameter name, and a single device's by number."""
+            names = [name for group in state["param_groups"] for name in group["params"]]
+            own["state"] = {number: state["state"][names[number]] for number in own["state"]}
+
+        # Tied weights are listed once here, and functional_call ties them again.
+        parameters = {name: weights[name] for name, _ in root.named_parameters()}
+        with inner.register_state_dict_post_hook(use_gathered) if inner else nullcontext():
+            functional_call(root, parameters, (write,))
+
+    # Trainer reads the files and calls load_state_dict itself, so set_model_state_dict and
+    # set_optimizer_state_dict have no place to go. Hooks shard what it has read instead.
     def load(self, read: Action) -> None:
         parts = self._model.state_dict()
 
-        def cut(_: Any, stored: dict[str, Tensor], *__: Any) -> None:
+        def shard(_: Any, stored: dict[str, Tensor], *__: Any) -> None:
             for name, whole in stored.items():
                 if isinstance(part := parts.get(name), DTensor):
-                    stored[name] = _cut_like(part, whole)
+                    stored[name] = _shard_like(part, whole)
 
-        with self._model.register_load_state_dict_pre_hook(cut):
+        with self._model.register_load_state_dict_pre_hook(shard):
             read()
 
     def load_optimiser(self, read: Action, optimiser: Any) -> None:
-        def cut(_: Any, stored: dict[str, Any]) -> None:
+        def shard(_: Any, stored: dict[str, Any]) -> None:
             weights = [weight for group in optimiser.param_groups for weight in group["params"]]
             for number, state in stored["state"].items():
                 for name, whole in state.items():
                     if isinstance(whole, Tensor) and whole.shape == weights[number].shape:
-                        state[name] = _cut_like(weights[number], whole)
+                        state[name] = _shard_like(weights[number], whole)
 
-        with optimiser.register_load_state_dict_pre_hook(cut):
+        with optimiser.register_load_state_dict_pre_hook(shard):
             read()
 
-    @contextmanager
-    def _gathered(self, tables: list[dict[str, Any]]) -> Iterator[None]:
-        """Puts whole tensors, in the first rank's main memory, in the place of their parts."""
-        places = [
-            (t, n, part) for t in tables for n, part in t.items() if isinstance(part, DTensor)
-        ]
-        wholes: dict[DTensor, Tensor] = {}
-        for table, name, part in places:
-            if part not in wholes:  # tied weights stay tied
-                whole = part.detach().full_tensor()  # type: ignore[attr-defined]
-                kept = whole.cpu() if self.ranks.is_first else torch.empty(0)
-                is_weight = isinstance(part, nn.Parameter)
-                wholes[part] = nn.Parameter(kept, part.requires_grad) if is_weight else kept
-            table[name] = wholes[part]
-        try:
-            yield
-        finally:
-            for table, name, part in places:
-                table[name] = part
 
-
-def _cut_like(part: DTensor, whole: Tensor) -> DTensor:
+def _shard_like(part: DTensor, whole: Tensor) -> DTensor:
     """This rank's part of a tensor that every rank has read."""
     return distribute_tensor(whole, part.device_mesh, part.placements, src_data_rank=None)
 
