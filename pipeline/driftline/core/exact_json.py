@@ -7,7 +7,7 @@ from json.encoder import encode_basestring
 from typing import Any, Self
 
 
-class Typed(float):
+class _ExactFloat(float):
     """A float that prints as it was written."""
 
     _text: str
@@ -31,10 +31,10 @@ def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(
-    parse_float=Typed, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
+    parse_float=_ExactFloat, parse_constant=lambda _: None, object_pairs_hook=_without_repeats
 )
-"""NaN and the infinities, which JSON does not have and pandas writes for a gap, read as null."""
-_OWN_DECODER = json.JSONDecoder(parse_float=Typed)
+"""Reads NaN and the infinities as null: JSON lacks them, and pandas writes NaN for a gap."""
+_OWN_DECODER = json.JSONDecoder(parse_float=_ExactFloat)
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
@@ -46,12 +46,12 @@ def loads(text: str) -> Any:
 
 
 def loads_own(text: str) -> Any:
-    """Of what `dumps` wrote, which needs no checks."""
+    """Parses JSON that `dumps` wrote, without the checks that `loads` makes."""
     return _OWN_DECODER.decode(text)
 
 
 def dumps(value: Any) -> str:
-    """Values that JSON lacks, such as a Parquet file's dates, are written as text."""
+    """Writes JSON with each float's original digits. Other types, such as dates, become text."""
     if isinstance(value, str):
         return encode_basestring(value)
     if isinstance(value, dict | Mapping):
@@ -60,5 +60,5 @@ def dumps(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(dumps, value))}]"
     if isinstance(value, float):
-        return repr(value) if isinstance(value, Typed) or math.isfinite(value) else "null"
+        return repr(value) if isinstance(value, _ExactFloat) or math.isfinite(value) else "null"
     return _ENCODER.encode(value)

@@ -1,4 +1,4 @@
-"""Reading a recipe file, with overrides, into validated settings."""
+"""Reads a recipe file, applies overrides, and validates the settings."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ _SHORT_FOR = {
     "partner": "model",
     "corpus": "files",
 }
-"""The key that one value stands for, where it takes the place of a section."""
+"""The key that a section's shorthand sets: `rounds: 2` means `rounds: {count: 2}`."""
 _ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight", "sets": "tasks"}
 
 
@@ -41,12 +41,13 @@ class RecipeText:
     path: Path
     settings: dict[str, Any]
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    """These are already in `settings`."""
+    """Already applied to `settings`."""
 
     @classmethod
     def read(cls, path: Path, overrides: Mapping[str, Any]) -> "RecipeText":
         try:
-            settings = yaml.load(next(read_text(path), ""), Loader)  # a piece is over its limit
+            # One chunk is enough, since a full one is already over the loader's limit.
+            settings = yaml.load(next(read_text(path), ""), Loader)
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise BadInputError(
@@ -65,7 +66,7 @@ class RecipeText:
             _assign(settings, key.split("."), value)
         if own := _settings_of_the_method(settings, path):
             _amend(settings, [], own)
-            for key, value in overrides.items():  # again, since these win
+            for key, value in overrides.items():  # again, since they beat the method's settings
                 _assign(settings, key.split("."), value)
         return cls(path.absolute(), settings, dict(overrides))
 
@@ -83,7 +84,7 @@ class RecipeText:
         return recipe
 
     def part(self, kind: type[Settings]) -> Settings:
-        """The sections that `kind` has, whatever is wrong with the others."""
+        """Validates only the sections that `kind` has, so that errors in others do not matter."""
         sections = {
             name: self.settings[name] for name in kind.model_fields if name in self.settings
         }
@@ -124,7 +125,7 @@ def _parse_value(text: str) -> Any:
 
 
 def _settings_of_the_method(settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    """What is malformed gives none here, and its error when the recipe is validated."""
+    """The `methods` entry of the chosen method. A malformed one is left to validation."""
     train, methods = settings.get("train"), settings.get("methods")
     method = train.get("method") if isinstance(train, dict) else None
     own = methods.get(str(method or DEFAULT_METHOD)) if isinstance(methods, dict) else None
@@ -135,7 +136,7 @@ def _settings_of_the_method(settings: dict[str, Any], path: Path) -> dict[str, A
 
 
 def _amend(settings: dict[str, Any], place: list[str], changes: dict[str, Any]) -> None:
-    """Key by key at any depth. A part that names its `kind` is replaced as a whole."""
+    """Merges `changes` into `settings` at any depth. A section with a `kind` is replaced whole."""
     for key, value in changes.items():
         if isinstance(value, dict) and value and "kind" not in value:
             _amend(settings, [*place, key], value)

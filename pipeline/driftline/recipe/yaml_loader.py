@@ -1,4 +1,8 @@
-"""The YAML that recipes are written in."""
+"""Loads a recipe's YAML with PyYAML, with limits on its size and fewer surprising types.
+
+ruamel.yaml would change what recipes mean: it reads `08` as a number, `010` as ten and dates as
+dates. It also lets a key repeat beside a `<<` merge, and does not limit anchors.
+"""
 
 import re
 from itertools import islice
@@ -13,7 +17,7 @@ _TOO_DEEP = f"it is nested over {MAX_NESTING} levels deep"
 
 
 class Loader(yaml.SafeLoader):
-    """Refuses a repeated key, which YAML would resolve silently, and what is too large to walk."""
+    """Refuses repeated keys, of which PyYAML silently keeps the last, and oversized documents."""
 
     def __init__(self, text: str) -> None:
         if len(text) > _MAX_CHARACTERS:
