@@ -4,15 +4,23 @@ import json
 import signal
 import subprocess
 import time
+import tomllib
 from pathlib import Path
 
 import psutil
 import pytest
 
 import driftline
-from driftline.executor.plan import STAGES
+from driftline.stages import STAGES
+from support.workspace import command
 
 ROOT = Path(__file__).parents[2]
+
+
+def test_version_prints_that_of_the_project_and_needs_no_verb(tmp_path):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    result = command("--version", folder=tmp_path)
+    assert (result.returncode, result.stdout, result.stderr) == (0, f"driftline {version}\n", "")
 
 
 def test_a_run_from_tasks_to_evaluation(workspace):
@@ -92,17 +100,15 @@ def test_each_stage_has_a_make_target():
     # ARGS is given, or the inner make would inherit that of `make test ARGS=...`.
     settings = ["RECIPE=my recipe.yaml", "ARGS=--set seed=1"]
     for stage in STAGES:
-        command = ["make", "--dry-run", stage, *settings]
-        printed = subprocess.run(
-            command, cwd=ROOT, capture_output=True, text=True, check=True
-        ).stdout
+        make = ["make", "--dry-run", stage, *settings]
+        printed = subprocess.run(make, cwd=ROOT, capture_output=True, text=True, check=True).stdout
         assert f'driftline run "my recipe.yaml" --set seed=1 --until {stage}' in printed
 
 
 def test_the_other_verbs_have_make_targets():
     for verb in ("release", "report", "retrain", "rollback"):
-        command = ["make", "--dry-run", verb, "RECIPE=my recipe.yaml", "ARGS="]
-        printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+        make = ["make", "--dry-run", verb, "RECIPE=my recipe.yaml", "ARGS="]
+        printed = subprocess.run(make, cwd=ROOT, capture_output=True, text=True, check=True)
         assert f'driftline {verb} "my recipe.yaml"' in printed.stdout
 
 

@@ -11,7 +11,7 @@ from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrai
 import driftline
 from driftline import BadInputError, Task
 from driftline.core.logs import calls_of
-from driftline.releases.exports.dialogues import messages_of, with_call_ids
+from driftline.releases.exports.dialogues import with_call_ids
 from driftline.scorers.cases import Case
 from support.logs import Logs, call
 from support.models import tiny_chat, tiny_model, tiny_tokenizer, trl_template
@@ -81,6 +81,7 @@ def test_calls_tools_pairs_and_labels_survive_a_round_trip(paired, tmp_path, for
         rows = logs.sql("FROM logs ORDER BY task_id, reward")
         dialogues = [json.loads(row["messages"], parse_float=str) for row in rows]
         calls = [[c for m in messages for c in calls_of(m)] for messages in dialogues]
+        assert [len(made) for made in calls] == [2] * len(ROWS)
         return str(calls).replace("'3.10'", "3.10"), [
             (r["task_id"], r["reward"], r["tools"]) for r in rows
         ]
@@ -151,6 +152,7 @@ def test_a_sample_is_exported_with_its_weights_by_the_command_line(workspace):
         r["trajectory_id"]: r
         for r in workspace.sql("FROM trajectories JOIN weights USING (trajectory_id)")
     }
+    assert len(rows) == 60
     assert all(
         (r["messages"], r["weight"]) == (stored[r["id"]]["messages"], stored[r["id"]]["weight"])
         for r in rows
@@ -177,13 +179,13 @@ def test_sampled_calls_become_structured_ones():
     trajectory = play(tiny_chat(), Replies(tiny_chat(), reply))
     trajectory.messages[2]["role"] = trajectory.messages[4]["role"] = "tool"
     case = Case(Task("t", "train", "?", ""), trajectory)
-    _, called, output, *_ = with_call_ids(messages_of(case, has_tools=True))
+    _, called, output, *_ = with_call_ids(case.as_log_messages(has_tools=True))
     assert (called["content"], calls_of(called)) == (
         "Let me see.",
         [{"name": "pay", "arguments": {"sum": 1}}],
     )
     assert output["tool_call_id"] == called["tool_calls"][0]["id"]
-    assert list(with_call_ids(messages_of(case, has_tools=False)))[2]["role"] == "user"
+    assert list(with_call_ids(case.as_log_messages(has_tools=False)))[2]["role"] == "user"
 
 
 @pytest.mark.parametrize(

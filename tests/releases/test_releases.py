@@ -75,6 +75,7 @@ def test_datasets_opens_a_weighted_set_without_the_store(workspace, tmp_path):
     rows = splits["train"].select_columns(list(expected[0])).sort("trajectory_id")
     assert rows.to_list() == expected
     assert len(expected) < 15 * 4
+    assert {"tasks", "trajectories", "turns", "scores", "weights"} <= release.manifest.counts.keys()
     for table, count in release.manifest.counts.items():
         assert load(release, table, cache=tmp_path)["train"].num_rows == count
 
@@ -103,7 +104,7 @@ def test_pairs_and_labels_are_in_the_columns_of_trl(workspace, tmp_path):
         for side in ("chosen", "rejected"):
             assert row["prompt"] + row[side] == stored[row[f"{side}_id"]]
     assert all(row["prompt"] + row["completion"] == stored[row["trajectory_id"]] for row in labels)
-    assert len(pairs) and set(labels["label"]) == {True, False}
+    assert len(pairs) > 0 and set(labels["label"]) == {True, False}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_a_release_is_scored_and_weighed_anew_where_the_recipe_says_how(workspac
     assert other.sql(query) == workspace.sql(query, {"weigh.beta": 2}) != workspace.sql(query)
 
 
-def test_another_policy_spells_a_release_itself_and_says_so(workspace, tmp_path):
+def test_another_policy_tokenizes_a_release_itself_and_says_so(workspace, tmp_path):
     workspace.release("sums@1")
     template = (
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|im_end|>{% endfor %}"
@@ -178,7 +179,7 @@ def test_released_logs_need_no_model_and_come_back_whole(logs, tmp_path):
     again = {"trajectories": "logs@1"}
     logs.run("weigh", again)
     for table in ("logs", "trajectories", "weights"):
-        assert logs.sql(f"FROM {table}", again) == logs.sql(f"FROM {table}")
+        assert logs.sql(f"FROM {table}", again) == logs.sql(f"FROM {table}") != []
 
 
 def test_rows_keep_their_tools_and_context_and_equal_an_export(logs, tmp_path):
@@ -268,6 +269,10 @@ def test_the_difference_names_settings_figures_and_rows(workspace):
     assert found.rows["tasks"] == {"added": 3, "removed": 1, "changed": 1, "same": 18}
     assert found.rows["trajectories"]["added"] == 12
     assert found.rows["trajectories"]["same"] >= 18 * 4 > found.rows["weights"]["same"]
+    workspace.release("pairs@1", {"tasks.holdout": 0, "train.method": "mdpo"})
+    one_sided = driftline.diff("sums@3", "pairs@1", store=workspace.store).rows
+    assert one_sided["weights"] == {"added": 0, "removed": 22 * 4, "changed": 0, "same": 0}
+    assert one_sided["pairs"]["added"] == sum(one_sided["pairs"].values()) > 0
     with_its_data = driftline.diff("sums@1", "model@1", store=workspace.store).rows
     assert with_its_data["weights"] == {"added": 0, "removed": 0, "changed": 0, "same": 72}
 
@@ -287,7 +292,9 @@ def test_no_file_of_a_release_holds_a_secret(workspace):
         "methods.drift.retrain.hook": "tell HIDDEN",
     }
     folder = workspace.release(None, settings).path
-    assert not any(b"HIDDEN" in file.read_bytes() for file in folder.glob("*.*"))
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    assert {"README.md", "lineage.json", "manifest.json"} < {file.name for file in files}
+    assert [file for file in files if b"HIDDEN" in file.read_bytes()] == []
     assert "stop_token: kept" in (folder / "recipe.yaml").read_text()
 
 

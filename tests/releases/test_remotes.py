@@ -96,7 +96,9 @@ def test_a_copy_is_whole_and_serves_another_store(workspace, url, tmp_path):
     tasks = driftline.lineage("test-model@1", store=other)[-1]
     assert (tasks.stage, tasks.path) == ("tasks", None)
     workspace.store = other
-    assert workspace.run("sample", {"tasks.source": "test@1", "policy.model": "test-model@1"})
+    sample = workspace.run("sample", {"tasks.source": "test@1", "policy.model": "test-model@1"})
+    assert sample.manifest.counts["trajectories"] == 72
+    assert sample.manifest.inputs["policy"]["key"] == "test-model@1"
 
 
 def test_an_interrupted_push_is_no_release_and_an_interrupted_pull_resumes(

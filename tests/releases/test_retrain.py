@@ -205,7 +205,7 @@ def test_a_rollback_need_not_wait_for_a_cycle_which_then_promotes_nothing(nightl
     [({"tasks.source": "gone.jsonl"}, "no file matches"), ({"retrain.min_gian": 1}, "min_gain")],
 )
 def test_a_mistake_in_the_recipe_is_logged_and_told(nightly, mistake, reason):
-    with pytest.raises(BadInputError):
+    with pytest.raises(BadInputError, match=reason):
         nightly.cycle(mistake).run()
     [record] = records(nightly, "told.jsonl")
     assert record["outcome"] == "failed" and reason in record["reasons"][0]

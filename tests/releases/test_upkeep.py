@@ -87,7 +87,8 @@ def test_gc_keeps_releases_and_latest_runs_and_a_dry_run_removes_nothing(workspa
     assert states() == ["done", "done", "missing", "done"]
     gc(workspace, keep_runs=False)
     assert states() == ["missing", "done", "missing", "missing"]
-    assert all(ancestor.path for ancestor in driftline.lineage("kept@1", store=workspace.store))
+    kept = [one.stage for one in driftline.lineage("kept@1", store=workspace.store) if one.path]
+    assert kept == ["release", "weigh", "score", "sample", "tasks"]
     assert own.is_dir()
 
 
@@ -112,7 +113,7 @@ def test_gc_between_any_two_jobs_takes_nothing_that_the_run_needs(workspace):
         order.execute()
 
     Runner(workspace.project(), sweep_first).run()
-    assert len(built) == len(set(built))
+    assert len(built) == len(set(built)) > 0
     assert workspace.run("sample").manifest.counts["tasks_reused"] == 18
     gc(workspace, keep_runs=False)
     assert set(workspace.states().values()) == {"missing"}

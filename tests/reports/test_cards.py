@@ -102,9 +102,9 @@ def test_a_model_card(workspace, server):
 def test_the_funnel_of_each_method_accounts_for_every_row(workspace, settings):
     release = workspace.release(None, settings | {"evaluate.greedy": False}, model=True)
     lineage = Lineage.within(release)
-    passages = funnel(lineage.inputs(release.manifest), lineage)
-    assert passages[-1].step.endswith("train")
-    assert [(p.step, p.unaccounted) for p in passages if p.unaccounted or not p.entering] == []
+    steps = funnel(lineage.inputs(release.manifest), lineage)
+    assert steps[-1].step.endswith("train")
+    assert [(s.step, s.unaccounted) for s in steps if s.unaccounted or not s.entering] == []
 
 
 @pytest.mark.parametrize("source", [{}, {"trajectories": "given@1"}])

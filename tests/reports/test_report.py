@@ -87,11 +87,11 @@ def test_after_training_it_has_every_part_and_marks_only_trained_tokens(workspac
     assert {"Loss", "Gain, with its 95% interval", "Task difficulty"} < set(page.within("h3"))
     assert "unaccounted" not in page.text
     links = [a.get("src") or a.get("href") for _, a in page.tags if a.keys() & {"src", "href"}]
-    assert all(link.startswith(("data:image/svg+xml", "#")) for link in links)
+    assert links and all(link.startswith(("data:image/svg+xml", "#")) for link in links)
     _, *marked = page.within("mark")
     assert all(re.fullmatch(r"\d+<\|im_end\|>", text) for text in marked)
     kinds = [attributes["class"] for tag, attributes in page.tags if tag == "details"]
-    assert len(marked) == kinds.count("trained") < len(kinds)  # DRIFT trains one turn
+    assert 0 < len(marked) == kinds.count("trained") < len(kinds)  # DRIFT trains one turn
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,9 @@ def keys(workspace, overrides=None):
 
 def tables(workspace, overrides=None):
     names = ("trajectories", "turns", "scores", "weights")
-    return [workspace.sql(f"FROM {name} ORDER BY ALL", overrides) for name in names]
+    found = [workspace.sql(f"FROM {name} ORDER BY ALL", overrides) for name in names]
+    assert all(found)  # empty tables would compare as equal
+    return found
 
 
 def tasks_of(calls):
