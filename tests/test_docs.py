@@ -1,10 +1,13 @@
-"""The manual's examples run, and its tables match the code."""
+"""The manual's examples run, its tables match the code, and its links resolve."""
 
+import inspect
 import re
 from pathlib import Path
 
+import pytest
 import yaml
 
+import driftline
 from driftline import environments, methods, scorers
 from driftline.core.plugins import load_member
 from driftline.core.spec import Spec
@@ -13,6 +16,7 @@ from driftline.executor.runner import Runner
 from driftline.executor.worker_request import WorkerRequest
 from driftline.models import samplers
 from driftline.recipe.loading import RecipeText
+from driftline.recipe.sections import Recipe
 from driftline.releases.retraining.fingerprints import further_sets
 from driftline.rollouts import branching
 from driftline.store.schemas import SCHEMAS
@@ -20,11 +24,57 @@ from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
 from support.workspace import sums
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+CODE_BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
+SETTINGS_PAGES = ("recipes.md", "scorers.md", "logs.md", "environments.md", "turns.md")
+
+
+def blocks(page, language):
+    found = CODE_BLOCK.findall((DOCS / page).read_text())
+    examples = [text for written, text in found if written == language]
+    assert examples, f"{page} has no {language} example"
+    return examples
 
 
 def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)[1]
+    return blocks(page, language)[0]
+
+
+def prose(file):
+    return CODE_BLOCK.sub("", file.read_text())
+
+
+def code_words(text):
+    return set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text))))
+
+
+def settings_sections():
+    """The words in code type under each second-level heading of the pages on settings."""
+    pages = (prose(DOCS / page) for page in SETTINGS_PAGES)
+    return [code_words(section) for page in pages for section in re.split(r"(?m)^## ", page)]
+
+
+def built_in_kinds():
+    parts = (methods, environments, samplers, credit, branching)
+    tables = (*(part.BUILT_IN for part in parts), scorers.SCORERS)
+    return [(kind, load_member(name)) for table in tables for kind, name in table.items()]
+
+
+def specs_under(base):
+    own = (one for one in base.__subclasses__() if one.__module__.startswith("driftline."))
+    return {spec for one in own for spec in (one, *specs_under(one))}
+
+
+def declared_settings(spec):
+    own = inspect.get_annotations(spec)
+    return {field.alias or name for name, field in spec.model_fields.items() if name in own}
+
+
+def anchors(file):
+    """The headings of a page, as GitHub names them in links."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(file))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_plug_in_example_runs(workspace):
@@ -40,45 +90,41 @@ def test_the_plug_in_example_runs(workspace):
 
 def test_the_catalogue_lists_every_objective_and_rule():
     page = (DOCS / "catalogue.md").read_text()
-    assert [name for name in (*methods.BUILT_IN, *credit.BUILT_IN) if f"{name}`" not in page] == []
+    assert {*methods.BUILT_IN, *credit.BUILT_IN} - code_words(page) == set()
 
 
-def test_the_examples_of_environments_and_turns_are_valid(workspace):
+@pytest.mark.parametrize("page", ["environments.md", "turns.md"])
+def test_the_examples_of_environments_and_turns_are_valid(workspace, page):
     workspace.write_tasks([], "passages.jsonl")
-    for page in ("environments.md", "turns.md"):
-        for example in re.findall(r"(?ms)^```yaml\n(.*?)^```", (DOCS / page).read_text()):
-            settings = {"name": "x", "tasks": {"source": "tasks.jsonl"}} | yaml.safe_load(example)
-            assert RecipeText(workspace.recipe, settings).validate().scorers
+    for example in blocks(page, "yaml"):
+        settings = {"name": "x", "tasks": {"source": "tasks.jsonl"}} | yaml.safe_load(example)
+        assert RecipeText(workspace.recipe, settings).validate().scorers
 
 
-def test_every_setting_is_documented():
-    pages = ("recipes", "scorers", "logs", "environments", "turns")
-    manual = "".join((DOCS / f"{page}.md").read_text() for page in pages)
-    parts = (methods, environments, samplers, credit, branching)
-    for package in (*(part.BUILT_IN for part in parts), scorers.SCORERS):
-        assert [
-            kind
-            for kind, name in package.items()
-            if load_member(name) and f"`{kind}`" not in manual
-        ] == []
-
-    def specs(base):
-        own = (one for one in base.__subclasses__() if one.__module__.startswith("driftline."))
-        return [spec for one in own for spec in (one, *specs(one))]
-
-    names = {
-        field.alias or name for spec in specs(Spec) for name, field in spec.model_fields.items()
+def test_every_setting_is_documented_beside_the_others_of_its_class():
+    """Many classes have a `beta` or a `timeout`, so a mention just anywhere would prove nothing."""
+    kinds, sections = built_in_kinds(), settings_sections()
+    specs = specs_under(Spec)  # after the kinds, whose modules are imported on demand
+    assert {Recipe, *(spec for _, spec in kinds)} <= specs
+    top_level = declared_settings(Recipe)  # each of these has a section of its own
+    assert top_level.difference(*sections) == set()
+    wanted = {spec: declared_settings(spec) for spec in specs}
+    wanted |= {spec: {kind, *wanted[spec]} for kind, spec in kinds}
+    missing = {
+        spec: min((names - words for words in sections), key=len)
+        for spec, names in wanted.items()
+        if not names <= top_level
     }
-    assert {name for name in names if not re.search(rf"[`{{ .]{name}[`:]", manual)} == set()
+    assert {spec.__name__: names for spec, names in missing.items() if names} == {}
 
 
-def test_the_examples_of_scorers_and_logs_are_valid(logs):
+@pytest.mark.parametrize("page", ["scorers.md", "logs.md"])
+def test_the_examples_of_scorers_and_logs_are_valid(logs, page):
     (logs.folder / "mine.py").write_text(block("scorers.md", "python"))
-    for page in ("scorers.md", "logs.md"):
-        for example in re.findall(r"(?ms)^```yaml\n(.*?)^```", (DOCS / page).read_text()):
-            settings = {"name": "x", "trajectories": "logs.jsonl"} | yaml.safe_load(example)
-            logs.write_tasks([], "logs.jsonl")
-            assert RecipeText(logs.recipe, settings).validate().scorers
+    logs.write_tasks([], "logs.jsonl")
+    for example in blocks(page, "yaml"):
+        settings = {"name": "x", "trajectories": "logs.jsonl"} | yaml.safe_load(example)
+        assert RecipeText(logs.recipe, settings).validate().scorers
 
 
 def test_the_nightly_recipe_passes_check_with_its_further_sets(workspace, model_folder):
@@ -87,9 +133,7 @@ def test_the_nightly_recipe_passes_check_with_its_further_sets(workspace, model_
         workspace.write_tasks(sums(20), name)
     (workspace.folder / "trivia.csv").write_text("question,answer\nWho?,Me\n")
     workspace.recipe.write_text(block("operations.md", "yaml"))
-    sets = yaml.safe_load(
-        re.findall(r"(?ms)^```yaml\n(.*?)^```", (DOCS / "recipes.md").read_text())[-1]
-    )
+    sets = yaml.safe_load(blocks("recipes.md", "yaml")[-1])
     project = workspace.project({"policy.model": str(model_folder)} | sets)
     further = further_sets(project)
     assert list(further) == ["fractions", "trivia"]
@@ -103,17 +147,34 @@ def test_every_table_and_column_is_documented():
         starts = (f"| `{table}` |", "| `evaluations` |") if is_variant else f"| `{table}` |"
         rows = "".join(line for line in page.splitlines() if line.startswith(starts))
         assert f"`{table}`" in page
-        assert [column for column in schema.names if column not in rows] == []
+        assert set(schema.names) - set(re.findall(r"\w+", rows)) == set(), table
 
 
 @needs_bubblewrap
 def test_the_tool_examples_pass_check(workspace, tmp_path):
     roomy = save_tiny(tmp_path / "model", max_position_embeddings=2048)
-    page = (DOCS / "tools.md").read_text()
-    (workspace.folder / "shop.py").write_text(re.search(r"(?s)# shop.py\n(.*?)```", page)[1])
-    examples = re.findall(r"(?ms)^```yaml\n(.*?)^```", page)
-    assert len(examples) == 2
-    for example in examples:
+    (workspace.folder / "shop.py").write_text(block("tools.md", "python"))
+    for example in blocks("tools.md", "yaml"):
         environment = yaml.safe_load(example)["sample"]["environment"]
         overrides = {"sample.environment": environment}
         assert workspace.check(overrides | {"policy.model": str(roomy)})
+
+
+def test_every_public_name_is_documented():
+    assert set(driftline.__all__) - code_words(prose(DOCS / "commands.md")) == set()
+
+
+def test_every_relative_link_and_anchor_resolves():
+    links = [
+        (page, target)
+        for page in (ROOT / "README.md", *sorted(DOCS.glob("*.md")))
+        for target in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", prose(page))
+    ]
+    assert (ROOT / "README.md", "docs/tutorial.md") in links
+
+    def resolves(page, target):
+        path, _, anchor = target.partition("#")
+        file = page.parent / path if path else page
+        return file.exists() and (not anchor or anchor in anchors(file))
+
+    assert [f"{page.name}: {target}" for page, target in links if not resolves(page, target)] == []
