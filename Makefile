@@ -30,7 +30,7 @@ REQUIRE_GPU = $(BARE_PYTHON) -c \
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
 .PHONY: quickstart calculator install run check status compare retrain rollback
-.PHONY: lint test test-slow test-vllm test-gpu check-constraints
+.PHONY: lint test test-quick test-slow test-vllm test-gpu check-constraints
 
 quickstart calculator: $(INSTALLED)
 	@$(BIN)/driftline run $(SHIPPED)/$@.yaml $(ARGS)
@@ -56,6 +56,14 @@ lint: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(ARGS)
+
+# For the edit loop: the tests that train no model, and start no sandbox or worker.
+QUICK_TESTS := tests/derive tests/recipe tests/methods/test_losses.py tests/rollouts/test_dialogue.py \
+	tests/sources/test_files.py tests/sources/test_tasks.py tests/stages/test_stage_table.py \
+	tests/test_reference_vectors.py
+
+test-quick: $(INSTALLED)
+	$(BIN)/pytest $(QUICK_TESTS) $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
