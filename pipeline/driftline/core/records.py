@@ -129,10 +129,8 @@ class Turn:
     def stored_as(self, message: Message) -> "Turn":
         """With its translation. An opening tag that the prompt supplied does not make one."""
         content = message["content"]
-        is_same = content.endswith(self.text) and content.removesuffix(self.text).strip() in (
-            "",
-            THINK,
-        )
+        prefix = content.removesuffix(self.text).strip()
+        is_same = content.endswith(self.text) and prefix in ("", THINK)
         return self if is_same else replace(self, translation=content)
 
     @property
@@ -238,9 +236,8 @@ def mismatched_sequences(own: Sequence[Turn], partner: Sequence[Turn]) -> list[T
         # Where the template rewrote the end of the partner's prompt, it would have rewritten ours.
         shared = shared_prefix(other_prompt, sequence.ids)
         start = prompt[: max(1, len(prompt) - (len(other_prompt) - shared))]
-        sequences.append(
-            TokenSequence(start + sequence.ids[shared:], [0] * len(start) + sequence.turn[shared:])
-        )
+        marks = [0] * len(start) + sequence.turn[shared:]
+        sequences.append(TokenSequence(start + sequence.ids[shared:], marks))
     return sequences
 
 

@@ -42,9 +42,8 @@ def _ranking(rows: pl.DataFrame) -> dict[str, float | None]:
     values = rows.select("task_id", "first", "second")
     couples = values.join(values, on="task_id").filter(pl.col("second") > pl.col("second_right"))
     alike = ((pl.col("first") - pl.col("first_right")).sign() + 1) / 2  # a tie counts half
-    return couples.select(ordered_couples=pl.len(), ranking_accuracy=alike.mean()).row(
-        0, named=True
-    )
+    figures = couples.select(ordered_couples=pl.len(), ranking_accuracy=alike.mean())
+    return figures.row(0, named=True)
 
 
 def _spearman(first: str, second: str) -> pl.Expr:

@@ -131,9 +131,8 @@ def _term(name: str, term: Term, gamma: float) -> pl.Expr:
     for gate in term.gate:
         is_known = _whole(gate, "value").is_not_null()
         is_open &= pl.when(is_known).then(_whole(gate, "passes"))
-    return (
-        pl.when(is_open).then(term.weight * _aggregate(name, term, gamma)).when(~is_open).then(0.0)
-    )
+    weighted = term.weight * _aggregate(name, term, gamma)
+    return pl.when(is_open).then(weighted).when(~is_open).then(0.0)
 
 
 def _aggregate(name: str, term: Term, gamma: float) -> pl.Expr:
@@ -165,9 +164,8 @@ def _penalties(reward: Reward) -> pl.Expr:
     answer = _by_turn(reward.answers, "answer")
     parsed, distinct = answer.count(), answer.drop_nulls().n_unique()
     repetition = pl.when(parsed > 0).then(1 - distinct / parsed).otherwise(0.0)
-    return (
-        reward.spec.repeat_penalty * repetition + reward.spec.format_penalty * answer.null_count()
-    )
+    malformed = answer.null_count()
+    return reward.spec.repeat_penalty * repetition + reward.spec.format_penalty * malformed
 
 
 def _whole(scorer: str, column: str) -> pl.Expr:

@@ -1,6 +1,7 @@
 """The figures that describe a data set."""
 
 from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 
 import polars as pl
 
@@ -38,10 +39,10 @@ def lengths(turns: pl.LazyFrame) -> tuple[str, pl.DataFrame]:
 def with_length_gaps(pairs: pl.DataFrame, lengths: pl.DataFrame) -> pl.DataFrame:
     """Adds `gap`: by how much the chosen side is the longer."""
     for side in ("chosen", "rejected"):
-        own = lengths.select(
-            pl.col("trajectory_id").alias(f"{side}_id"), pl.col("length").alias(side)
+        names = {"trajectory_id": f"{side}_id", "length": side}
+        pairs = pairs.join(
+            lengths.select(*names).rename(names), on=f"{side}_id", maintain_order="left"
         )
-        pairs = pairs.join(own, on=f"{side}_id", maintain_order="left")
     return pairs.with_columns(gap=pl.col("chosen") - pl.col("rejected"))
 
 
@@ -49,9 +50,7 @@ def overlap(held_out: Collection[str], trained: Iterable[str]) -> dict[str, int]
     """How many held-out prompts equal a training prompt, and how many others are close to one."""
     wanted = {run for prompt in held_out for run in _runs(prompt)}
     prompts = set(trained)
-    found = (
-        {run for prompt in prompts for run in _runs(prompt) if run in wanted} if wanted else set()
-    )
+    found = wanted.intersection(chain.from_iterable(map(_runs, prompts))) if wanted else set()
     others = [prompt for prompt in held_out if prompt not in prompts]
     return {
         "held_out": len(held_out),

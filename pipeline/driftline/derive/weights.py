@@ -29,10 +29,8 @@ def with_weights(trajectories: pl.DataFrame, beta: float) -> pl.DataFrame:
     """Adds `weight`: exp(R / beta), over its mean among the rollouts of the same `task_id`."""
     total_return = pl.col("total_return")
     tilt = ((total_return - total_return.max().over("task_id")) / beta).exp()
-    weight = pl.col("weight")
-    return trajectories.with_columns(weight=tilt).with_columns(
-        weight / weight.mean().over("task_id")
-    )
+    normalised = pl.col("weight") / pl.col("weight").mean().over("task_id")
+    return trajectories.with_columns(weight=tilt).with_columns(normalised)
 
 
 def effective_share(weighted: pl.DataFrame) -> float:

@@ -20,6 +20,7 @@ from driftline.core.records import Task, Turn, Verdict
 from driftline.core.spec import RUNTIME
 from driftline.models.policy import Policy
 from driftline.scorers.cases import Case
+from driftline.scorers.columns import problem_in
 from driftline.scorers.words import mentions
 from driftline.scorers.yes_or_no import verify_yes_or_no
 from driftline.store.artifacts import Rows
@@ -64,7 +65,8 @@ class Scorer(Plugin):
 
     @property
     def scores_turns(self) -> bool:
-        return False
+        """Whether each turn gets a score. Scorers that offer the choice have a `per` setting."""
+        return getattr(self, "per", "trajectory") == "turn"
 
     @property
     def holds_model(self) -> bool:
@@ -93,7 +95,7 @@ class Scorer(Plugin):
 
     def gold_problem(self, task: Task) -> str | None:
         """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
-        return None
+        return problem_in(lambda: self._read_gold(task))
 
     def columns_read(self, task: Task) -> Any:
         """What it takes from the task's row, so that a change to the rest repeats no work."""
@@ -107,6 +109,10 @@ class Scorer(Plugin):
         read = exact_json.dumps([self.columns_read(task), given])
         dialogue = (trajectory.messages, case.places, turns)
         return digest(task.task_id, task.system, task.prompt, task.answer, read, dialogue)
+
+    def _read_gold(self, task: Task) -> Any:
+        """The task's gold data, parsed. Raises ValueError or BadInputError if it is unusable."""
+        return self.columns_read(task)
 
     def _usual_pass(self) -> float:
         return 1.0
@@ -142,10 +148,6 @@ class Verifier(DirectScorer):
             return True
         verdict = _checked(lambda: self.verify(task, text), text)
         return verdict.value is None or self.passes(verdict)
-
-    @property
-    def scores_turns(self) -> bool:
-        return self.per == "turn"
 
     def verdicts_on(self, case: Case) -> Verdicts:
         """As a whole, a trajectory scores what its last turn does."""

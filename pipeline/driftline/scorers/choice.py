@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import mentions, words
 from driftline.sources.templates import as_text, unpacked
@@ -41,15 +41,12 @@ class Choice(Verifier):
         letter = _picked(without_reasoning(reply).strip(), options)
         if letter is None or (options and ascii_uppercase.index(letter) >= len(options)):
             return NO_ANSWER
-        return Verdict(float(letter == self._gold(task)), answer=letter)
+        return Verdict(float(letter == self._read_gold(task)), answer=letter)
 
     def reveals(self, task: Task, text: str) -> bool:
-        letter = self._gold(task)
+        letter = self._read_gold(task)
         spelled = self._options(task)[ascii_uppercase.index(letter) :][:1]
         return any(mentions(text, form) for form in (letter, *spelled))
-
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self._gold(task))
 
     def columns_read(self, task: Task) -> Any:
         return column(task, "options", self.options, "options", "choices")
@@ -60,7 +57,7 @@ class Choice(Verifier):
             given = given.get("text", list(given.values()))
         return list(map(as_text, given))[:26] if isinstance(given, list) else []
 
-    def _gold(self, task: Task) -> str:
+    def _read_gold(self, task: Task) -> str:
         gold, options = task.answer, self._options(task)
         if not gold:
             raise ValueError(NO_GOLD)

@@ -52,10 +52,9 @@ class CodeTests(Verifier):
             return Verdict(1.0, answer=code)
         if receipt in outcome.output:  # the fault is the tests', so it says nothing of the reply
             return Verdict(None, "error", code, outcome.output.rpartition(receipt)[2].strip())
-        early = "The program exited before its tests had run."
-        return Verdict(
-            0.0, answer=code, detail=early if outcome.status == "ok" else outcome.output.strip()
-        )
+        if outcome.status == "ok":
+            return Verdict(0.0, answer=code, detail="The program exited before its tests had run.")
+        return Verdict(0.0, answer=code, detail=outcome.output.strip())
 
     def check_setup(self, lookups: Lookups) -> None:
         if (outcome := self.sandbox.run("pass")).status != "ok":
@@ -76,10 +75,9 @@ class CodeTests(Verifier):
         starter = as_text(column(task, "starter", self.starter))
         if self.starter is None:
             usual = (as_text(column(task, "starter", None, n)) for n in ("prompt", "starter_code"))
-            is_code = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
-            starter = next(
-                (c for c in usual if any(isinstance(s, is_code) for s in _statements(c))), ""
-            )
+            kinds = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
+            code = (text for text in usual if any(isinstance(s, kinds) for s in _statements(text)))
+            starter = next(code, "")
         lines = map(as_text, tests if isinstance(tests, list) else [tests])
         return _Exercise("\n".join(lines), entry_point, starter)
 
@@ -111,9 +109,6 @@ def _require_runnable(exercise: _Exercise) -> None:
         raise ValueError("it has no test that asserts anything. Name their column in `tests`")
     if len(exercise.tests) < _MOST_PARSED and not _statements(exercise.tests):
         raise ValueError("its tests are not valid Python")
-    if (
-        len(re.findall(r"\bcheck\(", exercise.tests)) == 1
-        and "def check(" in exercise.tests
-        and not exercise.entry_point
-    ):
+    is_uncalled = len(re.findall(r"\bcheck\(", exercise.tests)) == 1
+    if "def check(" in exercise.tests and is_uncalled and not exercise.entry_point:
         raise ValueError("nothing calls its `check`. Name the function for it in `entry_point`")

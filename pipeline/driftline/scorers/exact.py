@@ -4,7 +4,7 @@ from typing import Any
 
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import f1, mentions, words
 from driftline.sources.templates import as_text, unpacked
@@ -19,21 +19,16 @@ class Exact(Verifier):
         visible = without_reasoning(reply).strip()
         if not visible:
             return NO_ANSWER
-        golds = self._golds(task)
+        golds = self._read_gold(task)
         answer = visible if visible in golds else marked_text(visible) or visible
         # A full stop may end the answer, or be part of it, as in "St. Louis".
         readings = {answer, answer if answer == visible else answer.partition(". ")[0]}
-        return Verdict(
-            max(self._value(one, gold) for one in readings for gold in golds), answer=answer
-        )
+        best = max(self._value(reading, gold) for reading in readings for gold in golds)
+        return Verdict(best, answer=answer)
 
     def reveals(self, task: Task, text: str) -> bool:
-        return any(mentions(text, gold) for gold in self._golds(task)) or super().reveals(
-            task, text
-        )
-
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self._golds(task))
+        is_mentioned = any(mentions(text, gold) for gold in self._read_gold(task))
+        return is_mentioned or super().reveals(task, text)
 
     def columns_read(self, task: Task) -> Any:
         return column(task, "aliases", self.aliases, "aliases")
@@ -44,7 +39,7 @@ class Exact(Verifier):
             return f1(split(answer), split(gold))
         return float(words(answer) == words(gold) if self.normalise else answer == gold)
 
-    def _golds(self, task: Task) -> list[str]:
+    def _read_gold(self, task: Task) -> list[str]:
         golds = gold_forms(task, self.columns_read(task))
         return list(dict.fromkeys(filter(None, [task.answer.strip(), *golds])))
 

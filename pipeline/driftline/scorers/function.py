@@ -1,7 +1,7 @@
 """The `function` verifier: a plain Python function of the user's."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from numbers import Real
@@ -67,20 +67,17 @@ class Function(Verifier):
 
     def _call(self, task: Task, reply: str, messages: Sequence[Message]) -> Verdict:
         copies = list(map(dict, messages))
-        offered = (reply, task.answer, task.prompt, copies, dict(task.columns), task)
-        arguments = {
-            n: value for n, value in zip(_OFFERED, offered, strict=True) if n in self._wanted
-        }
-        result = self._callable(**arguments | self.options)
+        values = (reply, task.answer, task.prompt, copies, dict(task.columns), task)
+        offered = dict(zip(_OFFERED, values, strict=True))
+        result = self._callable(**{name: offered[name] for name in self._wanted} | self.options)
         result = result.item() if hasattr(result, "item") else result  # a numpy or torch number
         if not isinstance(result, Verdict | Real):
             raise TypeError(f"it returned {result!r:.80}, and not a number, a bool or a Verdict")
         return result if isinstance(result, Verdict) else Verdict(float(result))
 
     @cached_property
-    def _callable(self) -> Callable[..., Any]:
-        found: Callable[..., Any] = load_member(self.function)
-        return found
+    def _callable(self) -> Any:
+        return load_member(self.function)
 
     @cached_property
     def _wanted(self) -> Sequence[str]:

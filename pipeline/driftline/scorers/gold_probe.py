@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import PrivateAttr
@@ -18,7 +19,7 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.scorers.base import Scored, Scorer, Scoring, Verdicts
 from driftline.scorers.cases import Case
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.exact import gold_forms
 from driftline.store.jobs import Store
 from driftline.store.lookups import Lookups
@@ -27,6 +28,8 @@ from driftline.training.settings import TrainSpec
 
 if TYPE_CHECKING:
     from driftline.training.model import RowModel
+
+_TOO_LONG = Verdict(None, "error", detail="the gold answer does not fit in the context")
 
 
 class GoldProbe(Scorer):
@@ -48,9 +51,6 @@ class GoldProbe(Scorer):
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return super().contents(lookups) | {"policy": self._policy and self._policy.identity()}
 
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self._golds(task))
-
     def columns_read(self, task: Task) -> Any:
         return column(task, "aliases", self.aliases, "aliases")
 
@@ -71,10 +71,7 @@ class GoldProbe(Scorer):
         from driftline.training.reference import reference_logprobs
 
         probes = [self._rows(chat, case) for case in cases]
-        fits = [
-            max(map(length, (r for p in own for r in p))) <= chat.context_limit for own in probes
-        ]
-        rows = [r for own, fit in zip(probes, fits, strict=True) if fit for p in own for r in p]
+        rows = [row for by_turn in probes for probe in by_turn for row in probe]
         sums = (value for [value] in reference_logprobs(model, rows))
 
         def verdict(probe: list[TokenRow]) -> Verdict:
@@ -82,11 +79,9 @@ class GoldProbe(Scorer):
             return Verdict(forms[0]["logprob"], detail=json.dumps(forms))
 
         results: list[Verdicts] = []
-        for own, fit in zip(probes, fits, strict=True):
-            found = list(map(verdict, own)) if fit else []
-            too_long = Verdict(None, "error", detail="the gold answer does not fit in the context")
-            by_turn: Verdicts = dict(enumerate(found))
-            results.append(by_turn | {None: found[-1] if found else too_long})
+        for by_turn in probes:
+            found = list(map(verdict, by_turn))
+            results.append(dict([*enumerate(found), (None, found[-1] if found else _TOO_LONG)]))
         return results
 
     def _rows(self, chat: Chat, case: Case) -> list[list[TokenRow]]:
@@ -96,7 +91,7 @@ class GoldProbe(Scorer):
             return chat.encode_continuation(chat.plain_reply_start + chat.disguise(text))
 
         lead, turns = tokenized(self.lead), case.trajectory.turns
-        replies = [tokenized(self.lead + gold) for gold in self._golds(case.task)]
+        replies = [tokenized(self.lead + gold) for gold in self._read_gold(case.task)]
 
         def row(context: list[int], reply: list[int]) -> TokenRow:
             ids = context + reply  # the lead's last space may belong to the answer's first token
@@ -104,7 +99,8 @@ class GoldProbe(Scorer):
             return TokenRow(ids=[ids], turn=[[0] * start + [1] * (len(ids) - start)], reference=[])
 
         contexts = (turn_alone(turns, turn.turn)[0].context_added for turn in turns)
-        return [[row(context, reply) for reply in replies] for context in contexts]
+        probes = [[row(context, reply) for reply in replies] for context in contexts]
+        return probes if max(map(length, chain(*probes))) <= chat.context_limit else []
 
-    def _golds(self, task: Task) -> list[str]:
+    def _read_gold(self, task: Task) -> list[str]:
         return list(dict.fromkeys(gold_forms(task, self.columns_read(task))))

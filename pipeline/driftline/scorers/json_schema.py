@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.core.spec import locate
 from driftline.scorers.base import Verifier
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.marks import fenced_blocks
 from driftline.sources.templates import columns_in, unpacked
 
@@ -44,17 +44,14 @@ class JsonSchema(Verifier):
             value = json.loads(text, parse_constant=_refuse)
         except (ValueError, RecursionError) as error:
             return Verdict(0.0, "no_answer", detail=f"not JSON: {error}")
-        fault = jsonschema.exceptions.best_match(self._validator(task).iter_errors(value))
+        fault = jsonschema.exceptions.best_match(self._read_gold(task).iter_errors(value))
         detail = fault and f"{fault.json_path}: {fault.message}"[:500]
         return Verdict(float(fault is None), answer=text.strip(), detail=detail or None)
-
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self._validator(task))
 
     def columns_read(self, task: Task) -> Any:
         return column(task, "schema", self.form) if isinstance(self.form, str) else None
 
-    def _validator(self, task: Task) -> Any:
+    def _read_gold(self, task: Task) -> Any:
         is_column = isinstance(self.form, str)
         return _validator(json.dumps(unpacked(self.columns_read(task)) if is_column else self.form))
 

@@ -57,10 +57,9 @@ def fenced_blocks(text: str, *languages: str) -> list[str]:
         elif fence is None or _closes(fence):
             if opening[1].lower() in ("", *languages):
                 lead = text[text.rfind("\n", 0, opening.start()) + 1 : opening.start()]
+                indent = lead if lead.isspace() else ""
                 lines = text[opening.end() : fence and fence.start()].split("\n")
-                blocks.append(
-                    "\n".join(one.removeprefix(lead if lead.isspace() else "") for one in lines)
-                )
+                blocks.append("\n".join(line.removeprefix(indent) for line in lines))
             opening = None
     return blocks
 

@@ -12,10 +12,8 @@ _MOST_QUOTED = 300
 
 
 def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
-    owner = {
-        "trajectory_id": case.trajectory.trajectory_id,
-        "scored_digest": scorer.digest_of(case),
-    }
+    trajectory_id = case.trajectory.trajectory_id
+    owner = {"trajectory_id": trajectory_id, "scored_digest": scorer.digest_of(case)}
     return [
         owner | {"turn": turn} | {name: storable(value) for name, value in vars(verdict).items()}
         for turn, verdict in verdicts.items()

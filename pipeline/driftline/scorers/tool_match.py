@@ -11,7 +11,7 @@ from driftline.core.records import Task, Turn, Verdict, without_reasoning
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts
 from driftline.scorers.cases import Case
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import f1, words
 from driftline.sources.templates import as_text, unpacked, without_nulls
@@ -28,7 +28,7 @@ class ToolMatch(DirectScorer):
 
     def verdicts_on(self, case: Case) -> Verdicts:
         """The whole is the credit earned, as a share of what the longer list could have earned."""
-        gold, turns = self._gold(case.task), case.trajectory.turns
+        gold, turns = self._read_gold(case.task), case.trajectory.turns
         made = {turn.turn: calls for turn in turns if (calls := _calls_in(turn))}
         earned = match([call for calls in made.values() for call in calls], gold)
         credits = iter(earned)
@@ -46,13 +46,10 @@ class ToolMatch(DirectScorer):
         whole = Verdict(total / possible if possible else 1.0)
         return verdicts | {None: TRUNCATED if case.is_unfinished else whole}
 
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self._gold(task))
-
     def columns_read(self, task: Task) -> Any:
         return column(task, "calls", self.calls, "gold_calls", "calls", "actions")
 
-    def _gold(self, task: Task) -> list[ToolCall]:
+    def _read_gold(self, task: Task) -> list[ToolCall]:
         given = self.columns_read(task)
         given = unpacked(task.answer if given is None else given)
         if not isinstance(given, list | dict):

@@ -51,8 +51,8 @@ class Sandbox(Spec):
     @classmethod
     def _locate(cls, written: list[str], info: ValidationInfo) -> list[str]:
         found = {name: locate(name, info) for name in written}
-        for name in (name for name, path in found.items() if path is None or not path.exists()):
-            raise ValueError(f"there is no file or folder at '{name}'")
+        if missing := [name for name, path in found.items() if path is None or not path.exists()]:
+            raise ValueError(f"there is no file or folder at '{missing[0]}'")
         return [os.path.normpath(str(path)) for path in found.values()]
 
     def run(

@@ -61,9 +61,7 @@ class MatchTir(CreditRule):
         rewards = [one.rewards(self.scorer) for one in group]
         wholes = standardised(list(map(sum, rewards)))
         turns = _turn_by_turn(standardised, [returns_to_go(own, self.gamma) for own in rewards])
-        return [
-            [(whole + one) / 2 for one in own] for whole, own in zip(wholes, turns, strict=True)
-        ]
+        return [[(whole + z) / 2 for z in row] for whole, row in zip(wholes, turns, strict=True)]
 
     def reads(self) -> list[str]:
         return [self.scorer] if self.scorer else []

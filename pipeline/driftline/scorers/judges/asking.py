@@ -1,6 +1,6 @@
 """What passes between a judge and the model that it asks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -43,7 +43,7 @@ class Respondent(Protocol):
 
 
 def digit_tokens(
-    tokens: Sequence[tuple[str, Sequence[tuple[str, float]]]],
+    tokens: Iterable[tuple[str, Sequence[tuple[str, float]]]],
 ) -> list[tuple[str, Odds]]:
     """From each token's text and its alternatives. Only these are worth keeping in the cache."""
     return [

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from driftline.core.hashing import digest, seed_from
 from driftline.core.records import Message
+from driftline.models.chat import Chat
 from driftline.scorers.base import Scored, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, Respondent
@@ -96,15 +97,14 @@ class JudgeSession:
                 await (await self._respondent).close()
 
     async def _call(self, question: Question, key: str, file: Path) -> Reply:
-        self._respondent = self._respondent or asyncio.ensure_future(self._start())
+        if self._respondent is None:
+            starting = start_model(self._judge, self._store.lookups, self._usage)
+            self._respondent = asyncio.ensure_future(starting)
         # A second try at a temperature above 0 must not repeat the first.
         seed = seed_from(key, file.read_bytes().hex() if file.is_file() else None)
         reply = await (await self._respondent).answer(question, seed)
         write_text(file, json.dumps(vars(reply)))
         return reply
-
-    async def _start(self) -> Respondent:
-        return await start_model(self._judge, self._store.lookups, self._usage)
 
 
 async def start_model(settings: ChatModel, lookups: Lookups, usage: Counter[str]) -> Respondent:
@@ -112,4 +112,6 @@ async def start_model(settings: ChatModel, lookups: Lookups, usage: Counter[str]
         from driftline.scorers.judges.endpoint import Endpoint
 
         return Endpoint(settings, usage)
-    return await Hosted.start(settings, settings.pinned(lookups), usage)
+    policy = settings.pinned(lookups)
+    chat = Chat.load(policy)
+    return Hosted(settings, chat, await settings.sampler.start(policy, chat.context_limit), usage)

@@ -12,7 +12,7 @@ from driftline.core.records import Message, Task, Turn, Verdict
 from driftline.core.spec import Spec
 from driftline.scorers.base import TRUNCATED, Scored, Verdicts
 from driftline.scorers.cases import Case
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError
 from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits
@@ -58,28 +58,20 @@ class Checklist(Judge):
             _sections(given)
         return given
 
-    @property
-    def scores_turns(self) -> bool:
-        return self.per == "turn"
-
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self._sections_of(task))
-
     def columns_read(self, task: Task) -> Any:
         return column(task, "items", self.items) if isinstance(self.items, str) else None
 
     async def judge(self, bench: JudgeSession, cases: Sequence[Case]) -> Scored:
         return Scored(await together(self._verdicts(bench, case) for case in cases))
 
-    def _sections_of(self, task: Task) -> dict[int | None, Items]:
-        return _sections(
-            unpacked(self.columns_read(task)) if isinstance(self.items, str) else self.items
-        )
+    def _read_gold(self, task: Task) -> dict[int | None, Items]:
+        is_column = isinstance(self.items, str)
+        return _sections(unpacked(self.columns_read(task)) if is_column else self.items)
 
     async def _verdicts(self, bench: JudgeSession, case: Case) -> Verdicts:
         if case.is_unfinished:
             return {None: TRUNCATED}
-        sections, paid = self._sections_of(case.task), dict[int, list[str]]()
+        sections, paid = self._read_gold(case.task), dict[int, list[str]]()
         earned = dict.fromkeys((turn.turn for turn in case.trajectory.turns), 0.0)
         try:
             for user_turn, items in sections.items():
@@ -172,8 +164,8 @@ def _in_order(named: list[tuple[str, Item]]) -> Items:
     items = dict(named)
     if len(items) < len(named):
         raise ValueError("two items of the checklist have the same id")
-    for name in (name for item in items.values() for name in item.requires if name not in items):
-        raise ValueError(f"an item requires '{name}', and none of its turn has that id")
+    if unknown := [name for item in items.values() for name in item.requires if name not in items]:
+        raise ValueError(f"an item requires '{unknown[0]}', and none of its turn has that id")
     try:
         order = TopologicalSorter({name: item.requires for name, item in items.items()})
         return {name: items[name] for name in order.static_order()}

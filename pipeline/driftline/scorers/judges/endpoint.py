@@ -70,14 +70,13 @@ class Endpoint:
 
     async def greet(self) -> None:
         """Only warns: the server may be meant to start once sampling has freed the GPU."""
+        settings = self._settings
         try:
             await self._client.with_options(max_retries=0, timeout=_GREETING_SECONDS).models.list()
         except openai.AuthenticationError:
-            progress.warn(
-                f"{self._settings.base_url} refuses the key in ${self._settings.api_key_env}."
-            )
+            progress.warn(f"{settings.base_url} refuses the key in ${settings.api_key_env}.")
         except openai.APIConnectionError:
-            progress.warn(f"No judge answers at {self._settings.base_url} yet.")
+            progress.warn(f"No judge answers at {settings.base_url} yet.")
         except (openai.APIError, AttributeError, TypeError, ValueError):
             pass  # it is there, and need not list its models
         finally:
@@ -113,12 +112,10 @@ class Endpoint:
     def _require_a_short_pause(self, retry_after: str) -> None:
         """The client gives up on a longer one, and the next calls would go out at once."""
         with suppress(ValueError, TypeError):
-            is_a_date = "," in retry_after
-            pause = (
-                parsedate_to_datetime(retry_after).timestamp() - time.time()
-                if is_a_date
-                else float(retry_after)
-            )
+            if "," in retry_after:  # an HTTP date
+                pause = parsedate_to_datetime(retry_after).timestamp() - time.time()
+            else:
+                pause = float(retry_after)
             if pause > _LONGEST_PAUSE:
                 raise DriftlineError(
                     f"The {self._settings.role} at {self._settings.base_url} asks for a pause of "
@@ -133,18 +130,15 @@ class Endpoint:
         try:
             choice = response["choices"][0]
             text = choice["message"]["content"]
-            text = (
-                text if isinstance(text, str) else "".join(part.get("text") or "" for part in text)
-            )
+            if not isinstance(text, str):
+                text = "".join(part.get("text") or "" for part in text)
         except (LookupError, TypeError, AttributeError):
             raise NoVerdictError(f"the reply holds no text: {self._quoted(response)}") from None
         tokens = []
         with suppress(LookupError, TypeError, ValueError, AttributeError):
             tokens = digit_tokens(
-                [
-                    (one["token"], [(o["token"], o["logprob"]) for o in one["top_logprobs"]])
-                    for one in choice["logprobs"]["content"]
-                ]
+                (entry["token"], [(top["token"], top["logprob"]) for top in entry["top_logprobs"]])
+                for entry in choice["logprobs"]["content"]
             )
         return Reply(self._quoted(text), choice.get("finish_reason") == "length", tokens)
 

@@ -5,7 +5,6 @@ from collections import Counter
 
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.models.policy import Policy
 from driftline.models.samplers.base import Distribution, Engine, Request
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
 from driftline.scorers.judges.settings import ChatModel
@@ -21,11 +20,6 @@ class Hosted:
         self._settings, self._chat, self._engine, self._usage = settings, chat, engine, usage
         self._seats = asyncio.Semaphore(engine.concurrency)
         self._limit = min(chat.context_limit, engine.context_limit or chat.context_limit)
-
-    @classmethod
-    async def start(cls, settings: ChatModel, policy: Policy, usage: Counter[str]) -> "Hosted":
-        chat = Chat.load(policy)
-        return cls(settings, chat, await settings.sampler.start(policy, chat.context_limit), usage)
 
     async def answer(self, question: Question, seed: int) -> Reply:
         chat, conversation = self._chat, Conversation(self._chat, question.messages)
@@ -50,10 +44,8 @@ class Hosted:
         if has_stopped := written[-1] in chat.stop_ids:
             written = written[:-1]
         tokens = digit_tokens(
-            [
-                (chat.decode([token]), [(chat.decode([i]), odds) for i, odds in others.items()])
-                for token, others in zip(written, completion.alternatives, strict=False)
-            ]
+            (chat.decode([token]), [(chat.decode([i]), logprob) for i, logprob in others.items()])
+            for token, others in zip(written, completion.alternatives, strict=False)
         )
         text = question.lead + chat.decode(written) if question.lead else conversation.read(written)
         return Reply(text, not has_stopped and not question.lead, tokens)

@@ -14,7 +14,7 @@ from driftline.core.hashing import digest
 from driftline.core.records import Message, Task, Verdict, shared_prefix
 from driftline.scorers.base import TRUNCATED, Scored
 from driftline.scorers.cases import Case
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
 from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits, reference
@@ -81,9 +81,6 @@ class Pairwise(Judge):
     reference: str | None = None
     neighbours: int = Field(default=1, ge=1)
     two_calls: bool = False
-
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self.columns_read(task))
 
     def columns_read(self, task: Task) -> Any:
         return as_text(column(task, "reference", self.reference))
@@ -169,6 +166,5 @@ def _share_won(case: Case, comparisons: list[_Comparison]) -> Verdict:
         return Verdict(0.5, detail="it was compared with nothing")
     failure = next(filter(None, (comparison.failure for comparison in comparisons)), None)
     winners = (comparison.winner for comparison in comparisons)
-    return failure or Verdict(
-        fmean(0.5 if winner is None else _content(winner) == _content(case) for winner in winners)
-    )
+    wins = (0.5 if winner is None else _content(winner) == _content(case) for winner in winners)
+    return failure or Verdict(fmean(wins))

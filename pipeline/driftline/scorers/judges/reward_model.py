@@ -23,10 +23,6 @@ class RewardModel(ModelScorer):
     per: Literal["turn", "trajectory"] = "trajectory"
     batch_tokens: Annotated[int, RUNTIME] = Field(default=8192, ge=1)
 
-    @property
-    def scores_turns(self) -> bool:
-        return self.per == "turn"
-
     @contextmanager
     def scoring(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:
         from driftline.scorers.judges.classifier import Classifier
@@ -45,9 +41,8 @@ class RewardModel(ModelScorer):
             for turn in turns if self.scores_turns else () if case.is_unfinished else turns[-1:]:
                 if not turn.cut_off:
                     shown[place, turn.turn] = (case.up_to(turn), case.tools)
-        rated = dict(
-            zip(shown, classifier.rate(list(shown.values()), self.batch_tokens), strict=True)
-        )
+        verdicts = classifier.rate(list(shown.values()), self.batch_tokens)
+        rated = dict(zip(shown, verdicts, strict=True))
         results: list[Verdicts] = []
         for place, case in enumerate(cases):
             turns = case.trajectory.turns

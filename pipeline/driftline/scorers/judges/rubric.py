@@ -13,7 +13,7 @@ from driftline.core.records import Message, Task, Verdict
 from driftline.core.spec import locate
 from driftline.scorers.base import TRUNCATED, Scored, Verdicts, mean_of_turns
 from driftline.scorers.cases import Case
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Reply
 from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits, reference
@@ -54,13 +54,6 @@ class Rubric(Judge):
         if scale[0] >= scale[1]:
             raise ValueError("expected the lowest score and then the highest, as in [1, 5]")
         return scale
-
-    @property
-    def scores_turns(self) -> bool:
-        return self.per == "turn"
-
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: self.columns_read(task))
 
     def columns_read(self, task: Task) -> Any:
         return as_text(column(task, "reference", self.reference))
@@ -130,9 +123,7 @@ def _expected(reply: Reply, found: Found, labels: range) -> float | None:
     for token, odds in reversed(reply.digits):
         if (remaining := remaining - token.count(digit)) <= 0:
             others = odds.items() if token.strip() == digit else ()
-            mass = [
-                (int(n), math.exp(min(logprob, 0))) for n, logprob in others if int(n) in labels
-            ]
+            mass = [(int(n), math.exp(min(logp, 0))) for n, logp in others if int(n) in labels]
             total = sum(share for _, share in mass)
             return sum(n * share for n, share in mass) / total if total >= _LEAST_MASS else None
     return None

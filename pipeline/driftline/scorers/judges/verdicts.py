@@ -58,9 +58,8 @@ class VerdictForm:
         self._planted: set[tuple[str, bool]] = set()
         for text in exhibits.texts:
             self._planted |= {(found.meaning, found.is_bare) for found in self._find(text)}
-            self._planted |= {
-                (vocabulary.meaning(m["value"]), False) for m in disguised.finditer(text)
-            }
+            for match in disguised.finditer(text):
+                self._planted.add((vocabulary.meaning(match["value"]), False))
         is_contested = any(not is_bare for _, is_bare in self._planted)
         self.lead = f"{vocabulary.keys[0].capitalize()}{f'-{mark}' if is_contested else ''}:"
         # Not as an example to fill in, which a small model would copy as it stands.

@@ -46,9 +46,8 @@ def _equal(gold: str, answer: str, timeout: float) -> bool:
     gold_value, value = plain_number(bare_gold), plain_number(bare)
     if gold_value is not None and value is not None:
         return gold_value == value
-    if (times := _CLOCK.fullmatch(bare_gold)) and re.fullmatch(
-        r"[\d:]+", bare
-    ):  # math-verify would divide
+    # math-verify would read a clock time as a division.
+    if (times := _CLOCK.fullmatch(bare_gold)) and re.fullmatch(r"[\d:]+", bare):
         return bare.removeprefix("0") == times[1] or f"{bare}:00" == times[1]
     if is_a_word(gold):  # math-verify would multiply its letters
         return bare_gold.casefold() == bare.casefold()

@@ -158,19 +158,17 @@ def _formula_around(value: re.Match[str]) -> str | None:
     *outside, start = re.split(r"(?<!\\)\$|\\[(\[]", before)
     end, *beyond = re.split(r"(?<!\\)\$(?!\d)|\\[)\]]", after, maxsplit=1)
     formula = re.split(r"=|\\approx", start + end)[-1].strip()
-    is_latex = re.search(r"\\[a-z]|\^", formula) and not _WORD.search(
-        re.sub(r"\\text\{.*?\}", "", formula)
-    )
+    without_text = re.sub(r"\\text\{.*?\}", "", formula)
+    is_latex = re.search(r"\\[a-z]|\^", formula) and not _WORD.search(without_text)
     return formula if outside and beyond and is_latex and "$" not in formula else None
 
 
 def _is_offered(spelled: re.Match[str]) -> bool:
     """Number words are mostly a sentence's furniture, as in "one of the two ways"."""
     text, start = spelled.string, spelled.start()
-    is_all = (
-        start < _LOOK_BACK and len(text[:start].strip(" *") + text[spelled.end() :].strip()) < 4
-    )
-    return is_all or bool(_RESULT_CUE.search(text[max(0, start - _LOOK_BACK) : start]))
+    if start < _LOOK_BACK and len(text[:start].strip(" *") + text[spelled.end() :].strip()) < 4:
+        return True  # the number is all that the text says
+    return bool(_RESULT_CUE.search(text[max(0, start - _LOOK_BACK) : start]))
 
 
 def _differ(first: re.Match[str], second: re.Match[str]) -> bool:

@@ -73,9 +73,8 @@ class _Worker:
             raise WorkerError("timeout", f"math-verify took more than {timeout:g} s")
         if line := self._process.stdout.readline():
             return line
-        raise WorkerError(
-            "error", f"math-verify's process ended with status {self._process.wait()}"
-        )
+        status = self._process.wait()
+        raise WorkerError("error", f"math-verify's process ended with status {status}")
 
 
 class Pool:
