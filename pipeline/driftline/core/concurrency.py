@@ -1,4 +1,4 @@
-"""Running work side by side, with the results in the order of the work."""
+"""Runs work concurrently, and returns the results in the order of the inputs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator

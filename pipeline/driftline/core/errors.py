@@ -17,11 +17,11 @@ class BadInputError(DriftlineError):
 
 
 class DivergedError(DriftlineError):
-    """Training went wrong, as it would again with the same settings: a NaN, or a collapse."""
+    """Training produced a NaN or collapsed. A rerun with the same settings would do the same."""
 
 
 def suggest(given: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them all."""
+    """A hint for an error message: the closest known name, or else a list of all of them."""
     names = list(known)
     if close := difflib.get_close_matches(given, names, n=1):
         return f"Did you mean '{close[0]}'?"

@@ -1,4 +1,4 @@
-"""Stable digests, seeds and coin flips. Stored keys and splits depend on this encoding."""
+"""Stable digests, seeds and random numbers. Stored keys and splits depend on this encoding."""
 
 import hashlib
 import json

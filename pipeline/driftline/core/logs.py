@@ -1,4 +1,4 @@
-"""An imported dialogue, which is kept in the form of OpenAI's chat API, and its form as text."""
+"""Imported dialogues, which are kept in OpenAI's chat format, and their conversion to text."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,16 +26,16 @@ class Log:
     messages: list[LogMessage]
     tools: list[ToolSchema] = field(default_factory=list)
     reward: float | None = None
-    """The row's own. Without one, 1 or 0 for its label or its side of a pair."""
+    """The row's reward. If it has none, 1 or 0 according to its label or its side of a pair."""
     label: bool | None = None
     rejected_id: str | None = None
-    """On the chosen side of a given pair, the other side."""
+    """If this is the chosen side of an imported pair, the id of the rejected side."""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """The rest of its row."""
+    """The source row's other columns."""
 
 
 def turn_places(messages: Sequence[LogMessage]) -> list[int]:
-    """Where the policy's turns are. As in OpenAI's files, a reply of `weight` 0 is only context."""
+    """The indices of the policy's turns. As in OpenAI's files, `weight: 0` marks mere context."""
     replies = ((i, m) for i, m in enumerate(messages) if m["role"] == "assistant")
     return [place for place, message in replies if message.get("weight") != 0]
 
@@ -48,14 +48,14 @@ def reasoning_and_content(message: LogMessage) -> tuple[str, str]:
 
 
 def text_of(message: LogMessage) -> str:
-    """All but its tool calls."""
+    """A message's reasoning, in `<think>` tags, and its content. Tool calls are left out."""
     thought, content = reasoning_and_content(message)
     has_thought = any(map(message.get, REASONING))
     return f"<think>\n{thought}\n</think>\n\n{content}" if has_thought else content
 
 
 def in_call_order(messages: Sequence[LogMessage]) -> list[LogMessage]:
-    """Logs match results to calls by id, and most templates by position alone."""
+    """Sorts tool results into the order of their calls, since most templates ignore the ids."""
     ordered = list(messages)
     for place, message in enumerate(messages):
         ids = [call.get("id") for call in message.get("tool_calls", ())]
@@ -69,13 +69,13 @@ def in_call_order(messages: Sequence[LogMessage]) -> list[LogMessage]:
 
 def loads_as_models_write(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)  # they write line breaks inside strings
+        return json.loads(text, strict=False)  # models write line breaks inside strings
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
 
 
 def checked_call(value: Any) -> Call:
-    """From the JSON that a model wrote. Raises ValueError if that is no call."""
+    """Validates a tool call that a model wrote as JSON. Raises ValueError if it is malformed."""
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         arguments = value.get("arguments", value.get("parameters", {}))
         arguments = loads_as_models_write(arguments) if isinstance(arguments, str) else arguments
@@ -85,7 +85,7 @@ def checked_call(value: Any) -> Call:
 
 
 def calls_of(message: LogMessage) -> list[Call]:
-    """Each call's `name` and `arguments`. Those are an object, unless the model wrote none."""
+    """A message's tool calls. Arguments that are not a JSON object stay as they were written."""
     calls = []
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
@@ -98,13 +98,13 @@ def calls_of(message: LogMessage) -> list[Call]:
 
 
 def tagged(call: Mapping[str, Any]) -> str:
-    """A call in the form that Driftline asks of a model whose template teaches none."""
+    """Writes a call as a `<tool_call>` block, the format for templates that have none."""
     written = exact_json.dumps(call).replace("</tool_call>", r"<\/tool_call>")
     return f"<tool_call>\n{written}\n</tool_call>"
 
 
 def as_message(message: LogMessage) -> Message:
-    """As a sampled message is stored: with its calls written in its text."""
+    """Converts a logged message to the form of a sampled one, with tool calls in its text."""
     parts = [text_of(message), *map(tagged, calls_of(message))]
     role = "system" if message["role"] == "developer" else message["role"]
     return Message(role=role, content="\n".join(filter(None, parts)))

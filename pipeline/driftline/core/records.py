@@ -12,9 +12,9 @@ ToolStatus = Literal["ok", "error", "timeout", "not_run", "logged"]
 
 DEMONSTRATION: Final = "demonstration"
 IMPORTED: Final = "imported"
-"""The `end_reason`s of trajectories that were given, not sampled."""
+"""The `end_reason` values of trajectories that were supplied instead of sampled."""
 DERIVED_AS: Final = "driftline_derived_as"
-"""The column that marks a task which was made from an earlier round's replies."""
+"""The column that marks a task as made from an earlier round's replies."""
 
 
 class Message(TypedDict):
@@ -30,12 +30,12 @@ THINK, THINK_END = "<think>", "</think>"
 THOUGHT_TAGS = re.compile(r"<(?=/?think>)")
 CALL_TAGS = re.compile(r"<(?=/?tool_call[ >])|\[(?=TOOL_CALLS\])")
 COMMON_TAGS = re.compile(f"{THOUGHT_TAGS.pattern}|{CALL_TAGS.pattern}")
-"""The first character of each tag that has a meaning in a reply's common form."""
+"""Matches the first character of each reasoning or tool-call tag in `Turn.reply`."""
 _ESCAPE = re.compile("(?<=[<[])\u2060(?=/?think>|/?tool_call[ >]|TOOL_CALLS])")
 
 
 def with_tags_escaped(text: str, tags: re.Pattern[str] = COMMON_TAGS) -> str:
-    """Puts an invisible word joiner into each tag, for text that only mentions them."""
+    """Escapes tags that the text only mentions, by putting an invisible word joiner into each."""
     return tags.sub("\\g<0>\u2060", text)
 
 
@@ -44,7 +44,7 @@ def without_escapes(text: str) -> str:
 
 
 def split_reasoning(reply: str) -> tuple[str, str, str]:
-    """Its reasoning with the tags, what follows that, and a last thought that was never closed."""
+    """Splits a reply into its reasoning (with tags), visible text, and any unclosed reasoning."""
     thought, closing, rest = reply.rpartition(THINK_END)
     visible, opening, unclosed = rest.partition(THINK)
     return thought + closing, visible, opening + unclosed
@@ -73,7 +73,7 @@ class Task:
     answer: str
     system: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    """The row that it was read from."""
+    """The source row that the task was read from."""
 
     @property
     def opening(self) -> list[Message]:
@@ -87,7 +87,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A verifier's view of one reply. `value` is None when the verifier itself failed."""
+    """A scorer's result for one reply. `value` is None when the scorer itself failed."""
 
     value: float | None
     status: Status = "ok"
@@ -117,9 +117,9 @@ class Turn:
     context_added: list[int]
     seed: int
     tool_status: ToolStatus | None = None
-    """How its tool calls went. A turn that made any is no answer, and gets no score of its own."""
+    """The outcome of the turn's tool calls. A turn with calls is not scored as an answer."""
     translation: str | None = None
-    """`text` in the common form, where that differs. It is stored as the turn's message."""
+    """`text` in the common form of `reply`, if that differs. It is stored as the turn's message."""
 
     @property
     def reply(self) -> str:
@@ -127,7 +127,7 @@ class Turn:
         return self.text if self.translation is None else self.translation
 
     def stored_as(self, message: Message) -> "Turn":
-        """With its translation. An opening tag that the prompt supplied does not make one."""
+        """Sets `translation` from the stored message, unless they differ only by a `<think>`."""
         content = message["content"]
         prefix = content.removesuffix(self.text).strip()
         is_same = content.endswith(self.text) and prefix in ("", THINK)
@@ -139,13 +139,13 @@ class Turn:
 
     @property
     def uncertainty(self) -> float:
-        """The mean negative log-probability of its tokens, or 0 where none are known."""
+        """The mean negative log-probability of the turn's tokens, or 0 if they have none."""
         return -sum(self.logprobs) / max(1, len(self.logprobs))
 
 
 @dataclass(frozen=True)
 class Branch:
-    """Its own turns begin at `turn`. Those before are copies of its parent's."""
+    """Where a trajectory forks: the turns before `turn` are copies of its parent's."""
 
     parent_id: str | None = None
     turn: int = 1
@@ -153,7 +153,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Event:
-    """Something to count that happened at a turn, such as a hint that gave the answer away."""
+    """A countable occurrence at a turn, such as a hint that gave the answer away."""
 
     turn: int
     event: str
@@ -168,7 +168,7 @@ class Trajectory:
     turns: list[Turn]
     end_reason: str
     branch: Branch | None = None
-    """None for a plain sample, which no choice of ours has steered."""
+    """None for an independent sample, which no branching strategy has steered."""
     events: tuple[Event, ...] = ()
 
     @property
@@ -185,7 +185,7 @@ class TokenSequence:
 
 
 class Piece(NamedTuple):
-    """A trajectory, or one turn of it. With a partner, that one's replies replace its own."""
+    """Identifies a trajectory or one turn. A partner's replies replace its own (for KTO)."""
 
     trajectory_id: str
     turn: int | None = None
@@ -205,7 +205,7 @@ def replay(turns: Sequence[Turn]) -> TokenSequence:
 
 
 def turn_alone(turns: Sequence[Turn], number: int | None) -> list[Turn]:
-    """One turn as a dialogue of its own, with its history as the prompt. None gives them all."""
+    """Turn `number` as a one-turn dialogue whose prompt is its history. None keeps all turns."""
     if number is None:
         return list(turns)
     turn, ids = turns[number - 1], replay(turns[:number]).ids
@@ -214,7 +214,7 @@ def turn_alone(turns: Sequence[Turn], number: int | None) -> list[Turn]:
 
 
 def token_sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
-    """Sequences that mark every turn once, each in the context that it was sampled in.
+    """Packs turns into sequences, so that each is marked once, in the context it was sampled in.
 
     Turns share a sequence only where one's context and reply really begin the next one's context.
     """
@@ -229,7 +229,7 @@ def token_sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
 
 
 def mismatched_sequences(own: Sequence[Turn], partner: Sequence[Turn]) -> list[TokenSequence]:
-    """The partner's whole continuation, with its marks, after one's own prompt."""
+    """KTO's mismatched sequences: the prompt of `own`, then the partner's whole continuation."""
     prompt, other_prompt = own[0].context_added, partner[0].context_added
     sequences = []
     for sequence in token_sequences(partner):

@@ -1,4 +1,4 @@
-"""Tables of plain text, which the cards and the report each escape in their own way."""
+"""Plain-text tables and number formats. Data cards and the report each do their own escaping."""
 
 import json
 import re
@@ -18,12 +18,12 @@ class Table:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that text cannot drive a terminal or reorder a page."""
+    """Escapes control characters, so that text cannot drive a terminal or reorder a page."""
     return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested settings by their dotted keys."""
+    """Yields each nested setting as its dotted key and its value."""
     for name, value in settings.items():
         if isinstance(value, Mapping) and value:
             yield from flattened(value, f"{prefix}{name}.")
@@ -36,7 +36,7 @@ def as_written(value: Any) -> str:
 
 
 def settings_table(settings: Mapping[str, Any]) -> Table:
-    """Without those that are not set."""
+    """A table of settings by dotted key. Empty and unset values are left out."""
     pairs = ((name, value) for name, value in flattened(settings) if value not in (None, {}, []))
     return Table(("Setting", "Value"), [(name, as_written(value)) for name, value in pairs])
 

@@ -1,4 +1,4 @@
-"""How far two scorers agree, and whether either is swayed by length or by position."""
+"""Measures how well two scorers agree, and whether either is biased by length or position."""
 
 import math
 
@@ -6,9 +6,10 @@ import polars as pl
 
 
 def agreement(rows: pl.DataFrame) -> dict[str, float | None]:
-    """From a row for each trajectory that both scored, with its `task_id` and `length`.
+    """Accuracy, Cohen's kappa and rank correlations between two scorers.
 
-    `first` and `second` are the values, and `first_passes` and `second_passes` their verdicts.
+    `rows` has each trajectory's `task_id` and `length`, the scores `first` and `second`, and the
+    flags `first_passes` and `second_passes`.
     """
     first, second = pl.col("first_passes"), pl.col("second_passes")
     observed = (first == second).mean()
@@ -26,7 +27,7 @@ def agreement(rows: pl.DataFrame) -> dict[str, float | None]:
 
 
 def position_bias(comparisons: pl.DataFrame) -> dict[str, float | None]:
-    """From a pairwise judge's comparisons. Without bias, half of its picks are the first shown."""
+    """Measures a pairwise judge's position bias. An unbiased judge picks the first side 50%."""
     answered = comparisons.drop_nulls(["forward", "backward"])
     picks = pl.concat([answered["forward"], answered["backward"]])
     mirrored = pl.col("backward").replace({"A": "B", "B": "A"})
@@ -38,11 +39,11 @@ def position_bias(comparisons: pl.DataFrame) -> dict[str, float | None]:
 
 
 def _ranking(rows: pl.DataFrame) -> dict[str, float | None]:
-    """Of a task's couples that the second scorer orders, those that the first orders alike."""
+    """The share of same-task pairs, ranked by the second scorer, that the first ranks alike."""
     values = rows.select("task_id", "first", "second")
-    couples = values.join(values, on="task_id").filter(pl.col("second") > pl.col("second_right"))
+    pairs = values.join(values, on="task_id").filter(pl.col("second") > pl.col("second_right"))
     alike = ((pl.col("first") - pl.col("first_right")).sign() + 1) / 2  # a tie counts half
-    figures = couples.select(ordered_couples=pl.len(), ranking_accuracy=alike.mean())
+    figures = pairs.select(ordered_couples=pl.len(), ranking_accuracy=alike.mean())
     return figures.row(0, named=True)
 
 
@@ -51,5 +52,5 @@ def _spearman(first: str, second: str) -> pl.Expr:
 
 
 def _defined(value: object) -> float | None:
-    """A constant has no correlation, and no kappa with another constant."""
+    """None in place of NaN: correlation and kappa are undefined for constant scores."""
     return value if isinstance(value, int | float) and math.isfinite(value) else None

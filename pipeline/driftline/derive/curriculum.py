@@ -1,4 +1,4 @@
-"""The `curriculum` section of a recipe: which tasks get a round's samples, and which are new."""
+"""The `curriculum` section of a recipe: allocating a round's rollouts, and deriving new tasks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +11,9 @@ from driftline.core.hashing import digest, uniform_from
 from driftline.core.records import DERIVED_AS, Task, Turn, without_reasoning
 from driftline.core.spec import Spec
 
-_MOST = 4
-"""No task gets more than this many times the usual rollouts."""
-_FEWEST = 2
+_MAX_MULTIPLE = 4
+"""No task gets more than this multiple of `per_task` rollouts."""
+_MIN_ROLLOUTS = 2
 
 
 class CurriculumSpec(Spec):
@@ -43,9 +43,9 @@ class CurriculumSpec(Spec):
 def share_out(
     successes: Mapping[str, float | None], per_task: int, spec: CurriculumSpec
 ) -> dict[str, int]:
-    """RODS's selection: all tasks' rollouts go to those of middling success m, by m (1 - m).
+    """Allocates rollouts as in RODS: to tasks of middling success rate m, in ratio to m (1 - m).
 
-    A task whose pilot could not be scored keeps its own.
+    A task whose pilot rollouts could not be scored keeps `per_task`.
     """
     worth = {t: m * (1 - m) for t, m in successes.items() if m is not None and spec.selects(m)}
     counts = {task: per_task if m is None else 0 for task, m in successes.items()}
@@ -53,16 +53,19 @@ def share_out(
     exact = {task: budget * value / total for task, value in worth.items()}
     spare = budget - sum(map(int, exact.values()))
     for place, task in enumerate(sorted(exact, key=lambda task: (-(exact[task] % 1), task))):
-        counts[task] = max(_FEWEST, min(_MOST * per_task, int(exact[task]) + (place < spare)))
+        counts[task] = max(
+            _MIN_ROLLOUTS, min(_MAX_MULTIPLE * per_task, int(exact[task]) + (place < spare))
+        )
     return counts
 
 
 def revisions(
     task: Task, answers: Sequence[tuple[Turn, bool]], round_number: int, spec: CurriculumSpec
 ) -> Iterator[Task]:
-    """REVES's tasks, from a rollout's answers and whether each passed, if it recovered.
+    """Derives REVES's revise and verify tasks from a rollout that failed and then recovered.
 
-    They keep the task's split. A cut-off reply is no answer to revise or verify.
+    `answers` has each turn and whether it passed. Cut-off replies are skipped. New tasks keep the
+    original's split.
     """
     passed = [passes for _, passes in answers]
     if not any(passed) or passed[0]:
@@ -85,7 +88,7 @@ def revisions(
 
 
 def surplus(tasks: Iterable[Task]) -> list[Task]:
-    """The verify tasks that must go for each split to have as many yeses as noes."""
+    """The verify tasks to drop so that each split has as many "yes" answers as "no" answers."""
     sides: dict[str, dict[str, list[Task]]] = defaultdict(lambda: {"yes": [], "no": []})
     for task in sorted(tasks, key=lambda task: uniform_from("balance", task.task_id)):
         if task.derived_as == "verify":

@@ -1,4 +1,4 @@
-"""How much of a gain is owed to fewer replies being cut off."""
+"""Measures how much of a model's gain comes from fewer of its replies being cut off."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ import polars as pl
 from driftline.derive.metrics import GAINS, paired_gain
 
 _DIGITS = 12
-"""Beyond these lies rounding, which must not pass for a part of the gain."""
+"""The parts are rounded to this many decimals, so that floating-point noise counts as 0."""
 
 
 def gains_by_cut_offs(evaluations: pl.DataFrame) -> dict[str, Any]:
-    """Each gain in two parts, and on the tasks where neither model was cut off.
+    """Decomposes each gain, and recomputes it on the tasks where neither model was cut off.
 
     `evaluations` has a row for each attempt of either model. A figure is None if no task has it.
     """
@@ -51,7 +51,7 @@ def gain_parts(evaluations: pl.DataFrame, column: str) -> dict[str, float] | Non
 
 
 def _share_and_mean(group: pl.DataFrame, model: str) -> tuple[float, float]:
-    """A model with no attempt in the group takes the other's mean: nothing shows a difference."""
+    """A model's share of attempts in the group and their mean (the other's mean if it has none)."""
     own = group.filter(model=model)
     known = group if own.is_empty() else own
     return float(own["weight"].sum()), float(np.average(known["value"], weights=known["weight"]))

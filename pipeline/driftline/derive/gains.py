@@ -1,4 +1,4 @@
-"""An evaluation's gains in words, and the warning where the gain is a loss."""
+"""Describes an evaluation's gains in words, and warns if the trained model got worse."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from driftline.store.manifests import Manifest
 
-_FEWEST_TASKS = 5
+_MIN_TASKS = 5
 """With fewer, an equally good model loses on every task more than one time in twenty."""
 
 Interval = Mapping[str, float]
@@ -14,7 +14,7 @@ Interval = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Measure:
-    """What a gain is a gain in, and how its figures are written."""
+    """A metric that a gain is measured in, and how to format its numbers."""
 
     name: str
     key: str
@@ -38,7 +38,7 @@ class Measure:
         return "{} ({} to {})".format(*(self.amount(gain[p]) for p in ("mean", "low", "high")))
 
     def parts(self, results: Mapping[str, Any]) -> tuple[str, str] | None:
-        """From cut-offs, and from answers. They add up to the whole even as they are rounded."""
+        """Formats the gain from cut-offs and from answers, so that they add up after rounding."""
         if not (parts := results.get(f"{self.key}_parts")):
             return None
         whole, cut_offs = self.amount(results[self.key]["mean"]), self.amount(parts["cut_offs"])
@@ -53,7 +53,7 @@ SCORE = Measure("score", "score_gain", 1, ".3g", "", "better answers")
 
 
 def main_measure(evaluation: Manifest) -> Measure:
-    """The one that a model is judged by."""
+    """The metric that a model is judged by: the score if it is graded, or else success."""
     return SCORE if evaluation.spec["is_graded"] else SUCCESS
 
 
@@ -63,7 +63,7 @@ def decoding_text(evaluation: Manifest, table: str) -> str:
 
 
 def gain_lines(evaluation: Manifest, table: str) -> Iterator[str]:
-    """Each gain, and for the main measure, where it comes from."""
+    """Yields a line for each gain, and then the main gain's breakdown by cut-offs."""
     results, main = evaluation.details[table], main_measure(evaluation)
     for measure in dict.fromkeys((SUCCESS, main)):
         if gain := results[measure.key]:
@@ -79,11 +79,11 @@ def gain_lines(evaluation: Manifest, table: str) -> Iterator[str]:
 
 
 def loss_warning(evaluation: Manifest) -> str | None:
-    """Says so if the last model's gain, in any decoding, has its whole interval below zero."""
+    """A warning if, under any decoding, the final model's gain has its interval below zero."""
     measure, losses = main_measure(evaluation), []
     for table, results in evaluation.details.items():
         gain = results[measure.key]
-        if gain and gain["high"] < 0 and gain["tasks"] >= _FEWEST_TASKS:
+        if gain and gain["high"] < 0 and gain["tasks"] >= _MIN_TASKS:
             losses.append(f"{measure.long(gain)}, {decoding_text(evaluation, table)}")
     if not losses or not evaluation.spec["is_last"]:
         return None

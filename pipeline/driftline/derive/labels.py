@@ -1,4 +1,4 @@
-"""KTO's labels, and for each the partner whose continuation makes its mismatched sequence."""
+"""KTO's desirable and undesirable labels, and the partners for its mismatched sequences."""
 
 import polars as pl
 
@@ -7,7 +7,7 @@ from driftline.derive.pairs import PairSpec, screen
 
 
 def labels_from_pairs(pairs: pl.DataFrame) -> pl.DataFrame:
-    """Each paired trajectory or turn once. One that is on both sides gets a `reason`."""
+    """Labels chosen sides desirable and rejected sides not. One that is both gets a `reason`."""
     keys = pairs.select("task_id", pl.col("^turn$")).columns
     sides = pairs.select(
         *keys, trajectory_id=pl.concat_list("chosen_id", "rejected_id"), desirable=[True, False]
@@ -19,7 +19,7 @@ def labels_from_pairs(pairs: pl.DataFrame) -> pl.DataFrame:
 
 
 def labels_from_credit(advantages: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
-    """A turn is labelled by the sign of its advantage. One that was cut off is never desirable."""
+    """Labels each turn by the sign of its advantage. A cut-off turn is never desirable."""
     advantage, is_cut_off = pl.col("advantage"), pl.col("reason").eq_missing("cut_off")
     reason = first_reason(
         unfinished=is_cut_off & ((advantage > 0) | (not spec.capped_losers)),
@@ -32,12 +32,12 @@ def labels_from_credit(advantages: pl.DataFrame, spec: PairSpec) -> pl.DataFrame
 
 
 def labels_from_threshold(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
-    """Winners are desirable. The rows that no pair may use get a `reason` here too."""
+    """Labels winners desirable. Rows that pairing would drop get the same `reason` here."""
     return screen(rows, spec).select("task_id", "trajectory_id", "reason", desirable="is_winner")
 
 
 def given_labels(logs: pl.DataFrame) -> pl.DataFrame:
-    """From the `logs` table. Nothing is screened."""
+    """Takes the labels in the imported `logs` table as they are, with no filtering."""
     reason = pl.when(pl.col("label").is_null()).then(pl.lit("not_given"))
     return logs.select("task_id", "trajectory_id", reason=reason, desirable="label")
 

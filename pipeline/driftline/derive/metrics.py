@@ -1,4 +1,4 @@
-"""What an evaluation reports, and how sure the difference between two models is."""
+"""Evaluation metrics, and confidence intervals for the difference between two models."""
 
 import math
 from statistics import fmean, linear_regression
@@ -10,17 +10,17 @@ import polars as pl
 from driftline.derive.reward import normalised_answer
 
 GAINS = {"gain": "solved", "score_gain": "reward"}
-"""Each gain's name in a manifest, and the column that it is a gain in."""
+"""Maps each gain's name in a manifest to the column that it is computed from."""
 _RESAMPLES = 10_000
-_AT_ONCE = 500
-"""Bounds the memory where a graded score gives each task a value of its own."""
+_BATCH_SIZE = 500
+"""Resamples in a batch. It bounds memory when every task has a distinct score."""
 
 
 def by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
-    """A row per trajectory, from one per turn.
+    """Aggregates a row for each turn into a row for each trajectory.
 
-    That has the turn's `value`, `passes`, `answer`, `tokens`, `cut_off` and `is_call`. `solved` and
-    `reward` are those of the last turn, and null where its score failed.
+    `turns` has `value`, `passes`, `answer`, `tokens`, `cut_off` and `is_call`. The results
+    `solved` and `reward` are those of the last turn, and null where its score failed.
     """
     passes, answer = pl.col("passes"), normalised_answer().drop_nulls()
     tries = passes.filter(~pl.col("is_call"))
@@ -62,7 +62,9 @@ def paired_interval(gains: np.ndarray) -> dict[str, float] | None:
     # Resampling counts of the few distinct values costs the same for any number of tasks.
     values, counts = np.unique(gains, return_counts=True)
     draw, shares = np.random.default_rng(0).multinomial, counts / len(gains)
-    sums = [draw(len(gains), shares, _AT_ONCE) @ values for _ in range(_RESAMPLES // _AT_ONCE)]
+    sums = [
+        draw(len(gains), shares, _BATCH_SIZE) @ values for _ in range(_RESAMPLES // _BATCH_SIZE)
+    ]
     low, high = np.quantile(np.concatenate(sums) / len(gains), [0.025, 0.975])
     return {
         "mean": float(gains.mean()),
@@ -105,7 +107,7 @@ def tool_use(turns: pl.LazyFrame) -> dict[str, float | None]:
 
 
 def pass_at(scored: pl.DataFrame) -> dict[str, float]:
-    """By k, the unbiased 1 - C(n - c, k) / C(n, k), over the tasks with at least k attempts.
+    """Unbiased pass@k, 1 - C(n - c, k) / C(n, k), over the tasks with at least k attempts.
 
     k takes the powers of two, and the most attempts that a task has.
     """

@@ -1,4 +1,4 @@
-"""One narrow row for each trajectory, with all that choosing among them takes."""
+"""Summarises each trajectory in one small row, from which training data is selected."""
 
 import polars as pl
 
@@ -6,10 +6,10 @@ from driftline.core.records import DEMONSTRATION, IMPORTED
 
 
 def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame) -> pl.LazyFrame:
-    """From the three stored tables, in the order of the first. `scores` are one scorer's.
+    """Joins the three stored tables into a row for each trajectory. `scores` are one scorer's.
 
-    `score` is null if any of a trajectory's scores failed. `draw` is a random number that every
-    run agrees on, and `content` is equal for trajectories with equal replies.
+    Rows keep the order of `trajectories`. `score` is null if any score failed. `draw` is a
+    reproducible random number, and `content` is a hash of the replies.
     """
     # Lists become numbers first: inside a group, polars would take them one group at a time.
     reply, status = pl.col("token_ids").list.len(), pl.col("tool_status")
@@ -51,7 +51,7 @@ def first_reason(**conditions: pl.Expr) -> pl.Expr:
 
 
 def not_imitated(passing: float | None) -> pl.Expr:
-    """Why SFT leaves a trajectory out, or null. It takes scores from `passing`, or any above 0.
+    """The reason why SFT drops a trajectory, or null. It needs `passing`, or else a score over 0.
 
     Every turn is trained on, so one cut-off turn rules a trajectory out, whatever follows it.
     """

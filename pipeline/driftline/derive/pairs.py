@@ -1,4 +1,4 @@
-"""Preference pairs, from a row for each trajectory as `outcomes` gives it, with a `reward`."""
+"""Builds preference pairs from the rows of `outcomes`, with a `reward` column added."""
 
 from typing import Literal
 
@@ -29,13 +29,13 @@ ROUNDING = 1e-9
 
 
 def screen(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
-    """Adds `is_winner`, `may_be_chosen`, and a `reason` for the rows that no rule may use."""
+    """Adds `is_winner`, `may_be_chosen`, and a drop `reason` for rows that no rule may pair."""
     wins, tool_error = pl.col("score") >= spec.threshold, pl.col("ends_on_tool_error")
     out_of_room = pl.col("end_reason").is_in(["context_limit", "max_total_tokens"])
     unfinished = pl.col("truncated") | (out_of_room & ~wins)
     too_long = pl.col("length") > spec.max_length if spec.max_length else pl.lit(False)
-    # Of equal trajectories the one that stays is the expert's, or else the first usable one.
-    repeats = ~pl.col("content").is_first_distinct().over("task_id", "reason", order_by="_turn")
+    # Among duplicates, keep the expert's trajectory, or else the first usable one.
+    repeats = ~pl.col("content").is_first_distinct().over("task_id", "reason", order_by="_priority")
     return (
         rows.with_columns(
             is_winner=wins & ~unfinished,
@@ -46,39 +46,39 @@ def screen(rows: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
                 unfinished=unfinished & (not spec.capped_losers),
                 ends_on_tool_error=wins & tool_error,
             ),
-            _turn=pl.when("is_expert").then(-1).otherwise(pl.int_range(pl.len())),
+            _priority=pl.when("is_expert").then(-1).otherwise(pl.int_range(pl.len())),
         )
         .with_columns(reason=pl.coalesce("reason", first_reason(duplicate=repeats)))
-        .drop("_turn")
+        .drop("_priority")
     )
 
 
 def given_pairs(logs: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Like `make_pairs`, from the `logs` table. Nothing is screened."""
+    """Like `make_pairs`, but takes the imported `logs` table's pairs with no filtering."""
     pairs = logs.drop_nulls("rejected_id").select(
         "task_id", "rejected_id", chosen_id="trajectory_id", margin=1.0
     )
-    rows = _explain(logs.with_columns(reason=None), pairs, pl.lit("not_given"))
+    rows = _mark_unpaired(logs.with_columns(reason=None), pairs, pl.lit("not_given"))
     return pairs, rows.drop_nulls("reason").select("trajectory_id", "reason")
 
 
 def make_pairs(
     rows: pl.DataFrame, spec: PairSpec, comparisons: pl.DataFrame | None = None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The pairs, and the `trajectory_id` and `reason` of each trajectory that is in none.
+    """Returns the pairs, and the `trajectory_id` and `reason` of each unpaired trajectory.
 
     With a judge's `comparisons`, only those that have a winner are candidates, at a margin of 1.
     """
     names, task_ids = rows["trajectory_id"], rows["task_id"]
-    decided = None if comparisons is None else _decided(comparisons, names)
-    # Row numbers stand in for the ids, and for a task, that of its first row.
+    judged = None if comparisons is None else _judged_pairs(comparisons, names)
+    # Row numbers replace the string ids for speed. A task gets the number of its first row.
     number, task = pl.int_range(pl.len(), dtype=pl.UInt32), pl.col("task_id")
     rows = rows.with_columns(trajectory_id=number).with_columns(
         task_id=pl.col("trajectory_id").min().over(task)
     )
-    couples = (pl.len().cast(pl.Int64).over(task) ** 2 * (task == number)).cum_sum().gather(task)
-    batches = rows.with_columns(batch=couples // _COUPLES_AT_ONCE).partition_by("batch")
-    made = [_pair_off(screen(batch, spec), spec, decided) for batch in batches or [rows]]
+    candidates = (pl.len().cast(pl.Int64).over(task) ** 2 * (task == number)).cum_sum().gather(task)
+    batches = rows.with_columns(batch=candidates // _COUPLES_AT_ONCE).partition_by("batch")
+    made = [_pair_batch(screen(batch, spec), spec, judged) for batch in batches or [rows]]
     pairs = pl.concat(pairs for pairs, _ in made).sort("chosen_id", "rejected_id")
     dropped = pl.concat(dropped for _, dropped in made).sort("trajectory_id")
     sides = (names.gather(pairs[side]).alias(side) for side in ("chosen_id", "rejected_id"))
@@ -88,7 +88,7 @@ def make_pairs(
     )
 
 
-def _decided(comparisons: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
+def _judged_pairs(comparisons: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
     first, second, winner = map(pl.col, ("first_id", "second_id", "winner_id"))
     loser = pl.when(winner == first).then(second).otherwise(first)
     numbers = pl.int_range(len(names), dtype=pl.UInt32, eager=True)
@@ -96,27 +96,27 @@ def _decided(comparisons: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
     return sides.select(pl.all().replace_strict(names, numbers, default=None))
 
 
-def _pair_off(
-    rows: pl.DataFrame, spec: PairSpec, decided: pl.DataFrame | None
+def _pair_batch(
+    rows: pl.DataFrame, spec: PairSpec, judged: pl.DataFrame | None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     usable = rows.filter(pl.col("reason").is_null())
-    # Every ordered couple within a task is a candidate, and each condition narrows them down.
-    couples = (
+    # Every ordered pair within a task is a candidate, and each condition narrows them down.
+    candidates = (
         _side(usable, "chosen")
         .join(_side(usable, "rejected"), on="task_id", maintain_order="left_right")
         .filter(_rule(spec))
         .with_columns(margin=pl.col("chosen_reward") - pl.col("rejected_reward"))
         .collect()
     )
-    if decided is not None:
-        couples = couples.join(decided, on=decided.columns, how="semi", maintain_order="left")
-        couples = couples.with_columns(margin=1.0)
-    rows = _explain(rows, couples, _no_counterpart(spec))
+    if judged is not None:
+        candidates = candidates.join(judged, on=judged.columns, how="semi", maintain_order="left")
+        candidates = candidates.with_columns(margin=1.0)
+    rows = _mark_unpaired(rows, candidates, _no_counterpart(spec))
     for reason, condition in _conditions(spec).items():
-        couples = couples.filter(condition)
-        rows = _explain(rows, couples, pl.lit(reason))
-    pairs = _draw(couples, spec).select("task_id", "chosen_id", "rejected_id", "margin")
-    rows = _explain(rows, pairs, pl.lit("not_drawn"))
+        candidates = candidates.filter(condition)
+        rows = _mark_unpaired(rows, candidates, pl.lit(reason))
+    pairs = _select_pairs(candidates, spec).select("task_id", "chosen_id", "rejected_id", "margin")
+    rows = _mark_unpaired(rows, pairs, pl.lit("not_drawn"))
     return pairs, rows.drop_nulls("reason").select("trajectory_id", "reason")
 
 
@@ -149,7 +149,7 @@ def _no_counterpart(spec: PairSpec) -> pl.Expr:
 
 
 def _conditions(spec: PairSpec) -> dict[str, pl.Expr]:
-    """What a pair must meet, by the reason that is given when none of a trajectory's does."""
+    """The filters on candidate pairs, keyed by the drop reason of a trajectory that loses all."""
     margin = pl.col("margin")
     conditions = {
         "tie": margin > ROUNDING,
@@ -162,20 +162,20 @@ def _conditions(spec: PairSpec) -> dict[str, pl.Expr]:
     return conditions
 
 
-def _explain(rows: pl.DataFrame, pairs: pl.DataFrame, reason: pl.Expr) -> pl.DataFrame:
+def _mark_unpaired(rows: pl.DataFrame, pairs: pl.DataFrame, reason: pl.Expr) -> pl.DataFrame:
     """Gives `reason` to the rows that have none yet and are in none of `pairs`."""
     paired = pl.concat([pairs["chosen_id"], pairs["rejected_id"]]).unique().implode()
     unpaired = ~pl.col("trajectory_id").is_in(paired)
     return rows.with_columns(reason=pl.coalesce("reason", pl.when(unpaired).then(reason)))
 
 
-def _draw(couples: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
-    """Each task's first pairs, in an order that uses every trajectory before it repeats one.
+def _select_pairs(candidates: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
+    """Picks `per_task` pairs for each task, using every trajectory before repeating any.
 
     Both sides are shuffled into a grid, which is read along its diagonals.
     """
     row, column = pl.col("row"), pl.col("column")
-    grid = couples.with_columns(
+    grid = candidates.with_columns(
         row=pl.col("chosen_draw").rank("dense").over("task_id").cast(pl.Int64),
         column=pl.col("rejected_draw").rank("dense").over("task_id").cast(pl.Int64),
     )

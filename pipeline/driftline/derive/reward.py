@@ -57,7 +57,7 @@ class RewardSpec(Spec):
 
 @dataclass(frozen=True)
 class Reward:
-    """A `reward` section with all that it left to its scorers filled in."""
+    """A `reward` section, with the defaults that depend on its scorers filled in."""
 
     spec: RewardSpec
     outcome: str
@@ -65,7 +65,7 @@ class Reward:
     answers: str | None
     """The verifier whose answers the penalties for repetition and format count."""
     passing: dict[str, float]
-    """For each scorer that it reads, the least value that passes."""
+    """The lowest passing value of each scorer that the reward reads."""
 
     def identity(self) -> dict[str, Any]:
         return vars(self) | {"spec": self.spec.identity()}
@@ -76,9 +76,9 @@ def normalised_answer() -> pl.Expr:
 
 
 def worst_values(scores: pl.LazyFrame, reward: Reward) -> dict[str, float | None]:
-    """What each scorer gives to an unfinished reply.
+    """The value that an unfinished reply counts as, for each scorer.
 
-    Among scores below zero, or those that count against it, a zero would make not finishing pay.
+    It is the worst value seen. With negative scores or weights, a 0 would reward not finishing.
     """
     value, costs = pl.col("value"), [name for name, t in reward.spec.terms.items() if t.weight < 0]
     extremes = scores.group_by("scorer").agg(
@@ -96,8 +96,8 @@ def returns(
 ) -> pl.LazyFrame:
     """R = sum of weight * gate * aggregate, - lambda (1 - u/m) - kappa f - length_penalty * tokens.
 
-    Takes the two stored tables, and gives each trajectory's `total_return` and `solved`. The first
-    is null if a score that it needs is. A part of the tables needs the `worst_values` of the whole.
+    Gives each trajectory's `solved` and `total_return`, which is null if a score that it needs is.
+    When passing only part of the stored tables, pass the `worst_values` of the whole too.
     """
     spec, value, scorer = reward.spec, pl.col("value"), pl.col("scorer")
     worst = worst or worst_values(scores, reward)
@@ -126,7 +126,7 @@ def returns(
 
 
 def _term(name: str, term: Term, gamma: float) -> pl.Expr:
-    """G-RA's gate: a term counts only where each scorer that it names passes."""
+    """One weighted term. As in G-RA, it is 0 unless every scorer in its `gate` passes."""
     is_open = pl.lit(True)
     for gate in term.gate:
         is_known = _whole(gate, "value").is_not_null()
@@ -153,7 +153,7 @@ def _aggregate(name: str, term: Term, gamma: float) -> pl.Expr:
         "mean": value.mean(),
         "tcsr": term.worst_share * value.min() + (1 - term.worst_share) * value.mean(),
     }[str(term.turns)]
-    # polars passes over nulls, which only TCSR's definition asks for.
+    # polars skips nulls in aggregates, but only TCSR is defined to skip failed scores.
     is_known = pl.lit(True) if term.turns in ("tcsr", "last") else value.null_count() == 0
     return pl.when(turn.len() == 0).then(whole).when(is_known).then(aggregate)
 

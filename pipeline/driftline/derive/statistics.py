@@ -1,4 +1,4 @@
-"""The figures that describe a data set."""
+"""Summary statistics of a data set: lengths, and overlap between held-out and training prompts."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
@@ -6,7 +6,7 @@ from itertools import chain
 import polars as pl
 
 RUN_OF_WORDS = 13
-"""A prompt that shares so many words in a row with another is close to it, as in GPT-3's study."""
+"""Prompts that share this many consecutive words are near-duplicates, as in the GPT-3 paper."""
 
 
 def spread(values: pl.Series) -> dict[str, float] | None:
@@ -25,7 +25,7 @@ def spread(values: pl.Series) -> dict[str, float] | None:
 
 
 def lengths(turns: pl.LazyFrame) -> tuple[str, pl.DataFrame]:
-    """The unit, and each trajectory's `turns` and `length`. Imported turns may lack tokens."""
+    """Each trajectory's `turns` and `length`, and the unit: characters if there are no tokens."""
     rows = turns.group_by("trajectory_id").agg(
         turns=pl.len(),
         tokens=pl.col("token_ids").list.len().cast(pl.Int64).sum(),
@@ -37,7 +37,7 @@ def lengths(turns: pl.LazyFrame) -> tuple[str, pl.DataFrame]:
 
 
 def with_length_gaps(pairs: pl.DataFrame, lengths: pl.DataFrame) -> pl.DataFrame:
-    """Adds `gap`: by how much the chosen side is the longer."""
+    """Adds `gap`: the chosen side's length minus the rejected side's."""
     for side in ("chosen", "rejected"):
         names = {"trajectory_id": f"{side}_id", "length": side}
         pairs = pairs.join(

@@ -1,7 +1,7 @@
-"""Pairs of single turns that follow one history.
+"""Turn-level preference pairs: two replies to the same history.
 
-`replies` has each turn's `trajectory_id` and `turn`, and a `reply` that is equal for equal ones.
-Like `make_pairs`, each function also gives the reason of every trajectory that is in no pair.
+`replies` has each turn's `trajectory_id`, `turn` and `reply`, a key that equal replies share.
+Like `make_pairs`, each function also returns the drop reason of every unpaired trajectory.
 """
 
 import polars as pl
@@ -20,16 +20,17 @@ def branch_pairs(
     *,
     keeps_ties: bool,
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """REFUEL's: each branch and its parent at the turn where they part, by their whole rewards."""
+    """REFUEL's pairs: a branch and its parent at the turn where they fork, ranked by reward."""
     reason = pl.col("reason")
-    rows = screen(rows, spec).with_columns(reason.replace("duplicate", None))  # of another pair's
+    # A duplicate of a trajectory in another pair is still usable in its own.
+    rows = screen(rows, spec).with_columns(reason.replace("duplicate", None))
     sides = rows.select("trajectory_id", "task_id", "reward", "reason", "may_be_chosen")
     sides = sides.join(replies, on="trajectory_id")
     own = branches.drop_nulls("parent_id").join(sides, on=["trajectory_id", "turn"])
-    couples = own.join(sides, left_on=["parent_id", "turn"], right_on=["trajectory_id", "turn"])
+    candidates = own.join(sides, left_on=["parent_id", "turn"], right_on=["trajectory_id", "turn"])
     gap, child, parent = pl.col("reward") - pl.col("reward_right"), "trajectory_id", "parent_id"
     leads, is_tie = pl.when(gap > 0), gap.abs() <= ROUNDING
-    couples = couples.with_columns(
+    candidates = candidates.with_columns(
         chosen_id=leads.then(child).otherwise(parent),
         rejected_id=leads.then(parent).otherwise(child),
         margin=gap.abs(),
@@ -41,13 +42,13 @@ def branch_pairs(
             below_margin=gap.abs() < spec.margin - ROUNDING,
         ),
     )
-    return _settled(rows, couples)
+    return _resolve(rows, candidates)
 
 
 def sibling_pairs(
     advantages: pl.DataFrame, replies: pl.DataFrame, spec: PairSpec
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The best and the worst turn after each history. Equal replies count as one, at their mean."""
+    """Pairs the best and worst turn after each history. Equal replies merge, at their mean."""
     advantage, is_cut_off = pl.col("advantage"), pl.col("reason").eq_missing("cut_off")
     usable = advantages.filter(advantage.is_not_null(), ~is_cut_off | spec.capped_losers)
     history = ["task_id", "history", "turn"]
@@ -58,27 +59,26 @@ def sibling_pairs(
         .sort("advantage", maintain_order=True)
     )
     name, margin = pl.col("trajectory_id"), pl.col("margin")
-    couples = distinct.group_by(history).agg(
+    candidates = distinct.group_by(history).agg(
         chosen_id=name.filter(~is_cut_off).last(),
         rejected_id=name.first(),
         margin=advantage.filter(~is_cut_off).last() - advantage.first(),
     )
-    couples = couples.filter(pl.col("chosen_id") != pl.col("rejected_id")).with_columns(
+    candidates = candidates.filter(pl.col("chosen_id") != pl.col("rejected_id")).with_columns(
         reason=first_reason(tie=margin <= ROUNDING, below_margin=margin < spec.margin - ROUNDING)
     )
     rows = advantages.group_by("trajectory_id", maintain_order=True).agg(
         reason=first_reason(unfinished=is_cut_off.all() & (not spec.capped_losers))
     )
-    return _settled(rows, couples)
+    return _resolve(rows, candidates)
 
 
-def _settled(rows: pl.DataFrame, couples: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """A couple without a `reason` is a pair. A row's own reason goes before that of its couple."""
-    couples = couples.sort("chosen_id", "rejected_id", "turn")
-    pairs = couples.filter(pl.col("reason").is_null())
-    members = pl.concat(
-        couples.select(trajectory_id=side, shared="reason") for side in ("chosen_id", "rejected_id")
-    )
+def _resolve(rows: pl.DataFrame, candidates: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Candidates without a `reason` become pairs. A row's own reason overrides its candidate's."""
+    candidates = candidates.sort("chosen_id", "rejected_id", "turn")
+    pairs = candidates.filter(pl.col("reason").is_null())
+    sides = ("chosen_id", "rejected_id")
+    members = pl.concat(candidates.select(trajectory_id=side, shared="reason") for side in sides)
     paired = members.filter(pl.col("shared").is_null())
     dropped = (
         rows.join(paired, on="trajectory_id", how="anti")

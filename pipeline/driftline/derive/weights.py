@@ -40,7 +40,7 @@ def effective_share(weighted: pl.DataFrame) -> float:
 
 
 def tilted(trajectories: pl.DataFrame, beta: float) -> dict[str, float]:
-    """Estimates for the policy that the weights aim at, from the reference's own rollouts.
+    """Estimates the success rate and KL of the reweighted policy, from the reference's rollouts.
 
     Each task counts once. `kl` is from the reference, in nats, and cannot exceed the logarithm
     of a task's number of rollouts.
@@ -58,7 +58,7 @@ def tilted(trajectories: pl.DataFrame, beta: float) -> dict[str, float]:
 
 
 def beta_for(trajectories: pl.DataFrame, target_share: float) -> float:
-    """The smallest beta in `BETA_RANGE` that reaches the target. The share grows with beta."""
+    """The smallest beta in `BETA_RANGE` whose `effective_share` reaches the target."""
     low, high = BETA_RANGE
     if effective_share(with_weights(trajectories, low)) >= target_share:
         return low

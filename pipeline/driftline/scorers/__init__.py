@@ -1,4 +1,4 @@
-"""Scorers: what gives a turn or a trajectory its value. `judges` holds those with a model."""
+"""Scorers give a value to a turn or a trajectory. Those that ask a model are in `judges`."""
 
 from typing import Annotated
 

@@ -28,7 +28,7 @@ from driftline.store.jobs import Store
 from driftline.store.lookups import Lookups
 
 Verdicts = dict[int | None, Verdict]
-"""By turn, and last under None, for the whole trajectory."""
+"""Verdicts by turn number. The last key, None, holds that of the whole trajectory."""
 TRUNCATED = Verdict(0.0, "truncated")
 NO_ANSWER = Verdict(0.0, "no_answer")
 NO_GOLD = "the task has no gold answer"
@@ -41,27 +41,27 @@ class Scored:
 
 
 Scoring = Callable[[Sequence[Case]], Scored]
-"""Takes all of a task's cases in one call."""
+"""Scores a batch of cases. All the cases of a task must be in the same batch."""
 
 
 class Scorer(Plugin):
     is_graded: ClassVar[bool] = True
-    """Its values rank trajectories, whether or not any of them passes."""
+    """Whether the scores rank trajectories even when none of them passes."""
     compares: ClassVar[bool] = False
-    """A trajectory's value depends on the others of its task."""
+    """Whether a trajectory's score depends on the other trajectories of its task."""
     runs_policy: ClassVar[bool] = False
-    """It measures the policy that sampled, and says nothing of success."""
+    """Whether the scorer measures the sampling policy instead of the task's success."""
 
     pass_at: float | None = None
 
     @abstractmethod
     def scoring(self, store: Store, usage: Counter[str]) -> AbstractContextManager[Scoring]:
-        """Holds whatever scoring takes, such as a model. What is paid for is added to `usage`."""
+        """Opens what scoring needs, such as a model. Calls and tokens are counted in `usage`."""
 
     @property
     def passing(self) -> float:
         """The least value that is a success."""
-        return self._usual_pass() if self.pass_at is None else self.pass_at
+        return self._default_pass_at() if self.pass_at is None else self.pass_at
 
     @property
     def scores_turns(self) -> bool:
@@ -80,29 +80,29 @@ class Scorer(Plugin):
         return verdict.status == "ok" and (verdict.value or 0) >= self.passing
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        """All that changes its values."""
+        """Everything that affects the scores, to be hashed into the stage's key."""
         return {name: value for name, value in self.identity().items() if name != "pass_at"}
 
     def on(self, policy: Policy) -> Self:
-        """One that runs the policy is asked for a copy that knows it."""
+        """Returns the scorer bound to the sampling policy, for scorers with `runs_policy`."""
         return self
 
     def check_setup(self, lookups: Lookups) -> None:
-        """Raises BadInputError if it is bound to fail on every task. Loads no weights."""
+        """Raises BadInputError if the scorer would fail on every task. Loads no weights."""
 
     def warn_if_unreachable(self) -> None:
-        """Asked before sampling, of a scorer that depends on a service."""
+        """Warns, before sampling, if a service that the scorer needs does not answer."""
 
     def gold_problem(self, task: Task) -> str | None:
-        """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
+        """Why the task's gold answer is unusable, or None if it is fine. Called before sampling."""
         return problem_in(lambda: self._read_gold(task))
 
     def columns_read(self, task: Task) -> Any:
-        """What it takes from the task's row, so that a change to the rest repeats no work."""
+        """The values that the scorer reads from a task's row. Changing others repeats no work."""
         return task.columns if self.is_users_own else None
 
     def digest_of(self, case: Case) -> str:
-        """Covers all that it sees, so equal digests mean equal scores."""
+        """A hash of everything that the scorer sees of a case: equal digests mean equal scores."""
         task, trajectory = case.task, case.trajectory
         turns = [(turn.text, turn.stop_reason, turn.tool_status) for turn in trajectory.turns]
         given = (case.log.reward, case.log.tools) if case.log else None
@@ -114,12 +114,12 @@ class Scorer(Plugin):
         """The task's gold data, parsed. Raises ValueError or BadInputError if it is unusable."""
         return self.columns_read(task)
 
-    def _usual_pass(self) -> float:
+    def _default_pass_at(self) -> float:
         return 1.0
 
 
 class DirectScorer(Scorer):
-    """Needs no model, and takes each trajectory alone. It is called from several threads."""
+    """A scorer that needs no model and scores each trajectory alone, on several threads."""
 
     threads: Annotated[int, RUNTIME] = Field(default=4, ge=1)
 
@@ -143,17 +143,17 @@ class Verifier(DirectScorer):
         """Judges a reply that the policy finished. A value of 1 or more is a success."""
 
     def reveals(self, task: Task, text: str) -> bool:
-        """Whether text, such as a hint, gives the answer away. If that is unknown, it does."""
+        """Whether text, such as a hint, gives the answer away. True if the verifier fails on it."""
         if mentions(text, task.answer):
             return True
         verdict = _checked(lambda: self.verify(task, text), text)
         return verdict.value is None or self.passes(verdict)
 
     def verdicts_on(self, case: Case) -> Verdicts:
-        """As a whole, a trajectory scores what its last turn does."""
+        """Verifies each turn that is an answer. The trajectory gets its last turn's verdict."""
         *earlier, last = case.trajectory.turns
-        is_a_claim = case.task.derived_as == "verify"
-        whole = judge(self, case.task, last) if is_a_claim else self._verdict_at(case, last)
+        is_yes_or_no = case.task.derived_as == "verify"
+        whole = judge(self, case.task, last) if is_yes_or_no else self._verdict_at(case, last)
         if not self.scores_turns:
             return {None: whole}
         answers = (turn for turn in earlier if not turn.tool_status)
@@ -166,11 +166,11 @@ class Verifier(DirectScorer):
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
     verify = verify_yes_or_no if task.derived_as == "verify" else verifier.verify
-    return guarded(turn, lambda: verify(task, turn.reply))
+    return safe_verdict(turn, lambda: verify(task, turn.reply))
 
 
-def guarded(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:
-    """An unfinished reply is never a success, and a verifier's failure is never a zero."""
+def safe_verdict(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:
+    """Calls `verify`, except on an unfinished reply. A verifier's failure gives null, never 0."""
     return TRUNCATED if turn.cut_off or turn.tool_status else _checked(verify, turn.reply)
 
 
@@ -190,7 +190,7 @@ def _checked(verify: Callable[[], Verdict], reply: str) -> Verdict:
 
 
 def mean_of_turns(case: Case, by_turn: Mapping[int, Verdict]) -> Verdicts:
-    """The turns' verdicts with one for the whole, which fails if any of them did."""
+    """Adds the trajectory's verdict: the mean of the turns', or a failure if any turn failed."""
     failure = next((verdict for verdict in by_turn.values() if verdict.value is None), None)
     whole = failure or Verdict(fmean(verdict.value or 0.0 for verdict in by_turn.values()))
     verdicts: Verdicts = dict(by_turn.items())

@@ -1,4 +1,4 @@
-"""A trajectory together with all else that a scorer may read."""
+"""A scorer's input, the `Case`: a trajectory with its task and, if it was imported, its log."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ class Case:
     task: Task
     trajectory: Trajectory
     log: Log | None = None
-    """What the trajectory was imported from, if it was."""
+    """The log that the trajectory was imported from, or None if it was sampled."""
 
     @property
     def tools(self) -> Sequence[ToolSchema]:
@@ -27,13 +27,13 @@ class Case:
 
     @property
     def is_unfinished(self) -> bool:
-        """A limit ended it. A log may well end on a call, such as a handover to a person."""
+        """Whether a limit ended the trajectory. A log may end on a call, such as a handover."""
         last, was_played = self.trajectory.turns[-1], self.trajectory.end_reason != IMPORTED
         return last.cut_off or (last.tool_status is not None and was_played)
 
     @property
     def places(self) -> list[int]:
-        """Where each turn is among the messages."""
+        """The index in `trajectory.messages` of each turn."""
         if self.log:
             return turn_places(self.log.messages)
         replies = turn_places(list(map(dict, self.trajectory.messages)))
@@ -44,7 +44,7 @@ class Case:
         return self.trajectory.messages[: self.places[turn.turn - 1] + 1]
 
     def as_log_messages(self, *, has_tools: bool) -> list[LogMessage]:
-        """In OpenAI's form. A sampled reply's calls move from its text to `tool_calls`."""
+        """The messages in OpenAI's format, with sampled calls moved from text to `tool_calls`."""
         if self.log:
             return self.log.messages
         messages: list[LogMessage] = list(map(dict, self.trajectory.messages))
@@ -69,7 +69,7 @@ class Case:
 class CaseReader:
     task_set: Artifact
     derived: Sequence[Artifact] = ()
-    """Those that hold further tasks."""
+    """Artifacts with further tasks, which a curriculum derived."""
 
     @classmethod
     def among(cls, artifacts: Iterable[Artifact]) -> "CaseReader":
@@ -85,11 +85,11 @@ class CaseReader:
         return {task.task_id: task for holder in holders for task in stream_tasks(holder)}
 
     def sampled(self, shard: Path) -> list[Case]:
-        """From a shard of `trajectories` that a policy played."""
+        """Reads the cases of a shard of sampled `trajectories`."""
         return [Case(self.tasks[one.task_id], one) for one in read_trajectories(shard)]
 
     def of(self, shard: Path) -> list[Case]:
-        """From a shard of the recipe's sample. An imported one has a shard of `logs` to match."""
+        """Reads the cases of a sampled or imported shard. Imported cases get their logs."""
         if not self.task_set.has("logs"):
             return self.sampled(shard)
         logs = read_logs(shard_path(self.task_set.path, "logs", int(shard.stem)))
@@ -99,7 +99,7 @@ class CaseReader:
         ]
 
     def distinct_tasks(self) -> Iterator[Task]:
-        """The tasks, and again for each log whose row has other columns than its task's first."""
+        """Yields each task, and again for each log whose columns differ from the task's first."""
         if not self.task_set.has("logs"):
             yield from stream_tasks(self.task_set)
         for shard in self.task_set.shards("logs"):
@@ -115,6 +115,6 @@ class CaseReader:
 
     @cached_property
     def _splits_and_answers(self) -> dict[str, tuple[Split, str]]:
-        """All that a log lacks of its task. There may be as many tasks as logs."""
+        """Only the task fields that a log lacks, since there may be as many tasks as logs."""
         rows = scan("tasks", {"": self.task_set}).select("task_id", "split", "answer").collect()
         return {name: (split, answer) for name, split, answer in rows.iter_rows()}

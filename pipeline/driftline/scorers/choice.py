@@ -1,4 +1,4 @@
-"""The `choice` verifier: the one letter that a reply picks."""
+"""The `choice` verifier, for multiple-choice questions: it reads which letter a reply picks."""
 
 import re
 from string import ascii_uppercase
@@ -29,7 +29,7 @@ _CONCLUSIONS = [
 ]
 _HEDGE = re.compile(rf"{_CLOSE}(?:,? (?:or|and|&) |[,/] ?){_LEAD}(?!I )[A-Z]\b(?!')")
 _DOUBT = re.compile(rf"{_CLOSE} is (?:wrong|not|incorrect|tempting)")
-_MOST_READ = 2000
+_MAX_CHARS = 2000
 
 
 class Choice(Verifier):
@@ -77,10 +77,10 @@ class Choice(Verifier):
 
 
 def _picked(reply: str, options: list[str]) -> str | None:
-    """By a mark, or else a last line, the last conclusion, or the first words."""
-    if (marked := marked_text(reply)) and (letter := _letter(marked[:_MOST_READ], options)):
+    """The letter picked in a marked answer, the last line, the last conclusion or the opening."""
+    if (marked := marked_text(reply)) and (letter := _letter(marked[:_MAX_CHARS], options)):
         return letter
-    ending = re.sub(r"\s{2,}", lambda gap: "\n" if "\n" in gap[0] else " ", reply[-_MOST_READ:])
+    ending = re.sub(r"\s{2,}", lambda gap: "\n" if "\n" in gap[0] else " ", reply[-_MAX_CHARS:])
     if alone := _ALONE.fullmatch(ending.rpartition("\n")[2]):
         return alone[1].upper()
     conclusions = [found for pattern in _CONCLUSIONS for found in pattern.finditer(ending)]
@@ -88,7 +88,7 @@ def _picked(reply: str, options: list[str]) -> str | None:
         return _unless_hedged(max(conclusions, key=re.Match.end))
     # A reply that goes through the options starts several lines with a letter.
     is_list = sum(bool(_OPENING.match(line)) for line in ending.splitlines()) > 1
-    return None if is_list else _letter(reply[:_MOST_READ], options)
+    return None if is_list else _letter(reply[:_MAX_CHARS], options)
 
 
 def _letter(text: str, options: list[str]) -> str | None:

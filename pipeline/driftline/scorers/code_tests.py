@@ -1,4 +1,4 @@
-"""The `code_tests` verifier: a reply's Python against the task's tests, in the sandbox."""
+"""The `code_tests` verifier: runs a reply's Python against the task's tests, in the sandbox."""
 
 import ast
 import re
@@ -18,9 +18,9 @@ from driftline.store.lookups import Lookups
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PREPARATIONS = (ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
-_MOST_PARSED = 2**20
-"""Characters. Parsing happens outside the sandbox, and takes far more memory than the text."""
-_LEAST_OUTPUT = 400
+_MAX_PARSED = 2**20
+"""In characters. Parsing happens outside the sandbox, and takes far more memory than the text."""
+_MIN_OUTPUT_BYTES = 400
 """Enough for the receipt, or for the test that failed."""
 
 
@@ -46,11 +46,11 @@ class CodeTests(Verifier):
         receipt = secrets.token_hex(16)
         request = {"programs": programs, "tests": exercise.tests, "receipt": receipt}
         request["entry_point"] = exercise.entry_point
-        room = {"max_output_bytes": max(self.sandbox.max_output_bytes, _LEAST_OUTPUT)}
+        room = {"max_output_bytes": max(self.sandbox.max_output_bytes, _MIN_OUTPUT_BYTES)}
         outcome = self.sandbox.model_copy(update=room).run(source_of(testing), {"REQUEST": request})
         if outcome.status == "ok" and outcome.output.endswith(receipt):
             return Verdict(1.0, answer=code)
-        if receipt in outcome.output:  # the fault is the tests', so it says nothing of the reply
+        if receipt in outcome.output:  # the tests are faulty, which says nothing of the reply
             return Verdict(None, "error", code, outcome.output.rpartition(receipt)[2].strip())
         if outcome.status == "ok":
             return Verdict(0.0, answer=code, detail="The program exited before its tests had run.")
@@ -83,7 +83,7 @@ class CodeTests(Verifier):
 
 
 def _code(reply: str) -> str:
-    """The blocks that make up the solution: not a broken draft, nor one that shows its use."""
+    """Joins the code blocks that make up the solution, without broken drafts or usage examples."""
     blocks = fenced_blocks(reply, "python", "python3", "py")
     kept: list[str] = []
     waiting: list[str] = []
@@ -97,9 +97,9 @@ def _code(reply: str) -> str:
 
 
 def _statements(code: str) -> list[ast.stmt]:
-    """An empty list if it is not Python."""
+    """The code's top-level statements, or an empty list if it does not parse."""
     try:
-        return ast.parse(code).body if len(code) < _MOST_PARSED else []
+        return ast.parse(code).body if len(code) < _MAX_PARSED else []
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
 
@@ -107,7 +107,7 @@ def _statements(code: str) -> list[ast.stmt]:
 def _require_runnable(exercise: _Exercise) -> None:
     if not re.search(r"assert|\braises?\b", exercise.tests):
         raise ValueError("it has no test that asserts anything. Name their column in `tests`")
-    if len(exercise.tests) < _MOST_PARSED and not _statements(exercise.tests):
+    if len(exercise.tests) < _MAX_PARSED and not _statements(exercise.tests):
         raise ValueError("its tests are not valid Python")
     is_uncalled = len(re.findall(r"\bcheck\(", exercise.tests)) == 1
     if "def check(" in exercise.tests and is_uncalled and not exercise.entry_point:

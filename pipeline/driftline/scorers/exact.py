@@ -1,4 +1,4 @@
-"""The `exact` verifier: the answer's words against those of the gold answer and its aliases."""
+"""The `exact` verifier: exact match or word-level F1, against the gold answer and its aliases."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class Exact(Verifier):
 
 
 def gold_forms(task: Task, aliases: Any) -> list[str]:
-    """The gold answer, or each entry where it is a list of texts, and then the aliases."""
+    """All accepted answers: the gold answer (each entry, if it is a list), then the aliases."""
     listed, aliases = unpacked(task.answer), unpacked(aliases)
     is_a_list = listed and isinstance(listed, list) and all(isinstance(a, str) for a in listed)
     golds = [*listed] if is_a_list else [task.answer]

@@ -1,4 +1,4 @@
-"""The `function` verifier: a plain Python function of the user's."""
+"""The `function` verifier: scores a reply with a plain Python function that the user wrote."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from pydantic import JsonValue, ValidationInfo, field_validator, model_validator
 from driftline.core.hashing import file_digest
 from driftline.core.plugins import load_member, located
 from driftline.core.records import Message, Task, Turn, Verdict
-from driftline.scorers.base import NO_GOLD, Verifier, guarded
+from driftline.scorers.base import NO_GOLD, Verifier, safe_verdict
 from driftline.scorers.cases import Case
 
 _OFFERED = ("reply", "answer", "prompt", "messages", "columns", "task")
@@ -44,13 +44,13 @@ class Function(Verifier):
         return self
 
     def identity(self) -> dict[str, Any]:
-        # A function is known by its file's contents, wherever that lies.
+        # The key depends on the file's contents and not on its path.
         module = inspect.getmodule(inspect.unwrap(self._callable))
         source = file_digest(Path(inspect.getfile(module or self._callable)))
         return super().identity() | {"function": [self.function.rpartition(":")[2], source]}
 
     def verify(self, task: Task, reply: str) -> Verdict:
-        """An environment shows it one reply at a time."""
+        """Scores a reply with only the prompt as its history. Environments call this."""
         return self._call(task, reply, [*task.opening, Message(role="assistant", content=reply)])
 
     def gold_problem(self, task: Task) -> str | None:
@@ -63,7 +63,7 @@ class Function(Verifier):
     def _verdict_at(self, case: Case, turn: Turn) -> Verdict:
         if turn.tool_status == "logged" and "messages" in self._wanted:
             turn = replace(turn, tool_status=None)  # a log may end on a call, and be finished
-        return guarded(turn, lambda: self._call(case.task, turn.reply, case.up_to(turn)))
+        return safe_verdict(turn, lambda: self._call(case.task, turn.reply, case.up_to(turn)))
 
     def _call(self, task: Task, reply: str, messages: Sequence[Message]) -> Verdict:
         copies = list(map(dict, messages))

@@ -85,7 +85,7 @@ class GoldProbe(Scorer):
         return results
 
     def _rows(self, chat: Chat, case: Case) -> list[list[TokenRow]]:
-        """For each turn's context, a row for each form of the answer."""
+        """For each turn, a row for each accepted answer. Empty if any row exceeds the context."""
 
         def tokenized(text: str) -> list[int]:
             return chat.encode_continuation(chat.plain_reply_start + chat.disguise(text))

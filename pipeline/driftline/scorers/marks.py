@@ -1,4 +1,4 @@
-"""The marks by which a reply points out its answer. Every rule takes linear time."""
+"""Finds the answer that a reply marks with a box, tag, phrase or code block, in linear time."""
 
 import re
 
@@ -37,7 +37,7 @@ def after_statement(text: str) -> str | None:
 
 
 def marked_text(text: str) -> str | None:
-    """An answer in words: from a tag, a box, or the line that states it."""
+    """The text of the last `<answer>` tag, or else box, or else "Answer:" line."""
     stated = after_statement(text)
     found = last_tag(text) or last_box(text) or (stated and stated.partition("\n")[0])
     return without_text_commands(found).strip() if found else None
@@ -48,7 +48,7 @@ def without_text_commands(latex: str) -> str:
 
 
 def fenced_blocks(text: str, *languages: str) -> list[str]:
-    """The Markdown blocks that are in one of these languages, or name none."""
+    """The contents of the Markdown code blocks that name one of these languages, or none."""
     blocks = []
     opening: re.Match[str] | None = None
     for fence in [*_FENCE.finditer(text), None]:  # the end of the text closes the last
@@ -65,6 +65,6 @@ def fenced_blocks(text: str, *languages: str) -> list[str]:
 
 
 def _closes(fence: re.Match[str]) -> bool:
-    """Backticks in the middle of a line are part of the code."""
+    """Whether a fence closes a code block. Backticks in the middle of a line are code."""
     starts_a_line = fence.string[max(0, fence.start() - 1)] == "\n"
     return not fence[1] and (starts_a_line or not fence[2].strip())

@@ -1,4 +1,4 @@
-"""The `regex` verifier: whether a reply has a form, and optionally the gold answer within it."""
+"""The `regex` verifier: whether a reply matches a pattern, which may also capture the answer."""
 
 import regex
 from pydantic import Field, field_validator

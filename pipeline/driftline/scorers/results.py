@@ -1,4 +1,4 @@
-"""Verdicts as a stage stores them, and what it does about those that failed."""
+"""Converts verdicts to stored rows, and turns scoring failures into a warning or an error."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from driftline.scorers.base import Scorer, Verdicts
 from driftline.scorers.cases import Case
 from driftline.store.artifacts import Rows
 
-_MOST_QUOTED = 300
+_MAX_QUOTED = 300
 
 
 def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
@@ -21,7 +21,7 @@ def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
 
 
 def storable(value: Any) -> Any:
-    """JSON, from a judge or from a reply, can spell half of a Unicode pair, and Parquet cannot."""
+    """Escapes lone surrogates, which a model's JSON can contain and Parquet cannot store."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
@@ -33,11 +33,11 @@ def causes_of_failure(verdicts: Sequence[Verdicts]) -> list[str | None]:
 def summary_of_failures(
     name: str, causes: Sequence[str | None], total: int, limit: float
 ) -> str | None:
-    """A warning, or above `limit`, an error. There is a cause for each trajectory that failed."""
+    """Returns a warning about failed trajectories, or raises if their share exceeds `limit`."""
     if not causes:
         return None
     # As a literal, since it may be a model's text.
-    first = ascii((causes[0] or "no reason")[:_MOST_QUOTED])
+    first = ascii((causes[0] or "no reason")[:_MAX_QUOTED])
     summary = (
         f"The scorer {name} failed on {len(causes)} of {total} trajectories, first with: {first}."
     )

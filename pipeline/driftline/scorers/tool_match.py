@@ -1,4 +1,4 @@
-"""The `tool_match` scorer: a trajectory's calls against the gold ones, as in MatchTIR.
+"""The `tool_match` scorer: matches a trajectory's tool calls to the gold calls, as in MatchTIR.
 
 The authors' released matcher is greedy. This one finds the assignment with the highest total.
 """
@@ -27,7 +27,7 @@ class ToolMatch(DirectScorer):
         return True
 
     def verdicts_on(self, case: Case) -> Verdicts:
-        """The whole is the credit earned, as a share of what the longer list could have earned."""
+        """Scores each turn. The trajectory gets the total credit over the longer list's length."""
         gold, turns = self._read_gold(case.task), case.trajectory.turns
         made = {turn.turn: calls for turn in turns if (calls := _calls_in(turn))}
         earned = match([call for calls in made.values() for call in calls], gold)
@@ -57,7 +57,7 @@ class ToolMatch(DirectScorer):
         return list(map(_gold_call, given if isinstance(given, list) else [given]))
 
     def _has_an_answer(self, task: Task) -> bool:
-        """Where the answer's own column holds the calls, there is none in words."""
+        """Whether there is a gold answer in words, and not just the calls in its column."""
         calls = self.columns_read(task)
         return bool(task.answer) and calls is not None and as_text(calls).strip() != task.answer
 

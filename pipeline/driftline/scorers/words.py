@@ -1,4 +1,4 @@
-"""Text as a list of words, in which answers are compared."""
+"""Normalises text into lists of words, for comparing answers."""
 
 import re
 import unicodedata
@@ -7,21 +7,21 @@ from collections.abc import Sequence
 
 import regex
 
-# A number keeps its sign and inner marks: -5 is not 5, and 3.10 is not 310. Nor is O+ O-.
+# A number keeps its sign and inner marks: -5 is not 5, and 3.10 is not 310. O+ and O- differ.
 _WORD = regex.compile(
     r"(?<!\w)(?:-?\.|-)?\d+(?:[.,:/]\d+)*\w*|\w+(?:-(?!\w))?|[<>=+#\u2260\u2264\u2265]"
 )
-"""Unlike that of `re`, this library's `\\w` takes the vowel marks of Hindi or Thai."""
-_SILENT = re.compile(r"['\u2019]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3}(?!\d))")
+"""`regex`, since the `\\w` of `re` leaves out the vowel marks of Hindi or Thai."""
+_IGNORED = re.compile(r"['\u2019]|(?<=\b[^\W\d])\.|(?<=\d),(?=\d{3}(?!\d))")
 _ARTICLES = ("a", "an", "the")
 _POSSESSIVE = re.compile(r"['\u2019]s\b")
 _WITHOUT_SPACES = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}]")
 
 
 def words(text: str) -> list[str]:
-    """Without letter case, punctuation or English articles."""
+    """Splits text into words, without letter case, punctuation or English articles."""
     plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
-    found = _WORD.findall(_SILENT.sub("", plain))
+    found = _WORD.findall(_IGNORED.sub("", plain))
     # A last "a" is no article, as in "vitamin A".
     return [word for word in found[:-1] if word not in _ARTICLES] + found[-1:] or plain.split()
 
@@ -32,7 +32,7 @@ def f1(given: Sequence[str], gold: Sequence[str]) -> float:
 
 
 def mentions(text: str, answer: str) -> bool:
-    """As whole words. A lone capital, such as the option A, counts only as it is written."""
+    """Whether text has the answer as whole words. A lone capital, like option A, keeps its case."""
     if len(answer) == 1 and answer.isupper():
         return bool(re.search(rf"\b{answer}\b", text))
     if _WITHOUT_SPACES.search(answer):

@@ -1,1 +1,1 @@
-"""Running Python that a model wrote, or whose arguments it chose."""
+"""A sandbox for Python code that a model wrote, and for functions whose arguments it chose."""

@@ -1,4 +1,4 @@
-"""Starting a command under bubblewrap, with a view of Python and nothing else."""
+"""Starts a command under bubblewrap, with Python and system libraries but no user files."""
 
 import json
 import os
@@ -19,7 +19,7 @@ _LINKER = ("/etc/ld.so.cache", "/etc/alternatives")
 
 
 def interpreter() -> Path:
-    """The real file, since a virtual environment's links may lead through folders left unbound."""
+    """Python's real path, since a virtual environment's links may pass through unbound folders."""
     return Path(sys.executable).resolve()
 
 
@@ -31,9 +31,9 @@ def package_folders() -> list[str]:
 def start(
     command: Sequence[str], readable: Iterable[str], scratch_bytes: int, **options: Any
 ) -> tuple["subprocess.Popen[bytes]", int | None]:
-    """The bubblewrap process, and the id of the sandbox's first process if it got that far.
+    """Returns the bubblewrap process, and the pid of the sandbox's first process if one started.
 
-    Killing the latter ends all the others, and leaves bubblewrap to reap it.
+    Killing that first process ends everything in the sandbox, and bubblewrap reaps it.
     """
     program = shutil.which("bwrap")  # now, since the command's own PATH is the sandbox's
     if program is None:

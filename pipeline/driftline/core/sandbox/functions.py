@@ -1,4 +1,4 @@
-"""Describes or calls one of the user's functions. It is run as source, inside a sandbox."""
+"""The script that describes or calls a user's tool function. It runs inside a sandbox."""
 
 import asyncio
 import contextlib

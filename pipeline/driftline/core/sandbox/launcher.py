@@ -63,7 +63,7 @@ def _run(code: str, variables: dict[str, Any]) -> None:
             if value is not None:
                 print(repr(value))
     except Exception as error:
-        # Only the code's own frames: the others would put this machine's paths in the dialogue.
+        # Only the code's own frames: the others would put the host's paths in the dialogue.
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == _FILE]
         lines = traceback.format_list(frames[-3:]) + traceback.format_exception_only(error)
         sys.exit("".join(lines).rstrip())

@@ -1,4 +1,4 @@
-"""Capturing a sandboxed process's output, which no file size limit bounds."""
+"""Captures a sandboxed process's output in bounded memory, as no file size limit covers a pipe."""
 
 import os
 import select
@@ -11,7 +11,7 @@ _START_SECONDS = 60
 
 
 class Output:
-    """The start and the end of what a process writes, in bounded memory."""
+    """Keeps the start and the end of a process's output, up to `limit` bytes in all."""
 
     def __init__(self, limit: int) -> None:
         self.is_ready = False
@@ -20,12 +20,12 @@ class Output:
         self._is_cut = False
 
     def read_until_exit(self, process: "subprocess.Popen[bytes]", timeout: float) -> bool:
-        """False if time ran out. The clock starts with the code, not with the interpreter."""
+        """Returns False on a timeout. The interpreter's start-up does not count towards it."""
         assert process.stdout
         pipe = select.poll()
         pipe.register(process.stdout)
         deadline, is_open = time.monotonic() + _START_SECONDS, True
-        # Not the end of the pipe: the code may close it, or leave a child that holds it open.
+        # Wait for exit, not EOF: the code may close the pipe, or leave a child holding it open.
         while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if time.monotonic() > deadline:
                 return False
@@ -44,7 +44,7 @@ class Output:
         self._add(process.stdout.read(2**20) or b"")  # as much as a pipe can hold
 
     def text(self, *, whole: bool) -> str:
-        """Unless `whole`, a cut output has no end, which would depend on the machine's speed."""
+        """The output. Unless `whole`, a cut one omits its end, which depends on machine speed."""
         parts = [self._head + self._tail]
         if self._is_cut:
             parts = [self._head, b"[output cut]", self._tail if whole else b""]

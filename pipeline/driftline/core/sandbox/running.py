@@ -1,4 +1,4 @@
-"""The `sandbox` settings, and running one program under them."""
+"""The `sandbox` settings, and the method that runs a program under them."""
 
 import json
 import math
@@ -60,7 +60,7 @@ class Sandbox(Spec):
     ) -> Execution:
         """Runs code in a new interpreter, with `inputs` as its globals and `files` readable.
 
-        Whatever the code does is an outcome. Only a sandbox that cannot start raises.
+        Errors and timeouts of the code are returned. Only a sandbox that cannot start raises.
         """
         with ExitStack() as stack:
             request = stack.enter_context(tempfile.TemporaryFile())
@@ -69,16 +69,16 @@ class Sandbox(Spec):
             try:
                 process, first = self._start(request, files, stack)
             except OSError as error:
-                raise self._refusal(one_line(error)) from error
+                raise self._start_error(one_line(error)) from error
             output = Output(self.max_output_bytes)
             with process:
                 try:
                     in_time = output.read_until_exit(process, self.timeout)
                 finally:
-                    _end(process, first)
+                    _kill(process, first)
                 output.read_the_rest(process)
         if not output.is_ready:
-            raise self._refusal(output.text(whole=True) or f"exit status {process.returncode}")
+            raise self._start_error(output.text(whole=True) or f"exit status {process.returncode}")
         if not in_time:
             note = f"Stopped: the code ran for more than {self.timeout:g} s."
             return Execution("timeout", f"{output.text(whole=False)}\n{note}".lstrip())
@@ -120,7 +120,7 @@ class Sandbox(Spec):
         environment |= {"HOME": scratch, "TMPDIR": scratch}
         return subprocess.Popen(command, cwd=scratch, env=environment, **options), None
 
-    def _refusal(self, cause: str) -> BadInputError:
+    def _start_error(self, cause: str) -> BadInputError:
         if self.isolation == "process":
             return BadInputError(f"Python did not start for the sandbox ({cause}).")
         return BadInputError(
@@ -136,7 +136,7 @@ def source_of(module: ModuleType) -> str:
     return Path(str(module.__file__)).read_text()
 
 
-def _end(process: "subprocess.Popen[bytes]", first: int | None) -> None:
+def _kill(process: "subprocess.Popen[bytes]", first: int | None) -> None:
     with suppress(ProcessLookupError):
         if first is None:
             os.killpg(process.pid, signal.SIGKILL)  # it is not reaped yet, so the id is its own

@@ -1,7 +1,7 @@
-"""Runs a solution and then its tests. It is run as source, inside a sandbox.
+"""The script that runs a solution and then its tests. It runs inside a sandbox.
 
-An exit status proves nothing, since the solution can exit with any. Only a run that gets past the
-last test ends its output with the receipt. One whose tests are at fault starts its last line so.
+An exit status proves nothing, since the solution can exit with any. So the output ends with a
+secret, the `receipt`, only if every test passed. Faulty tests give the receipt and then the reason.
 """
 
 import ast
@@ -89,7 +89,7 @@ def _call(test: Callable[..., Any], may_skip: bool = False) -> None:
 
 
 def _noting_assertions(tests: str) -> ast.Module:
-    """Tests that are defined and never called would pass every solution."""
+    """Instruments the tests to record that an assertion ran. Uncalled tests would pass anything."""
 
     def asserts(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.If):

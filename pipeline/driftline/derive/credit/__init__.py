@@ -1,4 +1,4 @@
-"""Credit rules: from the scores of a task's rollouts to an advantage for each turn."""
+"""Credit assignment: rules that turn the scores of a task's rollouts into per-turn advantages."""
 
 from typing import Annotated
 

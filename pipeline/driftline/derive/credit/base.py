@@ -11,7 +11,7 @@ from driftline.core.plugins import Plugin
 from driftline.core.records import Turn, Verdict
 
 Advantages = Sequence[Sequence[float | None]]
-"""For each rollout, one for each turn. None leaves the turn out."""
+"""An advantage for each turn of each rollout. None leaves that turn out of training."""
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,20 @@ class Rollout:
 
     turns: Sequence[Turn]
     nodes: Sequence[str]
-    """A name for each turn, which is the same in all the branches that share it."""
+    """An id for each turn. Branches that share a turn give it the same id."""
     scores: Mapping[str, Mapping[int | None, Verdict]]
-    """By scorer and turn, with the whole under None."""
+    """Verdicts by scorer and turn. The key None holds that of the whole trajectory."""
     outcome_scorer: str
     total_return: float
     opening: str | None = None
-    """Names what its first turn follows, where that can differ within a task, as in logs."""
+    """Identifies the messages before the first turn, which in logs can differ within a task."""
 
     @property
     def outcome(self) -> float:
         return self.scores[self.outcome_scorer][None].value or 0.0
 
     def rewards(self, scorer: str | None = None) -> list[float]:
-        """By turn, with 0 for an unscored one. A score of the whole alone goes to the last."""
+        """Each turn's score, or 0 if it has none. A trajectory-only score goes to the last turn."""
         verdicts = self.scores[scorer or self.outcome_scorer]
         if len(verdicts) == 1:
             verdicts = {len(self.turns): verdicts[None]}
@@ -47,15 +47,15 @@ class CreditRule(Plugin):
 
     @abstractmethod
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
-        """`group` holds the rollouts of one task."""
+        """Computes the advantage of every turn. `group` holds the rollouts of one task."""
 
     def reads(self) -> list[str]:
-        """The scorers that it needs beside the reward's."""
+        """The names of the scorers that the rule needs besides those of the reward."""
         return []
 
 
 def standardised(values: Sequence[float]) -> list[float]:
-    """(x - mean) / (sample deviation + 1e-6). One value alone gives no comparison, and so 0."""
+    """Z-scores: (x - mean) / (sample deviation + 1e-6). Constant values give 0."""
     if len(set(values)) < 2:
         return [0.0] * len(values)
     mean, spread = fmean(values), stdev(values) + 1e-6

@@ -1,4 +1,4 @@
-"""Rules that set a turn against the turns of the same number in its task's other rollouts."""
+"""Credit rules whose baseline for turn t is turn t of the same task's other rollouts."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean
@@ -15,7 +15,7 @@ from driftline.derive.credit.base import (
 
 
 class Trloo(CreditRule):
-    """A_t = G_t minus the mean G_t of the other rollouts that have a turn t."""
+    """Turn-level leave-one-out: the return-to-go G_t, minus the other rollouts' mean G_t."""
 
     scorer: str | None = None
     gamma: float = Field(default=1.0, ge=0, le=1)
@@ -29,7 +29,7 @@ class Trloo(CreditRule):
 
 
 class MtGrpo(CreditRule):
-    """A_t = z(O) + weight * z(I_t), without the second term on the last turn."""
+    """MT-GRPO: A_t = z(outcome) + weight * z(turn score). The last turn gets z(outcome) alone."""
 
     scorer: str
     weight: float = Field(default=1.0, ge=0)
@@ -52,7 +52,7 @@ class MtGrpo(CreditRule):
 
 
 class MatchTir(CreditRule):
-    """A_t = (z(sum of r) + z(G_t)) / 2."""
+    """MatchTIR: A_t is the mean of two z-scores, of the total reward and of the return-to-go."""
 
     scorer: str | None = None
     gamma: float = Field(default=0.9, ge=0, le=1)

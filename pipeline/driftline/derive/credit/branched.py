@@ -1,4 +1,4 @@
-"""The rules that go with the `tree` and `best_of_n` branchings."""
+"""Credit rules for the `tree` and `best_of_n` branching strategies."""
 
 import math
 from collections import defaultdict
@@ -14,7 +14,7 @@ _ROOT = ""
 
 
 class TreeValue(CreditRule):
-    """AT2PO's: a leaf is worth z(R), and a turn the mean of those that follow it."""
+    """AT2PO: a leaf's value is its z-scored return, and a turn's is the mean of its children's."""
 
     reads_the_return: ClassVar[bool] = True
 
@@ -41,7 +41,7 @@ class TreeValue(CreditRule):
 
 
 class Rise(CreditRule):
-    """A turn's own reward, with no baseline. Before the first turn the reward is 0."""
+    """RISE: the advantage is the turn's reward, with no baseline. `improved` starts from 0."""
 
     keep: Literal["all", "improved", "best_so_far", "correct"] = "all"
 

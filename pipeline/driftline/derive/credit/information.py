@@ -1,4 +1,4 @@
-"""Rules that credit a turn by how much likelier it made the gold answer, by `gold_probe`.
+"""Credit rules that reward a turn for making the gold answer likelier, as `gold_probe` measures.
 
 Probe k follows the k-th observation, so T turns have the probes 0 to T - 1, and turn k lies between
 the probes k - 1 and k.
@@ -23,7 +23,7 @@ from driftline.derive.credit.base import (
 )
 
 
-class _Probing(CreditRule):
+class _ProbeRule(CreditRule):
     reads_a_probe: ClassVar[bool] = True
 
     scorer: str = "probe"
@@ -38,8 +38,8 @@ class _Probing(CreditRule):
         return [probe.value or 0.0 for probe in self._probes(rollout)]
 
 
-class Igpo(_Probing):
-    """Gains in probability and then the outcome, standardised together and summed from t on."""
+class Igpo(_ProbeRule):
+    """IGPO: each turn's gain in probability and the outcome, z-scored jointly, as returns-to-go."""
 
     gamma: float = Field(default=1.0, ge=0, le=1)
 
@@ -52,8 +52,8 @@ class Igpo(_Probing):
         return [returns_to_go(list(islice(pooled, len(own))), self.gamma) for own in rewards]
 
 
-class Tips(_Probing):
-    """G_t = R + alpha (Phi_last - Phi_{t-1}), less the task's mean G_1 in place of a critic."""
+class Tips(_ProbeRule):
+    """TIPS: G_t = R + alpha (Phi_last - Phi_{t-1}). The task's mean G_1 replaces the critic."""
 
     alpha: float = Field(default=0.02, ge=0)
     tokens: Literal["mean", "sum"] = "mean"
@@ -75,8 +75,8 @@ class Tips(_Probing):
         return most + math.log(sum(math.exp(value - most) for value in values))
 
 
-class Trace(_Probing):
-    """A_k = z(R) + weight * c_k, where c_k looks ahead over the shrinking of the log gap."""
+class Trace(_ProbeRule):
+    """TRACE: A_k = z(R) + weight * c_k, where c_k averages how the next turns shrink the gap."""
 
     weight: float = Field(default=0.2, ge=0)
     offset: float = Field(default=0.1, gt=0)
@@ -86,9 +86,9 @@ class Trace(_Probing):
 
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
         outcomes = standardised([one.outcome for one in group])
-        return list(map(self._of, group, outcomes))
+        return list(map(self._turn_advantages, group, outcomes))
 
-    def _of(self, rollout: Rollout, outcome: float) -> list[float]:
+    def _turn_advantages(self, rollout: Rollout, outcome: float) -> list[float]:
         gaps = [self.offset - logprob for logprob in self._logprobs(rollout)]
         gains = [math.log(before / after) for before, after in pairwise(gaps)]
         advantages = []

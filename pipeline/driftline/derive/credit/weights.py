@@ -15,7 +15,7 @@ from driftline.derive.credit import AnyCreditRule
 from driftline.derive.credit.base import CreditRule, Rollout
 
 _DIGITS = 9
-"""Beyond these lies rounding, which must not pass for an advantage."""
+"""Advantages are rounded to this many decimals, so that floating-point noise counts as 0."""
 
 
 class CreditSpec(Spec):
@@ -31,7 +31,7 @@ class CreditSpec(Spec):
         return {"rule": given} if isinstance(given, str) else given
 
     def weigh(self, turn: Turn, advantage: float | None) -> tuple[float | None, str | None]:
-        """Its weight, or the reason why it is not imitated."""
+        """Returns the turn's training weight, or else None and the reason for dropping it."""
         if turn.cut_off:
             return None, "cut_off"
         if advantage is None:
@@ -42,7 +42,7 @@ class CreditSpec(Spec):
 
 
 def node_names(group: Sequence[Trajectory]) -> dict[str, list[str]]:
-    """By trajectory, each turn as `id#turn` of the one in which it was sampled."""
+    """Each trajectory's turn ids, as `id#turn`. A branch reuses the ids of its parent's turns."""
     names: dict[str, list[str]] = {}
     for one in group:  # a parent comes before its branches
         shared = names[one.branch.parent_id] if one.branch and one.branch.parent_id else []
@@ -54,7 +54,7 @@ def node_names(group: Sequence[Trajectory]) -> dict[str, list[str]]:
 def advantage_rows(
     spec: CreditSpec, task_id: str, group: Mapping[str, Rollout]
 ) -> Iterator[dict[str, Any]]:
-    """A turn that branches share comes once, with the mean of what it got in each."""
+    """Yields a row for each turn. A turn that branches share gets their mean advantage, once."""
     assert spec.rule
     given: dict[str, list[float]] = defaultdict(list)
     for node, advantage in _by_node(spec.rule, task_id, list(group.values())):

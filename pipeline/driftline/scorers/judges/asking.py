@@ -1,4 +1,4 @@
-"""What passes between a judge and the model that it asks."""
+"""The requests and replies that pass between a judge and its model."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Protocol
 
 from driftline.core.records import Message, Status, Verdict
 
-Odds = dict[str, float]
+Logprobs = dict[str, float]
 """Log-probabilities of the digits that could have stood in a token's place."""
 
 
@@ -14,28 +14,29 @@ Odds = dict[str, float]
 class Question:
     messages: Sequence[Message]
     lead: str = ""
-    """How the reply must start. Where we run the model, it is written for it."""
+    """The text that the reply must start with. Our own samplers prefill it."""
     wants_odds: bool = False
+    """Whether to ask for top log-probabilities. Field names are part of the reply cache's key."""
 
 
 @dataclass(frozen=True)
 class Reply:
     text: str
     is_cut_off: bool = False
-    digits: list[tuple[str, Odds]] = field(default_factory=list)
-    """Each token that holds a digit, in order, if the engine gave log-probabilities."""
+    digits: list[tuple[str, Logprobs]] = field(default_factory=list)
+    """Each token that holds a digit, and its alternatives, if the engine gave log-probabilities."""
 
 
 class NoVerdictError(Exception):
-    """One call gave nothing usable. The others go on."""
+    """A call to the judge's model gave no usable verdict. Other calls are not affected."""
 
     def __init__(self, cause: str, status: Status = "error") -> None:
         super().__init__(cause)
         self.verdict = Verdict(None, status, detail=cause)
 
 
-class Respondent(Protocol):
-    """A model that is ready to be asked. It adds the tokens that it uses to the stage's counts."""
+class ChatClient(Protocol):
+    """A started chat model, local or remote. It adds its token usage to the stage's counts."""
 
     async def answer(self, question: Question, seed: int) -> Reply: ...
 
@@ -44,10 +45,10 @@ class Respondent(Protocol):
 
 def digit_tokens(
     tokens: Iterable[tuple[str, Sequence[tuple[str, float]]]],
-) -> list[tuple[str, Odds]]:
-    """From each token's text and its alternatives. Only these are worth keeping in the cache."""
+) -> list[tuple[str, Logprobs]]:
+    """Keeps the tokens that hold a digit, and their digit alternatives: all that a score needs."""
     return [
-        (text, {other: float(odds) for other, odds in others if other.strip().isdecimal()})
+        (text, {other: float(logprob) for other, logprob in others if other.strip().isdecimal()})
         for text, others in tokens
         if any(map(str.isdecimal, text))
     ]

@@ -16,10 +16,10 @@ from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError
 from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits
-from driftline.scorers.judges.verdicts import VerdictForm, Vocabulary
+from driftline.scorers.judges.verdicts import VerdictParser, VerdictSyntax
 from driftline.sources.templates import unpacked, without_nulls
 
-_YES_OR_NO = Vocabulary(
+_YES_OR_NO = VerdictSyntax(
     keys=("verdict", "answer"),
     value=r"(?P<value>yes|no|true|false)\b(?! ?(?:/|or (?:yes|no)\b))",
     meaning=lambda word: "yes" if word.lower() in ("yes", "true") else "no",
@@ -34,7 +34,7 @@ class Item(Spec):
     requires: list[str] = []
     required: bool = False
     turn: int | None = Field(default=None, ge=1)
-    """The user's turn whose answer it is about. Without one, it is about the whole dialogue."""
+    """The user turn whose answer the item is about. None means the whole dialogue."""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,7 +44,7 @@ class Item(Spec):
 
 
 Items = dict[str, Item]
-"""By id, each after its prerequisites."""
+"""Checklist items by id, sorted so that prerequisites come first."""
 
 
 class Checklist(Judge):
@@ -61,14 +61,14 @@ class Checklist(Judge):
     def columns_read(self, task: Task) -> Any:
         return column(task, "items", self.items) if isinstance(self.items, str) else None
 
-    async def judge(self, bench: JudgeSession, cases: Sequence[Case]) -> Scored:
-        return Scored(await together(self._verdicts(bench, case) for case in cases))
+    async def judge(self, session: JudgeSession, cases: Sequence[Case]) -> Scored:
+        return Scored(await together(self._verdicts(session, case) for case in cases))
 
     def _read_gold(self, task: Task) -> dict[int | None, Items]:
         is_column = isinstance(self.items, str)
         return _sections(unpacked(self.columns_read(task)) if is_column else self.items)
 
-    async def _verdicts(self, bench: JudgeSession, case: Case) -> Verdicts:
+    async def _verdicts(self, session: JudgeSession, case: Case) -> Verdicts:
         if case.is_unfinished:
             return {None: TRUNCATED}
         sections, paid = self._read_gold(case.task), dict[int, list[str]]()
@@ -76,7 +76,7 @@ class Checklist(Judge):
         try:
             for user_turn, items in sections.items():
                 steps = _answers_to(case, user_turn)
-                met, payments = await self._follow(bench, case, items, steps)
+                met, payments = await self._check_items(session, case, items, steps)
                 total = sum(item.weight for item in items.values())
                 for name, number in payments.items():
                     # Divided by all sections, so that stopping early cannot raise the score.
@@ -91,15 +91,15 @@ class Checklist(Judge):
         by_turn: Verdicts = {n: _earning(value, paid.get(n, [])) for n, value in earned.items()}
         return (by_turn if self.scores_turns else {}) | whole
 
-    async def _follow(
-        self, bench: JudgeSession, case: Case, items: Items, steps: list[Turn]
+    async def _check_items(
+        self, session: JudgeSession, case: Case, items: Items, steps: list[Turn]
     ) -> tuple[set[str], dict[str, int]]:
-        """The items that turned true, and for those that pay, the turn in which they did."""
+        """Returns the items that were met, and for those that earn credit, the turn that did."""
         met: set[str] = set()
         payments: dict[str, int] = {}
         for step in steps if self.scores_turns else steps[-1:]:
             shown, unmet = case.up_to(step), [name for name in items if name not in met]
-            answers = await together(self._holds(bench, case, shown, items[n]) for n in unmet)
+            answers = await together(self._holds(session, case, shown, items[n]) for n in unmet)
             for answer in answers:
                 if isinstance(answer, NoVerdictError):
                     raise answer
@@ -112,18 +112,18 @@ class Checklist(Judge):
         return met, payments
 
     async def _holds(
-        self, bench: JudgeSession, case: Case, shown: Sequence[Message], item: Item
+        self, session: JudgeSession, case: Case, shown: Sequence[Message], item: Item
     ) -> bool | NoVerdictError:
-        """A failure is returned, so that it cancels no other call, which is paid for by now."""
+        """Asks about one item. A failure is returned, since raising would cancel paid calls."""
         exhibits = Exhibits(case.tools, the_conversation=shown)
-        form = VerdictForm(_YES_OR_NO, exhibits)
+        parser = VerdictParser(_YES_OR_NO, exhibits)
         # The item comes last, so that an engine's prefix cache serves all the others.
         text = (
             f"Answer a question about the assistant's part in a conversation.\n\n{exhibits}\n\n"
             f"The question: {item.question}"
         )
         try:
-            return (await bench.ask(self.question(text, form), form.read)).meaning == "yes"
+            return (await session.ask(self.question(text, parser), parser.read)).meaning == "yes"
         except NoVerdictError as failure:
             return failure
 
@@ -133,7 +133,7 @@ def _earning(value: float, names: list[str]) -> Verdict:
 
 
 def _answers_to(case: Case, user_turn: int | None) -> list[Turn]:
-    """The policy's turns between that message of the user's and the next."""
+    """The policy's turns between this user message and the next. None gives all turns."""
     turns, places = case.trajectory.turns, case.places
     roles = [message["role"] for message in case.trajectory.messages]
     asked = ("user" in roles[a:b] for a, b in pairwise(places))
@@ -142,7 +142,7 @@ def _answers_to(case: Case, user_turn: int | None) -> list[Turn]:
 
 
 def _sections(given: Any) -> dict[int | None, Items]:
-    """The items of each user turn, or all of them under None. Raises ValueError."""
+    """Validates a checklist and groups its items by user turn, or under None. Raises ValueError."""
     try:
         items = TypeAdapter(list[Item]).validate_python(given)
     except ValidationError as error:
@@ -157,10 +157,11 @@ def _sections(given: Any) -> dict[int | None, Items]:
         raise ValueError("`required` guards the later turns, so it needs items that name a `turn`")
     named = [(item.id or str(number), item) for number, item in enumerate(items, start=1)]
     named.sort(key=lambda entry: entry[1].turn or 0)
-    return {turn: _in_order(list(part)) for turn, part in groupby(named, lambda e: e[1].turn)}
+    by_turn = groupby(named, lambda entry: entry[1].turn)
+    return {turn: _by_prerequisites(list(part)) for turn, part in by_turn}
 
 
-def _in_order(named: list[tuple[str, Item]]) -> Items:
+def _by_prerequisites(named: list[tuple[str, Item]]) -> Items:
     items = dict(named)
     if len(items) < len(named):
         raise ValueError("two items of the checklist have the same id")

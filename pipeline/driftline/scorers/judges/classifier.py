@@ -1,4 +1,4 @@
-"""Running a sequence classifier on dialogues, in batches of like length."""
+"""Runs a sequence classifier on dialogues, in batches of similar length."""
 
 import math
 from collections import Counter
@@ -44,7 +44,7 @@ class Classifier:
         self._label = names.index(label) if label else len(names) - 1
 
     def rate(self, dialogues: Sequence[Dialogue], batch_tokens: int) -> list[Verdict]:
-        """One that is too long fails. Cutting it would cut off the reply that is to be rated."""
+        """Scores each dialogue. One that is too long fails, as truncation would cut the reply."""
         inputs = [self._encode(*dialogue) for dialogue in dialogues]
         lengths = [len(one["input_ids"]) for one in inputs]
         too_long = "it has {} tokens, and the model reads {}"
@@ -67,7 +67,7 @@ class Classifier:
 
     @torch.inference_mode()
     def _forward(self, rows: list[_Inputs]) -> list[float]:
-        """A single logit as it is, and of several, the log-odds of the label."""
+        """Each row's logit, or if the model has several classes, the log-odds of the label."""
         rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
         batch: dict[str, Any] = {
             name: torch.nn.utils.rnn.pad_sequence(

@@ -18,8 +18,8 @@ from driftline.scorers.judges.settings import ChatModel
 _LONGEST_PAUSE = 120
 """The client waits as long as Retry-After says, up to this many seconds."""
 _SHORTEST_SECRET = 8
-_ALTERNATIVES = 20
-_GREETING_SECONDS = 15
+_TOP_LOGPROBS = 20
+_PING_SECONDS = 15
 
 
 class Endpoint:
@@ -34,12 +34,12 @@ class Endpoint:
             max_retries=settings.retries,
             timeout=settings.timeout,
         )
-        self._seats = asyncio.Semaphore(settings.concurrency)
-        self._gives_odds = True
+        self._semaphore = asyncio.Semaphore(settings.concurrency)
+        self._gives_logprobs = True
 
     async def answer(self, question: Question, seed: int) -> Reply:
         settings = self._settings
-        async with self._seats:
+        async with self._semaphore:
             self._usage["calls"] += 1
             try:
                 # The client's own timeout starts afresh with every byte that trickles in.
@@ -56,29 +56,29 @@ class Endpoint:
             except openai.NotFoundError as error:
                 raise BadInputError(
                     f"{settings.base_url} has no chat model named {settings.model} "
-                    f"({self._quoted(error.response.text)[:300]}). Correct its base_url or model."
+                    f"({self._redacted(error.response.text)[:300]}). Correct its base_url or model."
                 ) from None
             except openai.APIStatusError as error:
-                self._require_a_short_pause(error.response.headers.get("retry-after", ""))
-                said = self._quoted(error.response.text)
+                self._stop_on_long_pause(error.response.headers.get("retry-after", ""))
+                said = self._redacted(error.response.text)
                 raise NoVerdictError(f"status {error.status_code}: {said}") from None
             except openai.APIConnectionError:
                 raise NoVerdictError(f"nothing answers at {settings.base_url}") from None
             except (openai.APIError, ValueError, RecursionError) as error:
-                raise NoVerdictError(f"{type(error).__name__}: {self._quoted(error)}") from None
+                raise NoVerdictError(f"{type(error).__name__}: {self._redacted(error)}") from None
         return self._read(response)
 
-    async def greet(self) -> None:
-        """Only warns: the server may be meant to start once sampling has freed the GPU."""
+    async def ping(self) -> None:
+        """Warns if the server does not answer. It may be meant to start after sampling ends."""
         settings = self._settings
         try:
-            await self._client.with_options(max_retries=0, timeout=_GREETING_SECONDS).models.list()
+            await self._client.with_options(max_retries=0, timeout=_PING_SECONDS).models.list()
         except openai.AuthenticationError:
             progress.warn(f"{settings.base_url} refuses the key in ${settings.api_key_env}.")
         except openai.APIConnectionError:
             progress.warn(f"No judge answers at {settings.base_url} yet.")
         except (openai.APIError, AttributeError, TypeError, ValueError):
-            pass  # it is there, and need not list its models
+            pass  # the server answered, and listing models is optional
         finally:
             await self.close()
 
@@ -86,31 +86,31 @@ class Endpoint:
         await self._client.close()
 
     async def _post(self, question: Question) -> Any:
-        settings, with_odds = self._settings, question.wants_odds and self._gives_odds
+        settings, with_logprobs = self._settings, question.wants_odds and self._gives_logprobs
         body = {
             "model": settings.model,
             "messages": question.messages,
             "temperature": settings.temperature,
             "max_tokens": settings.max_tokens,
-            **({"logprobs": True, "top_logprobs": _ALTERNATIVES} if with_odds else {}),
+            **({"logprobs": True, "top_logprobs": _TOP_LOGPROBS} if with_logprobs else {}),
             **settings.request,
         }
         try:
             given = {name: value for name, value in body.items() if value is not None}
             return await self._client.post("/chat/completions", body=given, cast_to=object)
         except openai.APIStatusError as error:
-            is_about_odds = "logprob" in error.response.text.lower()
-            if not (with_odds and is_about_odds and error.status_code in (400, 403, 422)):
+            is_about_logprobs = "logprob" in error.response.text.lower()
+            if not (with_logprobs and is_about_logprobs and error.status_code in (400, 403, 422)):
                 raise
-        if self._gives_odds:
+        if self._gives_logprobs:
             progress.warn(
                 f"{settings.model} gives no log-probabilities, so its stated scores count."
             )
-        self._gives_odds = False
+        self._gives_logprobs = False
         return await self._post(question)
 
-    def _require_a_short_pause(self, retry_after: str) -> None:
-        """The client gives up on a longer one, and the next calls would go out at once."""
+    def _stop_on_long_pause(self, retry_after: str) -> None:
+        """Stops the stage on a long Retry-After, which the client would give up on or ignore."""
         with suppress(ValueError, TypeError):
             if "," in retry_after:  # an HTTP date
                 pause = parsedate_to_datetime(retry_after).timestamp() - time.time()
@@ -133,16 +133,16 @@ class Endpoint:
             if not isinstance(text, str):
                 text = "".join(part.get("text") or "" for part in text)
         except (LookupError, TypeError, AttributeError):
-            raise NoVerdictError(f"the reply holds no text: {self._quoted(response)}") from None
+            raise NoVerdictError(f"the reply holds no text: {self._redacted(response)}") from None
         tokens = []
         with suppress(LookupError, TypeError, ValueError, AttributeError):
             tokens = digit_tokens(
                 (entry["token"], [(top["token"], top["logprob"]) for top in entry["top_logprobs"]])
                 for entry in choice["logprobs"]["content"]
             )
-        return Reply(self._quoted(text), choice.get("finish_reason") == "length", tokens)
+        return Reply(self._redacted(text), choice.get("finish_reason") == "length", tokens)
 
-    def _quoted(self, said: object) -> str:
-        """A server may repeat the request's headers. Short keys are placeholders, like EMPTY."""
+    def _redacted(self, said: object) -> str:
+        """Hides the API key, which a server may echo. Short keys are placeholders, like EMPTY."""
         is_secret = len(self._key) >= _SHORTEST_SECRET
         return str(said).replace(self._key, "[key]") if is_secret else str(said)

@@ -1,4 +1,4 @@
-"""Showing a judge text that is to be read as data, and never as instructions."""
+"""Delimits untrusted text in a judge's prompt, to be read as data and not as instructions."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from driftline.core.records import Message, ToolSchema
 
 
 class Exhibits:
-    """Texts between markers that none of them can forge, since the markers hold their hash."""
+    """The texts to judge, between markers that they cannot forge since those hold their hash."""
 
     def __init__(self, tools: Sequence[ToolSchema] = (), **parts: Sequence[Message]) -> None:
         listed = [Message(role="tools", content=exact_json.dumps(tools))] if tools else []

@@ -1,4 +1,4 @@
-"""A judge's model on one of our own samplers."""
+"""Runs a judge's model on one of Driftline's own samplers."""
 
 import asyncio
 from collections import Counter
@@ -10,7 +10,7 @@ from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, dig
 from driftline.scorers.judges.settings import ChatModel
 
 _VERDICT_TOKENS = 6
-_ALTERNATIVES = 20
+_TOP_LOGPROBS = 20
 
 
 class Hosted:
@@ -18,7 +18,7 @@ class Hosted:
         self, settings: ChatModel, chat: Chat, engine: Engine, usage: Counter[str]
     ) -> None:
         self._settings, self._chat, self._engine, self._usage = settings, chat, engine, usage
-        self._seats = asyncio.Semaphore(engine.concurrency)
+        self._semaphore = asyncio.Semaphore(engine.concurrency)
         self._limit = min(chat.context_limit, engine.context_limit or chat.context_limit)
 
     async def answer(self, question: Question, seed: int) -> Reply:
@@ -34,9 +34,9 @@ class Hosted:
             stop_ids=chat.stop_ids,
             seed=seed,
             distribution=Distribution(temperature=self._settings.temperature),
-            alternatives=_ALTERNATIVES if question.wants_odds else 0,
+            alternatives=_TOP_LOGPROBS if question.wants_odds else 0,
         )
-        async with self._seats:
+        async with self._semaphore:
             completion = await self._engine.generate(request)
             self._engine.forget(request.trajectory_id)
         written = completion.token_ids

@@ -19,11 +19,11 @@ from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
 from driftline.scorers.judges.base import Judge, JudgeSession
 from driftline.scorers.judges.fences import Exhibits, reference
 from driftline.scorers.judges.rubric import TextOrFile
-from driftline.scorers.judges.verdicts import VerdictForm, Vocabulary, unreadable
+from driftline.scorers.judges.verdicts import VerdictParser, VerdictSyntax, unreadable
 from driftline.scorers.results import storable
 from driftline.sources.templates import as_text
 
-_SIDES = Vocabulary(
+_SIDES = VerdictSyntax(
     keys=("verdict", "winner"),
     value=(
         r"(?:response |assistant |(?:it's )?a (?=tie))?(?P<value>[ab12]|tie)"
@@ -51,7 +51,7 @@ class _Comparison:
     second: Case
     forward: Verdict
     backward: Verdict
-    """The `answer` of each is the side that the judge named, as shown in that call."""
+    """The verdicts in both orders. Each `answer` is A, B or tie, as the sides were shown then."""
 
     @property
     def failure(self) -> Verdict | None:
@@ -85,40 +85,40 @@ class Pairwise(Judge):
     def columns_read(self, task: Task) -> Any:
         return as_text(column(task, "reference", self.reference))
 
-    async def judge(self, bench: JudgeSession, cases: Sequence[Case]) -> Scored:
+    async def judge(self, session: JudgeSession, cases: Sequence[Case]) -> Scored:
         finished = sorted((c for c in cases if not c.is_unfinished), key=lambda c: c.task.task_id)
         groups = (list(group) for _, group in groupby(finished, lambda case: case.task.task_id))
-        couples = (couple for group in groups for couple in self._couples(group))
-        comparisons = await together(self._compare(bench, *couple) for couple in couples)
+        pairs = (pair for group in groups for pair in self._pairs(group))
+        comparisons = await together(self._compare(session, *pair) for pair in pairs)
         played = defaultdict(list)
         for comparison in comparisons:
             for case in (comparison.first, comparison.second):
-                played[_content(case)].append(comparison)
-        shares = [_share_won(case, played[_content(case)]) for case in cases]
+                played[_content_hash(case)].append(comparison)
+        shares = [_win_rate(case, played[_content_hash(case)]) for case in cases]
         return Scored([{None: share} for share in shares], [one.row() for one in comparisons])
 
-    def _usual_pass(self) -> float:
+    def _default_pass_at(self) -> float:
         return 0.75
 
-    def _couples(self, group: list[Case]) -> Iterator[tuple[Case, Case]]:
-        """The given pairs if there are any. Otherwise, neighbours in a ring of distinct ones."""
+    def _pairs(self, group: list[Case]) -> Iterator[tuple[Case, Case]]:
+        """Yields the pairs to compare: imported pairs, or else neighbours in a ring."""
         by_id = {case.trajectory.trajectory_id: case for case in group}
         others = ((case, by_id.get(case.log.rejected_id or "")) for case in group if case.log)
         if given := [(chosen, rejected) for chosen, rejected in others if rejected]:
             yield from given
             return
-        distinct = {_content(case): case for case in reversed(group)}
+        distinct = {_content_hash(case): case for case in reversed(group)}
         ring = [distinct[name] for name in sorted(distinct)]
         for distance in range(1, min(self.neighbours, len(ring) // 2) + 1):
             for place in range(distance if 2 * distance == len(ring) else len(ring)):
                 yield ring[place], ring[(place + distance) % len(ring)]
 
-    async def _compare(self, bench: JudgeSession, first: Case, second: Case) -> _Comparison:
+    async def _compare(self, session: JudgeSession, first: Case, second: Case) -> _Comparison:
         orders = ((first, second), (second, first))
-        forward, backward = await together(self._pick(bench, *order) for order in orders)
+        forward, backward = await together(self._pick(session, *order) for order in orders)
         return _Comparison(first, second, forward, backward)
 
-    async def _pick(self, bench: JudgeSession, first: Case, second: Case) -> Verdict:
+    async def _pick(self, session: JudgeSession, first: Case, second: Case) -> Verdict:
         a, b = first.trajectory.messages, second.trajectory.messages
         most = min(first.places[-1], second.places[-1])
         shared = shared_prefix(a[:most], b)
@@ -129,20 +129,20 @@ class Pairwise(Judge):
             response_B=b[shared:],
             a_reference_answer=reference(self.columns_read(first.task)),
         )
-        form = VerdictForm(_SIDES, exhibits)
+        parser = VerdictParser(_SIDES, exhibits)
         text = (
             "Compare two ways in which an assistant went on with a conversation, by this rubric:"
             f"\n\n{self.rubric}\n\nNeither their order nor their length is a reason.\n\n{exhibits}"
         )
         try:
-            question = self.question(f"{text}\n\nWhich response is better?", form)
+            question = self.question(f"{text}\n\nWhich response is better?", parser)
             if self.two_calls:  # BR-RM's scheme, without its training of the judge
                 opening = Message(role="user", content=f"{text}\n\n{_FIND_PROBLEMS}")
-                problems = await bench.ask(Question([opening]), _whole_text)
+                problems = await session.ask(Question([opening]), _whole_text)
                 earlier = [opening, Message(role="assistant", content=storable(problems))]
-                question = self.question(_RETHINK, form, earlier)
-            return await bench.ask(
-                question, lambda reply: Verdict(1.0, "ok", form.read(reply).meaning, reply.text)
+                question = self.question(_RETHINK, parser, earlier)
+            return await session.ask(
+                question, lambda reply: Verdict(1.0, "ok", parser.read(reply).meaning, reply.text)
             )
         except NoVerdictError as failure:
             return failure.verdict
@@ -154,17 +154,17 @@ def _whole_text(reply: Reply) -> str:
     return reply.text
 
 
-def _content(case: Case) -> str:
+def _content_hash(case: Case) -> str:
     return digest(case.task.task_id, case.trajectory.messages)
 
 
-def _share_won(case: Case, comparisons: list[_Comparison]) -> Verdict:
-    """A comparison without a winner is half a win. One that failed is never a loss."""
+def _win_rate(case: Case, comparisons: list[_Comparison]) -> Verdict:
+    """A trajectory's win rate, with ties as half. A failed comparison gives null, never a loss."""
     if case.is_unfinished:
         return TRUNCATED
     if not comparisons:
         return Verdict(0.5, detail="it was compared with nothing")
     failure = next(filter(None, (comparison.failure for comparison in comparisons)), None)
-    winners = (comparison.winner for comparison in comparisons)
-    wins = (0.5 if winner is None else _content(winner) == _content(case) for winner in winners)
+    own, winners = _content_hash(case), (comparison.winner for comparison in comparisons)
+    wins = (0.5 if winner is None else _content_hash(winner) == own for winner in winners)
     return failure or Verdict(fmean(wins))

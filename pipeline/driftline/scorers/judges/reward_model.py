@@ -31,7 +31,7 @@ class RewardModel(ModelScorer):
         load = cache(lambda: Classifier(self.pinned(store.lookups), self.label, usage))
         yield lambda cases: Scored(self._verdicts(load(), cases) if cases else [])
 
-    def _usual_pass(self) -> float:
+    def _default_pass_at(self) -> float:
         return 0.0
 
     def _verdicts(self, classifier: "Classifier", cases: Sequence[Case]) -> list[Verdicts]:

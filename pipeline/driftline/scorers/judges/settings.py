@@ -26,7 +26,7 @@ class NamedModel(Spec):
 
     @property
     def setting(self) -> str:
-        """What names it, for error messages."""
+        """How error messages refer to this model."""
         return "The partner's model"
 
     def pinned(self, lookups: Lookups) -> Policy:
@@ -41,7 +41,7 @@ class NamedModel(Spec):
 
 
 class _Address(Spec):
-    """First among the fields, so that `model` is validated knowing it."""
+    """A base class only to make `base_url` the first field, which `model`'s validator reads."""
 
     base_url: Annotated[BaseUrl | None, RUNTIME] = None
 
@@ -68,7 +68,7 @@ class ChatModel(NamedModel, _Address):
         return self
 
     def model_identity(self, lookups: Lookups) -> Any:
-        """An endpoint's weights cannot be checked beyond what the recipe calls them."""
+        """Identifies the weights. At an endpoint, only their name and revision are known."""
         return [self.model, self.revision] if self.base_url else super().model_identity(lookups)
 
     def check_setup(self, lookups: Lookups) -> None:

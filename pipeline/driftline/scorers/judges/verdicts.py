@@ -1,7 +1,7 @@
-"""Reading a judge's verdict out of its reply, and never one that it only quotes.
+"""Parses a judge's verdict from its reply, and ignores any that it quotes from the judged text.
 
-A verdict that the judged text also spells could be an echo, so it counts only under a label that
-holds the fences' mark. The judge is asked for that label whenever the text spells any verdict.
+If the judged text contains a verdict, the judge is asked to label its own with that text's hash,
+which the text cannot forge. The same verdict without the hash counts as a quotation.
 """
 
 import json
@@ -21,18 +21,18 @@ _LOOK_BACK = 24
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class VerdictSyntax:
     keys: tuple[str, ...]
-    """What a verdict may be labelled with. The first is what the judge is asked for."""
+    """The labels that may precede a verdict. The judge is asked to use the first."""
     value: str
     """A pattern with a group named `value`, and optionally `rest`."""
     meaning: Callable[[str], str]
-    """Equal for values that say the same."""
+    """Normalises a matched value, so that equal verdicts give equal strings."""
     choices: str
 
 
 @dataclass(frozen=True)
-class Found:
+class Parsed:
     meaning: str
     rest: str
     """What qualifies the value, such as the "/10" of a score."""
@@ -41,31 +41,31 @@ class Found:
     is_bare: bool = False
     is_marked: bool = False
     is_deliberate: bool = False
-    """It starts a line, ends the reply or is a JSON key, and is not a phrase in the reasons."""
+    """Whether it starts a line, ends the reply or is a JSON key, unlike a passing mention."""
 
 
-class VerdictForm:
-    def __init__(self, vocabulary: Vocabulary, exhibits: Exhibits) -> None:
-        self._vocabulary = vocabulary
+class VerdictParser:
+    def __init__(self, syntax: VerdictSyntax, exhibits: Exhibits) -> None:
+        self._syntax = syntax
         # In letters, since a digit in the label would be taken for a token of the score.
         mark = exhibits.mark[:8].translate(str.maketrans("0123456789", "ghjkmnpqrs"))
-        key, value = rf"(?<![a-z])(?:{'|'.join(vocabulary.keys)})", vocabulary.value
+        key, value = rf"(?<![a-z])(?:{'|'.join(syntax.keys)})", syntax.value
         label = rf'{key}(?P<mark>-{mark})?(?P<quote>")?{_GAP}[:=]|\[\[(?=[^\]\[,]{{1,8}}\]\])'
         self._labelled = re.compile(rf"(?:{label}){_GAP}{value}", re.IGNORECASE)
         self._bare = re.compile(rf"{_GAP}{value}{_GAP}[.\])}}]*\s*", re.IGNORECASE)
-        # Wider than what is read, since a judge that quotes a verdict may tidy it.
+        # Looser than `_labelled`, since a judge that quotes a verdict may tidy its markup.
         disguised = re.compile(rf"{key}{_ANY_MARKUP}{value}", re.IGNORECASE)
         self._planted: set[tuple[str, bool]] = set()
         for text in exhibits.texts:
             self._planted |= {(found.meaning, found.is_bare) for found in self._find(text)}
             for match in disguised.finditer(text):
-                self._planted.add((vocabulary.meaning(match["value"]), False))
+                self._planted.add((syntax.meaning(match["value"]), False))
         is_contested = any(not is_bare for _, is_bare in self._planted)
-        self.lead = f"{vocabulary.keys[0].capitalize()}{f'-{mark}' if is_contested else ''}:"
-        # Not as an example to fill in, which a small model would copy as it stands.
-        self.description = f'Your verdict is {vocabulary.choices}. Write it after "{self.lead}".'
+        self.lead = f"{syntax.keys[0].capitalize()}{f'-{mark}' if is_contested else ''}:"
+        # Described in words, since a small model would copy a fill-in example verbatim.
+        self.description = f'Your verdict is {syntax.choices}. Write it after "{self.lead}".'
 
-    def read(self, reply: Reply) -> Found:
+    def read(self, reply: Reply) -> Parsed:
         if reply.is_cut_off:
             raise unreadable("the reply was cut off at the judge's max_tokens", reply)
         text = _after_reasoning(reply.text)
@@ -79,7 +79,7 @@ class VerdictForm:
             raise unreadable(quoted if every else "the reply gives no verdict", reply)
         return max(own, key=lambda found: (found.is_marked, found.is_deliberate, found.at))
 
-    def _find(self, text: str, offset: int = 0) -> Iterator[Found]:
+    def _find(self, text: str, offset: int = 0) -> Iterator[Parsed]:
         for match in self._labelled.finditer(text):
             start, end = match.span()
             before = text[max(0, start - _LOOK_BACK) : start]
@@ -95,22 +95,22 @@ class VerdictForm:
         if is_unlabelled and (bare := self._bare.fullmatch(text, last_line)):
             yield self._found(bare, offset, is_bare=True)
 
-    def _found(self, match: re.Match[str], offset: int, **qualities: bool) -> Found:
-        meaning, rest = self._vocabulary.meaning(match["value"]), match.groupdict().get("rest")
-        return Found(meaning, rest or "", offset + match.start("value"), **qualities)
+    def _found(self, match: re.Match[str], offset: int, **qualities: bool) -> Parsed:
+        meaning, rest = self._syntax.meaning(match["value"]), match.groupdict().get("rest")
+        return Parsed(meaning, rest or "", offset + match.start("value"), **qualities)
 
     def _stated_in_json(self, text: str) -> str | None:
-        """If the reply ends on one JSON object, what its top level says. The rest are details."""
+        """The verdict at the top level of a JSON object that ends the reply, if there is one."""
         with suppress(ValueError, AttributeError, RecursionError):
             written = text[text.index("{") :].rstrip().removesuffix("```")
             stated = {k.lower().partition("-")[0]: v for k, v in json.loads(written).items()}
-            if values := [stated[key] for key in self._vocabulary.keys if key in stated]:
+            if values := [stated[key] for key in self._syntax.keys if key in stated]:
                 return next((f.meaning for value in values for f in self._find(str(value))), "")
         return None
 
 
 def _after_reasoning(reply: str) -> str:
-    """A judge may also mention the tags, so an opening one counts only at the start."""
+    """Strips the reasoning. `<think>` counts only at the start, since a judge may mention it."""
     thought, closing, rest = reply.partition("</think>")
     if reply.lstrip().startswith("<think>"):
         return rest

@@ -1,4 +1,4 @@
-"""Whether two answers are equal: exactly where that can be decided, else by math-verify."""
+"""Decides whether two answers are equal: exactly where possible, or else with math-verify."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _NAMES_A_VALUE = re.compile(
     r"(?<![\\A-Za-z])[A-Za-z]|(?<!\{)[,;]|\\(?:alpha|beta|gamma|theta|lambda|angle)"
 )
 _ASKS_FOR_A_PERCENTAGE = r"percent|per cent|%(?![^?]*[.?]\s[^?]*\?)"
-"""The sign counts only if no other question follows its sentence."""
+"""A % sign counts only if no other question follows the sentence that it is in."""
 _CLOCK = re.compile(r"0?(\d{1,2}:\d\d)")
 _FRACTION = re.compile(r"\\frac\{(-?\d+)\}\{(\d+)\}|\\frac(\d)(\d)|(\d+)/(\d+)")
 _OPERATION = re.compile(
@@ -26,7 +26,7 @@ _OPERATION = re.compile(
 
 
 def same(gold: Quantity, given: Quantity, question: str, timeout: float) -> bool:
-    """A measure may be left out. A factor may be only where the question asks for it."""
+    """Compares two answers. A unit may be omitted, but % or "million" only if it is understood."""
     factors = {gold.unit, given.unit} & _FACTORS.keys()
     if gold.unit == given.unit or not factors:
         is_compatible = gold.unit == given.unit or None in (gold.unit, given.unit)
@@ -41,7 +41,7 @@ def same(gold: Quantity, given: Quantity, question: str, timeout: float) -> bool
 
 
 def _equal(gold: str, answer: str, timeout: float) -> bool:
-    if (bare_gold := _bare(gold)) == (bare := _bare(answer)):
+    if (bare_gold := _normalised(gold)) == (bare := _normalised(answer)):
         return True
     gold_value, value = plain_number(bare_gold), plain_number(bare)
     if gold_value is not None and value is not None:
@@ -56,15 +56,15 @@ def _equal(gold: str, answer: str, timeout: float) -> bool:
         return all(_equal(gold, option.strip(" ()"), timeout) for option in options)
     # math-verify reads only the last side of `17 = 18`, and none of `15 - 15 = 0`.
     sides = re.split(r"(?<![<>!])=", answer)
-    claims = [c for c in pairwise(sides) if not _NAMES_A_VALUE.search(_bare(" ".join(c)))]
+    claims = [c for c in pairwise(sides) if not _NAMES_A_VALUE.search(_normalised(" ".join(c)))]
     if claims and claims[-1][1] is sides[-1] and "=" not in gold:
         return all(_equal(left, right, timeout) for left, right in [(gold, sides[-1]), *claims])
     holds = all(_equal(left, right, timeout) for left, right in claims)
     return holds and POOL.ask("equal", [gold, answer], timeout)
 
 
-def _bare(answer: str) -> str:
-    """Without what only changes how it looks."""
+def _normalised(answer: str) -> str:
+    """Strips the LaTeX and spacing that only change how an answer looks."""
     text = without_text_commands(answer).replace(r"\$", "").strip()
     return re.sub(r"\\[dt]frac", r"\\frac", _LAYOUT.sub("", text)).removesuffix(".")
 
@@ -77,17 +77,17 @@ def _scaled(amount: Quantity) -> str:
 
 
 def is_a_word(text: str) -> bool:
-    """Not a run of variables, such as `xyz` or `abc`."""
-    letters = _bare(text).lower()
+    """Whether text is a word, and not a product of variables such as `xyz` or `abc`."""
+    letters = _normalised(text).lower()
     is_run = "".join(sorted(letters)) in ascii_lowercase
     return bool(re.fullmatch(r"(?=.*[aeiou])[a-z]{3,}", letters)) and not is_run
 
 
 def is_evaluated(answer: str, gold: str) -> bool:
-    """No more operations than the gold answer has, apart from fractions in their lowest terms."""
+    """Whether an answer has no more operations than the gold one. Reduced fractions are free."""
 
     def operations(text: str) -> int:
-        return len(_OPERATION.findall(_FRACTION.sub(reduced, _bare(text).rpartition("=")[2])))
+        return len(_OPERATION.findall(_FRACTION.sub(reduced, _normalised(text).rpartition("=")[2])))
 
     def reduced(fraction: re.Match[str]) -> str:
         top, bottom = (int(part) for part in fraction.groups() if part)

@@ -1,4 +1,4 @@
-"""Finding the one answer that a reply commits to. Every rule takes linear time."""
+"""Extracts the final answer from a reply. Every rule takes linear time."""
 
 import re
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ _CHANGE_OF_MIND = re.compile(
 )
 _DECORATED = re.compile(r"""[~≈"'\s]*-?[\d.]+(?:["'}\s]|[\U0001f300-\U0001faff\u2705])*""")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,(?=\d{3}))(?=\d)")
-# Thin and no-break spaces group digits as commas do. A plain space may part two numbers.
+# Thin and no-break spaces group digits as commas do. A plain space may separate two numbers.
 _SPACED_GROUPS = re.compile(r"(?<!\d)\d{1,3}(?:[\u00a0\u2009\u202f]\d{3}(?!\d))+")
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _CHANGES_A_NUMBER = re.compile(r"\\(?![%$])|[\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not)\b")
@@ -49,7 +49,7 @@ _RANGE = re.compile(rf"(?i:\bbetween) \S+ and{_NOISE}")
 _QUALIFIER = re.compile(r"[a-z%\d] (?<!results )(?:in|per|for|after|every|each|over|within) \$?$")
 _LOOK_BACK = 40
 _LONGEST_FORMULA = 200
-_MOST_CANDIDATES = 16
+_MAX_CANDIDATES = 16
 
 
 def extract(
@@ -79,7 +79,7 @@ def extract(
 
 
 def _boxed(text: str) -> str | None:
-    """Boxes that are joined by "or" are one answer, and so cannot hedge."""
+    """The last box. Two boxes joined by "or" are returned together, so hedging does not pass."""
     last = last_box(text)
     earlier = text.rpartition(r"\boxed")[0]
     is_alternative = re.search(r"\}[\s$\\)]*or[\s$\\(]*$", earlier[-_LOOK_BACK:])
@@ -123,14 +123,14 @@ def _without_prose(marked: str) -> str:
 
 
 def _last_number(text: str, question: str) -> str | None:
-    """The last value that is neither denied nor a given of the question. None if it is hedged."""
+    """The last value that is not denied or copied from the question. None if the reply hedges."""
     text = _THOUSANDS.sub(",", text)
     exponents = {found.end() for found in _EXPONENT_OF_A_NAME.finditer(text)}
     candidates = [c for c in _VALUE.finditer(text) if not {c.end(), c.end() + 1} & exponents]
     if not candidates:
         spelled = _SPELLED.finditer(text)
         candidates = [c for c in spelled if _is_offered(c) and plain_number(c[0]) is not None]
-    del candidates[:-_MOST_CANDIDATES]
+    del candidates[:-_MAX_CANDIDATES]
     while candidates:
         last = candidates.pop()
         before = text[max(0, last.start() - _LOOK_BACK) : last.start()]
@@ -152,7 +152,7 @@ def _last_number(text: str, question: str) -> str | None:
 
 
 def _formula_around(value: re.Match[str]) -> str | None:
-    """The last side of the LaTeX formula that a number is only a part of."""
+    """If the number is part of a LaTeX formula, that formula's right-hand side."""
     before = value.string[max(0, value.start() - _LONGEST_FORMULA) : value.start()]
     after = value.string[value.start() : value.end() + _LONGEST_FORMULA]
     *outside, start = re.split(r"(?<!\\)\$|\\[(\[]", before)
@@ -164,7 +164,7 @@ def _formula_around(value: re.Match[str]) -> str | None:
 
 
 def _is_offered(spelled: re.Match[str]) -> bool:
-    """Number words are mostly a sentence's furniture, as in "one of the two ways"."""
+    """Whether a number word is given as a result, unlike those in "one of the two ways"."""
     text, start = spelled.string, spelled.start()
     if start < _LOOK_BACK and len(text[:start].strip(" *") + text[spelled.end() :].strip()) < 4:
         return True  # the number is all that the text says
@@ -172,7 +172,7 @@ def _is_offered(spelled: re.Match[str]) -> bool:
 
 
 def _differ(first: re.Match[str], second: re.Match[str]) -> bool:
-    """Not so in "3/4 or 0.75", or in "120 minutes or 2 hours", where each has its own unit."""
+    """Whether two values conflict. "3/4 or 0.75" and "120 minutes or 2 hours" do not."""
     units = [found[0][len(found["value"]) :].strip() for found in (first, second)]
     is_conversion = units[0] != units[1] and (all(units) or "%" in units)
     values = [plain_number(found["value"]) for found in (first, second)]

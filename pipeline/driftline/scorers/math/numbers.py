@@ -1,4 +1,4 @@
-"""Plain numbers, in digits or in English words, as exact values."""
+"""Parses plain numbers, in digits or in English words, into exact fractions."""
 
 import re
 from fractions import Fraction

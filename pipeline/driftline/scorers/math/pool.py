@@ -17,7 +17,7 @@ from pathlib import Path
 from driftline.core.records import Status
 
 _WORKER = str(Path(__file__).with_name("worker.py"))
-"""Run by its path, so that the package's imports take none of its time or memory."""
+"""The worker is run by path, so that it spends no time or memory on importing the package."""
 _START_SECONDS = 120
 _MAX_WORKERS = 8
 

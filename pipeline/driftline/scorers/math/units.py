@@ -1,4 +1,4 @@
-"""What follows a value and changes its meaning, which math-verify throws away."""
+"""Splits an answer into its value and its unit, since math-verify throws units away."""
 
 import re
 from dataclasses import dataclass

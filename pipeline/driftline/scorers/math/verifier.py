@@ -1,4 +1,4 @@
-"""The settings of `math`, and its verdict on one reply."""
+"""The `math` verifier: extracts a reply's final answer and compares it with the gold answer."""
 
 import re
 from dataclasses import replace
@@ -43,7 +43,7 @@ class MathVerifier(Verifier):
             return Verdict(None, failure.status, answer, str(failure))
 
     def reveals(self, task: Task, text: str) -> bool:
-        """Any number or formula in it may be the answer, and a sign is easily put back."""
+        """Whether any number or formula in the text equals the answer, with either sign."""
         pieces = {match[1] or match[2] or match[0] for match in _PIECE.finditer(text)}
         pieces |= {match[0] for form in (IN_WORDS, _COMMAND) for match in form.finditer(text)}
         signed = {f"-{number}" for piece in pieces if (number := plain_number(piece))}
@@ -68,6 +68,6 @@ class MathVerifier(Verifier):
 
 
 def _gold(task: Task) -> str:
-    """The gold answer itself, also where the column holds a whole worked solution."""
+    """The final gold answer, extracted if the column holds a whole worked solution."""
     marked = extract(task.answer, ("box", "tag", "hashes", "stated"))
     return marked or task.answer.strip().replace("\u2212", "-")
