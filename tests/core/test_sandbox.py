@@ -176,6 +176,5 @@ def test_without_working_bubblewrap_a_run_is_refused_unless_it_names_weaker_isol
     with pytest.raises(BadInputError, match=f"{cause}.*apt install bubblewrap.*isolation=process"):
         workspace.run("sample", {"sample.environment": "python"})
     assert workspace.take_calls() == []
-    assert workspace.check(
-        {"sample.environment": {"kind": "python", "sandbox": {"isolation": "process"}}}
-    )
+    weaker = {"kind": "python", "sandbox": {"isolation": "process"}}
+    assert workspace.check({"sample.environment": weaker}).manifest.counts["train"] > 0

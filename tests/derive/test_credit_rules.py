@@ -153,11 +153,13 @@ def test_a_shared_turn_is_one_row_with_the_mean_of_its_branches():
     ]
 
 
-@pytest.mark.parametrize("given", [[[1]], [[1, math.nan]], []])
-def test_a_rule_that_miscounts_is_an_error(given):
+@pytest.mark.parametrize(
+    ("given", "cause"), [([[1]], "shorter"), ([[1, math.nan]], "not finite"), ([], "shorter")]
+)
+def test_a_rule_that_miscounts_is_an_error(given, cause):
     class Careless(CreditRule):
         def advantages(self, group):
             return given
 
-    with pytest.raises(DriftlineError, match="credit rule failed on task t"):
+    with pytest.raises(DriftlineError, match=f"credit rule failed on task t.*{cause}"):
         rows_of([rollout([0, 1])], rule=Careless())

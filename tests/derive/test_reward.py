@@ -107,6 +107,7 @@ def test_a_reward_orders_weights_and_pairs_and_changing_it_scores_nothing(logs):
     )
     logs.run("score")
     before = sorted((logs.store / "score").iterdir())
+    assert before
     for weight, best in ((0.5, "7 it is"), (-0.5, "7")):
         logs.amend(reward={"terms": {"correct": 1, "wordy": weight}}).run("weigh")
         assert logs.column("SELECT trajectory_id FROM weights ORDER BY weight DESC")[0] == best

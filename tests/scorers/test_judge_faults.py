@@ -1,6 +1,7 @@
 """Every judge against a scripted server: garbage, rate limits, outages, hangs and secrets."""
 
 import itertools
+import socket
 
 import pytest
 
@@ -75,10 +76,8 @@ def test_above_the_rate_the_stage_fails_and_a_rerun_asks_only_for_the_failures(
     server.script = lambda _: server.verdict
     counts = judged.run("score").manifest.counts
     assert ["a-one" in str(c) or "a-two" in str(c) for c in server.take_calls()] == [True, True]
-    assert (counts["calls"], counts["trajectories_ok"]) == (
-        8,
-        6,
-    )  # the failed run's are counted too
+    # The failed run's calls are counted too.
+    assert (counts["calls"], counts["trajectories_ok"]) == (8, 6)
 
 
 def test_a_passing_500_is_retried_and_a_429_is_waited_out(judged, server):
@@ -86,17 +85,19 @@ def test_a_passing_500_is_retried_and_a_429_is_waited_out(judged, server):
     replies = itertools.chain(faults, itertools.repeat(server.verdict))
     server.script = lambda _: next(replies)
     overrides = {"score.scorers.judge.concurrency": 1, "score.scorers.judge.retries": 2}
-    assert None not in judged.scores(overrides=overrides).values()
+    assert list(judged.scores("status", overrides).values()) == ["ok"] * 6
     _, limited, retried, *_ = server.take_calls()
     assert retried["messages"] == limited["messages"] and retried["at"] - limited["at"] >= 1
 
 
 def test_nothing_is_paid_for_twice(judged, server):
-    counts = judged.run("weigh") and judged.run("score").manifest.counts
+    judged.run("weigh")
+    counts = judged.run("score").manifest.counts
     assert (counts["calls"], counts["prompt_tokens"], counts["reply_tokens"]) == (6, 600, 30)
     server.take_calls()
     judged.run("weigh", {"reward.terms.judge": 2, "score.scorers.judge.pass_at": 0.1})
-    judged.run("score", {"score.scorers.judge.base_url": "http://127.0.0.1:1/moved"})
+    moved = f"http://127.0.0.1:{server.server_port}/moved"
+    judged.run("score", {"score.scorers.judge.base_url": moved})
     # Other ids and another name share no score rows with the first run, only its replies.
     rows = [row for task in "abc" for row in attempts(f"{task}-one", f"{task}-two", task=task)]
     judged.write(
@@ -126,7 +127,8 @@ def test_the_key_is_sent_and_reaches_no_file_or_log(judged, server, monkeypatch,
     assert {call["key"] for call in server.take_calls()} == {f"Bearer {KEY}"}
     said += str(judged.sql("FROM scores")) if status == 200 else ""
     assert KEY not in said + "".join(capfd.readouterr())
-    assert not any(KEY.encode() in f.read_bytes() for f in judged.store.rglob("*") if f.is_file())
+    files = [path for path in judged.store.rglob("*") if path.is_file()]
+    assert files and not any(KEY.encode() in file.read_bytes() for file in files)
 
 
 def test_a_stricter_rate_retries_the_failures_that_were_accepted(judged, server):
@@ -134,7 +136,7 @@ def test_a_stricter_rate_retries_the_failures_that_were_accepted(judged, server)
     assert None in judged.scores(overrides={"score.max_failure_rate": 0.5}).values()
     server.take_calls()
     server.script = lambda _: server.verdict
-    assert None not in judged.scores().values() and len(server.calls) == 2
+    assert list(judged.scores("status").values()) == ["ok"] * 6 and len(server.calls) == 2
 
 
 def test_a_long_retry_after_stops_the_stage(judged, server):
@@ -159,10 +161,12 @@ def test_one_name_on_two_servers_needs_a_revision(logs, server):
     assert logs.column("SELECT value FROM scores ORDER BY scorer", overrides) == [1, 5]
 
 
-def test_a_judge_that_is_down_gets_a_warning_before_sampling(workspace, capsys):
-    with scripted_judge() as gone:
-        overrides = {"score.scorers.judge": gone.judge("rubric", rubric="x")}
-    workspace.run("sample", overrides)
+def test_a_judge_that_is_down_gets_a_warning_before_sampling(workspace, server, capsys):
+    with socket.socket() as closed:  # bound and not listening, so it refuses connections
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        judge = server.judge("rubric", rubric="x", base_url=url)
+        workspace.run("sample", {"score.scorers.judge": judge})
     assert "No judge answers at http://127.0.0.1" in capsys.readouterr().err
 
 

@@ -247,6 +247,7 @@ def test_a_huge_expression_is_killed_and_the_next_answer_is_scored(monster):
     assert (found.value, found.status) == (None, "timeout")
     assert not workers()
     assert verdict("17", r"\boxed{16+1}").value == 1
+    assert len(workers()) == 1
 
 
 def test_degenerate_replies_are_read_without_stalling():
@@ -265,7 +266,7 @@ def test_degenerate_replies_are_read_without_stalling():
         "1=",
     )
     for piece, start in product(pieces, ("", "The answer is 2", "#### 2")):
-        assert not verdict("17", f"{start}{piece * 30_000}x").value
+        assert verdict("17", f"{start}{piece * 30_000}x").value == 0
 
 
 def test_a_cut_off_reply_is_never_a_success():
@@ -273,17 +274,27 @@ def test_a_cut_off_reply_is_never_a_success():
     assert found == Verdict(0.0, "truncated")
 
 
-@pytest.mark.parametrize("outcome", [lambda: 1 / 0, lambda: Verdict(float("nan")), lambda: 1.0])
-def test_a_verifiers_failure_is_null_and_never_zero(outcome):
+@pytest.mark.parametrize(
+    ("outcome", "cause"),
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: Verdict(float("nan")), "returned nan"),
+        (lambda: 1.0, "'float' object"),
+    ],
+)
+def test_a_verifiers_failure_is_null_and_never_zero(outcome, cause):
     class Faulty(Verifier):
         def verify(self, task, reply):
             return outcome()
 
     found = judge(Faulty(), task("1"), turn("1"))
     assert (found.value, found.status) == (None, "error")
-    assert found.detail
+    assert cause in found.detail
 
 
-@pytest.mark.parametrize("gold", ["???", r"\frac{", "She sold seven clips in all"])
-def test_unreadable_gold_answers_are_named(gold):
-    assert MathVerifier().gold_problem(task(gold))
+@pytest.mark.parametrize(
+    ("gold", "problem"),
+    [("???", "nor LaTeX"), (r"\frac{", "nor LaTeX"), ("She sold seven clips in all", "prose")],
+)
+def test_unreadable_gold_answers_are_named(gold, problem):
+    assert problem in MathVerifier().gold_problem(task(gold))

@@ -158,7 +158,8 @@ def test_a_schema_is_checked_and_its_references_are_never_fetched(server):
     fetched = []
     server.verify_request = lambda *request: fetched.append(request)
     remote = JsonSchema(schema={"$ref": f"http://127.0.0.1:{server.server_port}/schema.json"})
-    assert verdict(remote, "1").value is None and fetched == []
+    found = verdict(remote, "1")
+    assert found.value is None and "Unresolvable" in found.detail and fetched == []
 
 
 @needs_bubblewrap
@@ -214,20 +215,29 @@ class TestCode:
         assert (right.value, wrong.value) == (1, 0) and "AssertionError" in wrong.detail
         assert CodeTests().gold_problem(task(tests=tests)) is None
 
-    @pytest.mark.parametrize("tests", ["", "print(1)", "assert (", "def check(f):\n    assert f()"])
-    def test_tests_that_would_pass_everything_are_refused(self, tests):
-        assert CodeTests().gold_problem(task(tests=tests))
-
     @pytest.mark.parametrize(
-        "tests",
+        ("tests", "problem"),
         [
-            "print(1)\ndef never():\n    assert f(1)",
-            "import no_such_module\nassert f(1)",
-            "assert f(1)\ndef test_it(tmp_path): assert f(1)",
+            ("", "no test that asserts"),
+            ("print(1)", "no test that asserts"),
+            ("assert (", "not valid Python"),
+            ("def check(f):\n    assert f()", "nothing calls its `check`"),
         ],
     )
-    def test_a_fault_of_the_tests_is_null(self, tests):
-        assert verdict(CodeTests(), "def f(x): return 1", tests=tests).value is None
+    def test_tests_that_would_pass_everything_are_refused(self, tests, problem):
+        assert problem in CodeTests().gold_problem(task(tests=tests))
+
+    @pytest.mark.parametrize(
+        ("tests", "fault"),
+        [
+            ("print(1)\ndef never():\n    assert f(1)", "No assertion ran"),
+            ("import no_such_module\nassert f(1)", "which is not installed"),
+            ("assert f(1)\ndef test_it(tmp_path): assert f(1)", "needs arguments"),
+        ],
+    )
+    def test_a_fault_of_the_tests_is_null(self, tests, fault):
+        found = verdict(CodeTests(), "def f(x): return 1", tests=tests)
+        assert found.value is None and fault in found.detail
 
     def test_only_a_change_to_a_column_that_is_read_resamples(self, workspace):
         def sampled(**changes):
