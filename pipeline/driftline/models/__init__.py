@@ -1,1 +1,1 @@
-"""The policy: which model it is, how its dialogues become tokens, and how it is loaded."""
+"""The policy model: loading and saving it, tokenising its dialogues, and sampling from it."""

@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter into a model, so that the result computes what the two did together."""
+"""Merges a LoRA adapter into a model without changing what the two compute together."""
 
 import copy
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def merge_adapter(model: Any, adapter: str) -> None:
 
 @contextmanager
 def _head_untied(model: Any) -> Iterator[None]:
-    """An adapter on the embeddings leaves a tied head alone, but merging it would change both."""
+    """Unties the LM head during a merge, or an adapter on the embeddings would change it too."""
     head = model.get_output_embeddings()
     if head.weight is not model.get_input_embeddings().weight:
         yield
@@ -40,7 +40,7 @@ def _head_untied(model: Any) -> Iterator[None]:
 
 
 def _is_for_text_alone(model: Any, adapter: str) -> bool:
-    """Whether it was trained on a multimodal checkpoint as AutoModelForCausalLM cuts it down."""
+    """Whether the adapter was trained on only the language model of a multimodal checkpoint."""
     if not is_multimodal(model.config) or (path := _path_of_decoder(model)) == "model":
         return False
     parts = model.get_submodule(path).named_children()
@@ -49,7 +49,7 @@ def _is_for_text_alone(model: Any, adapter: str) -> bool:
 
 
 def _language_model_alone(model: Any) -> Any:
-    """The causal-LM class around the same modules, where they have the adapter's names."""
+    """A causal LM that shares the model's modules, under the names that the adapter uses."""
     with torch.device("meta"):
         alone = AutoModelForCausalLM.from_config(copy.deepcopy(model.config.get_text_config()))
     alone.set_submodule(_path_of_decoder(alone), decoder_of(model))

@@ -1,4 +1,4 @@
-"""Attention as a model's layer asks for it: which positions see which, and how they are scored."""
+"""Attention for packed rows: a layer's masking rule, and its way of computing the scores."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from transformers.masking_utils import causal_mask_function
 
 @dataclass(frozen=True, eq=False)
 class Visibility:
-    """The model's own rule for a kind of layer: causal, a sliding window, chunks, and so on.
+    """A layer's masking rule over positions: causal, a sliding window, chunks, and so on.
 
     A packed pass gives this to the layer in place of a mask, since the rule is about positions in
     a sequence and not about places in the row.
@@ -45,7 +45,7 @@ class AttentionScores:
 
     @classmethod
     def of(cls, query: Tensor, options: Mapping[str, Any]) -> "AttentionScores":
-        """From the arguments that a layer passes to transformers' attention functions."""
+        """Reads the settings from what a layer passes to transformers' attention functions."""
         for name in ("position_bias", "indices", "block_indices"):
             if options.get(name) is not None:
                 raise NotImplementedError(f"attention with {name}")
@@ -53,14 +53,14 @@ class AttentionScores:
         return cls(scale, options.get("softcap"), options.get("s_aux", options.get("sinks")))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-        """On [batch, head, token, dim], with a mask from `additive` that all heads share."""
+        """Attends over [batch, head, token, dim]. All heads share the `additive` mask."""
         rows, heads, tokens, _ = query.shape
         is_plain = self.soft_cap is None and self.sinks is None
         if is_plain and tokens > 1:
             return scaled_dot_product_attention(
                 query, key, value, mask, scale=self.scale, enable_gqa=True
             )
-        # Query heads that share a key head stand in as that head's positions: no key is copied.
+        # Query heads that share a key head are folded into the token axis, so no key is copied.
         grouped = query.reshape(rows, key.shape[1], -1, query.shape[3])
         if is_plain:
             output = scaled_dot_product_attention(grouped, key, value, mask, scale=self.scale)
@@ -81,6 +81,6 @@ class AttentionScores:
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean mask as what is added to the scores."""
+    """Converts a boolean mask into one that is added to the attention scores."""
     mask = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
     return mask.masked_fill_(~visible, torch.finfo(dtype).min)

@@ -13,7 +13,7 @@ from driftline.core.records import ToolSchema
 from driftline.models.dialects import probes
 from driftline.models.dialects.control_tokens import ControlTokens
 from driftline.models.dialects.dialect import Dialect
-from driftline.models.dialects.reading import Reading
+from driftline.models.dialects.reading import ParsedReply
 from driftline.models.policy import Policy, PolicySpec
 
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
@@ -59,7 +59,7 @@ class Chat:
 
     @classmethod
     def load(cls, policy: Policy) -> "Chat":
-        """Reads the tokenizer and the configs, but no weights."""
+        """Loads the policy's tokenizer and configs, but no weights."""
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         config = policy.load(AutoConfig).get_text_config()
@@ -78,7 +78,7 @@ class Chat:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """Those of the configs and those of the template, which some configs forget to list."""
+        """The ids that end a reply: the configs', and the template's, which some configs omit."""
         after_calls = self.stop_id(self.dialect.tool_use(True).stop_token)
         stops = {*self._listed_stop_ids, self.end_of_turn, after_calls}
         return tuple(sorted(i for i in stops if i is not None))
@@ -91,7 +91,7 @@ class Chat:
         return text.partition(probes.ANSWER)[0]
 
     def stop_id(self, token: str) -> int:
-        """The end-of-text token stands in where the template has none."""
+        """The id of a stop token, or the EOS id if the template gave no such token."""
         return self._ids.get(token, self.tokenizer.eos_token_id)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -111,8 +111,8 @@ class Chat:
         tools: Sequence[ToolSchema] = (),
         *,
         is_cut_off: bool = False,
-    ) -> Reading:
-        """Reads sampled ids. Calls are looked for only where there are `tools`."""
+    ) -> ParsedReply:
+        """Parses sampled ids into the common form. Looks for calls only if there are `tools`."""
         written = self.without_stop(ids)
         stop_token = None if is_cut_off else self.decode(ids[len(written) :])
         return self.dialect.read(self.tokens.decode_disguised(written), prompt, tools, stop_token)
@@ -126,17 +126,17 @@ class Chat:
     def render(
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema] = ()
     ) -> str:
-        """The text that the next reply follows."""
+        """Renders a dialogue, ending with the generation prompt."""
         return self.dialect.render(self.prepare(messages, tools), tools, set())
 
     def render_finished(
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema] = ()
     ) -> str:
-        """The text of a dialogue that no reply follows."""
+        """Renders a dialogue without a generation prompt."""
         return self.dialect.render(self.prepare(messages, tools), tools, set(), prompt=False)
 
     def require_rendered(self, roles: Sequence[str], tools: Sequence[ToolSchema] = ()) -> None:
-        """A template can drop a message without a word, and the policy would never see it."""
+        """Raises BadInputError if the template silently drops a message with one of `roles`."""
         probe = [probes.said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
         rendered = self.render(probe, tools)
         for message in probe:
@@ -147,7 +147,7 @@ class Chat:
                 )
 
     def encode(self, rendered: str) -> list[int]:
-        """Ids of rendered text. The template has written any BOS, so none is added."""
+        """Tokenises rendered text. Adds no BOS token, since the template writes any it needs."""
         tokens = self.tokens
         if tokens.mark not in rendered:
             return self._tokenize(rendered)

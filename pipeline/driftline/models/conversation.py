@@ -1,4 +1,4 @@
-"""One dialogue as it grows, in token ids.
+"""Keeps a dialogue's token ids up to date as replies and feedback are added.
 
 Sampled ids are never re-encoded where the chat template only appends. Where it rewrites history,
 the context is what deployment would render.
@@ -17,7 +17,7 @@ from driftline.models.dialects.rendering import Repair
 class Conversation:
     """`context` holds the ids that the next reply is sampled after.
 
-    Messages are given in OpenAI's form or the common one, and `messages` has them in the latter.
+    Messages may be given in OpenAI's form or the common form. `messages` holds the common form.
     """
 
     def __init__(
@@ -26,7 +26,7 @@ class Conversation:
         self.chat, self._tools = chat, tools
         self.messages = [as_message(dict(message)) for message in opening]
         self.repairs: set[Repair] = set()
-        """How the dialogue has had to depart from the template so far."""
+        """The workarounds that the chat template has needed so far."""
         self._history = chat.prepare(opening, tools)
         self._rendered = chat.dialect.render(self._history, tools, self.repairs)
         self.context = chat.encode(self._rendered)
@@ -41,15 +41,17 @@ class Conversation:
         return other
 
     def write(self, message: LogMessage, next_role: str | None = None) -> list[int]:
-        """Takes a written reply, and gives the ids that the policy would sample for it.
+        """Adds a logged reply, and returns the ids that the policy would have sampled for it.
 
-        Where it has reasoning and the prompt had ruled that out, `context` changes.
+        If the reply has reasoning and the prompt had turned reasoning off, `context` changes.
         """
         chat, dialect, reasoning = self.chat, self.chat.dialect, self.chat.dialect.reasoning
         reply = dialect.prepare(message, self._tools, next_role)
         prompt, text = dialect.write(self._rendered, reply, self._tools, self.repairs)
-        if prompt != self._rendered:
-            self._replace_prefill(prompt)
+        if prompt != self._rendered:  # no id of a logged dialogue was sampled, so encode it anew
+            context = chat.encode(prompt)
+            self.kept = min(self.kept, shared_prefix(self.context, context))
+            self.context, self._rendered = context, prompt
         if _ends_in_thought(message):
             text = text.rpartition(reasoning.closer + reasoning.section_start)[0].rstrip() or text
         if reasoning.is_verbatim and reasoning.is_open_in(prompt) and THINK_END in reply["content"]:
@@ -62,26 +64,26 @@ class Conversation:
         return self._reply
 
     def begin_with(self, lead: str) -> list[int]:
-        """The ids that start a reply with these words, without any reasoning before them."""
+        """The ids that prefill a reply with `lead`, with no reasoning before it."""
         return self.chat.encode_continuation(self.chat.plain_reply_start + lead) if lead else []
 
     def read(self, ids: Sequence[int]) -> str:
-        """Ids that were sampled after `context`, in the common form, without adding them."""
+        """Parses ids sampled after `context` into the common form, without adding the reply."""
         reasoning = self.chat.dialect.reasoning
         is_closed = reasoning.closer in self.chat.decode(ids)
         return self.chat.read(ids, self._rendered if is_closed else "").text
 
     def add_reply(self, ids: Sequence[int], *, is_cut_off: bool = False) -> str:
-        """Takes the sampled ids and returns their text, without the stop token."""
+        """Adds a sampled reply, and returns its text without the stop token."""
         chat, written = self.chat, self.chat.without_stop(ids)
         self._reply, self._reply_text = list(ids), chat.tokens.decode_disguised(written)
-        reading = chat.read(ids, self._rendered, self._tools, is_cut_off=is_cut_off)
-        self.messages.append(Message(role="assistant", content=reading.text))
-        self._history.append(reading.message)
+        parsed = chat.read(ids, self._rendered, self._tools, is_cut_off=is_cut_off)
+        self.messages.append(Message(role="assistant", content=parsed.text))
+        self._history.append(parsed.message)
         return chat.decode(written)
 
     def add_feedback(self, feedback: Sequence[Mapping[str, Any]]) -> None:
-        """Takes the environment's answer to the last reply, and moves `context` on."""
+        """Adds the environment's feedback on the last reply, and updates `context`."""
         chat, has_calls = self.chat, bool(self._history[-1].get("calls"))
         self.messages += (as_message(dict(message)) for message in feedback)
         self._history += chat.prepare(feedback, self._tools)
@@ -97,14 +99,8 @@ class Conversation:
         self.kept = shared_prefix(self.context + self._reply, context)
         self.context, self._rendered = context, rendered
 
-    def _replace_prefill(self, prompt: str) -> None:
-        """No id of a written dialogue was sampled, so its prompt may be encoded anew."""
-        context = self.chat.encode(prompt)
-        self.kept = min(self.kept, shared_prefix(self.context, context))
-        self.context, self._rendered = context, prompt
-
     def _up_to_end_of_calls(self, rendered: str) -> str | None:
-        """If the template has only spelled the last calls its own way, their ids can stay."""
+        """The text up to the end of the last calls, if the template has only reformatted them."""
         dialect = self.chat.dialect
         stop_token = dialect.tool_use(bool(self._tools)).stop_token
         if not (stop_token and rendered.startswith(self._rendered)):

@@ -1,4 +1,4 @@
-"""Running a model on many sequences that are laid out as one row.
+"""Runs a model on many sequences that are packed into one row.
 
 Most of a model treats each token alone, and so does not care about the layout. Attention, short
 convolutions and recurrences look at earlier tokens, and a `Layout` tells them which those are.
@@ -7,7 +7,7 @@ The trainer's prefix tree and the embedded sampler's slots are the two layouts.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -21,13 +21,13 @@ from driftline.models.attention import CAUSAL, AttentionScores, Visibility
 _IMPLEMENTATION = "driftline_packed"
 
 Recurrence = Callable[[list[Tensor], Tensor | None], tuple[Tensor, Tensor]]
-"""From inputs [batch, token, ...] and the state before them, to outputs and the state after."""
+"""Maps inputs [batch, token, ...] and an initial state to outputs and the final state."""
 
 
 class Layout(ABC):
     ids: Tensor
     positions: Tensor
-    """Of each token of the row, within its own sequence."""
+    """Each token's position within its own sequence."""
 
     @abstractmethod
     def attend(
@@ -38,11 +38,11 @@ class Layout(ABC):
         visibility: Visibility,
         scoring: AttentionScores,
     ) -> Tensor:
-        """From [1, head, token, dim] to [1, token, head, dim], as transformers expects."""
+        """Attention within each sequence, from [1, head, token, dim] to [1, token, head, dim]."""
 
     @abstractmethod
     def windows(self, inputs: Tensor, width: int) -> Tensor:
-        """From [token, channel] to [token, width, channel]: each token after those before it.
+        """Gives each token's convolution window: [token, channel] to [token, width, channel].
 
         Places before the start of a sequence hold zeros.
         """
@@ -52,7 +52,7 @@ class Layout(ABC):
         """Runs the recurrence along each sequence. Inputs and the result are [1, token, ...]."""
 
     def run(self, model: Any, **options: Any) -> Any:
-        """The output of a model or of its decoder on this row. The model is left as it was."""
+        """Runs a model, or its decoder, on this row. The model is left as it was."""
         with self._applied(model.config), self._also_when_recomputed(model):
             return model(
                 input_ids=self.ids[None],
@@ -76,21 +76,19 @@ class Layout(ABC):
 
     @contextmanager
     def _also_when_recomputed(self, model: Any) -> Iterator[None]:
-        """Gradient checkpointing runs each layer again in the backward pass, after `run`."""
+        """Also applies the layout when gradient checkpointing recomputes a layer after `run`."""
 
         def laid_out(checkpoint: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
             return checkpoint(self._applied(model.config)(layer), *arguments, **options)
 
         name = "_gradient_checkpointing_func"
         modules = model.modules() if torch.is_grad_enabled() else ()
-        own = {module: getattr(module, name) for module in modules if name in vars(module)}
-        for module, checkpoint in own.items():
-            setattr(module, name, partial(laid_out, checkpoint))
-        try:
+        with ExitStack() as restore:
+            for module in modules:
+                if checkpoint := vars(module).get(name):
+                    restore.callback(setattr, module, name, checkpoint)
+                    setattr(module, name, partial(laid_out, checkpoint))
             yield
-        finally:
-            for module, checkpoint in own.items():
-                setattr(module, name, checkpoint)
 
 
 current_layout: ContextVar[Layout | None] = ContextVar("current_layout", default=None)
@@ -113,7 +111,7 @@ def _attention(
 
 
 def _with_temperatures_by_position(module: Any, query: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled each query by its place in the row, whatever the position ids said."""
+    """Corrects Llama 4's query scaling, which goes by index in the row and not by position."""
     places = torch.arange(len(positions), device=positions.device)
     right, applied = (
         1 + module.attn_scale * torch.log1p((counted + 1) // module.floor_scale)

@@ -1,4 +1,4 @@
-"""Loading a policy's weights with transformers."""
+"""Loads a policy's weights with transformers."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -33,7 +33,7 @@ def sampling_dtype(policy: "Policy") -> str:
 
 
 def load_model(policy: "Policy", dtype: str, *, for_training: bool = False) -> Any:
-    """The policy as one plain model on the best device, with its adapter merged in."""
+    """Loads the policy on a GPU if there is one, with any adapter merged in."""
     device, wanted = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, dtype)
     if not policy.spec.adapter and (policy.rounds_to_nearest or not needs_rounding(policy, dtype)):
         # Quantised weights cannot be trained, and only a GPU has kernels that sample from them.
@@ -57,7 +57,7 @@ def needs_rounding(policy: "Policy", dtype: str) -> bool:
 
 
 def load_in_float32(policy: "Policy", further_adapter: Path | None = None) -> Any:
-    """The policy on the CPU, with its own adapter and a further one merged in without loss."""
+    """Loads the policy on the CPU, and merges its adapter and `further_adapter` in float32."""
     model = _load_base(policy, torch.float32)
     for adapter in filter(None, (policy.spec.adapter, further_adapter)):
         from driftline.models.adapters import merge_adapter
@@ -94,7 +94,7 @@ def quantisation_of(config: Any) -> dict[str, Any] | None:
 
 
 def _auto_class(config: Any) -> Any:
-    """The loader that keeps all of a checkpoint. The causal one drops a vision or audio tower."""
+    """The Auto class that loads the whole checkpoint. The causal-LM class drops its towers."""
     has_own_code = AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {})
     if has_own_code or config.is_encoder_decoder:
         return AutoModelForCausalLM
@@ -130,7 +130,7 @@ def _load_base(policy: "Policy", dtype: torch.dtype, dequantise: bool = True) ->
 
 
 def _dequantising(config: Any) -> dict[str, Any]:
-    """The options that unpack a checkpoint as it loads, for formats such as MXFP4 and FP8."""
+    """The options that dequantise a checkpoint on loading, for formats such as MXFP4 and FP8."""
     if stored := quantisation_of(config):
         with suppress(ValueError, ImportError):  # an unknown format is for the loader to report
             quantisation = AutoQuantizationConfig.from_dict(dict(stored))

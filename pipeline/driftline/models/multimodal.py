@@ -1,4 +1,4 @@
-"""Tells a checkpoint's language model from its other parts, such as a vision or audio tower."""
+"""Finds the parts of a multimodal model that are not its language model: its towers."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Whether a model gives the same result when several sequences share one row.
+"""Checks whether a model gives the same results when several sequences are packed in one row.
 
 Both the embedded sampler and the trainer pack. Each decides from the config and the modules, and
 then from a comparison with plain forward passes.
@@ -7,7 +7,8 @@ then from a comparison with plain forward passes.
 import inspect
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -25,12 +26,12 @@ _RECURRENT = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
 _PACKABLE = {"full_attention", "attention", "mlp", "moe", *_LOCAL_ATTENTION, *_RECURRENT}
 """Other layer types, such as sparse attention, may differ only on rows longer than any probe."""
 _SPANS = ("sliding_window", "attention_chunk_size", "floor_scale")
-"""Settings that count tokens, and change nothing on a shorter sequence."""
+"""Window sizes and the like, which have no effect on a sequence shorter than they are."""
 _SPAN_IN_A_PROBE = 3
 
 
 def decoder_of(model: Any) -> Any:
-    """The part that turns ids into hidden states: the innermost model with the text's embeddings.
+    """The model without its head: the innermost sub-model that holds the text embeddings.
 
     `get_decoder` goes by attribute names, and so gives some models' heads too.
     """
@@ -40,7 +41,7 @@ def decoder_of(model: Any) -> Any:
 
 
 def special_layers(model: Any) -> list[str]:
-    """In words, what the model has beside full attention that looks at earlier tokens."""
+    """Names the model's kinds of token-mixing layer other than full attention, for messages."""
     config = model.config.get_text_config()
     types = _layer_types(config)
     if not types and (getattr(config, "sliding_window", None) or getattr(config, "window_size", 0)):
@@ -50,7 +51,7 @@ def special_layers(model: Any) -> list[str]:
 
 
 def packing_obstacle(model: Any) -> str | None:
-    """What in the model would ignore a packed row's layout, if anything. Needs no weights."""
+    """Why the model cannot run on packed rows, or None if it can. Needs no weights."""
     config, decoder = model.config.get_text_config(), decoder_of(model)
     types, recurrent = _layer_types(config), recurrent_layers(decoder)
     if others := types - _PACKABLE:
@@ -72,16 +73,14 @@ def _layer_types(config: Any) -> set[str]:
 
 @contextmanager
 def short_windows(model: Any) -> Iterator[None]:
-    """Shrinks windows and chunks to less than a probe, which would otherwise prove nothing."""
+    """Temporarily shrinks attention windows and chunks, so that short probes exercise them."""
     owners = (model.config.get_text_config(), *decoder_of(model).modules())
-    spans = [(one, n, vars(one)[n]) for one in owners for n in _SPANS if vars(one).get(n)]
-    for owner, name, _ in spans:
-        setattr(owner, name, _SPAN_IN_A_PROBE)
-    try:
+    with ExitStack() as restore:
+        for owner, name in product(owners, _SPANS):
+            if span := vars(owner).get(name):
+                restore.callback(setattr, owner, name, span)
+                setattr(owner, name, _SPAN_IN_A_PROBE)
         yield
-    finally:
-        for owner, name, span in spans:
-            setattr(owner, name, span)
 
 
 def probe_sequences(model: Any) -> list[list[int]]:
@@ -101,7 +100,7 @@ def plain_logprobs(model: Any, ids: Sequence[int]) -> Tensor:
 
 
 def disagreement(model: Any, packed: Tensor, plain: Tensor) -> str | None:
-    """Says so if two sets of log-probabilities differ by more than rounding explains."""
+    """Describes the gap between two sets of log-probabilities, or None if it is mere rounding."""
     gaps = (packed - plain).abs()
     exact = torch.finfo(model.dtype).bits >= 32
     gap, tolerance = (gaps.max(), 5e-3) if exact else (gaps.mean(), 0.15)

@@ -1,4 +1,4 @@
-"""The `policy` section of a recipe, and its resolution to exact files."""
+"""The `policy` section of a recipe, and pinning it to an exact version of the model's files."""
 
 import datetime
 import json
@@ -23,7 +23,7 @@ _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".t
 
 
 def model_location(written: str, info: ValidationInfo) -> str:
-    """A Hub name as it is, or the whole path of a model's folder."""
+    """Resolves a model's name in a recipe to a Hub name or the absolute path of a folder."""
     if release := named_in_a_recipe(written, info):
         if not is_model(release):
             raise ValueError(f"{written} is a data set. `driftline release --model` makes a model")
@@ -59,7 +59,7 @@ class PolicySpec(Spec):
         return Path(self.model) if self.model.endswith(_RECIPE_SUFFIXES) else None
 
     @model_validator(mode="after")
-    def _a_recipe_stands_alone(self) -> Self:
+    def _check_recipe_model(self) -> Self:
         if self.recipe and (self.adapter or self.revision):
             raise ValueError("a recipe's model is whole as it is. Remove adapter and revision")
         return self
@@ -101,16 +101,16 @@ class Policy:
     spec: PolicySpec
     contents: dict[str, str]
     inputs: dict[str, Artifact] = field(default_factory=dict)
-    """The artifact that holds its weights, if one does. Jobs list it among their own inputs."""
+    """The artifact that holds the weights, if any. Jobs add it to their own inputs."""
     setting: str = "policy.model"
-    """What named it, for error messages."""
+    """The recipe key that named the model, for error messages."""
     rounds_to_nearest: bool = False
-    """Set to match stored values that were computed on weights rounded that way."""
+    """Rounds to nearest, not stochastically, to match stored values that were computed so."""
 
     @staticmethod
     def needs_the_hub(spec: PolicySpec, lookups: Lookups) -> bool:
-        """Whether `pin` would have to ask."""
-        return not Path(spec.model).is_absolute() and not lookups.knows(_question(spec))
+        """Whether `pin` would have to contact the Hub."""
+        return not Path(spec.model).is_absolute() and not lookups.knows(_commit_lookup(spec))
 
     @classmethod
     def pin(cls, spec: PolicySpec, lookups: Lookups, setting: str = "policy.model") -> "Policy":
@@ -122,7 +122,7 @@ class Policy:
         elif Path(spec.model).is_absolute():
             contents = {"weights": _folder_digest(Path(spec.model), lookups)}
         else:
-            commit = lookups.remember(_question(spec), lambda: _commit(spec, setting))
+            commit = lookups.remember(_commit_lookup(spec), lambda: _commit(spec, setting))
             spec = spec.model_copy(update={"revision": commit})
             contents = {"model": spec.model, "revision": commit}
         if spec.adapter:
@@ -130,7 +130,7 @@ class Policy:
         return cls(spec, contents, inputs, setting)
 
     def with_weights(self, folder: Path, weights_digest: str) -> "Policy":
-        """This policy's settings around a model that was trained from it."""
+        """This policy's settings, with the weights of a model that was trained from it."""
         moved = {"model": str(folder), "revision": None, "adapter": None}
         return Policy(self.spec.model_copy(update=moved), {"weights": weights_digest})
 
@@ -146,14 +146,16 @@ class Policy:
         return self.spec.identity() | self.contents
 
     def stored_config(self, lookups: Lookups) -> dict[str, Any]:
-        """Its config.json, without transformers or the network. Empty if it is not at hand."""
+        """The model's config.json, read without transformers or the network. Empty on failure."""
         spec = self.spec
         try:
             if Path(spec.model).is_absolute():
                 text = Path(spec.model, "config.json").read_text(encoding="utf-8")
             else:
-                question = ("config", spec.model, spec.revision)
-                text = lookups.remember(question, lambda: _cached_config(spec))
+                text = lookups.remember(
+                    ("config", spec.model, spec.revision),
+                    lambda: _hub_config(spec, local_files_only=True).read_text(encoding="utf-8"),
+                )
             return dict(json.loads(text))
         except (OSError, ValueError, TypeError):  # loading will say what is wrong with it
             return {}
@@ -177,11 +179,10 @@ class Policy:
 
 
 def _as_released(spec: PolicySpec, release: Artifact) -> PolicySpec:
-    """The settings that it was trained with hold, except those that the recipe sets."""
+    """Fills in the settings that the recipe leaves unset from those stored in a release."""
     settings = release.manifest.spec["policy"]
-    unset = settings.keys() - spec.model_fields_set
     trained = PolicySpec.model_validate(settings)
-    return spec.model_copy(update={name: getattr(trained, name) for name in unset})
+    return spec.with_defaults(**{name: getattr(trained, name) for name in settings})
 
 
 def _folder_digest(folder: Path, lookups: Lookups) -> str:
@@ -189,27 +190,23 @@ def _folder_digest(folder: Path, lookups: Lookups) -> str:
     return digest({file.name: lookups.file_digest(file) for file in files if file.is_file()})
 
 
-def _question(spec: PolicySpec) -> object:
+def _commit_lookup(spec: PolicySpec) -> object:
     return "model", spec.model, spec.revision
 
 
-def _cached_config(spec: PolicySpec) -> str:
+def _hub_config(spec: PolicySpec, **options: Any) -> Path:
     from huggingface_hub import hf_hub_download
 
-    file = hf_hub_download(spec.model, "config.json", revision=spec.revision, local_files_only=True)
-    return Path(file).read_text(encoding="utf-8")
+    return Path(hf_hub_download(spec.model, "config.json", revision=spec.revision, **options))
 
 
 def _commit(spec: PolicySpec, setting: str) -> str:
-    from huggingface_hub import hf_hub_download
-
     try:
         # Unlike the Hub's API, a download also resolves offline, from the local cache.
-        config = hf_hub_download(spec.model, "config.json", revision=spec.revision)
+        return _hub_config(spec).parent.name
     except Exception as error:
         raise BadInputError(
             f"{setting}: '{spec.model}' is not a folder, and the Hub did not serve it "
             f"({one_line(error)}). Check the name and its revision. "
             "A gated model needs HF_TOKEN."
         ) from error
-    return Path(config).parent.name

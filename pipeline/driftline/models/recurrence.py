@@ -1,4 +1,4 @@
-"""Short convolutions, delta rules and Mamba's scans on a packed row.
+"""Makes short convolutions, delta rules and Mamba's scans work on a packed row.
 
 transformers gives every model that has such layers a copy of the same few kernels, under the same
 names, in its modelling file. Each is wrapped there so that, while a layout is current, it runs
@@ -23,9 +23,9 @@ _USUAL_CHUNK = 64
 
 
 def follow_layouts(model: Any) -> None:
-    """Wraps the kernels that the model's layers call."""
+    """Wraps the kernels that the model's layers call, so that they follow the current layout."""
     for file in _modelling_files(model):
-        for name, packed in _PACKED.items():
+        for name, (packed, _) in _KERNELS.items():
             if (kernel := getattr(file, name, None)) and not isinstance(kernel, _Wrapped):
                 setattr(file, name, _Wrapped(kernel, packed))
 
@@ -35,8 +35,8 @@ def recurrent_layers(model: Any) -> list[str]:
     # Each of them starts with a convolution, and a hybrid family may have members with none.
     if not any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
         return []
-    files = _modelling_files(model)
-    return [kind for name, kind in _KINDS.items() if any(hasattr(file, name) for file in files)]
+    defined = {name for file in _modelling_files(model) for name in vars(file)}
+    return [kind for name, (_, kind) in _KERNELS.items() if kind and name in defined]
 
 
 def _modelling_files(model: Any) -> set[ModuleType]:
@@ -63,7 +63,7 @@ def _convolution(
     activation: str | None = None,
     **_: Any,
 ) -> Tensor:
-    """Depthwise and causal, on [1, channel, token]."""
+    """A causal depthwise convolution on [1, channel, token]."""
     output = (layout.windows(inputs[0].T, weight.shape[-1]) * weight.T).sum(1)
     output = output if bias is None else output + bias
     output = ACT2FN[activation](output) if activation else output
@@ -114,7 +114,7 @@ def _mamba_scan(
     z: Tensor,
     **options: Any,
 ) -> Any:
-    """Its tensors are [batch, channel, token]."""
+    """Mamba's selective scan, on tensors of [batch, channel, token]."""
 
     def recurrence(inputs: list[Tensor], state: Tensor | None) -> Any:
         x, dt, b, c, z = (tensor.mT for tensor in inputs)
@@ -134,27 +134,21 @@ def _mamba_scan(
 
 
 def _unavailable(*_: Any, **__: Any) -> None:
-    """A kernel that fuses a whole layer. Given None, the layer calls the separate ones."""
+    """Replaces a fused kernel. When it returns None, the layer calls the separate kernels."""
 
 
 def _fitted_chunk(inputs: Tensor) -> dict[str, int]:
-    """torch's versions of the kernels pad to whole chunks, and a branch is often shorter."""
+    """Shrinks the chunk size to a short input, since torch's kernels pad to whole chunks."""
     return {"chunk_size": min(inputs.shape[1], _USUAL_CHUNK)} if inputs.is_cpu else {}
 
 
-_PACKED: dict[str, Callable[..., Any]] = {
-    "causal_conv1d_fn": _convolution,
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "mamba2_chunk_scan": _mamba2_scan,
-    "mamba_selective_scan": _mamba_scan,
-    "mamba2_split_conv1d_scan_combined": _unavailable,
-    "mamba_inner_fn": _unavailable,
+_KERNELS: dict[str, tuple[Kernel, str | None]] = {
+    "causal_conv1d_fn": (_convolution, "short convolutions"),
+    "torch_chunk_gated_delta_rule": (_delta_rule, "the gated delta rule"),
+    "chunk_kimi_delta_attention": (_delta_rule, "Kimi's delta rule"),
+    "mamba2_chunk_scan": (_mamba2_scan, "Mamba-2 layers"),
+    "mamba_selective_scan": (_mamba_scan, "Mamba layers"),
+    "mamba2_split_conv1d_scan_combined": (_unavailable, None),
+    "mamba_inner_fn": (_unavailable, None),
 }
-_KINDS = {
-    "causal_conv1d_fn": "short convolutions",
-    "torch_chunk_gated_delta_rule": "the gated delta rule",
-    "chunk_kimi_delta_attention": "Kimi's delta rule",
-    "mamba2_chunk_scan": "Mamba-2 layers",
-    "mamba_selective_scan": "Mamba layers",
-}
+"""By transformers' name for a kernel: its packed version, and the kind of layer that calls it."""

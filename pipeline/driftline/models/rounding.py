@@ -1,4 +1,4 @@
-"""Rounding float32 weights to 16 bits without losing a small update.
+"""Rounds float32 weights to 16 bits stochastically, so that small updates are not lost.
 
 A weight that began as bfloat16 and moved by less than half a step of that format has its old value
 as the nearest one, so plain rounding undoes its training. Stochastic rounding moves it a whole step
@@ -21,7 +21,7 @@ _CHUNK = 2**22
 
 
 def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Each value becomes one of its two neighbours in `dtype`. One that fits exactly is kept."""
+    """Rounds each value to one of its two neighbours in `dtype`. Exact values are kept."""
     generator = np.random.default_rng(seed)  # unlike torch's, it draws the same on every device
     rounded = torch.empty(weights.numel(), dtype=dtype, device=weights.device)
     chunks = weights.detach().flatten().split(_CHUNK)
@@ -36,7 +36,7 @@ def round_stochastically(weights: Tensor, dtype: torch.dtype, seed: int) -> Tens
 
 
 def rounded_tensors(model: Any, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-    """(tensor, its rounded copy) for each one that transformers would hold in `dtype`.
+    """Yields (tensor, rounded copy) for each tensor that transformers would hold in `dtype`.
 
     A weight's name is its seed, so the same model always rounds the same way, and two models that
     are compared share their draws. What is never trained goes to the nearest value.
@@ -56,7 +56,7 @@ def rounded_tensors(model: Any, dtype: torch.dtype) -> Iterator[tuple[Tensor, Te
 
 
 def declare_dtype(config: Any, dtype: torch.dtype) -> None:
-    """Loaders go by the config, and each part of a multimodal one has a dtype of its own."""
+    """Records `dtype`, for loaders to read, in a config and in each of its sub-configs."""
     config.dtype = dtype
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:

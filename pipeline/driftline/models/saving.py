@@ -1,4 +1,4 @@
-"""Writing a model so that it loads wherever the checkpoint that it came from did."""
+"""Saves a trained model so that it loads wherever its original checkpoint did."""
 
 import copy
 import json
@@ -29,11 +29,12 @@ _PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
 
 
 def write_model(model: Any, original: "Policy", folder: Path, dtype: str) -> None:
-    """Saves a float32 model in `dtype`, with all else that the original has but its tokenizer.
+    """Saves a float32 model in `dtype`, with the original's other files except the tokenizer.
 
     The model itself is left as it is, so training can go on.
     """
-    source = _folder_of(original)
+    spec = original.spec  # the files of a Hub model are in the cache that loading has filled
+    source = Path(cached_file(spec.model, "config.json", revision=spec.revision)).parent
     config, stored = original.load(AutoConfig), _stored_tensors(source)
     state = model.state_dict(keep_vars=True)
     if dtype != "float32":
@@ -47,22 +48,17 @@ def write_model(model: Any, original: "Policy", folder: Path, dtype: str) -> Non
     declare_dtype(written, getattr(torch, dtype))
     written.get_text_config().use_cache = written.use_cache = True  # Trainer turns it off
     written.save_pretrained(folder)
-    if not quantisation_of(config):  # or they would be in a format that the new config lacks
+    if not quantisation_of(config):  # quantised tensors would not match the new config
         _add_tensors(folder, _unloaded_tensors(model, stored, _stored_tensors(folder)))
     if is_multimodal(model.config):
         _copy_processor(original, source, folder)
 
 
 def write_rounded_copy(policy: "Policy", folder: Path, dtype: str) -> None:
-    """The policy's checkpoint in `dtype`, without its adapter, for an engine that reads files."""
+    """Saves the policy in `dtype`, without its adapter, for an engine that loads from files."""
     base = replace(policy, spec=policy.spec.model_copy(update={"adapter": None}))
     write_model(load_in_float32(base), base, folder, dtype)
     base.load(AutoTokenizer).save_pretrained(folder)
-
-
-def _folder_of(policy: "Policy") -> Path:
-    """Where its files are, which for a Hub model is the cache that loading has filled."""
-    return Path(cached_file(policy.spec.model, "config.json", revision=policy.spec.revision)).parent
 
 
 def _stored_tensors(folder: Path) -> dict[str, Path]:
@@ -77,7 +73,7 @@ def _stored_tensors(folder: Path) -> dict[str, Path]:
 
 
 def _float32_names(stored: dict[str, Path]) -> set[str]:
-    """What a 16-bit checkpoint keeps in float32, such as a recurrent layer's rates of decay."""
+    """The tensors that a 16-bit checkpoint keeps in float32, such as recurrent decay rates."""
     names: set[str] = set()
     for shard in set(stored.values()):
         with safe_open(shard, "pt") as file:
@@ -88,7 +84,7 @@ def _float32_names(stored: dict[str, Path]) -> set[str]:
 def _unloaded_tensors(
     model: Any, stored: dict[str, Path], written: dict[str, Path]
 ) -> dict[str, Tensor]:
-    """What transformers skips on purpose and other engines read, such as a draft head."""
+    """The tensors that transformers skips but other engines read, such as a draft head's."""
     if not written.keys() - {"lm_head.weight"} <= stored.keys():
         return {}  # saving has renamed the weights, so an old name may be that of a trained one
     skipped = model._keys_to_ignore_on_load_unexpected or ()
@@ -115,7 +111,7 @@ def _add_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def _copy_processor(original: "Policy", source: Path, folder: Path) -> None:
-    """As files, since loading a processor takes image and audio libraries that we do not need."""
+    """Copies the processor's files. Loading it instead would need image and audio libraries."""
     spec, patterns = original.spec, list(_PROCESSOR_FILES)
     if not spec.chat_template:  # a processor would prefer this file to the recipe's template
         patterns.append("chat_template.json")

@@ -1,11 +1,11 @@
-"""Reading tool calls out of a reply in the common form."""
+"""Parses the tool calls of a reply in the common form."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.core.logs import Call, checked_call, loads_as_models_write
+from driftline.core.logs import checked_call, loads_as_models_write
 from driftline.core.records import THINK_END, split_reasoning, with_tags_escaped, without_escapes
 from driftline.models.dialects import call_formats
 
@@ -19,7 +19,7 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     is_untyped: bool = False
-    """True where the format writes every value as text."""
+    """True if the format writes every value as text, so that numbers need converting."""
 
 
 def read_calls(reply: str) -> list[ToolCall]:
@@ -36,14 +36,14 @@ def read_calls(reply: str) -> list[ToolCall]:
 
 
 def text_before_calls(reply: str) -> str:
-    """Of a reply that makes calls: its reasoning, and what it says before the first."""
+    """A reply's reasoning and text, up to its first tool call."""
     reasoning, closing, rest = reply.rpartition(THINK_END)
     start = _FIRST_CALL.search(rest)
     return (reasoning + closing + rest[: start.start() if start else 0]).strip()
 
 
 def malformed(written: str, problem: str) -> str:
-    """The common form of a call that could not be read, which `read_calls` refuses in turn."""
+    """Writes an unparsable call in the common form, so that `read_calls` raises on it too."""
     reason = problem.replace('"', "'")
     return f'<tool_call error="{reason}">{with_tags_escaped(written)}</tool_call>'
 
@@ -56,10 +56,8 @@ def _in_block(error: str, block: str, closed: str) -> Iterator[ToolCall]:
         yield from _parsed(form, f"<tool_call>{block}</tool_call>")
     else:
         value = loads_as_models_write(without_escapes(block))
-        listed = value if isinstance(value, list) and value else [value]
-        yield from (ToolCall(**checked_call(one)) for one in listed)
+        yield from (ToolCall(**checked_call(one)) for one in call_formats.as_list(value))
 
 
 def _parsed(form: call_formats.CallFormat, text: str) -> list[ToolCall]:
-    calls: list[Call] = form.parse(text)[1]
-    return [ToolCall(**call, is_untyped=form.is_untyped) for call in calls]
+    return [ToolCall(**call, is_untyped=form.is_untyped) for call in form.parse(text)[1]]

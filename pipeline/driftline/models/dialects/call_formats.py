@@ -1,7 +1,7 @@
-"""The ways in which models write tool calls, as fields of transformers' response templates.
+"""Parsers for models' tool-call formats, written as fields of transformers' response templates.
 
-TRL supplies most. Ours are for the families that it lacks, or whose models write more than their
-templates do. A format is never chosen by name, but by reading back what a template has rendered.
+TRL supplies most. Ours cover the families that it lacks, or whose models vary from their template.
+A model's format is the one that can parse a call which its chat template has rendered.
 """
 
 import ast
@@ -20,7 +20,7 @@ from driftline.core.records import ToolSchema
 from driftline.models.dialects.probes import ARGUMENTS, CALL_ID, NAME, TAG
 
 _END = "\ufdd0"
-"""A noncharacter that we put after a reply. A call that was never closed swallows it."""
+"""A noncharacter appended to a reply. If the parser swallows it, a call was never closed."""
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _NAME = r"(?P<name>[\w.-]+)"
 _FILLER = re.compile(r"</[^<>]+>|\s")
@@ -50,7 +50,7 @@ class CallFormat:
         return self.start_in(text) is not None
 
     def parse(self, text: str, tools: Sequence[ToolSchema] = ()) -> tuple[str, list[Call]]:
-        """The words beside the calls, and the calls. Raises ValueError if one is malformed."""
+        """Splits text into the content and the calls. Raises ValueError if a call is malformed."""
         if not self.is_begun_in(text):
             return text, []
         from transformers.utils.chat_parsing import ResponseParser
@@ -63,17 +63,19 @@ class CallFormat:
             parsed, last = parser.finalize()
         except (ValueError, KeyError, RecursionError) as error:
             raise ValueError("its arguments are not well formed") from error
-        said = "".join(parsed.get("words", ()))
-        if not said.endswith(_END):
+        content = "".join(parsed.get("words", ()))
+        if not content.endswith(_END):
             raise ValueError("it is not closed")
-        said = said.removesuffix(_END).removesuffix(self.ending)
-        if self.is_begun_in(said) or self._skipped_text([*events, *last]):
+        content = content.removesuffix(_END).removesuffix(self.ending)
+        if self.is_begun_in(content) or self._skipped_text([*events, *last]):
             raise ValueError(NOT_AS_ASKED)
-        calls = [call for found in _listed(parsed.get("tool_calls")) for call in _calls(found)]
-        return said, [_typed(call, tools) for call in calls] if self.is_untyped and tools else calls
+        calls = [call for found in as_list(parsed.get("tool_calls")) for call in _calls(found)]
+        if self.is_untyped and tools:
+            calls = [_typed(call, tools) for call in calls]
+        return content, calls
 
     def _skipped_text(self, events: Sequence[Mapping[str, Any]]) -> str:
-        """The parser of tagged arguments passes over whatever does not match its pattern."""
+        """Any text inside a call that the parser of tagged arguments has silently skipped."""
         if not self.is_untyped:
             return ""
         chunks = (e.get("text", "") for e in events if e["field"] == "tool_calls")
@@ -97,7 +99,7 @@ _INVOKE = r"<[^<>]*invoke name="
 HERMES = CallFormat(
     "JSON in <tool_call> tags", _field("<tool_call>", "</tool_call>"), "<tool_call>"
 )
-"""The common form's own, so replies in it need no translation."""
+"""The format that the common form uses, so replies in it need no translation."""
 BARE_JSON = CallFormat("bare JSON", _field(_BARE, _AT_END), _BARE)
 MISTRAL = CallFormat(
     "[TOOL_CALLS]name[ARGS]",
@@ -138,7 +140,7 @@ _PYTHON = CallFormat(
 
 @cache
 def trl_formats() -> dict[str, CallFormat]:
-    """By TRL's name for the family. Importing it takes seconds, so this is asked last."""
+    """TRL's formats, by model family. Tried after ours, since importing TRL takes seconds."""
     from trl import chat_template_utils
 
     def of(family: str, name: str, begun: str, **changes: Any) -> tuple[str, CallFormat]:
@@ -165,7 +167,7 @@ def trl_formats() -> dict[str, CallFormat]:
 def candidates(
     one: str, two: str, declared: Mapping[str, Any], stop_token: str
 ) -> Iterator[CallFormat]:
-    """Formats that may read a template which writes `one` call, and `two`, like this."""
+    """Formats to try on a template that renders one call as `one` and two calls as `two`."""
     yield from (HERMES, BARE_JSON, MISTRAL, MISTRAL_LIST, _HARMONY, _INVOCATIONS, _PYTHON)
     yield from trl_formats().values()
     if (field := declared.get("tool_calls")) and (tag := TAG.search(one)):
@@ -176,7 +178,7 @@ def candidates(
 
 
 def _inferred(one: str, two: str) -> CallFormat | None:
-    """For any template that writes a name and then JSON arguments, with fixed text around them."""
+    """Infers the format of a template that writes a name and JSON arguments in fixed text."""
     spellings = (json.dumps(ARGUMENTS), json.dumps(ARGUMENTS, separators=(",", ":")))
     arguments = next((text for text in spellings if text in one), None)
     if arguments is None:
@@ -201,20 +203,19 @@ def _loosely(text: str) -> str:
     return rf"\s*{pattern}\s*" if pattern else ""
 
 
-def _listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) and value else [value]
 
 
-def _calls(found: Any) -> Iterator[Call]:
+def _calls(found: Any) -> list[Call]:
     if isinstance(found, str):
-        yield from _python_calls(found)
-        return
-    for one in _listed(found):
-        yield checked_call(one.get("function", one) if isinstance(one, dict) else one)
+        return _python_calls(found)
+    functions = (c.get("function", c) if isinstance(c, dict) else c for c in as_list(found))
+    return list(map(checked_call, functions))
 
 
 def _python_calls(source: str) -> list[Call]:
-    """`[f(x=1), g()]`, or a call on each line."""
+    """Parses calls in Python syntax: `[f(x=1), g()]`, or one call on each line."""
 
     class JsonConstants(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -242,7 +243,7 @@ def _python_calls(source: str) -> list[Call]:
 
 
 def _typed(call: Call, tools: Sequence[ToolSchema]) -> Call:
-    """The parser has cast the arguments whose type is stated. The others may be JSON too."""
+    """Parses text arguments as JSON, unless the tool's schema allows a string there."""
     functions = (tool["function"] for tool in tools)
     schema = next((f.get("parameters") for f in functions if f.get("name") == call["name"]), None)
     properties, arguments = (schema or {}).get("properties", {}), dict(call["arguments"])

@@ -1,4 +1,4 @@
-"""Keeping text that spells a control token apart from the token itself."""
+"""Keeps plain text such as "<|im_end|>" from being taken for the control token of that name."""
 
 import re
 import uuid
@@ -10,14 +10,14 @@ from driftline.models.dialects.probes import TAG
 
 
 class ControlTokens:
-    """A spelling is *disguised* as a random mark, which no template or parser takes for a tag."""
+    """*Disguises* such text as a random placeholder, which no template or parser reads as a tag."""
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder.items()
         self.ids: dict[str, int] = {token.content: i for i, token in added if token.special}
         self.pattern = any_of(self.ids)
-        # Such as Qwen's <think>. Given text may hold them, but a sampled spelling is not one.
+        # Delimiters include plain tags such as Qwen's <think>, which are disguised only in output.
         self._delimiter_ids = self.ids | {
             token.content: i
             for i, token in added
@@ -33,20 +33,22 @@ class ControlTokens:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def disguise(self, value: Any) -> Any:
-        """Hides the special tokens that are spelled in a text, or anywhere in JSON data."""
-        return _each_text(value, lambda text: self.pattern.sub(self._hidden, text))
+        """Replaces the text of special tokens with placeholders, in a string or in JSON data."""
+        return _each_text(value, lambda text: self.pattern.sub(self._placeholder, text))
 
     def decode_disguised(self, ids: Sequence[int]) -> str:
-        """Sampled text, in which only the delimiters that were sampled as such still show."""
+        """Decodes ids, disguising any delimiter that was spelled out in ordinary tokens."""
         text = self.decode(ids)
         places = [place for place, token in enumerate(ids) if token in self._spellings]
         if len(self._delimiters.findall(text)) == len(places):
             return text
         ends = {len(self.decode(ids[: place + 1])) for place in places}
-        return self._delimiters.sub(lambda m: m[0] if m.end() in ends else self._hidden(m), text)
+        return self._delimiters.sub(
+            lambda m: m[0] if m.end() in ends else self._placeholder(m), text
+        )
 
     def reveal(self, value: Any, *, escaped: bool = False) -> Any:
-        """Undoes a disguise. With `escaped`, the common form's tags still do not count as such."""
+        """Undoes `disguise`. With `escaped`, the common form's tags come back escaped."""
 
         def spelling(match: re.Match[str]) -> str:
             text = self._spellings[int(match[1])]
@@ -54,7 +56,7 @@ class ControlTokens:
 
         return _each_text(value, lambda text: self._disguised.sub(spelling, text))
 
-    def _hidden(self, match: re.Match[str]) -> str:
+    def _placeholder(self, match: re.Match[str]) -> str:
         return f"{self.mark}{self._delimiter_ids[match[0]]};"
 
 

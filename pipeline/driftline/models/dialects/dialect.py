@@ -1,8 +1,8 @@
-"""One model's dialect: rendering dialogues, and writing and reading single replies."""
+"""Converts between the common form and one model's own format, for dialogues and replies."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any, cast
 
 from driftline.core.errors import BadInputError
@@ -22,7 +22,7 @@ from driftline.models.dialects.call_formats import HERMES, CallFormat
 from driftline.models.dialects.control_tokens import ControlTokens
 from driftline.models.dialects.endings import Endings
 from driftline.models.dialects.probes import QUESTION, Template, said
-from driftline.models.dialects.reading import Reader, Reading
+from driftline.models.dialects.reading import ParsedReply, ReplyParser
 from driftline.models.dialects.reasoning import Reasoning
 from driftline.models.dialects.rendering import Repair, TemplateAdapter
 from driftline.models.dialects.tool_use import ToolUse
@@ -61,7 +61,7 @@ class Dialect:
     def prepare(
         self, message: Mapping[str, Any], tools: Sequence[ToolSchema], next_role: str | None = None
     ) -> LogMessage:
-        """A written message, in OpenAI's form or the common one, as `render` takes it."""
+        """Converts a message in OpenAI's form or the common form into what `render` takes."""
         given = dict(message)
         if given["role"] != "assistant":
             prepared = {**as_message(given), "tool_call_id": given.get("tool_call_id")}
@@ -75,11 +75,10 @@ class Dialect:
             with suppress(ValueError):  # an example or a demonstration has its calls in its text
                 calls = [{"name": c.name, "arguments": c.arguments} for c in read_calls(content)]
                 content = text_before_calls(content) if calls else content
-        if thought:
-            escaped = partial(with_tags_escaped, tags=THOUGHT_TAGS)
-            content = self.reasoning.around(escaped(thought)) + escaped(content)
-        elif not self.reasoning.is_verbatim:
-            content = self._with_thought_tidied(content)
+        if thought or not self.reasoning.is_verbatim:
+            parts = (thought, content) if thought else _split_leading_thought(content)
+            thought, answer = (with_tags_escaped(part, THOUGHT_TAGS) for part in parts)
+            content = (self.reasoning.wrap(thought) if thought else "") + answer
         return dict(self._tokens.disguise(said("assistant", content) | {"calls": calls}))
 
     def render(
@@ -90,39 +89,38 @@ class Dialect:
         *,
         prompt: bool = True,
     ) -> str:
-        """Of prepared messages. With `prompt`, it is the text that the next reply follows."""
+        """Renders prepared messages. With `prompt`, the text ends with the generation prompt."""
         involved = tools or any(m["role"] == "tool" or m.get("calls") for m in messages)
         use = self.tool_use(bool(tools)) if involved else ToolUse(has_tool_role=False)
         adapted = TemplateAdapter(self.reasoning, use, repairs).messages(messages)
         tools = self._tokens.disguise(tools)
         if tools and not use.lists_tools:
             repairs.add(Repair.TOOLS_IN_PROMPT if use.format else Repair.TAGGED_CALLS)
-            example = self._example() if use.format else rendering.TAGGED_EXAMPLE
+            example = self._example_call() if use.format else rendering.TAGGED_EXAMPLE
             preface = rendering.describe_tools(tools, example)
             prefaced = with_preface(cast(list[Message], adapted), preface)
             adapted, tools = cast(list[LogMessage], prefaced), ()
-        return self._first_accepted(adapted, tools, repairs, prompt)
+        return self._render_or_repair(adapted, tools, repairs, prompt)
 
     def write(
         self, prompt: str, reply: LogMessage, tools: Sequence[ToolSchema], repairs: set[Repair]
     ) -> tuple[str, str]:
-        """The prompt and the text, without its stop token, by which a model would give a reply."""
+        """Turns a logged reply into the (prompt, completion) that the model would have seen."""
         reasoning = self.reasoning
         thought, answer, unclosed = split_reasoning(reply["content"])
         inside = reasoning.in_own_markers(thought.replace(THINK, "").replace(THINK_END, "")).strip()
         if inside and not reasoning.is_known:
             repairs.add(Repair.ASSUMED_MARKERS)
-        text = self._alone(reply, tools, repairs)
+        text = self._render_reply(reply, tools, repairs)
         is_read = reasoning.key or reasoning.is_verbatim
         is_shown = not inside or (is_read and inside in text.rpartition(reasoning.closer)[0])
         if not is_shown:  # the template drops even the last reply's thought
-            rest = self._alone(reply | {"content": answer.lstrip() + unclosed}, tools, repairs)
+            answer_only = reply | {"content": answer.lstrip() + unclosed}
+            rest = self._render_reply(answer_only, tools, repairs)
             own = reasoning.in_own_markers(thought + answer.removesuffix(answer.lstrip()))
             text = own + reasoning.without_empty_thought(rest)
         prefill, is_open = reasoning.prefill(prompt), reasoning.is_open_in(prompt)
-        if self._usual_prefill and not (
-            prefill or inside
-        ):  # the model's turn goes on, after a result
+        if self._usual_prefill and not (prefill or inside):  # its turn goes on after a tool result
             return prompt, reasoning.without_empty_thought(text)
         if is_open and (inside or unclosed):
             return prompt, text.lstrip().removeprefix(reasoning.opener).lstrip()
@@ -137,22 +135,21 @@ class Dialect:
 
     def read(
         self, text: str, prompt: str, tools: Sequence[ToolSchema] = (), stop_token: str | None = ""
-    ) -> Reading:
-        """Of sampled text from `decode_disguised`. Without a `stop_token`, it was cut off."""
+    ) -> ParsedReply:
+        """Parses text from `decode_disguised`. `stop_token` is None if the reply was cut off."""
         if (closing := self.endings.before_stop) and closing in text:
             text = text.rstrip().removesuffix(closing)
         form = self._own_format(tools) if tools else None
         after_calls = self.tool_use(True).stop_token if form else ""
         awaits_result = self.endings.stop_token != stop_token == after_calls
-        reader = Reader(
-            self.reasoning, self._tokens, form, tools, stop_token is None, awaits_result
-        )
-        return reader.read(text, prompt)
+        is_cut_off = stop_token is None
+        parser = ReplyParser(self.reasoning, self._tokens, form, tools, is_cut_off, awaits_result)
+        return parser.parse(text, prompt)
 
     def stop_token(
         self, reply: LogMessage, tools: Sequence[ToolSchema], next_role: str | None
     ) -> str:
-        """What a written reply ends with, or "" if the template does not say."""
+        """The stop token for a logged reply, or "" if the template shows none."""
         if not reply.get("calls") and (next_role != "tool" or self.endings.text.strip()):
             return self.endings.stop_token
         use = self.tool_use(bool(tools))
@@ -172,22 +169,14 @@ class Dialect:
         return "; ".join(parts)
 
     def _own_format(self, tools: Sequence[ToolSchema]) -> CallFormat | None:
-        """The format of calls, unless it is the common one."""
+        """The model's format for tool calls, or None if it has none or uses the common form's."""
         form = self.tool_use(bool(tools)).format
         return None if form is HERMES else form
 
-    def _with_thought_tidied(self, content: str) -> str:
-        head, closed, answer = content.partition(THINK_END)
-        is_first = head.lstrip().startswith(THINK)
-        if is_first or (closed and THINK not in head):  # a prompt may have supplied the opening
-            content, thought = answer.lstrip(), head.strip().removeprefix(THINK).strip()
-        else:
-            thought = ""
-        escaped = partial(with_tags_escaped, tags=THOUGHT_TAGS)
-        return (self.reasoning.around(escaped(thought)) if thought else "") + escaped(content)
-
-    def _alone(self, reply: LogMessage, tools: Sequence[ToolSchema], repairs: set[Repair]) -> str:
-        """What the template writes for a last reply, from the end of its header to its stop."""
+    def _render_reply(
+        self, reply: LogMessage, tools: Sequence[ToolSchema], repairs: set[Repair]
+    ) -> str:
+        """Renders one reply as a dialogue's last, without its role header and stop token."""
         calls = reply.get("calls", ())
         use = self.tool_use(bool(tools)) if calls else ToolUse(has_tool_role=False)
         question, tools = said("user", QUESTION), [probes.TOOL] if calls and tools else []
@@ -196,24 +185,25 @@ class Dialect:
         tools = tools if use.lists_tools else []
         header = self._prompts[bool(tools)]
         header = header.removesuffix(self.reasoning.prefill(header))
-        rendered = self._first_accepted([question, first], tools, repairs, prompt=False)
+        rendered = self._render_or_repair([question, first], tools, repairs, prompt=False)
         rendered = rendered.partition(QUESTION)[2]
-        if not rendered.startswith(header):  # its prompt and its replies disagree
+        if not rendered.startswith(header):  # the generation prompt is not a reply's header
             header = probes.after_question(self._template, said("assistant", probes.ANSWER))
             header = header.partition(probes.ANSWER)[0]
         is_native = adapter.writes_natively(calls)
-        text = self.endings.without(rendered.removeprefix(header), use.stop_token * is_native)
-        if is_native and use.format and use.words == "after":
+        text = self.endings.strip_stop(rendered.removeprefix(header), use.stop_token * is_native)
+        if is_native and use.format and use.content_position == "after":
             start = use.format.start_in(text)
             text = text[:start] + split_reasoning(reply["content"])[1].strip() + text[start:]
         return text
 
-    def _example(self) -> str:
+    def _example_call(self) -> str:
         call = {"name": "its_name", "arguments": {"an_argument": "its value"}}
-        written = self._alone(said("assistant", "") | {"calls": [call]}, [probes.TOOL], set())
+        reply = said("assistant", "") | {"calls": [call]}
+        written = self._render_reply(reply, [probes.TOOL], set())
         return self.reasoning.without_empty_thought(written).strip()
 
-    def _first_accepted(
+    def _render_or_repair(
         self,
         messages: list[LogMessage],
         tools: Sequence[ToolSchema],
@@ -223,17 +213,17 @@ class Dialect:
         try:
             return self._template(messages, tools, prompt)
         except BadInputError:
-            for mended, its_tools in self._mended(messages, tools):
+            for changed, its_tools in self._fallbacks(messages, tools):
                 with suppress(BadInputError):
-                    text = self._template(mended, its_tools, prompt)
-                    repairs |= {Repair.USERS_JOINED} if len(mended) < len(messages) else set()
+                    text = self._template(changed, its_tools, prompt)
+                    repairs |= {Repair.USERS_JOINED} if len(changed) < len(messages) else set()
                     return text.replace(_NOTHING, "")
             raise
 
-    def _mended(
+    def _fallbacks(
         self, messages: list[LogMessage], tools: Sequence[ToolSchema]
     ) -> Iterator[tuple[list[LogMessage], Sequence[ToolSchema]]]:
-        """Ever more changed versions of a dialogue that the template has refused."""
+        """Yields versions of a dialogue that the template refused, the least changed first."""
         messages = [
             m if m["content"] or "tool_calls" in m else m | {"content": _NOTHING} for m in messages
         ]
@@ -242,3 +232,11 @@ class Dialect:
         yield messages, (tools := list(map(rendering.with_descriptions, tools)))
         # A model may have sampled a token, such as an image's, that no reply is allowed to hold.
         yield [self._tokens.disguise(m) if m["role"] == "assistant" else m for m in messages], tools
+
+
+def _split_leading_thought(content: str) -> tuple[str, str]:
+    head, closed, answer = content.partition(THINK_END)
+    # The opening tag may be missing, since a prompt may have supplied it.
+    if head.lstrip().startswith(THINK) or (closed and THINK not in head):
+        return head.strip().removeprefix(THINK).strip(), answer.lstrip()
+    return "", content

@@ -1,4 +1,4 @@
-"""The tokens with which a chat template ends a turn."""
+"""Detects the stop tokens with which a chat template ends a turn."""
 
 import re
 from collections.abc import Collection
@@ -20,9 +20,9 @@ from driftline.models.dialects.reasoning import Reasoning
 @dataclass(frozen=True)
 class Endings:
     text: str
-    """All that follows the words of a last reply."""
+    """The text that the template appends to a dialogue's last reply."""
     stop_token: str
-    """What ends a reply without calls. Empty if the template shows nothing of the kind."""
+    """The token that ends a reply without tool calls. Empty if the template shows none."""
     listed: Collection[str]
     """The stop tokens that the model's configs name."""
     tokens: re.Pattern[str]
@@ -47,12 +47,12 @@ class Endings:
 
     @property
     def before_stop(self) -> str:
-        """Markup that a model writes between its answer and its stop token."""
+        """Any markup that the model writes between its answer and its stop token."""
         before, stop, _ = self.text.partition(self.stop_token or "\0")
         return before.strip() if stop else ""
 
     def after_calls(self, finished: str, answered: str) -> str:
-        """From a call that ends a dialogue, and the same call with its result after it."""
+        """The stop token after tool calls, from a call rendered without and with its result."""
         ending = finished.rpartition(VALUE)[2]
         between = answered.partition(RESULT)[0].rpartition(VALUE)[2]
         stops = {*self.listed, self.stop_token}
@@ -65,9 +65,9 @@ class Endings:
         last = self.tokens.findall(ending)[-1:]
         return last[0] if last and ending.rstrip().endswith(last[0]) else self.stop_token
 
-    def without(self, reply: str, stop_token: str) -> str:
-        """A rendered reply up to its stop token."""
+    def strip_stop(self, reply: str, stop_token: str) -> str:
+        """Cuts a rendered reply before its stop token."""
         for token in filter(None, (stop_token, self.stop_token)):
-            if token in reply:  # from the end, since a reply may spell one that is not special
+            if token in reply:  # from the end: the reply's text may contain a non-special one
                 return reply.rsplit(token, max(1, self.text.count(token)))[0]
         return reply.removesuffix(self.text)

@@ -1,15 +1,16 @@
-"""Marked messages, whose rendering shows what a chat template writes around each part."""
+"""Probes: messages of recognisable text, rendered to see what a chat template puts around it."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from driftline.core.errors import BadInputError
 from driftline.core.logs import LogMessage
 from driftline.core.records import ToolSchema, shared_prefix
 
 Template = Callable[..., str]
-"""Renders messages, takes `tools` and `add_generation_prompt`, and raises BadInputError."""
+"""A chat template. Takes messages, `tools` and `add_generation_prompt`; raises BadInputError."""
 
 QUESTION, THOUGHT, ANSWER = "probe-question", "probe-thought", "probe-answer"
 FOLLOW_UP, RESULT, PURPOSE, VALUE = "probe-more", "probe-result", "probe-purpose", "probe-value"
@@ -32,20 +33,20 @@ def said(role: str, content: str) -> LogMessage:
     return {"role": role, "content": content}
 
 
-def calling(count: int = 1, as_text: bool = False, first_id: str = CALL_ID) -> LogMessage:
+def call_message(count: int = 1, as_text: bool = False, first_id: str = CALL_ID) -> LogMessage:
     function = {"name": NAME, "arguments": json.dumps(ARGUMENTS) if as_text else ARGUMENTS}
     ids = (first_id, "call00001")[:count]
     calls = [{"type": "function", "id": one, "function": function} for one in ids]
     return said("assistant", "") | {"tool_calls": calls}
 
 
-def attempt(
+def try_render(
     template: Template,
     *messages: LogMessage,
     tools: Sequence[ToolSchema] = (),
     prompt: bool = False,
 ) -> str:
-    """The question and these messages as the template renders them, or "" if it refuses."""
+    """Renders the probe question and then `messages`. Returns "" if the template refuses."""
     try:
         dialogue = [said("user", QUESTION), *messages]
         return template(dialogue, tools=tools, add_generation_prompt=prompt)
@@ -53,17 +54,13 @@ def attempt(
         return ""
 
 
-def after_question(
-    template: Template,
-    *messages: LogMessage,
-    tools: Sequence[ToolSchema] = (),
-    prompt: bool = False,
-) -> str:
-    return attempt(template, *messages, tools=tools, prompt=prompt).partition(QUESTION)[2]
+def after_question(template: Template, *messages: LogMessage, **options: Any) -> str:
+    """The part of what `try_render` gives that follows the question."""
+    return try_render(template, *messages, **options).partition(QUESTION)[2]
 
 
-def common_start(first: str, *others: str) -> str:
-    """The longest start that all share and that does not end inside a tag."""
+def common_prefix(first: str, *others: str) -> str:
+    """The longest common prefix that does not end inside a tag."""
     pieces = _TAG_OR_CHARACTER.findall(first)
     shared = min(shared_prefix(pieces, _TAG_OR_CHARACTER.findall(other)) for other in others)
     return "".join(pieces[:shared])

@@ -1,4 +1,4 @@
-"""Translating a sampled reply into the common form."""
+"""Parses a sampled reply, in the model's own format, into the common form."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,59 +20,59 @@ from driftline.models.tool_calls import malformed
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedReply:
     text: str
     """The reply in the common form."""
     message: LogMessage
-    """The reply as it goes into the history."""
+    """The reply as a message for the history that the chat template renders."""
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Reads one reply, in which spelled delimiters are disguised."""
+class ReplyParser:
+    """Parses one reply, given as text from `ControlTokens.decode_disguised`."""
 
     reasoning: Reasoning
     tokens: ControlTokens
     form: CallFormat | None
-    """None where no calls are expected, or they are in the common form already."""
+    """The format of tool calls. None if none are expected, or they are in the common form."""
     tools: Sequence[ToolSchema]
     is_cut_off: bool
     awaits_result: bool
-    """It ended with the stop token that only a call ends with."""
+    """Whether the reply ended on a stop token that only ever follows tool calls."""
 
-    def read(self, text: str, prompt: str) -> Reading:
+    def parse(self, text: str, prompt: str) -> ParsedReply:
         reasoning = self.reasoning
         if not reasoning.is_open_in(prompt):
-            return self._whole(text)
+            return self._parse(text)
         opening = reasoning.prefill(prompt)
         if self.is_cut_off or reasoning.closer in text:
-            return self._whole(opening + text)
-        # It finished without closing the thought that the prompt had opened: that is its answer.
-        reading = self._whole(text)
-        if reasoning.is_verbatim and reading.text == self._shown(text):
-            return Reading(opening + reading.text, said("assistant", opening + text))
+            return self._parse(opening + text)
+        # The model stopped without closing the prompt's open thought, so the text is its answer.
+        reading = self._parse(text)
+        if reasoning.is_verbatim and reading.text == self._reveal(text):
+            return ParsedReply(opening + reading.text, said("assistant", opening + text))
         return reading
 
-    def _whole(self, text: str) -> Reading:
+    def _parse(self, text: str) -> ParsedReply:
         reasoning, form = self.reasoning, self.form
         common = history = reasoning.to_common(text, form.is_begun_in if form else lambda _: False)
         if not reasoning.is_common and common == text:  # any <think> in it is the model's own text
             history = with_tags_escaped(common, THOUGHT_TAGS)
         elif split_reasoning(common)[2] and not reasoning.is_verbatim:
             history += THINK_END if self.is_cut_off or not reasoning.is_common else ""
-        reading = Reading(self._shown(common), said("assistant", history))
+        reading = ParsedReply(self._reveal(common), said("assistant", history))
         if form and not self.is_cut_off:
             reading = self._with_calls(form, common, reading.message)
         if reasoning.answer_start:  # a stray token would forge a section, or be refused
-            return Reading(reading.text, self.tokens.disguise(reading.message))
+            return ParsedReply(reading.text, self.tokens.disguise(reading.message))
         return reading
 
-    def _with_calls(self, form: CallFormat, common: str, as_text: LogMessage) -> Reading:
+    def _with_calls(self, form: CallFormat, common: str, as_text: LogMessage) -> ParsedReply:
         thought, visible, unclosed = split_reasoning(common)
 
         def in_common_form(words: str, *blocks: str) -> str:
             gap = "\n" if words.strip() and blocks else ""
-            shown = self._shown(thought + with_tags_escaped(words, CALL_TAGS))
+            shown = self._reveal(thought + with_tags_escaped(words, CALL_TAGS))
             return shown + gap + "\n".join(blocks)
 
         try:
@@ -80,16 +80,16 @@ class Reader:
             if self.awaits_result and not calls:
                 raise ValueError(NOT_AS_ASKED)
             blocks = [with_tags_escaped(tagged(c), THOUGHT_TAGS) for c in self.tokens.reveal(calls)]
-            "".join(blocks).encode()  # JSON can spell half a character, which no file can hold
+            "".join(blocks).encode()  # raises on a lone surrogate, which JSON allows and UTF-8 not
         except ValueError as error:
             start = form.start_in(visible) or 0
             block = malformed(self.tokens.reveal(visible[start:]), str(error))
-            return Reading(in_common_form(visible[:start], block), as_text)
+            return ParsedReply(in_common_form(visible[:start], block), as_text)
         if not calls:
-            return Reading(in_common_form(visible + unclosed), as_text)
+            return ParsedReply(in_common_form(visible + unclosed), as_text)
         words = words.rstrip()
         message = said("assistant", thought + words) | {"calls": self.tokens.disguise(calls)}
-        return Reading(in_common_form(words, *blocks), message)
+        return ParsedReply(in_common_form(words, *blocks), message)
 
-    def _shown(self, text: str) -> str:
+    def _reveal(self, text: str) -> str:
         return str(self.tokens.reveal(text, escaped=True))

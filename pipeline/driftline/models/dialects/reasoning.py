@@ -1,9 +1,8 @@
-"""How a chat template marks reasoning, and the translation to and from `<think>` tags."""
+"""Detects a chat template's reasoning markers, and converts them to and from `<think>` tags."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from driftline.core.logs import REASONING, LogMessage
@@ -19,21 +18,21 @@ from driftline.models.dialects.probes import ANSWER, TAG, THOUGHT, Template, aft
 
 AS_A_PART = "a content part"
 _STRIPPED = (("<|channel>thought\n", "\n<channel|>"), ("[THINK]", "[/THINK]"))
-"""Markers that some templates only remove, so that no rendering shows them."""
+"""Markers that some templates strip but never write, so that no probe can reveal them."""
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """`opening` and `closing` stand around a thought, with the template's whitespace."""
+    """A model's reasoning markers. `opening` and `closing` include the template's whitespace."""
 
     opening: str = f"{THINK}\n"
     closing: str = f"\n{THINK_END}\n\n"
     key: str | None = None
-    """The field of a message that the template reads. Without one, a thought is in the content."""
+    """The message field that the template reads reasoning from. None means the content."""
     is_known: bool = True
     """False where the template shows no sign of reasoning, and `<think>` is merely assumed."""
     answer_start: str = ""
-    """Set where a reply is a series of sections, such as gpt-oss's channels."""
+    """The answer's heading, if a reply is a series of sections such as gpt-oss's channels."""
     section_start: str = ""
 
     @classmethod
@@ -64,7 +63,7 @@ class Reasoning:
     def _with_markers(
         cls, key: str, prompt: str, plain: str, before: str, between: str
     ) -> "Reasoning":
-        header = probes.common_start(prompt, plain, before)
+        header = probes.common_prefix(prompt, plain, before)
         opening, answer_start = before.removeprefix(header), plain.removeprefix(header)
         if not opening.strip() and (tags := TAG.findall(before)):  # even the prompt opens it
             opening = before[before.rindex(tags[-1]) :]
@@ -88,56 +87,64 @@ class Reasoning:
 
     @property
     def is_verbatim(self) -> bool:
-        """Nothing says how a thought should look, so a written one is left as it is."""
+        """Whether logged reasoning is left as it is, because the template gives it no format."""
         return self.key is None and self.closing == Reasoning.closing
 
     def prefill(self, prompt: str) -> str:
         """The open or empty thought that a prompt ends with, if any."""
-        found = self._prefill.search(prompt[-256:])
+        opener, closer = re.escape(self.opener), re.escape(self.closer)
+        closed = "" if self.answer_start else rf"|(?:{opener}\s*)?{closer}"
+        found = re.search(rf"(?:{opener}{closed})\s*\Z", prompt[-256:])
         return found[0] if found else ""
 
     def is_open_in(self, prompt: str) -> bool:
         return self.prefill(prompt).strip() == self.opener
 
     def without_empty_thought(self, reply: str) -> str:
-        return self._empty_thought.sub("", reply, count=1)
+        empty = rf"\A\s*(?:{re.escape(self.opener)}\s*)?{re.escape(self.closer)}\s*"
+        return re.sub(empty, "", reply, count=1)
 
     def to_common(self, reply: str, is_call: Callable[[str], object]) -> str:
-        """A reply with its reasoning in `<think>` tags. Calls are left as they are."""
+        """Rewrites a reply's reasoning markers as `<think>` tags. Tool calls are left alone."""
         if self.is_common or not any(marker in reply for marker in self.markers):
             return reply
         reply = with_tags_escaped(reply, THOUGHT_TAGS)
         if not self.answer_start:
             return reply.replace(self.opener, THINK).replace(self.closer, THINK_END)
+        section_end = rf"{re.escape(self.closer)}(?:\s*{re.escape(self.section_start)})?"
+        *_, last = sections = [s for s in re.split(section_end, reply) if s.strip()] or [""]
+        # Before the last tag of this heading, a model may add more, such as the answer's type.
+        answer_heading = _before_last_tag(self.answer_start).strip() or self.answer_start.strip()
+        heading_tags = TAG.findall(self.opening + self.answer_start)
         thoughts, rest = [], []
-        *_, last = sections = [s for s in self._section_end.split(reply) if s.strip()] or [""]
         for section in sections:
-            if section.lstrip().startswith(self._answer_heading):
-                rest.append(self._body(section, self.answer_start))
+            if section.lstrip().startswith(answer_heading):
+                rest.append(_body(section, self.answer_start))
             elif section.lstrip().startswith(self.opener):
-                thoughts.append(self._body(section, self.opening))
-            elif is_call(section) or not self._has_heading(section):
+                thoughts.append(_body(section, self.opening))
+            elif is_call(section) or not any(tag in section for tag in heading_tags):
                 rest.append(section)
             else:  # whatever the channel, the user does not see it
-                thoughts.append(self._body(section, self.opening))
+                thoughts.append(_body(section, self.opening))
         is_open = thoughts and not rest and reply.endswith(last)
         thought = THINK + "\n\n".join(thoughts) + ("" if is_open else THINK_END)
         return (thought if thoughts else "") + "\n".join(filter(None, rest))
 
     @property
     def markers(self) -> list[str]:
-        """Texts of which a reply must hold one to need translating."""
+        """The model's own markers. A reply that has none of them needs no translation."""
         return [] if self.is_common else [self.opener, self.closer, *TAG.findall(self.answer_start)]
 
-    def around(self, thought: str) -> str:
-        """A thought in the common tags, with the whitespace of the template's own."""
-        return self.opening.lstrip().replace(self.opener, THINK) + thought + self._common_closing
+    def wrap(self, thought: str) -> str:
+        """Wraps a thought in `<think>` tags, with the whitespace that the template uses."""
+        closing = self.closing.replace(self.closer, THINK_END)
+        return self.opening.lstrip().replace(self.opener, THINK) + thought + closing
 
     def in_own_markers(self, text: str) -> str:
         return without_escapes(text.replace(THINK, self.opener).replace(THINK_END, self.closer))
 
     def message(self, content: str) -> LogMessage:
-        """A reply in the common form, as the template takes it."""
+        """Converts a reply in the common form into the message that the template expects."""
         head, closed, answer = content.rpartition(THINK_END)
         if not (closed and self.key):
             return said("assistant", self.in_own_markers(content))
@@ -150,36 +157,6 @@ class Reasoning:
             return said("assistant", answer)
         return _message(self.key, self.in_own_markers(thought), answer)
 
-    @property
-    def _common_closing(self) -> str:
-        return self.closing.replace(self.closer, THINK_END)
-
-    @cached_property
-    def _prefill(self) -> re.Pattern[str]:
-        opener, closer = re.escape(self.opener), re.escape(self.closer)
-        closed = "" if self.answer_start else rf"|(?:{opener}\s*)?{closer}"
-        return re.compile(rf"(?:{opener}{closed})\s*\Z")
-
-    @cached_property
-    def _empty_thought(self) -> re.Pattern[str]:
-        return re.compile(rf"\A\s*(?:{re.escape(self.opener)}\s*)?{re.escape(self.closer)}\s*")
-
-    @cached_property
-    def _section_end(self) -> re.Pattern[str]:
-        return re.compile(rf"{re.escape(self.closer)}(?:\s*{re.escape(self.section_start)})?")
-
-    @cached_property
-    def _answer_heading(self) -> str:
-        """Without its last tag, before which a model may say more, such as the answer's type."""
-        return _before_last_tag(self.answer_start).strip() or self.answer_start.strip()
-
-    def _has_heading(self, section: str) -> bool:
-        return any(tag in section for tag in TAG.findall(self.opening + self.answer_start))
-
-    @staticmethod
-    def _body(section: str, heading: str) -> str:
-        return section.partition(heading.removeprefix(_before_last_tag(heading)))[2]
-
 
 def _message(key: str, thought: str, answer: str) -> LogMessage:
     if key != AS_A_PART:
@@ -189,7 +166,11 @@ def _message(key: str, thought: str, answer: str) -> LogMessage:
 
 
 def _shows_beside_a_call(template: Template, key: str) -> bool:
-    return THOUGHT in after_question(template, probes.calling() | {key: THOUGHT})
+    return THOUGHT in after_question(template, probes.call_message() | {key: THOUGHT})
+
+
+def _body(section: str, heading: str) -> str:
+    return section.partition(heading.removeprefix(_before_last_tag(heading)))[2]
 
 
 def _before_last_tag(text: str) -> str:

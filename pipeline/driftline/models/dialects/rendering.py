@@ -1,6 +1,6 @@
-"""Bringing a dialogue into the form that a chat template takes, with repairs where it takes none.
+"""Adapts a dialogue to what a chat template accepts, working around what it does not support.
 
-The messages that come in are in the common form, except that `calls` are apart from the content.
+Input messages are in the common form, except that tool calls are in a separate `calls` field.
 """
 
 import json
@@ -20,7 +20,7 @@ TAGGED_EXAMPLE = tagged({"name": "its name", "arguments": {"an argument": "its v
 
 
 class Repair(StrEnum):
-    """Each way in which we depart from a template, as `check` reports it."""
+    """A workaround for something that a template lacks. The value is what `check` prints."""
 
     RESULTS_AS_USER = (
         "The chat template drops or refuses tool messages here, so a tool's output is rendered as "
@@ -61,7 +61,7 @@ class Repair(StrEnum):
 
 @dataclass
 class TemplateAdapter:
-    """For one rendering. It notes in `repairs` what it had to do."""
+    """Adapts the messages of one dialogue, and adds each workaround that it used to `repairs`."""
 
     reasoning: Reasoning
     use: ToolUse
@@ -80,7 +80,7 @@ class TemplateAdapter:
         return bool(calls and self.use.format and is_whole)
 
     def _exchange(self, message: LogMessage, results: Sequence[LogMessage]) -> Iterator[LogMessage]:
-        """A message, and the tool messages that follow it."""
+        """Adapts one message and the tool results that follow it."""
         calls = message.get("calls", ())
         if self.writes_natively(calls):
             yield from self._native(message["content"], calls, results)
@@ -107,43 +107,42 @@ class TemplateAdapter:
             index = ids.index(given) if is_named else min(place, len(calls) - 1)
             about = {"name": calls[index]["name"], "tool_call_id": listed[index]["id"]}
             outputs[index].append(said("tool", result["content"]) | about)
-        turns = [(listed, [output for some in outputs for output in some])]
+        turns = [(listed, [output for answers in outputs for output in answers])]
         if len(calls) > 1 and not self.use.takes_parallel_calls:
             self.repairs.add(Repair.ONE_CALL_A_TURN)
-            turns = [([call], some) for call, some in zip(listed, outputs, strict=True)]
-        for number, (own, some) in enumerate(turns):
-            words = "" if number else self._beside_calls(content)
+            turns = [([call], answers) for call, answers in zip(listed, outputs, strict=True)]
+        for number, (own, answers) in enumerate(turns):
+            words = "" if number else self._content_beside_calls(content)
             yield self.reasoning.message(words) | {"tool_calls": own}
-            yield from some if self.use.shows_results else self._as_user_message(some)
+            yield from answers if self.use.shows_results else self._as_user_message(answers)
 
-    def _beside_calls(self, content: str) -> str:
+    def _content_beside_calls(self, content: str) -> str:
         thought, words, _ = split_reasoning(content)
         if self.reasoning.key is None and self.reasoning.closing == THINK_END:
             return words  # the template has closed the thought itself, as DeepSeek V3.1's does
-        if not words.strip() or self.use.words == "before":
+        if not words.strip() or self.use.content_position == "before":
             return content
-        if self.use.words != "as_reasoning":
-            is_dropped = self.use.words == "dropped"
+        if self.use.content_position != "as_reasoning":
+            is_dropped = self.use.content_position == "dropped"
             self.repairs.add(Repair.WORDS_DROPPED if is_dropped else Repair.WORDS_FIRST)
             return thought
         if not (inside := thought.removeprefix(THINK).removesuffix(THINK_END).strip()):
             return words
         self.repairs.add(Repair.WORDS_AS_REASONING)
-        return self.reasoning.around(f"{inside}\n\n{words}")
+        return self.reasoning.wrap(f"{inside}\n\n{words}")
 
     def _call(self, call: Call) -> dict[str, object]:
         arguments = call["arguments"]
         if self.use.takes_text_arguments:
             logged = call.get("logged")
-            arguments = (
-                logged if logged and isinstance(logged, str) else exact_json.dumps(arguments)
-            )
+            is_text = logged and isinstance(logged, str)
+            arguments = logged if is_text else exact_json.dumps(arguments)
         own_id = call.get("id") if self.use.takes_any_id else None
         function = {"name": call["name"], "arguments": arguments}
         return {"type": "function", "id": own_id or next(self._fresh_ids), "function": function}
 
     def _as_user_message(self, outputs: Sequence[LogMessage]) -> list[LogMessage]:
-        """They share one, since some templates insist that roles alternate."""
+        """Puts all tool results in one user message, since some templates need alternation."""
         if not outputs:
             return []
         self.repairs.add(Repair.RESULTS_AS_USER)
@@ -157,7 +156,7 @@ def describe_tools(tools: Sequence[ToolSchema], example: str) -> str:
 
 
 def with_descriptions(tool: ToolSchema) -> ToolSchema:
-    """For templates that fail on a tool or a parameter that has none."""
+    """Fills in empty descriptions, for templates that fail on a tool or parameter without one."""
     function = tool["function"]
     parameters = function.get("parameters") or {}
     described = {k: {"description": ""} | v for k, v in parameters.get("properties", {}).items()}

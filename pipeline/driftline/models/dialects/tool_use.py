@@ -1,8 +1,8 @@
-"""What a chat template can do with tools, their calls and their results."""
+"""Detects how a chat template renders tool schemas, tool calls and tool results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -14,24 +14,25 @@ from driftline.models.dialects.endings import Endings
 from driftline.models.dialects.probes import ANSWER, ARGUMENTS, NAME, RESULT, VALUE, Template, said
 from driftline.models.dialects.reasoning import Reasoning
 
+ContentPosition = Literal["before", "as_reasoning", "after", "dropped"]
 _LONG_ID = "call_0123456789abcdef"
 
 
 @dataclass(frozen=True)
 class ToolUse:
     has_tool_role: bool
-    """It renders a `tool` message even where no `tool_calls` came before."""
+    """Whether the template renders a `tool` message even when no `tool_calls` precede it."""
     format: CallFormat | None = None
-    """None where it renders no call that can be read back. The fields below then mean nothing."""
+    """None if the template renders no call that we can parse. The fields below are then unused."""
     stop_token: str = ""
-    """What ends a turn that makes calls."""
+    """The token that ends a turn with tool calls."""
     lists_tools: bool = False
     shows_results: bool = False
     takes_text_arguments: bool = False
     takes_parallel_calls: bool = False
     takes_any_id: bool = False
-    words: Literal["before", "as_reasoning", "after", "dropped"] = "before"
-    """Where it puts the content of a message that has calls."""
+    content_position: ContentPosition = "before"
+    """Where the template puts a message's content, relative to its tool calls."""
 
     @classmethod
     def probe(
@@ -42,38 +43,43 @@ class ToolUse:
         endings: Endings,
         declared: Mapping[str, Any],
     ) -> "ToolUse":
-        """`tools` is empty, or holds the probe's own. Some templates differ between the two."""
+        """`tools` is empty or `[probes.TOOL]`. Some templates render calls differently in each."""
         render = partial(probes.after_question, template, tools=tools)
+        header = render(prompt=True)
+        header = header.removesuffix(reasoning.prefill(header))
         for as_text in (False, True):
-            one, two = probes.calling(1, as_text), probes.calling(2, as_text)
+            one, two = probes.call_message(1, as_text), probes.call_message(2, as_text)
             answered = render(one, *_results(one), prompt=True)
             stop = endings.after_calls(render(one), answered)
-            body = partial(_body, render, reasoning, endings, stop)
-            if VALUE not in body(one):
+            one_call, two_calls = (
+                endings.strip_stop(text[len(header) :], stop) if text.startswith(header) else ""
+                for text in (render(one), render(two))
+            )
+            if VALUE not in one_call:
                 continue
             visible = partial(_visible, reasoning, lambda section: NAME in section)
-            forms = call_formats.candidates(visible(body(one)), visible(body(two)), declared, stop)
-            reads = partial(_reads, reasoning)
-            if form := next((form for form in forms if reads(form, body(one), 1)), None):
-                with_id = probes.calling(1, as_text, first_id=_LONG_ID)
-                found = cls(
+            forms = call_formats.candidates(visible(one_call), visible(two_calls), declared, stop)
+            if form := next((f for f in forms if _parses(reasoning, f, one_call, 1)), None):
+                with_id = probes.call_message(1, as_text, first_id=_LONG_ID)
+                return cls(
                     has_tool_role=_has_tool_role(template, tools),
                     format=form,
                     stop_token=stop,
-                    lists_tools=probes.PURPOSE in probes.attempt(template, tools=tools),
+                    lists_tools=probes.PURPOSE in probes.try_render(template, tools=tools),
                     shows_results=RESULT in answered,
                     takes_text_arguments=as_text,
-                    takes_parallel_calls=reads(form, body(two), 2),
+                    takes_parallel_calls=_parses(reasoning, form, two_calls, 2),
                     takes_any_id=bool(render(with_id, *_results(with_id))),
+                    content_position=_position(reasoning, render(one | {"content": ANSWER})),
                 )
-                return found._with_place_of_words(reasoning, render(one | {"content": ANSWER}))
         return cls(_has_tool_role(template, ()))
 
-    def _with_place_of_words(self, reasoning: Reasoning, rendered: str) -> "ToolUse":
-        before, shown, after = rendered.partition(ANSWER)
-        if not shown or VALUE not in after:
-            return replace(self, words="after" if shown else "dropped")
-        return replace(self, words="as_reasoning" if reasoning.is_open_in(before) else "before")
+
+def _position(reasoning: Reasoning, rendered: str) -> ContentPosition:
+    before, shown, after = rendered.partition(ANSWER)
+    if not shown or VALUE not in after:
+        return "after" if shown else "dropped"
+    return "as_reasoning" if reasoning.is_open_in(before) else "before"
 
 
 def _results(message: LogMessage) -> list[LogMessage]:
@@ -81,19 +87,11 @@ def _results(message: LogMessage) -> list[LogMessage]:
     return [said("tool", RESULT) | fields for fields in about]
 
 
-def _body(
-    render: Callable[..., str], reasoning: Reasoning, endings: Endings, stop: str, reply: LogMessage
-) -> str:
-    header = render(prompt=True)
-    header, finished = header.removesuffix(reasoning.prefill(header)), render(reply)
-    return endings.without(finished[len(header) :], stop) if finished.startswith(header) else ""
-
-
 def _visible(reasoning: Reasoning, is_call: Callable[[str], object], body: str) -> str:
     return split_reasoning(reasoning.to_common(body, is_call).removeprefix(THINK))[1]
 
 
-def _reads(reasoning: Reasoning, form: CallFormat, body: str, count: int) -> bool:
+def _parses(reasoning: Reasoning, form: CallFormat, body: str, count: int) -> bool:
     with suppress(ValueError):
         visible = _visible(reasoning, form.is_begun_in, body)
         words, calls = form.parse(visible, [probes.TOOL])
@@ -104,7 +102,7 @@ def _reads(reasoning: Reasoning, form: CallFormat, body: str, count: int) -> boo
 def _has_tool_role(template: Template, tools: Sequence[ToolSchema]) -> bool:
     roles = ("assistant", "tool", "tool", "assistant", "tool")
     dialogue = [said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
-    render = partial(probes.attempt, template, tools=tools)
+    render = partial(probes.try_render, template, tools=tools)
     rendered = render(*dialogue, prompt=True)
     # Some leave out the header of the next reply, on the view that the last one goes on.
     lacks_header = rendered == render(*dialogue) and render(prompt=True) != render()

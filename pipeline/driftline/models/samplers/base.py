@@ -20,7 +20,7 @@ class Distribution(Spec):
     min_p: float = Field(default=0.0, ge=0, le=1)
 
     def options(self) -> dict[str, Any]:
-        """Every option, by vLLM's names. A server fills any gap from the model's own config."""
+        """All sampling options by vLLM's names, since a server fills any gap from its config."""
         chosen = self.model_dump(include=set(Distribution.model_fields))
         neutral = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
         return chosen | neutral | {"min_tokens": 0, "ignore_eos": False, "watermarking": False}
@@ -35,7 +35,7 @@ class Request:
     seed: int
     distribution: Distribution
     alternatives: int = 0
-    """How many of the likeliest tokens a judge would like to know of at each step."""
+    """How many top log-probabilities to return at each step, for a judge."""
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ class Engine(ABC):
     concurrency: int = 64
     """How many trajectories to advance at a time."""
     context_limit: int | None = None
-    """Set where the engine allows less than the model does."""
+    """The engine's own context length, if it is shorter than the model's."""
 
     @abstractmethod
     async def generate(self, request: Request) -> Completion: ...
 
     def forget(self, trajectory_id: str) -> None:  # noqa: B027
-        """Says that a trajectory has ended, so that what is cached for it can go."""
+        """Called when a trajectory has ended, so that the engine can free its cache."""
 
     async def close(self) -> None:  # noqa: B027
         """Frees the engine's memory, processes and connections."""
@@ -73,15 +73,15 @@ class Learner(Protocol):
     """A model that is being trained."""
 
     module: Any
-    """A transformers model that shares its weights."""
+    """A transformers model that shares the weights being trained."""
 
     def snapshot(self) -> Policy:
-        """Saves the present weights, and deletes the snapshot before."""
+        """Saves the current weights, and deletes the previous snapshot."""
 
 
 class Sampler(Plugin):
     loads_weights: ClassVar[bool] = True
-    """False where the weights are out of our hands, so a trained model cannot be sampled."""
+    """False if the weights are loaded elsewhere, so that a trained model cannot be sampled."""
 
     @property
     def gpus_per_replica(self) -> int:
@@ -94,14 +94,14 @@ class Sampler(Plugin):
     async def start(self, policy: Policy, context_limit: int) -> Engine: ...
 
     async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
-        """An engine on the learner's present weights. `engine` is what this gave last time."""
+        """An engine with the learner's current weights. `engine` is the last one returned."""
         if engine:
             await engine.close()
         return await self.start(learner.snapshot(), context_limit)
 
 
 class ExactSampler(Sampler):
-    """Draws from the policy itself. Such samplers share keys and can finish each other's work."""
+    """Samples the policy's exact distribution. All such samplers reuse one another's work."""
 
     def identity(self) -> dict[str, Any]:
         return {}

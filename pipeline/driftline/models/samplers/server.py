@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -12,7 +13,7 @@ from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.models.policy import Policy
 from driftline.models.samplers.base import Completion, Engine, ExactSampler, Request
 
-_GREETING_SECONDS = 15
+_CONNECT_SECONDS = 15
 
 
 def _complete_url(url: str) -> str:
@@ -42,10 +43,9 @@ class ServerSampler(ExactSampler):
         return {"served_model": self.served_model} if self.served_model else {}
 
     def check(self, policy: Policy) -> None:
-        async def greet() -> None:
-            await (await self.start(policy, 0)).close()
-
-        asyncio.run(greet())
+        with asyncio.Runner() as loop:
+            engine = loop.run(self.start(policy, 0))
+            loop.run(engine.close())
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
         import openai
@@ -57,19 +57,21 @@ class ServerSampler(ExactSampler):
             timeout=self.timeout,
         )
         try:
-            return ServerEngine(self, client, await self._find_model(client, policy))
+            model, served_limit = await self._find_model(client, policy)
         except BaseException:
             await client.close()
             raise
+        return ServerEngine(client, self.base_url, model, self.concurrency, served_limit)
 
-    async def _find_model(self, client: Any, policy: Policy) -> dict[str, Any]:
+    async def _find_model(self, client: Any, policy: Policy) -> tuple[str, int | None]:
+        """The policy's name on the server, and its context length there."""
         import openai
 
-        impatient = client.with_options(
-            timeout=min(self.timeout, _GREETING_SECONDS), max_retries=min(self.retries, 2)
+        quick = client.with_options(
+            timeout=min(self.timeout, _CONNECT_SECONDS), max_retries=min(self.retries, 2)
         )
         try:
-            served = {card.id: card.model_dump() for card in (await impatient.models.list()).data}
+            served = {card.id: card.model_dump() for card in (await quick.models.list()).data}
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             raise BadInputError(
                 f"The server at {self.base_url} refused our key. Put it in ${self.api_key_env}."
@@ -83,26 +85,26 @@ class ServerSampler(ExactSampler):
         for card in served.values():
             if wanted in (card["id"], card.get("root")):
                 base = served.get(card.get("parent"), card)  # an adapter has its base's limit
-                return {"id": card["id"], "max_model_len": base.get("max_model_len")}
+                return card["id"], base.get("max_model_len")
         raise BadInputError(
             f"The server at {self.base_url} serves {', '.join(served) or 'nothing'}, not {wanted}. "
             "Serve the policy, or set sample.sampler.served_model if it goes by another name."
         )
 
 
+@dataclass(eq=False)
 class ServerEngine(Engine):
-    def __init__(self, settings: ServerSampler, client: Any, card: dict[str, Any]) -> None:
-        self._settings = settings
-        self._client = client
-        self._model = card["id"]
-        self.concurrency = settings.concurrency
-        self.context_limit = card["max_model_len"]
+    client: Any
+    base_url: str
+    model: str
+    concurrency: int
+    context_limit: int | None
 
     async def generate(self, request: Request) -> Completion:
         import openai
 
         body = request.distribution.options() | {
-            "model": self._model,
+            "model": self.model,
             "prompt": request.prompt_ids,
             "max_tokens": request.max_tokens,
             "stop_token_ids": list(request.stop_ids),
@@ -113,7 +115,7 @@ class ServerEngine(Engine):
             "return_token_ids": True,
         }
         try:
-            response = await self._client.post("/completions", body=body, cast_to=object)
+            response = await self.client.post("/completions", body=body, cast_to=object)
         except openai.APIError as error:
             raise self._failure(request, one_line(error)) from error
         try:
@@ -129,10 +131,10 @@ class ServerEngine(Engine):
         return Completion(ids, logprobs, others)
 
     async def close(self) -> None:
-        await self._client.close()
+        await self.client.close()
 
     def _failure(self, request: Request, cause: str) -> DriftlineError:
         return DriftlineError(
-            f"The server at {self._settings.base_url} failed on {request.trajectory_id} ({cause}). "
+            f"The server at {self.base_url} failed on {request.trajectory_id} ({cause}). "
             "Finished shards are kept: mend or restart the server and run again."
         )

@@ -1,4 +1,4 @@
-"""vLLM in this process. Requests enter the engine as they come, with no barrier between turns."""
+"""Samples with vLLM in this process. Requests stream in, with no barrier between turns."""
 
 import importlib.util
 import json
@@ -17,8 +17,8 @@ from driftline.models.samplers.base import Completion, Engine, ExactSampler, Lea
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MEMORY_BESIDE_TRAINING = 0.3
-"""Its share of a GPU that it is not alone on. Left unset, vLLM would take all of it."""
-_CHANGE_THE_RESULT = (
+"""vLLM's share of the memory of a GPU that also trains. By default it would take it all."""
+_HASHED_ARGS = (
     *("quantization", "kv_cache_dtype", "hf_overrides", "load_format", "model_weights"),
     *("logits_processors", "logprobs_mode", "override_generation_config"),
 )
@@ -39,13 +39,13 @@ class VllmSampler(ExactSampler):
 
     @field_validator("engine_args")
     @classmethod
-    def _one_place_per_setting(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _check_engine_args(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in given.keys() & _SET_ELSEWHERE:
             raise ValueError(f"set {_SET_ELSEWHERE[name]} instead of {name}")
         return given
 
     def identity(self) -> dict[str, Any]:
-        return {k: v for k, v in self.engine_args.items() if k in _CHANGE_THE_RESULT}
+        return {k: v for k, v in self.engine_args.items() if k in _HASHED_ARGS}
 
     @property
     def gpus_per_replica(self) -> int:
@@ -69,10 +69,8 @@ class VllmSampler(ExactSampler):
         if rounded:
             arguments |= {"model": rounded.name, "revision": None}
         try:
-            settings = AsyncEngineArgs(**arguments)
-            return VllmEngine(
-                AsyncLLM.from_engine_args(settings), policy, self.concurrency, rounded
-            )
+            llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            return VllmEngine(llm, policy, self.concurrency, rounded)
         except Exception as error:
             raise DriftlineError(
                 f"vLLM did not start ({one_line(error)}). Its log above has the cause; check the "
@@ -112,7 +110,7 @@ class VllmSampler(ExactSampler):
 
 
 def _rounded_copy(policy: Policy, arguments: dict[str, Any]) -> TemporaryDirectory[str] | None:
-    """vLLM would round float32 weights to the nearest value, which undoes a small update."""
+    """Saves stochastically rounded weights if vLLM's own rounding would undo a small update."""
     from driftline.models.loading import needs_rounding
     from driftline.models.saving import write_rounded_copy
 
@@ -125,7 +123,7 @@ def _rounded_copy(policy: Policy, arguments: dict[str, Any]) -> TemporaryDirecto
 
 
 def _best_dtype() -> str:
-    """Asks vLLM, since asking torch would start CUDA in this process as well as the engine's."""
+    """The dtype for `auto`. Asks vLLM, since torch would start CUDA in this process too."""
     import torch
     from vllm.platforms import current_platform as platform
 
@@ -153,7 +151,7 @@ class VllmEngine(Engine):
         self._adapter = _lora_request(policy, 1) if policy.spec.adapter else None
 
     async def switch_to(self, policy: Policy) -> None:
-        """Takes newer weights of the same model, or a newer adapter, between requests."""
+        """Loads newer weights, or a newer adapter. Call it while no request is running."""
         try:
             if old := self._adapter:
                 # Under the old id, vLLM would keep the old weights.

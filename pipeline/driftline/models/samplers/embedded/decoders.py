@@ -1,4 +1,4 @@
-"""Two ways to get the next logits of many growing sequences: packed in slots, or one by one."""
+"""Computes the next-token logits of many sequences: batched in KV-cache slots, or one by one."""
 
 import inspect
 from collections.abc import Mapping
@@ -20,17 +20,17 @@ from driftline.models.packing import (
     short_windows,
 )
 from driftline.models.recurrence import follow_layouts, recurrent_layers
-from driftline.models.samplers.embedded.slots import Feed, SlotCache
+from driftline.models.samplers.embedded.slots import Chunk, SlotCache
 
-_STEP_TOKENS = 2048
-"""No further prompt joins a step that holds this many tokens."""
-_WORTH_A_WAIT = 4
-"""A prompt waits one step for another to compute at least this many of its tokens."""
+_MAX_STEP_TOKENS = 2048
+"""Once a step holds this many tokens, no further prompt is added to it."""
+_MIN_SHARED = 4
+"""A prompt waits a step if another is about to compute at least this many of its tokens."""
 
 
 class Decoder(Protocol):
     def step(self, sequences: Mapping[str, list[int]]) -> tuple[list[str], Tensor]:
-        """The names of the sequences that were served, at least one, and their next logits."""
+        """Runs at least one of the sequences. Returns their names and next-token logits."""
 
     def forget(self, name: str) -> None: ...
 
@@ -38,7 +38,7 @@ class Decoder(Protocol):
 
 
 class SlotDecoder:
-    """Computes only tokens that no slot holds, whether from an earlier turn or another rollout."""
+    """Batches sequences, and reuses any prefix cached by an earlier turn or another rollout."""
 
     def __init__(self, model: Any, slots: int) -> None:
         self._model = model
@@ -53,44 +53,42 @@ class SlotDecoder:
 
     def step(self, sequences: Mapping[str, list[int]]) -> tuple[list[str], Tensor]:
         while True:
-            feeds = self._feeds(sequences)
-            logits = self._cache.forward(self._model, list(feeds.values()))
-            is_whole = [feed.stop == len(sequences[name]) for name, feed in feeds.items()]
-            if any(is_whole):
-                return list(compress(feeds, is_whole)), logits if all(is_whole) else logits[
-                    is_whole
-                ]
+            chunks = self._schedule(sequences)
+            logits = self._cache.forward(self._model, list(chunks.values()))
+            is_whole = [chunk.stop == len(sequences[name]) for name, chunk in chunks.items()]
+            if names := list(compress(chunks, is_whole)):
+                return names, logits if all(is_whole) else logits[is_whole]
 
     def forget(self, name: str) -> None:
         if name in self._slots:
             self._free.add(self._slots.pop(name))
 
-    def _feeds(self, sequences: Mapping[str, list[int]]) -> dict[str, Feed]:
-        feeds: dict[str, Feed] = {}
+    def _schedule(self, sequences: Mapping[str, list[int]]) -> dict[str, Chunk]:
+        chunks: dict[str, Chunk] = {}
         prompts: list[list[int]] = []
         for name, ids in sequences.items():
-            feed = self._next_token(name, ids)
-            if feed is None and sum(len(fed.ids) for fed in feeds.values()) < _STEP_TOKENS:
-                feed = self._prefill(name, ids, prompts, busy=sequences)
-                if feed is not None:
+            chunk = self._next_token(name, ids)
+            if chunk is None and sum(len(c.ids) for c in chunks.values()) < _MAX_STEP_TOKENS:
+                chunk = self._prefill(name, ids, prompts, busy=sequences)
+                if chunk is not None:
                     prompts.append(ids)
-            if feed is not None:
-                feeds[name] = feed
-        return feeds
+            if chunk is not None:
+                chunks[name] = chunk
+        return chunks
 
-    def _next_token(self, name: str, ids: list[int]) -> Feed | None:
+    def _next_token(self, name: str, ids: list[int]) -> Chunk | None:
         slot = self._slots.get(name)
         if slot is None or not self._cache.can_continue(slot, ids[:-1]):
             return None
-        return Feed(slot, len(ids) - 1, ids[-1:])
+        return Chunk(slot, len(ids) - 1, ids[-1:])
 
     def _prefill(
         self, name: str, ids: list[int], under_way: list[list[int]], busy: Mapping[str, list[int]]
-    ) -> Feed | None:
+    ) -> Chunk | None:
         held = self._cache.matches(ids[:-1])  # the last token always runs, for its logits
-        donor = int(held.argmax())
-        start = int(held[donor])
-        if any(shared_prefix(ids[:-1], other) >= start + _WORTH_A_WAIT for other in under_way):
+        source = int(held.argmax())
+        start = int(held[source])
+        if any(shared_prefix(ids[:-1], other) >= start + _MIN_SHARED for other in under_way):
             return None
         if name not in self._slots:
             if not self._free:
@@ -98,17 +96,17 @@ class SlotDecoder:
                 if idle is None:
                     return None
                 self.forget(idle)
-            self._slots[name] = donor if donor in self._free else min(self._free)
+            self._slots[name] = source if source in self._free else min(self._free)
             self._free.remove(self._slots[name])
         slot = self._slots[name]
         if held[slot] < start:
-            self._cache.copy(donor, slot, slice(int(held[slot]), start))
+            self._cache.copy(source, slot, slice(int(held[slot]), start))
         stop = len(ids)
-        if self._is_recurrent:  # a state cannot be cut back, so pause where another can copy it
+        if self._is_recurrent:  # a state cannot be rewound, so pause where another can copy it
             others = (other[:-1] for key, other in busy.items() if key not in self._slots)
             shared = (shared_prefix(ids, other) for other in others)
-            stop = min((n for n in shared if n >= start + _WORTH_A_WAIT), default=stop)
-        return Feed(slot, start, ids[start:stop])
+            stop = min((n for n in shared if n >= start + _MIN_SHARED), default=stop)
+        return Chunk(slot, start, ids[start:stop])
 
 
 class PlainDecoder:
@@ -154,16 +152,16 @@ def choose_decoder(model: Any, slots: int) -> Decoder:
 
 
 def _mismatch(model: Any) -> str | None:
-    """Compares a step of prompts, and then one of single tokens, with plain forward passes."""
+    """Checks a prefill step and a decode step against plain forward passes. None if equal."""
     probes = probe_sequences(model)
-    prompts = [Feed(slot, 0, ids[:-2]) for slot, ids in enumerate(probes)]
-    tokens = [Feed(slot, len(ids) - 2, ids[-2:-1]) for slot, ids in enumerate(probes)]
+    prompts = [Chunk(slot, 0, ids[:-2]) for slot, ids in enumerate(probes)]
+    tokens = [Chunk(slot, len(ids) - 2, ids[-2:-1]) for slot, ids in enumerate(probes)]
     follow_layouts(model)
     with short_windows(model):
         plain = torch.cat([plain_logprobs(model, ids)[-2:] for ids in probes])
         try:
             cache = SlotCache(len(probes))
-            logits = torch.stack([cache.forward(model, feeds) for feeds in (prompts, tokens)], 1)
+            logits = torch.stack([cache.forward(model, chunks) for chunks in (prompts, tokens)], 1)
         except Exception as error:
             return f"the model cannot run packed ({one_line(error)})"
     targets = torch.tensor([ids[-2:] for ids in probes], device=model.device)

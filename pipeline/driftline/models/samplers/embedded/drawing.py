@@ -1,4 +1,4 @@
-"""Drawing tokens from logits, with one random number per row so that rows stay independent."""
+"""Samples tokens from logits. Each row has its own random number, so batching changes nothing."""
 
 from collections.abc import Sequence
 
@@ -18,22 +18,21 @@ def draw(
     for distribution in set(distributions):
         rows = [row for row, used in enumerate(distributions) if used == distribution]
         chosen = slice(None) if len(rows) == len(logits) else rows
-        tokens[chosen] = _draw_alike(logprobs[chosen], distribution, points[chosen])
+        tokens[chosen] = _draw_rows(logprobs[chosen], distribution, points[chosen])
     return tokens.tolist(), logprobs.gather(1, tokens[:, None])[:, 0].tolist()
 
 
-def likeliest(logits: Tensor, count: int) -> dict[int, float]:
+def top_logprobs(logits: Tensor, count: int) -> dict[int, float]:
     """The log-probabilities of one row's likeliest tokens, by id."""
     top = logits.float().log_softmax(-1).topk(min(count, len(logits)))
     return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
-def _draw_alike(logprobs: Tensor, distribution: Distribution, points: Tensor) -> Tensor:
+def _draw_rows(logprobs: Tensor, distribution: Distribution, points: Tensor) -> Tensor:
     if distribution.temperature == 0:
         return logprobs.argmax(-1)
-    cumulative = _truncate((logprobs / distribution.temperature).softmax(-1), distribution).cumsum(
-        -1
-    )
+    mass = (logprobs / distribution.temperature).softmax(-1)
+    cumulative = _truncate(mass, distribution).cumsum(-1)
     # A point in (0, total] cannot land on a token without mass.
     points = (1 - points).clamp(min=1e-9)[:, None] * cumulative[:, -1:]
     return torch.searchsorted(cumulative, points)[:, 0].clamp(max=logprobs.shape[1] - 1)

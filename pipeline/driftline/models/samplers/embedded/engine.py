@@ -1,4 +1,4 @@
-"""The loop that advances every open request by one token at a time."""
+"""The embedded sampler's continuous-batching loop: each step adds a token to the open requests."""
 
 import asyncio
 import math
@@ -13,7 +13,7 @@ from driftline.core.errors import DriftlineError
 from driftline.models.cpu import pack_weights, speed_up_linear_layers
 from driftline.models.samplers.base import Completion, Engine, Request
 from driftline.models.samplers.embedded.decoders import choose_decoder
-from driftline.models.samplers.embedded.drawing import draw, likeliest
+from driftline.models.samplers.embedded.drawing import draw, top_logprobs
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Reply:
     done: asyncio.Future[Completion]
     ids: list[int]
     """The prompt, and what has been sampled so far."""
-    randomness: random.Random
+    rng: random.Random
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[dict[int, float]] = field(default_factory=list)
 
@@ -56,7 +56,7 @@ class EmbeddedEngine(Engine):
         self._thread.submit(self._decoder.forget, trajectory_id)
 
     def clear(self) -> None:
-        """Drops all that a change of the weights makes wrong."""
+        """Refreshes the packed weights and empties the cache. Call it after the weights change."""
         pack_weights(self._model)
         self._thread.submit(self._decoder.clear)
 
@@ -71,10 +71,9 @@ class EmbeddedEngine(Engine):
                 for name in await asyncio.wrap_future(self._thread.submit(self._step, replies)):
                     reply = self._open.pop(name)
                     sampled = reply.ids[len(reply.request.prompt_ids) :]
+                    completion = Completion(sampled, reply.logprobs, reply.alternatives)
                     if not reply.done.cancelled():
-                        reply.done.set_result(
-                            Completion(sampled, reply.logprobs, reply.alternatives)
-                        )
+                        reply.done.set_result(completion)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError):
                 error = DriftlineError(
@@ -87,13 +86,13 @@ class EmbeddedEngine(Engine):
 
     @torch.inference_mode()
     def _step(self, replies: dict[str, _Reply]) -> list[str]:
-        """Adds a token to each reply that the decoder serves, and names those now finished."""
+        """Samples a token for each reply that the decoder runs. Returns the finished replies."""
         names, logits = self._decoder.step({name: reply.ids for name, reply in replies.items()})
         served = [replies[name] for name in names]
         tokens, logprobs = draw(
             logits,
             [reply.request.distribution for reply in served],
-            [reply.randomness.random() for reply in served],
+            [reply.rng.random() for reply in served],
         )
         if any(map(math.isnan, logprobs)):
             raise DriftlineError(
@@ -101,7 +100,7 @@ class EmbeddedEngine(Engine):
             )
         for row, (reply, token, logprob) in enumerate(zip(served, tokens, logprobs, strict=True)):
             if count := reply.request.alternatives:
-                reply.alternatives.append(likeliest(logits[row], count))
+                reply.alternatives.append(top_logprobs(logits[row], count))
             reply.ids.append(token)
             reply.logprobs.append(logprob)
         return [name for name in names if replies[name].finished]
