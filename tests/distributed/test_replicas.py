@@ -85,9 +85,12 @@ def test_a_replicas_error_reaches_the_user(workspace):
 
 def test_each_replica_gets_a_group_of_gpus_to_itself(monkeypatch):
     monkeypatch.setattr(local, "visible_gpus", lambda: list("76543"))
-    machine = local.ThisMachine(VllmSampler(tensor_parallel_size=2).gpus_per_replica)
-    assert machine.room() == 2
-    assert [machine.variables(seat, 2)["CUDA_VISIBLE_DEVICES"] for seat in (0, 1)] == ["7,6", "5,4"]
+    machine = local.LocalBackend(VllmSampler(tensor_parallel_size=2).gpus_per_replica)
+    assert machine.capacity() == 2
+    assert [machine.variables(index, 2)["CUDA_VISIBLE_DEVICES"] for index in (0, 1)] == [
+        "7,6",
+        "5,4",
+    ]
     with pytest.raises(BadInputError, match="room for 2, not 3"):
         machine.variables(0, 3)
 

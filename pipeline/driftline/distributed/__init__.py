@@ -1,1 +1,1 @@
-"""Spreading a job over processes: replicas on this machine or on Ray, and where ranks run."""
+"""Runs a job on several processes: local or Ray replicas, and torchrun's training ranks."""

@@ -1,4 +1,4 @@
-"""Replicas as actors of a Ray cluster."""
+"""Runs replicas as actors on a Ray cluster."""
 
 import importlib.util
 import logging
@@ -11,13 +11,13 @@ from urllib.parse import urlsplit
 
 from driftline.core.errors import BadInputError, one_line
 from driftline.distributed.placement import QUIET
-from driftline.distributed.replica import MOST_LANES, Host, Replica, Site
+from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
-_GREETING_SECONDS = 10
+_CONNECT_SECONDS = 10
 
 
 def check_cluster(address: str) -> None:
-    """Ray itself would go on trying a wrong address for minutes."""
+    """Fails fast if Ray is missing or unreachable. Ray itself would retry for minutes."""
     if importlib.util.find_spec("ray") is None:
         raise BadInputError(
             "replicas.ray needs Ray, which is not installed. Install Driftline's [ray] extra, or "
@@ -26,12 +26,12 @@ def check_cluster(address: str) -> None:
     if address != "auto":
         try:
             parts = urlsplit(address if "//" in address else f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 0), _GREETING_SECONDS).close()
+            socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_SECONDS).close()
         except (OSError, ValueError) as error:
             raise _unreachable(address, error) from error
 
 
-class Cluster(Site):
+class RayBackend(Backend):
     def __init__(self, address: str, gpus_each: int, cpus_each: int) -> None:
         check_cluster(address)
         import ray
@@ -44,12 +44,12 @@ class Cluster(Site):
         has_gpus = any("GPU" in node for node in self._nodes)
         self._needs = {"CPU": cpus_each, "GPU": gpus_each if has_gpus else 0}
 
-    def room(self) -> int:
-        needs = [(kind, count) for kind, count in self._needs.items() if count]
+    def capacity(self) -> int:
+        needs = [(kind, amount) for kind, amount in self._needs.items() if amount]
         return sum(min(int(node.get(k, 0) // n) for k, n in needs) for node in self._nodes)
 
-    def start(self, seat: int, seats: int) -> Replica:
-        if not self.room():
+    def start(self, index: int, count: int) -> Replica:
+        if not self.capacity():
             raise BadInputError(
                 f"No node of the Ray cluster has the {self._needs['CPU']} CPU(s) and "
                 f"{self._needs['GPU']} GPU(s) of one replica. Lower replicas.cpus or the sampler's "
@@ -68,11 +68,11 @@ class _Actor(Replica):
         import ray
 
         errors = ray.exceptions
-        self.lost = (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError)
-        options = {"max_concurrency": MOST_LANES, "scheduling_strategy": "SPREAD"}
-        actor = ray.remote(Host).options(num_cpus=cpus, num_gpus=gpus, **options)
-        # No other variable travels: keys and tokens stay where they were set.
-        self._host = actor.remote(sys.path, {name: os.getenv(name, QUIET[name]) for name in QUIET})
+        self.death_errors = (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError)
+        options = {"max_concurrency": MAX_CONCURRENCY, "scheduling_strategy": "SPREAD"}
+        actor = ray.remote(ReplicaServer).options(num_cpus=cpus, num_gpus=gpus, **options)
+        # Only these variables are forwarded, so that no key or token leaves this machine.
+        self._host = actor.remote(sys.path, {k: os.getenv(k, value) for k, value in QUIET.items()})
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         future: Future[Any] = getattr(self._host, method).remote(*arguments).future()

@@ -1,4 +1,4 @@
-"""Replicas as processes of this machine, each with GPUs of its own."""
+"""Runs replicas as processes on this machine, each with its own GPUs."""
 
 import multiprocessing
 import os
@@ -9,43 +9,43 @@ from typing import Any
 
 from driftline.core.errors import BadInputError
 from driftline.distributed.process import keep_freed_memory
-from driftline.distributed.replica import MOST_LANES, Host, Replica, Site
+from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
 
 class _Manager(BaseManager):
-    """Serves a `Host` from another process, with a thread there for each thread that calls it."""
+    """Serves a `ReplicaServer` from another process, with one thread for each caller."""
 
-    Host: Any
-
-
-_Manager.register("Host", Host)
+    ReplicaServer: Any
 
 
-class ThisMachine(Site):
+_Manager.register("ReplicaServer", ReplicaServer)
+
+
+class LocalBackend(Backend):
     def __init__(self, gpus_each: int) -> None:
-        self._cores, self._is_a_model = len(os.sched_getaffinity(0)), gpus_each > 0
+        self._cores, self._runs_a_model = len(os.sched_getaffinity(0)), gpus_each > 0
         gpus = visible_gpus() if gpus_each else []
         starts = range(0, len(gpus) - gpus_each + 1, gpus_each or 1)
         self._groups = [gpus[start : start + gpus_each] for start in starts] if gpus else None
 
-    def room(self) -> int:
+    def capacity(self) -> int:
         if self._groups is None:
-            return 1 if self._is_a_model else self._cores  # one model keeps every core busy
+            return 1 if self._runs_a_model else self._cores  # one model keeps every core busy
         return len(self._groups)
 
-    def start(self, seat: int, seats: int) -> Replica:
-        return _Process(self.variables(seat, seats))
+    def start(self, index: int, count: int) -> Replica:
+        return _Process(self.variables(index, count))
 
-    def variables(self, seat: int, seats: int) -> dict[str, str]:
-        variables = {"OMP_NUM_THREADS": str(max(1, self._cores // seats))}
+    def variables(self, index: int, count: int) -> dict[str, str]:
+        variables = {"OMP_NUM_THREADS": str(max(1, self._cores // count))}
         if self._groups is None:
             return variables
-        if seats > len(self._groups):
+        if count > len(self._groups):
             raise BadInputError(
-                f"replicas: this machine's GPUs have room for {len(self._groups)}, not {seats}. "
+                f"replicas: this machine's GPUs have room for {len(self._groups)}, not {count}. "
                 "Ask for fewer, or for `auto`, or lower the sampler's tensor_parallel_size."
             )
-        return variables | {"CUDA_VISIBLE_DEVICES": ",".join(self._groups[seat])}
+        return variables | {"CUDA_VISIBLE_DEVICES": ",".join(self._groups[index])}
 
 
 def visible_gpus() -> list[str]:
@@ -56,16 +56,16 @@ def visible_gpus() -> list[str]:
 
 
 class _Process(Replica):
-    lost = (EOFError, OSError)
+    death_errors = (EOFError, OSError)
 
     def __init__(self, variables: dict[str, str]) -> None:
-        self._threads = ThreadPoolExecutor(MOST_LANES)
+        self._threads = ThreadPoolExecutor(MAX_CONCURRENCY)
         self._manager = _Manager(ctx=multiprocessing.get_context("spawn"))
         self._manager.start(keep_freed_memory)
-        self._host = self._manager.Host(sys.path, variables)
+        self._server = self._manager.ReplicaServer(sys.path, variables)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return self._threads.submit(getattr(self._host, method), *arguments)
+        return self._threads.submit(getattr(self._server, method), *arguments)
 
     def kill(self) -> None:
         self._manager.shutdown()

@@ -23,31 +23,31 @@ QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "TOKENIZERS_PARALLELISM": "false",
 }
-"""The environment of every process that we start, where the user's does not say otherwise."""
+"""Environment variables for every process that we start, unless the user has set them."""
 _RENDEZVOUS_PORT = 29400
 
 
-def _a_count_or_auto(given: Any) -> Any:
+def _check_count(given: Any) -> Any:
     if given != "auto" and not (type(given) is int and given >= 1):
         raise ValueError(f"expected a whole number from 1 or `auto`, not {given!r}")
     return given
 
 
-Count = Annotated[int | Literal["auto"], BeforeValidator(_a_count_or_auto)]
+Count = Annotated[int | Literal["auto"], BeforeValidator(_check_count)]
 
 
 @dataclass(frozen=True)
 class Service:
-    """What a replica offers once it has loaded its model."""
+    """The function that a replica applies to each work item, once it has loaded its model."""
 
     work: Callable[[Any], Any]
-    lanes: int = 1
-    """How many items it takes at once, each from a thread of its own."""
+    concurrency: int = 1
+    """How many items the replica works on at once, each in its own thread."""
 
 
 @dataclass(frozen=True)
 class Replicas:
-    """Those of one job, with the GPUs and CPUs of each."""
+    """How many replicas a job gets, and the GPUs and CPUs of each."""
 
     count: Count
     gpus: int
@@ -62,13 +62,13 @@ class ReplicasSpec(Spec):
     cpus: int = Field(default=1, ge=1)
 
     @model_validator(mode="after")
-    def _says_what_to_spread(self) -> Self:
+    def _check_ray_is_used(self) -> Self:
         if self.ray and not (self.sample or self.score):
             raise ValueError("nothing would run on the cluster. Set `sample` or `score` as well")
         return self
 
     def cluster_for(self, stages: Collection[str]) -> str | None:
-        """Its address, if any of these stages would use it."""
+        """The Ray cluster's address, if any of these stages would run there."""
         counts = {"sample": self.sample, "evaluate": self.sample, "score": self.score}
         return self.ray if any(map(counts.get, stages)) else None
 
@@ -88,11 +88,11 @@ class LaunchSpec(Spec):
 
     @field_validator("each_node", mode="before")
     @classmethod
-    def _a_command_or_its_words(cls, given: Any) -> Any:
+    def _split_command(cls, given: Any) -> Any:
         return shlex.split(given) if isinstance(given, str) else given
 
     @model_validator(mode="after")
-    def _reaches_its_nodes(self) -> Self:
+    def _check_nodes(self) -> Self:
         if (self.nodes > 1) != bool(self.each_node):
             raise ValueError(
                 "several nodes need both `nodes` and `each_node`, a command that runs another "
@@ -105,7 +105,7 @@ class LaunchSpec(Spec):
         return self.processes == 1 and self.nodes == 1
 
     def check(self, gpus: int) -> None:
-        """`gpus` are this machine's, which say nothing of other nodes."""
+        """Raises BadInputError if the ranks cannot start. `gpus` counts this machine's only."""
         if self.each_node and not shutil.which(self.each_node[0]):
             raise BadInputError(f"train.launch.each_node: there is no program {self.each_node[0]}.")
         fits = gpus > 0 if self.processes == "auto" else not 0 < gpus < self.processes
@@ -116,22 +116,22 @@ class LaunchSpec(Spec):
             )
 
     def variables(self) -> dict[str, str]:
-        """Ranks on one machine share its cores, and talk on its loopback interface."""
+        """Environment variables with which one machine's ranks share its cores and loopback."""
         if self.is_alone or self.nodes > 1:
             return {}
         threads = 1 if self.processes == "auto" else len(os.sched_getaffinity(0)) // self.processes
         return {"OMP_NUM_THREADS": str(max(1, threads)), "GLOO_SOCKET_IFNAME": "lo"}
 
     def torchrun(self) -> list[str]:
-        """The words that go before the command of one rank."""
-        meeting = ["--standalone", "--local-addr=127.0.0.1"]
+        """The torchrun command line, to be followed by the command that each rank runs."""
+        rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
         if self.nodes > 1:
             endpoint = self.rendezvous or f"{socket.getfqdn()}:{_RENDEZVOUS_PORT}"
-            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
-            meeting += [f"--rdzv-id={uuid.uuid4().hex}"]
+            rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"]
+            rendezvous += [f"--rdzv-id={uuid.uuid4().hex}"]
         processes = "gpu" if self.processes == "auto" else self.processes
         return [
             *self.each_node,
-            *(sys.executable, "-P", "-m", "torch.distributed.run", *meeting),
+            *(sys.executable, "-P", "-m", "torch.distributed.run", *rendezvous),
             *(f"--nnodes={self.nodes}", f"--nproc-per-node={processes}", "--no-python"),
         ]

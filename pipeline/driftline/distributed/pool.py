@@ -1,4 +1,4 @@
-"""Dealing items out to replicas, and again if one dies. Only the caller writes to the store."""
+"""Hands work items to replicas, and retries them if one dies. Replicas never write to the store."""
 
 import math
 import pickle
@@ -10,15 +10,15 @@ from typing import Any
 
 from driftline.core import progress
 from driftline.core.errors import DriftlineError
-from driftline.distributed.cluster import Cluster
-from driftline.distributed.local import ThisMachine
+from driftline.distributed.cluster import RayBackend
+from driftline.distributed.local import LocalBackend
 from driftline.distributed.placement import Replicas, Service
-from driftline.distributed.replica import Replica, Site
+from driftline.distributed.replica import Backend, Replica
 
-_LIVES = 3
-"""After so many deaths in one seat with nothing finished in between, the fault is in the work."""
+_MAX_DEATHS = 3
+"""A replica that dies this often in a row, finishing nothing, is being killed by its work."""
 _CLOSING_SECONDS = 60
-_PATIENCE_SECONDS = 300
+_NOTICE_SECONDS = 300
 
 
 def spread(
@@ -26,49 +26,45 @@ def spread(
     start: Callable[[], AbstractContextManager[Service]],
     items: Mapping[int, Any],
 ) -> Generator[tuple[int, Any]]:
-    """Each item's number and result, as they finish. `start` and the items must be picklable."""
-    site: Site
-    if replicas.ray:
-        site = Cluster(replicas.ray, replicas.gpus, replicas.cpus)
-    else:
-        site = ThisMachine(replicas.gpus)
-    with closing(site):
-        wanted = max(1, site.room()) if replicas.count == "auto" else replicas.count
-        with closing(_Pool(site, min(wanted, len(items)), pickle.dumps(start), items)) as pool:
+    """Yields (number, result) as items finish. `start` and the items must be picklable."""
+    ray, gpus = replicas.ray, replicas.gpus
+    backend = RayBackend(ray, gpus, replicas.cpus) if ray else LocalBackend(gpus)
+    with closing(backend):
+        wanted = max(1, backend.capacity()) if replicas.count == "auto" else replicas.count
+        with closing(_Pool(backend, min(wanted, len(items)), pickle.dumps(start), items)) as pool:
             yield from pool.results()
 
 
 class _Pool:
-    def __init__(self, site: Site, seats: int, start: bytes, items: Mapping[int, Any]) -> None:
-        self._site, self._seats, self._start, self._items = site, seats, start, items
+    def __init__(self, backend: Backend, size: int, start: bytes, items: Mapping[int, Any]) -> None:
+        self._backend, self._size, self._start, self._items = backend, size, start, items
         self._waiting = deque(items)
-        self._seat_of: dict[Replica, int] = {}
-        self._deaths = [0] * seats
-        self._opened: list[Replica] = []
-        self._free_lanes: deque[Replica] = deque()
+        self._index_of: dict[Replica, int] = {}
+        self._deaths = [0] * size
+        self._free_slots: deque[Replica] = deque()
         self._calls: dict[Future[Any], tuple[Replica, int | None]] = {}
-        """The item that each is about, or None while the replica opens."""
+        """Each pending call's replica and item number, which is None while a replica starts."""
 
     def results(self) -> Iterator[tuple[int, Any]]:
-        for seat in range(self._seats):
-            self._fill(seat)
+        for index in range(self._size):
+            self._start_replica(index)
         for _ in self._items:
             yield self._next_result()
-        closed = [replica.call("close") for replica in self._opened if replica in self._seat_of]
-        wait(closed, _CLOSING_SECONDS)
+        idle = self._index_of.keys() & self._free_slots  # any other is still loading its model
+        wait([replica.call("close") for replica in idle], _CLOSING_SECONDS)
 
     def close(self) -> None:
-        for replica in self._seat_of:
+        for replica in self._index_of:
             replica.kill()
 
     def _next_result(self) -> tuple[int, Any]:
         while True:
-            self._deal()
+            self._dispatch()
             call = self._finished_call()
             replica, number = self._calls.pop(call)
             try:
                 result = call.result()
-            except replica.lost:
+            except replica.death_errors:
                 self._waiting.extendleft([] if number is None else [number])
                 self._replace(replica)
                 continue
@@ -76,41 +72,40 @@ class _Pool:
                 raise result
             if number is None:
                 # The first to load its model must leave some items for the others.
-                fair_share = math.ceil(len(self._items) / self._seats)
-                self._free_lanes += [replica] * min(result, fair_share)
-                self._opened.append(replica)
+                fair_share = math.ceil(len(self._items) / self._size)
+                self._free_slots += [replica] * min(result, fair_share)
             else:
-                self._free_lanes.append(replica)
-                if replica in self._seat_of:
-                    self._deaths[self._seat_of[replica]] = 0
+                self._free_slots.append(replica)
+                if replica in self._index_of:
+                    self._deaths[self._index_of[replica]] = 0
                 return number, result
 
-    def _deal(self) -> None:
-        while self._waiting and self._free_lanes:
-            if (replica := self._free_lanes.popleft()) in self._seat_of:
+    def _dispatch(self) -> None:
+        while self._waiting and self._free_slots:
+            if (replica := self._free_slots.popleft()) in self._index_of:
                 number = self._waiting.popleft()
                 self._calls[replica.call("work", self._items[number])] = replica, number
 
     def _finished_call(self) -> Future[Any]:
-        while not (done := wait(self._calls, _PATIENCE_SECONDS, FIRST_COMPLETED).done):
+        while not (done := wait(self._calls, _NOTICE_SECONDS, FIRST_COMPLETED).done):
             if all(number is None for _, number in self._calls.values()):
                 progress.say("No replica is ready yet: each waits for a node, or loads its model.")
         return done.pop()
 
-    def _fill(self, seat: int) -> None:
-        replica = self._site.start(seat, self._seats)
-        self._seat_of[replica] = seat
+    def _start_replica(self, index: int) -> None:
+        replica = self._backend.start(index, self._size)
+        self._index_of[replica] = index
         self._calls[replica.call("open", self._start)] = replica, None
 
     def _replace(self, replica: Replica) -> None:
-        if (seat := self._seat_of.pop(replica, None)) is None:
-            return  # another of its lanes has told us
+        if (index := self._index_of.pop(replica, None)) is None:
+            return  # another of its calls has already reported the death
         replica.kill()
-        self._deaths[seat] += 1
-        if self._deaths[seat] == _LIVES:
+        self._deaths[index] += 1
+        if self._deaths[index] == _MAX_DEATHS:
             raise DriftlineError(
-                f"A replica died {_LIVES} times without finishing a shard, perhaps for lack of "
-                "memory. Finished shards are kept: ask for fewer replicas, and run again."
+                f"A replica died {_MAX_DEATHS} times without finishing a shard, perhaps for lack "
+                "of memory. Finished shards are kept: ask for fewer replicas, and run again."
             )
         progress.warn("A replica died. Another is started, and its shards are dealt out again.")
-        self._fill(seat)
+        self._start_replica(index)

@@ -1,4 +1,4 @@
-"""How a worker takes memory from the kernel, and how it ends."""
+"""Tunes a worker process's memory allocator, and makes the process exit quickly."""
 
 import atexit
 import ctypes
@@ -9,12 +9,12 @@ import sys
 from typing import NoReturn
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-"""A process that starts with this faults its heap in by 2 MB, where the kernel allows it."""
+"""Makes a new process's heap use 2 MB pages, where the kernel allows it."""
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 
 
 def keep_freed_memory() -> None:
-    """Otherwise every large tensor is mapped anew, and faults in page by page."""
+    """Makes malloc reuse freed memory, or every large tensor would page-fault afresh."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0, _ARENA_MAX: 1}.items():
             ctypes.CDLL(None).mallopt(option, value)
@@ -27,8 +27,8 @@ def return_freed_memory() -> None:
 
 
 def end_at_once() -> NoReturn:
-    """Without taking the interpreter apart, which with torch loaded takes a second or two."""
-    atexit._run_exitfuncs()  # where trackers send what they have left
+    """Exits without the interpreter's teardown, which takes a second or two with torch."""
+    atexit._run_exitfuncs()  # experiment trackers flush their last metrics here
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)

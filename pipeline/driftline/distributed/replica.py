@@ -1,4 +1,4 @@
-"""What a replica is, from the outside and from within."""
+"""A replica is a process that holds one copy of a model. Here are its handle and its server."""
 
 import os
 import pickle
@@ -9,72 +9,72 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from driftline.core.concurrency import Result
 from driftline.core.errors import DriftlineError
 from driftline.distributed.placement import Service
 
-MOST_LANES = 64
+MAX_CONCURRENCY = 64
 
 
 class Replica(ABC):
-    lost: tuple[type[BaseException], ...]
+    death_errors: tuple[type[BaseException], ...]
     """What a call raises if the replica has died."""
 
     @abstractmethod
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """Calls a method of its `Host`."""
+        """Calls a method of the replica's `ReplicaServer`."""
 
     @abstractmethod
     def kill(self) -> None: ...
 
 
-class Site(ABC):
-    """Where replicas run."""
+class Backend(ABC):
+    """Starts replicas, on this machine or on a Ray cluster."""
 
     @abstractmethod
-    def room(self) -> int:
-        """How many replicas it takes to use all that is there."""
+    def capacity(self) -> int:
+        """How many replicas it takes to use all the available hardware."""
 
     @abstractmethod
-    def start(self, seat: int, seats: int) -> Replica:
-        """A replacement gets the seat of the one that died."""
+    def start(self, index: int, count: int) -> Replica:
+        """Starts replica `index` of `count`. A replacement reuses the dead replica's index."""
 
     def close(self) -> None:  # noqa: B027
         """Called once every replica has been killed."""
 
 
-class Host:
-    """Holds a service in a replica's process. Several threads call it at once.
+class ReplicaServer:
+    """Runs a `Service` inside a replica's process. Several threads call it at once.
 
-    It returns the errors that are meant for the user, so that each site need not pass them on.
+    Errors meant for the user are returned, not raised, so they pass through any backend unchanged.
     """
 
     def __init__(self, import_path: Sequence[str], variables: Mapping[str, str]) -> None:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         os.environ.update(variables)
-        self._home = ThreadPoolExecutor(1)  # an engine belongs to the thread that started it
-        self._held = ExitStack()
+        self._thread = ThreadPoolExecutor(1)  # an engine belongs to the thread that started it
+        self._stack = ExitStack()
 
     def open(self, pickled: bytes) -> int | Exception:
-        """Starts the service, and gives its number of lanes."""
+        """Starts the service, and returns how many items it takes at once."""
 
         def enter() -> int:
             start: Callable[[], AbstractContextManager[Service]] = pickle.loads(pickled)
-            self._service = self._held.enter_context(start())
-            return min(self._service.lanes, MOST_LANES)
+            self._service = self._stack.enter_context(start())
+            return min(self._service.concurrency, MAX_CONCURRENCY)
 
-        lanes: int | Exception = _or_its_error(self._home.submit(enter).result)
-        return lanes
+        return _result_or_error(self._thread.submit(enter).result)
 
     def work(self, item: Any) -> Any:
-        if self._service.lanes > 1:
-            return _or_its_error(lambda: self._service.work(item))
-        return _or_its_error(self._home.submit(self._service.work, item).result)
+        if self._service.concurrency > 1:
+            return _result_or_error(lambda: self._service.work(item))
+        return _result_or_error(self._thread.submit(self._service.work, item).result)
 
     def close(self) -> None:
-        self._home.submit(self._held.close).result()
+        self._thread.submit(self._stack.close).result()
 
 
-def _or_its_error(compute: Callable[[], Any]) -> Any:
+def _result_or_error(compute: Callable[[], Result]) -> Result | Exception:
     try:
         return compute()
     except (DriftlineError, OSError) as error:

@@ -1,4 +1,4 @@
-"""Environments: what answers the policy."""
+"""Environments: they respond to each turn of the policy with feedback, or end the dialogue."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The `attempts` environment: retries within a budget that the policy is told."""
+"""The `attempts` environment: like `retry`, but the policy is told how many attempts it has."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,13 +20,13 @@ class Attempts(Retry):
     feedback: str = Field(default="That is not correct.", min_length=1)
 
     @model_validator(mode="after")
-    def _is_a_range(self) -> Self:
+    def _check_range(self) -> Self:
         if self.min_turns > self.max_turns:
             raise ValueError("min_turns is above max_turns. Lower it")
         return self
 
     def budget(self, task: Task) -> int:
-        """One for all of a task's rollouts, or their weights would reward a lucky draw."""
+        """The task's attempts. Its rollouts share them, or weights would reward a lucky draw."""
         choices = range(self.min_turns, self.max_turns + 1)
         return choices[seed_from("budget", task.task_id) % len(choices)]
 

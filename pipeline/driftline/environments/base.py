@@ -15,12 +15,12 @@ from driftline.store.lookups import Lookups
 
 @dataclass(frozen=True)
 class Response:
-    """What follows a turn: `feedback` for the policy to read, or the reason for ending."""
+    """An environment's response to a turn: `feedback` for the policy, or an `end_reason`."""
 
     feedback: Sequence[Message] = ()
     end_reason: str | None = None
     verdict: Verdict | None = None
-    """How the turn was judged, if it was. It feeds the early warnings of a run."""
+    """The verifier's verdict on the turn, if there is one. A run's early warnings use it."""
     tool_status: ToolStatus | None = None
     """Set where the turn called a tool instead of answering."""
     events: Mapping[str, int] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Response:
 
 @dataclass(frozen=True)
 class FeedbackRequest:
-    """A dialogue that goes on, with the `response` that the rules gave to its last turn."""
+    """A `FeedbackModel`'s input: the dialogue so far, and the environment's own `response`."""
 
     task: Task
     turns: Sequence[Turn]
@@ -43,21 +43,21 @@ class FeedbackRequest:
 
 
 FeedbackModel = Callable[[FeedbackRequest], Awaitable[Response]]
-"""Has the last word on feedback. It is asked only where the policy will read that."""
+"""Rewrites an environment's feedback with a model. Skipped if the policy would not read it."""
 
 
 class Environment(Plugin):
-    """Answers each turn of the policy, and is called from several threads.
+    """Responds to each turn of the policy. Its methods are called from several threads.
 
-    It holds no state, so a dialogue can be taken up again at any turn.
+    An environment holds no state, so a dialogue can be resumed from any turn.
     """
 
     feedback_role: ClassVar[str] = "user"
-    """The role that `check` tries the chat template with."""
+    """The role of the feedback messages. `check` tests the chat template with it."""
     stop_texts: ClassVar[tuple[str, ...]] = ()
-    """A reply ends with the first of these, outside its reasoning."""
+    """Stop strings: a reply is cut after the first one that is outside its reasoning."""
     hides_budget: ClassVar[bool] = False
-    """Nothing depends on `max_turns`, so a dialogue's start is one with fewer turns."""
+    """True if no message depends on `max_turns`, so one run can measure all smaller budgets."""
 
     max_turns: int = Field(default=3, ge=1)
 
@@ -67,39 +67,39 @@ class Environment(Plugin):
 
     @abstractmethod
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
-        """Answers the last of `turns`. The caps on turns and tokens are applied for you."""
+        """Responds to the last of `turns`. The caller enforces the caps on turns and tokens."""
 
     def tools(self) -> list[ToolSchema]:
         """The functions that the policy is told it can call."""
         return []
 
     def check(self) -> None:
-        """Raises BadInputError if `respond` is bound to fail. Asked before sampling."""
+        """Raises BadInputError if `respond` is bound to fail. Called before sampling."""
 
     def check_setup(self, lookups: Lookups) -> None:
-        """The same for a model that it runs. Loads no weights."""
+        """Like `check`, for any model that the environment runs. Loads no weights."""
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        """All that changes its responses."""
+        """Everything that affects the responses. It is hashed into the key of the samples."""
         return self.identity()
 
     def started(self, lookups: Lookups) -> AbstractAsyncContextManager[FeedbackModel | None]:
-        """Holds what it needs while dialogues are played, such as a model."""
+        """A context that holds resources during sampling, and may give a feedback model."""
         return nullcontext()
 
     def with_budget(self, turns: int) -> Self:
         return self.model_copy(update={"max_turns": turns})
 
     def without_feedback(self) -> "Environment | None":
-        """If it tells the policy more than that a turn was wrong, one that tells only that."""
+        """A variant that only says that a turn was wrong. None if there are no hints to drop."""
         return None
 
     def gold_problem(self, task: Task) -> str | None:
-        """Why this task's gold answer cannot be used, if it cannot. Asked before sampling."""
+        """Why the task's gold answer is unusable, or None. Called before sampling."""
         return None
 
     def columns_read(self, task: Task) -> Any:
-        """What it takes from the task's row, so that a change to the rest resamples nothing."""
+        """The values read from the task's row. Editing other columns resamples nothing."""
         if self.is_users_own:
             return task.columns
         verifier = getattr(self, "verifier", None)

@@ -1,4 +1,4 @@
-"""What the tool environments share: calls get their output, and any other reply is the answer."""
+"""The base of tool environments: runs a reply's tool calls, or else takes it as the answer."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from driftline.core.spec import Spec
 from driftline.environments.base import Environment, Response
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers import AnyVerifier
-from driftline.scorers.base import judge
+from driftline.scorers.base import Verifier, judge
 
 _MAX_CALLS = 16
 """Bounds the time that one reply can take."""
@@ -29,6 +29,13 @@ def with_examples(opening: Sequence[Message], examples: Sequence[ExampleMessage]
     return [*system, *(Message(role=m.role, content=m.content) for m in examples), question]
 
 
+def final_answer(verifier: Verifier | None, task: Task, turn: Turn) -> Response:
+    """Ends the dialogue on this turn, with the verifier's verdict if there is a verifier."""
+    verdict = judge(verifier, task, turn) if verifier else None
+    ending = "solved" if verifier and verdict and verifier.passes(verdict) else "answered"
+    return Response(end_reason=turn.stop_reason if turn.cut_off else ending, verdict=verdict)
+
+
 class ToolEnvironment(Environment):
     feedback_role: ClassVar[str] = "tool"
 
@@ -39,7 +46,7 @@ class ToolEnvironment(Environment):
 
     @abstractmethod
     def run(self, call: ToolCall) -> Execution:
-        """Carries out a call whose name is among those of `tools`."""
+        """Runs one call. Its name has been checked against `tools()`."""
 
     def calls_in(self, reply: str) -> list[ToolCall]:
         return read_calls(reply)
@@ -55,12 +62,12 @@ class ToolEnvironment(Environment):
         except ValueError as error:
             calls, problem = [], f"The call cannot be read: {error}."
         if not calls and not problem:
-            return self._conclude(task, turn)
+            return final_answer(self.verifier, task, turn)
         if len(turns) == self.max_turns:  # nobody would read its output
             return Response(end_reason="max_turns", tool_status="not_run")
         if len(calls) > _MAX_CALLS:
             problem = f"Make at most {_MAX_CALLS} calls in one reply."
-        outcomes = [Execution("error", problem)] if problem else list(map(self._attempt, calls))
+        outcomes = [Execution("error", problem)] if problem else list(map(self._try_call, calls))
         feedback = [Message(role="tool", content=o.output or "(no output)") for o in outcomes]
         failures = (outcome.status for outcome in outcomes if outcome.status != "ok")
         return Response(feedback, tool_status=next(failures, "ok"))
@@ -68,17 +75,10 @@ class ToolEnvironment(Environment):
     def gold_problem(self, task: Task) -> str | None:
         return self.verifier.gold_problem(task) if self.verifier else None
 
-    def _attempt(self, call: ToolCall) -> Execution:
+    def _try_call(self, call: ToolCall) -> Execution:
         names = [tool["function"]["name"] for tool in self.tools()]
         if names and call.name not in names:
             return Execution(
                 "error", f"There is no tool named {call.name!r}. {suggest(call.name, names)}"
             )
         return self.run(call)
-
-    def _conclude(self, task: Task, turn: Turn) -> Response:
-        if self.verifier is None:
-            return Response(end_reason=turn.stop_reason if turn.cut_off else "answered")
-        verdict = judge(self.verifier, task, turn)
-        ending = "solved" if self.verifier.passes(verdict) else "answered"
-        return Response(end_reason=turn.stop_reason if turn.cut_off else ending, verdict=verdict)

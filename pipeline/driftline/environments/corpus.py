@@ -1,4 +1,4 @@
-"""The user's own passages, and BM25 over them."""
+"""The corpus of the `search` environment: reads the user's passages and ranks them with BM25."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -22,11 +22,11 @@ class Corpus(Files):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_name_is_the_files(cls, given: Any) -> Any:
+    def _accept_a_path(cls, given: Any) -> Any:
         return {"files": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
-    def _names_a_column(self) -> Self:
+    def _check_text(self) -> Self:
         if self.text is not None and not columns_in(self.text):
             raise ValueError(f'text names no column. Write "{{{self.text}}}", with braces')
         return self
@@ -56,7 +56,7 @@ class Index:
         self._ranker.index(list(map(terms, passages)), show_progress=False)
 
     def search(self, query: str, count: int) -> list[str]:
-        """The best first, and among equals the earlier. Each shares a term with the query."""
+        """The best `count` passages that share a term with the query. Ties keep corpus order."""
         if not (wanted := terms(query)):
             return []
         scores = self._ranker.get_scores(wanted)

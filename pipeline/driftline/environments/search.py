@@ -10,10 +10,9 @@ from pydantic import Field
 
 from driftline.core.records import Message, Task, ToolStatus, Turn, with_preface, without_reasoning
 from driftline.environments.base import Environment, Response
-from driftline.environments.calling import ExampleMessage, with_examples
+from driftline.environments.calling import ExampleMessage, final_answer, with_examples
 from driftline.environments.corpus import Corpus, Index
 from driftline.scorers import AnyVerifier
-from driftline.scorers.base import judge
 from driftline.store.lookups import Lookups
 
 _ACTION = re.compile(r"<(search|answer)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
@@ -42,15 +41,13 @@ class Search(Environment):
         turn = turns[-1]
         action = None if turn.cut_off else _ACTION.search(without_reasoning(turn.reply))
         if action and action[1] == "answer":
-            verdict = judge(self.verifier, task, turn)
-            ending = "solved" if self.verifier.passes(verdict) else "answered"
-            return Response(end_reason=ending, verdict=verdict)
+            return final_answer(self.verifier, task, turn)
         if action is None:
             return _feedback(f"That is neither a search nor an answer. {_FORMAT}", "error")
         if len(turns) == self.max_turns:  # nobody would read what it finds
             return Response(end_reason="max_turns", tool_status="not_run")
         found = self._index.search(action[2], self.passages)
-        shown = [self._shown(passage) for passage in found] or ["Nothing was found."]
+        shown = [self._format(passage) for passage in found] or ["Nothing was found."]
         cut = sum(len(passage) > self.max_chars for passage in found)
         text = "\n".join(["<information>", *shown, "</information>"])
         return _feedback(text, "ok", searches=1, empty_searches=int(not found), passages_cut=cut)
@@ -68,15 +65,15 @@ class Search(Environment):
 
     @asynccontextmanager
     async def started(self, lookups: Lookups) -> AsyncIterator[None]:
-        _ = self._index  # once, before the threads ask for it
+        _ = self._index  # builds it once, before several threads ask for it
         yield
 
     @cached_property
     def _index(self) -> Index:
         return Index(list(self.corpus.passages()))
 
-    def _shown(self, passage: str) -> str:
-        """A passage cannot close the block that it stands in, or pass for an action."""
+    def _format(self, passage: str) -> str:
+        """Formats a passage, defusing any tag that would close its block or look like an action."""
         text = _TAG.sub(r"[\1]", passage[: self.max_chars])
         return f"- {text}{' [cut]' * (len(passage) > self.max_chars)}"
 

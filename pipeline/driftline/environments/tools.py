@@ -36,7 +36,7 @@ class Tools(ToolEnvironment):
         return list(found.values())
 
     def identity(self) -> dict[str, Any]:
-        # A function is known by its file's contents, wherever that lies.
+        # A function is hashed by its file's contents, so moving the file keeps the key.
         contents = [[name, file_digest(Path(file))] for name, file in self._files.items()]
         return super().identity() | {"functions": contents}
 
@@ -55,11 +55,11 @@ class Tools(ToolEnvironment):
 
     @cached_property
     def _schemas(self) -> list[ToolSchema]:
-        """Read in the sandbox, which shows before any sampling that each function loads there."""
-        roomy = self.sandbox.model_copy(update={"max_output_bytes": 2**20})
+        """The functions' schemas. Reading them in the sandbox also checks that they load there."""
+        sandbox = self.sandbox.model_copy(update={"max_output_bytes": 2**20})
         schemas = []
         for name, file in self._files.items():
-            outcome = self._in_sandbox(roomy, name, None)
+            outcome = self._in_sandbox(sandbox, name, None)
             if outcome.status != "ok":
                 raise BadInputError(
                     f"The function {name} of {file} does not load in the sandbox "

@@ -1,1 +1,1 @@
-"""Playing tasks against an environment, for training data and for evaluation alike."""
+"""Rollouts: sampling a policy's dialogues with an environment, for training and evaluation."""

@@ -1,4 +1,4 @@
-"""The runs behind success against turn budget, as in MINT."""
+"""Plans the evaluation runs that measure success against the turn budget, as in MINT."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from driftline.rollouts.dialogue import RolloutSpec
 class BudgetRun:
     spec: RolloutSpec
     budgets: Sequence[int]
-    """Those that it stands for, when it is cut after so many turns."""
+    """The budgets that this run measures, each by cutting its dialogues after that many turns."""
     has_feedback: bool
 
     @property
@@ -19,12 +19,12 @@ class BudgetRun:
 
 
 def budget_runs(spec: RolloutSpec, budgets: Sequence[int], *, can_cut: bool) -> Iterator[BudgetRun]:
-    """`can_cut` says that each turn has a verdict. A budget that the policy is told needs a run."""
+    """One run serves all budgets if they are hidden and each turn has a verdict (`can_cut`)."""
     variants = {True: spec.environment, False: spec.environment.without_feedback()}
     for has_feedback, environment in variants.items():
         if environment is None or not budgets:
             continue
         is_one_run = can_cut and environment.hides_budget
-        for some in [budgets] if is_one_run else [[budget] for budget in budgets]:
-            limited = spec.model_copy(update={"environment": environment.with_budget(max(some))})
-            yield BudgetRun(limited, some, has_feedback)
+        for covered in [budgets] if is_one_run else [[budget] for budget in budgets]:
+            limited = spec.model_copy(update={"environment": environment.with_budget(max(covered))})
+            yield BudgetRun(limited, covered, has_feedback)

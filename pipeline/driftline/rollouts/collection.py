@@ -1,4 +1,4 @@
-"""Filling a draft with shards of trajectories, sampling only what no earlier run has."""
+"""Writes a job's shards of trajectories, sampling only those that no earlier run has stored."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,8 +11,7 @@ from driftline.core import exact_json, progress
 from driftline.core.concurrency import batched, together
 from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, uniform_from
-from driftline.core.records import Task, Trajectory
-from driftline.distributed.placement import Replicas
+from driftline.core.records import Task
 from driftline.distributed.pool import spread
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
@@ -23,7 +22,7 @@ from driftline.store.rows import read_groups, write_groups
 
 
 def in_sampling_order(tasks: Iterable[Task]) -> list[Task]:
-    """Mixed, so that the first shard, or any slice, speaks for the whole source."""
+    """Shuffles tasks by id, so that the first shard, or any slice, is typical of them all."""
     return sorted(tasks, key=lambda task: uniform_from("order", task.task_id))
 
 
@@ -35,9 +34,9 @@ def collect(
     watch: bool,
     counts: Mapping[str, int] | None = None,
 ) -> None:
-    """Starts each task as often as `counts` says, or else `per_task` times.
+    """Samples each task as often as `counts` says, or else `per_task` times, into `draft`.
 
-    With `watch`, it warns after the first shard.
+    With `watch`, warns after the first shard if the samples are unlikely to teach anything.
     """
     wanted = ((task, (counts or {}).get(task.task_id, rollouts.spec.per_task)) for task in tasks)
     shards = batched(((task, count) for task, count in wanted if count), rollouts.tasks_per_shard)
@@ -50,14 +49,14 @@ class _Shard:
     index: int
     tasks: Mapping[Task, int]
     new: Mapping[Task, int]
-    """Those of its tasks that no earlier run has sampled."""
+    """The tasks of the shard that no earlier run has sampled."""
 
 
 class _Collector:
     def __init__(self, rollouts: Rollouts, draft: Draft, watch: bool) -> None:
         self._rollouts = rollouts
         self._draft = draft
-        self._watching = watch
+        self._watch = watch
         self._is_first = True
         self._earlier = Reusable(draft.relatives, "trajectories", "group_digest", read_groups)
 
@@ -69,7 +68,7 @@ class _Collector:
                 if new:
                     missing.append(_Shard(index, tasks, new))
                 else:
-                    self._write(_Shard(index, tasks, new), [])
+                    self._write(_Shard(index, tasks, new))
         reused = sum(map(len, shards)) - sum(len(shard.new) for shard in missing)
         self._draft.counts["tasks_reused"] = reused
         if not missing:  # so no model is loaded
@@ -79,75 +78,73 @@ class _Collector:
         done = total - sum(sum(shard.new.values()) for shard in missing)
         with progress.bar(self._rollouts.label, total, "traj", done) as bar:
             if replicas := self._rollouts.replicas:
-                self._sample_on(replicas, missing, size, bar.update)
+                assert self._draft.service
+                items = {number: shard.new for number, shard in enumerate(missing)}
+                results = spread(replicas, partial(self._draft.service, size), items)
+                with closing(results):
+                    for number, sampled in results:
+                        self._store(missing[number], sampled)
+                        bar.update(sum(items[number].values()))
             else:
                 asyncio.run(self._sample_here(missing, size, bar.update))
 
     async def _sample_here(
-        self, missing: list[_Shard], size: float, count: Callable[[int], object]
+        self, missing: list[_Shard], size: float, on_done: Callable[[int], object]
     ) -> None:
         waiting = iter(missing)
         async with self._rollouts.started() as runner:
 
-            async def lane() -> None:
+            async def worker() -> None:
                 for shard in waiting:
-                    self._take(shard, await runner.play(shard.new, count))
+                    self._store(shard, await runner.play(shard.new, on_done))
 
-            await together([lane() for _ in range(runner.lanes(size))])
+            await together([worker() for _ in range(runner.concurrency(size))])
 
-    def _sample_on(
-        self, replicas: Replicas, missing: list[_Shard], size: float, count: Callable[[int], object]
-    ) -> None:
-        assert self._draft.service
-        items = {number: shard.new for number, shard in enumerate(missing)}
-        with closing(spread(replicas, partial(self._draft.service, size), items)) as results:
-            for number, played in results:
-                self._take(missing[number], played)
-                count(sum(missing[number].new.values()))
-
-    def _take(self, shard: _Shard, played: SampledShard) -> None:
-        require_working_verifier(played.groups, played.verdicts)
-        self._write(shard, played.groups, played.is_cramped)
+    def _store(self, shard: _Shard, sampled: SampledShard) -> None:
+        require_working_verifier(sampled.groups, sampled.verdicts)
+        self._write(shard, sampled)
         if self._is_first:
             self._is_first = False
-            self._report(played)
+            self._report(sampled)
 
-    def _report(self, played: SampledShard) -> None:
+    def _report(self, sampled: SampledShard) -> None:
         names = ("engine", "context_limit", "stop_ids")
-        self._draft.details |= {name: getattr(played, name) for name in names}
-        # It vouches for the form of every stored reply, which another run's rows may not have.
+        self._draft.details |= {name: getattr(sampled, name) for name in names}
+        # The dialect describes every stored reply, and reused rows may be in another form.
         if not self._draft.counts["tasks_reused"]:
-            self._draft.details["dialect"] = played.dialect
-        if played.is_cramped:
+            self._draft.details["dialect"] = sampled.dialect
+        if sampled.has_short_context:
             self._draft.warn(
-                f"The sampler's context of {played.context_limit} tokens is below the policy's "
-                f"{played.policys_limit}, and longer dialogues end there. To sample those again, "
+                f"The sampler's context of {sampled.context_limit} tokens is below the policy's "
+                f"{sampled.policy_limit}, and longer dialogues end there. To sample those again, "
                 "give the server a longer context and set policy.max_context to it."
             )
-        if self._watching:
-            for warning in early_warnings(played.groups, played.verdicts, self._rollouts.spec):
+        if self._watch:
+            for warning in early_warnings(sampled.groups, sampled.verdicts, self._rollouts.spec):
                 self._draft.warn(warning)
 
     def _name(self, task: Task, count: int) -> str:
         name = group_digest(task, self._rollouts.spec)
         return name if count == self._rollouts.spec.per_task else digest(name, count)
 
-    def _write(self, shard: _Shard, sampled: list[list[Trajectory]], cramped: bool = False) -> None:
-        """`cramped` says that the engine's context is shorter than the policy's."""
-        new = dict(zip(shard.new, sampled, strict=True))
+    def _write(self, shard: _Shard, sampled: SampledShard | None = None) -> None:
+        """Stores a shard from its newly sampled groups and those of earlier runs."""
+        new = dict(zip(shard.new, sampled.groups if sampled else (), strict=True))
         groups = []
         for task, count in shard.tasks.items():
             name = self._name(task, count)
             group = new.get(task) or self._earlier.get(name)
             if group is None:
                 raise DriftlineError("An artifact was deleted while being reused. Run again.")
-            # What the engine cut short is no sample of the policy, so no later run may find it.
-            if cramped and any(trajectory.end_reason == "context_limit" for trajectory in group):
+            # A group that the engine cut short is biased. Renaming it keeps it from being reused.
+            hit_limit = any(trajectory.end_reason == "context_limit" for trajectory in group)
+            if hit_limit and sampled and sampled.has_short_context:
                 name += "-cramped"
             groups.append((name, group))
         write_groups(self._draft, shard.index, groups, self._rollouts.round)
 
 
 def group_digest(task: Task, spec: RolloutSpec) -> str:
+    """The name under which a task's trajectories are stored, and found again by later runs."""
     read = exact_json.dumps(spec.environment_for(task).columns_read(task))
     return digest(task.task_id, task.system, task.prompt, task.answer, read)

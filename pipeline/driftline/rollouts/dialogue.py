@@ -1,11 +1,9 @@
-"""One trajectory, from its opening messages to a named ending."""
+"""Runs one trajectory turn by turn, from the task's opening messages until it ends."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -26,10 +24,10 @@ from driftline.core.spec import RUNTIME
 from driftline.environments import AnyEnvironment
 from driftline.environments.base import Environment, FeedbackModel, FeedbackRequest, Response
 from driftline.environments.retry import Retry
-from driftline.models.chat import Chat
+from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.conversation import Conversation
 from driftline.models.samplers.base import Distribution, Engine, Request
-from driftline.rollouts.replies import has_stopped, up_to_stop_text
+from driftline.rollouts.replies import cut_at_stop_text, has_stopped
 from driftline.store.lookups import Lookups
 
 
@@ -44,7 +42,7 @@ class RolloutSpec(Distribution):
         return self.identity() | {"environment": self.environment.contents(lookups)}
 
     def environment_for(self, task: Task) -> Environment:
-        """A derived task has its history in its prompt, and gets one attempt."""
+        """The task's environment. A task made from earlier replies gets a single attempt."""
         if not task.derived_as:
             return self.environment
         return Retry(kind="retry", verifier=vars(self.environment)["verifier"], max_turns=1)
@@ -52,29 +50,29 @@ class RolloutSpec(Distribution):
 
 @dataclass(frozen=True)
 class DialogueState:
-    """A dialogue between two turns. It never changes, so any number of branches can start here."""
+    """A dialogue between two turns. Immutable, so any number of branches can start from it."""
 
     task: Task
     conversation: Conversation
-    before: "DialogueState | None" = None
+    previous: "DialogueState | None" = None
     turns: tuple[Turn, ...] = ()
     messages: Sequence[Message] = ()
-    """Up to the last reply: feedback that is never read is not recorded."""
+    """The messages up to the last reply. Feedback that the policy never reads is left out."""
     events: tuple[Event, ...] = ()
     verdict: Verdict | None = None
     end_reason: str | None = None
-    unanswered: Response | None = None
-    """What the rules say to the last turn, until `Player.answered` has passed it on."""
+    pending: Response | None = None
+    """The environment's response to the last turn, until `RolloutRunner.add_feedback` adds it."""
 
     def before_turn(self, number: int) -> "DialogueState":
         state = self
-        while len(state.turns) >= number and state.before:
-            state = state.before
+        while len(state.turns) >= number and state.previous:
+            state = state.previous
         return state
 
-    def noting(self, counts: Mapping[str, int]) -> "DialogueState":
-        noted = (Event(len(self.turns), name, count) for name, count in counts.items() if count)
-        return replace(self, events=(*self.events, *noted))
+    def with_events(self, counts: Mapping[str, int]) -> "DialogueState":
+        added = (Event(len(self.turns), name, count) for name, count in counts.items() if count)
+        return replace(self, events=(*self.events, *added))
 
     def trajectory(self, name: str, branch: Branch | None = None) -> Trajectory:
         assert self.end_reason
@@ -85,57 +83,49 @@ class DialogueState:
 
 @dataclass
 class RolloutRunner:
-    """Plays trajectories. Each advances on its own, and waits for no other between turns."""
+    """Samples trajectories concurrently. No trajectory waits for another between turns."""
 
     spec: RolloutSpec
     chat: Chat
     engine: Engine
     stream: tuple[object, ...]
-    """Seeds derive from this, and from the task, sample and turn."""
+    """The root of the seeds. A turn's seed also depends on its task, sample and turn number."""
     round: int = 1
     origin: str | None = None
-    """Sets these trajectories' ids and seeds apart from the round's other samples."""
+    """A label that keeps these ids and seeds distinct from the round's other samples."""
     feedback_model: FeedbackModel | None = None
     verdicts: list[Verdict] = field(default_factory=list)
     """The environment's verdicts on recent turns."""
 
-    @property
-    def context_limit(self) -> int:
-        return min(self.chat.context_limit, self.engine.context_limit or self.chat.context_limit)
-
-    @cached_property
-    def _distribution(self) -> Distribution:
-        """Without the environment, whose settings need not be hashable."""
-        return Distribution(**self.spec.model_dump(include=set(Distribution.model_fields)))
-
-    @cached_property
-    def _seats(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self.engine.concurrency)
-
-    @cached_property
-    def _threads(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self.spec.environment_threads)
+    def __post_init__(self) -> None:
+        self.context_limit = min(self.chat.context_limit, self.engine.context_limit or NO_LIMIT)
+        self._in_flight = asyncio.Semaphore(self.engine.concurrency)
+        self._threads = ThreadPoolExecutor(self.spec.environment_threads)
+        # The sampling settings alone: engines hash them, and an environment may be unhashable.
+        settings = self.spec.model_dump(include=set(Distribution.model_fields))
+        self._distribution = Distribution(**settings)
 
     async def play(self, task: Task, sample: int) -> Trajectory:
-        return (await self.play_on(task, sample)).trajectory(self.name(task, sample))
+        return (await self.play_from(task, sample)).trajectory(self.name(task, sample))
 
-    async def play_on(
+    async def play_from(
         self, start: Task | DialogueState, sample: int | str, until: int | None = None
     ) -> DialogueState:
-        """To the end, or to the turn `until`. `sample` sets the seeds apart within the task."""
+        """Samples until the dialogue ends or has `until` turns. `sample` goes into the seeds."""
         name = self.name(start if isinstance(start, Task) else start.task, sample)
-        async with self._seated(name):
-            state = self.opening(start) if isinstance(start, Task) else start
+        async with self._in_flight:
+            state = self.initial_state(start) if isinstance(start, Task) else start
             while state.end_reason is None and len(state.turns) != until:
-                if state.unanswered:
-                    state = await self.answered(state)
+                if state.pending:
+                    state = await self.add_feedback(state)
                 else:
                     state = await self._advance(state, name, sample)
+            self.engine.forget(name)
         return state
 
-    async def answered(self, state: DialogueState) -> DialogueState:
-        """With the feedback on its last turn, which may cost a call. Branches start from this."""
-        if (response := state.unanswered) is None:
+    async def add_feedback(self, state: DialogueState) -> DialogueState:
+        """The state with the pending feedback added, which may call the feedback model."""
+        if (response := state.pending) is None:
             return state
         task, turns, conversation = state.task, state.turns, state.conversation.copy()
         if self.feedback_model:
@@ -144,10 +134,10 @@ class RolloutRunner:
         if (ending := response.end_reason) is None:
             conversation.add_feedback(response.feedback)
             ending = "context_limit" if len(conversation.context) >= self.context_limit else None
-        answered = replace(state, conversation=conversation, end_reason=ending, unanswered=None)
-        return answered.noting(response.events)
+        state = replace(state, conversation=conversation, end_reason=ending, pending=None)
+        return state.with_events(response.events)
 
-    def opening(self, task: Task) -> DialogueState:
+    def initial_state(self, task: Task) -> DialogueState:
         conversation = open_conversation(self.chat, self.spec.environment_for(task), task)
         require_room(task, len(conversation.context), self.context_limit)
         return DialogueState(task, conversation)
@@ -159,12 +149,6 @@ class RolloutRunner:
         stream = self.stream if self.round == 1 else (*self.stream, self.round, self.origin)
         return seed_from(*stream, task.task_id, *parts)
 
-    @asynccontextmanager
-    async def _seated(self, name: str) -> AsyncIterator[None]:
-        async with self._seats:
-            yield
-            self.engine.forget(name)
-
     async def _advance(self, state: DialogueState, name: str, sample: int | str) -> DialogueState:
         task, conversation = state.task, state.conversation.copy()
         environment, number = self.spec.environment_for(task), len(state.turns) + 1
@@ -173,9 +157,9 @@ class RolloutRunner:
         response = await self._respond(environment, task, (*state.turns, turn))
         turns = (*state.turns, replace(turn, tool_status=response.tool_status))
         end_reason = response.end_reason or self._cap_reached(environment, turns)
-        made = DialogueState(task, conversation, state, turns, conversation.messages, state.events)
-        made = replace(made, verdict=response.verdict, end_reason=end_reason)
-        return made.noting(response.events) if end_reason else replace(made, unanswered=response)
+        new = DialogueState(task, conversation, state, turns, conversation.messages, state.events)
+        new = replace(new, verdict=response.verdict, end_reason=end_reason)
+        return new.with_events(response.events) if end_reason else replace(new, pending=response)
 
     async def _take_turn(
         self,
@@ -187,7 +171,7 @@ class RolloutRunner:
     ) -> Turn:
         caps: dict[StopReason, int] = {}
         if self.spec.max_total_tokens is not None:
-            caps["max_total_tokens"] = self.spec.max_total_tokens - _tokens(earlier)
+            caps["max_total_tokens"] = self.spec.max_total_tokens - _sampled_tokens(earlier)
         caps["context_limit"] = self.context_limit - len(conversation.context)
         caps["max_tokens"] = self.spec.max_tokens
         tightest = min(caps, key=caps.__getitem__)
@@ -195,7 +179,7 @@ class RolloutRunner:
         request = Request(name, context, caps[tightest], stop_ids, seed, self._distribution)
         completion = await self.engine.generate(request)
         stopped = has_stopped(request, completion)
-        if shorter := up_to_stop_text(completion, environment.stop_texts, conversation):
+        if shorter := cut_at_stop_text(completion, environment.stop_texts, conversation):
             completion, stopped = shorter, True
         turn = Turn(
             turn=len(earlier) + 1,
@@ -212,9 +196,9 @@ class RolloutRunner:
     async def _respond(
         self, environment: Environment, task: Task, turns: Sequence[Turn]
     ) -> Response:
-        respond = partial(environment.respond, task, turns)
         try:
-            response = await asyncio.wrap_future(self._threads.submit(respond))
+            call = self._threads.submit(environment.respond, task, turns)
+            response = await asyncio.wrap_future(call)
         except Exception as error:
             raise DriftlineError(
                 f"The environment failed on task {task.task_id} ({one_line(error)}). Mend it and "
@@ -229,7 +213,7 @@ class RolloutRunner:
             return turns[-1].stop_reason
         if len(turns) == environment.max_turns:
             return "max_turns"
-        return "max_total_tokens" if _tokens(turns) == self.spec.max_total_tokens else None
+        return "max_total_tokens" if _sampled_tokens(turns) == self.spec.max_total_tokens else None
 
 
 def open_conversation(chat: Chat, environment: Environment, task: Task) -> Conversation:
@@ -237,7 +221,7 @@ def open_conversation(chat: Chat, environment: Environment, task: Task) -> Conve
 
 
 def trajectory_name(task: Task, round_number: int, *parts: str | None) -> str:
-    """Such as `task/3`, or in a later round, `task/r2-previous-3`."""
+    """A trajectory's id, such as `task/3` or, in a later round, `task/r2-previous-3`."""
     marks = (f"r{round_number}" if round_number > 1 else None, *parts)
     return f"{task.task_id}/{'-'.join(filter(None, marks))}"
 
@@ -252,5 +236,5 @@ def require_room(task: Task, prompt_tokens: int, context_limit: int) -> None:
         )
 
 
-def _tokens(turns: Sequence[Turn]) -> int:
+def _sampled_tokens(turns: Sequence[Turn]) -> int:
     return sum(len(turn.token_ids) for turn in turns)

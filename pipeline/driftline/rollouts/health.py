@@ -1,4 +1,4 @@
-"""Counts that describe a sample, and early signs that it will teach nothing."""
+"""Counts a sample's trajectories, and warns early if training would learn nothing from them."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _HARDLY_ANY = 0.02
 def require_working_verifier(
     groups: Sequence[list[Trajectory]], verdicts: Sequence[Verdict]
 ) -> None:
-    """Keeps an outage from being stored as a sample. One or two odd tasks are no outage."""
+    """Raises if the verifier failed on nearly all of a shard that has more than two tasks."""
     endings = [trajectory.end_reason for group in groups for trajectory in group]
     failed = endings.count("verifier_failed")
     if len(groups) > 2 and failed >= _NEARLY_ALL * len(endings):
@@ -30,7 +30,7 @@ def require_working_verifier(
 def early_warnings(
     groups: Sequence[list[Trajectory]], verdicts: Sequence[Verdict], spec: RolloutSpec
 ) -> Iterator[str]:
-    """At most one warning about the replies so far, naming the setting to change."""
+    """Yields at most one warning about the replies so far, naming the setting to change."""
     if not verdicts:
         return
     replies = len(verdicts)
@@ -72,7 +72,7 @@ def early_warnings(
 
 
 def count_trajectories(folder: Path) -> dict[str, int]:
-    """Totals over all shards, in which a turn that branches share counts once.
+    """Counts trajectories, turns, tokens and events. A turn that branches share counts once.
 
     `duplicates` repeat another rollout of their task token for token.
     """

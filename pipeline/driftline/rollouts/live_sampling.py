@@ -1,11 +1,11 @@
-"""Sampling from a model while it is being trained, with one engine for all rounds."""
+"""Samples from a model while it is being trained, with one engine for all rounds."""
 
 import asyncio
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Self
 
-from driftline.core.concurrency import together
 from driftline.core.records import Task
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
@@ -13,30 +13,30 @@ from driftline.models.samplers.base import Engine, Learner, Sampler
 from driftline.rollouts.collection import group_digest
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from driftline.rollouts.health import early_warnings, require_working_verifier
+from driftline.rollouts.shards import ShardRunner
 from driftline.store.artifacts import Draft
 from driftline.store.lookups import Lookups
 from driftline.store.rows import write_groups
 
 
+@dataclass
 class LiveSampler:
-    def __init__(
-        self,
-        spec: RolloutSpec,
-        sampler: Sampler,
-        policy: Policy,
-        learner: Learner,
-        stream: tuple[object, ...],
-        lookups: Lookups,
-    ) -> None:
-        self._spec, self._environment = spec, spec.environment.started(lookups)
-        self._sampler, self._learner, self._stream = sampler, learner, stream
-        self._chat = Chat.load(policy)
-        self._loop = asyncio.Runner()  # an engine belongs to the event loop that started it
-        self._engine: Engine | None = None
-        self.seconds = 0.0
-        self.engines_started = 0
+    """A context manager that holds the engine, and any model of the environment, between rounds."""
+
+    spec: RolloutSpec
+    sampler: Sampler
+    policy: Policy
+    learner: Learner
+    stream: tuple[object, ...]
+    lookups: Lookups
+    seconds: float = 0.0
+    engines_started: int = 0
 
     def __enter__(self) -> Self:
+        self._chat = Chat.load(self.policy)
+        self._engine: Engine | None = None
+        self._loop = asyncio.Runner()  # an engine belongs to the event loop that started it
+        self._environment = self.spec.environment.started(self.lookups)
         self._feedback_model = self._loop.run(self._environment.__aenter__())
         return self
 
@@ -47,28 +47,16 @@ class LiveSampler:
                 self._loop.run(self._engine.close())
 
     def sample(self, rollouts: Mapping[Task, int], number: int, draft: Draft) -> None:
-        """Plays each task so many times with the present weights, and stores the round's shard."""
-        started = time.monotonic()
-        self._loop.run(self._sample(rollouts, number, draft))
-        self.seconds += time.monotonic() - started
-
-    async def _sample(self, rollouts: Mapping[Task, int], number: int, draft: Draft) -> None:
-        spec, last = self._spec, self._engine
-        self._engine = await self._sampler.follow(self._learner, self._chat.context_limit, last)
-        self.engines_started += self._engine is not last
-        runner = RolloutRunner(
-            spec,
-            self._chat,
-            self._engine,
-            self._stream,
-            number,
-            feedback_model=self._feedback_model,
-        )
-        groups = await together(
-            [together([runner.play(task, i) for i in range(n)]) for task, n in rollouts.items()]
-        )
-        require_working_verifier(groups, runner.verdicts)
-        for warning in early_warnings(groups, runner.verdicts, spec) if number == 1 else ():
+        """Samples each task's rollouts with the current weights, and stores round `number`."""
+        started, spec, chat, run = time.monotonic(), self.spec, self._chat, self._loop.run
+        engine = run(self.sampler.follow(self.learner, chat.context_limit, self._engine))
+        self.engines_started += engine is not self._engine
+        self._engine = engine
+        runner = RolloutRunner(spec, chat, engine, self.stream, number, None, self._feedback_model)
+        shard = run(ShardRunner(runner).play(rollouts))
+        require_working_verifier(shard.groups, shard.verdicts)
+        for warning in early_warnings(shard.groups, shard.verdicts, spec) if number == 1 else ():
             draft.warn(warning)
-        named = zip((group_digest(task, spec) for task in rollouts), groups, strict=True)
+        named = zip((group_digest(task, spec) for task in rollouts), shard.groups, strict=True)
         write_groups(draft, number - 1, named, number)
+        self.seconds += time.monotonic() - started

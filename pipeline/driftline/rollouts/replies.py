@@ -1,4 +1,4 @@
-"""Where a sampled reply ends."""
+"""Finds where a sampled reply ends: at a stop token, at its token cap, or at a stop text."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from driftline.models.samplers.base import Completion, Request
 
 
 def has_stopped(request: Request, completion: Completion) -> bool:
-    """Whether the policy ended the reply itself. The ids decide, not an engine's label."""
+    """Whether the reply ends on a stop token. Goes by the ids, not the engine's finish reason."""
     ids = completion.token_ids
     if 0 < len(ids) == len(completion.logprobs) <= request.max_tokens:
         if ids[-1] in request.stop_ids:
@@ -25,13 +25,13 @@ def has_stopped(request: Request, completion: Completion) -> bool:
     )
 
 
-def up_to_stop_text(
+def cut_at_stop_text(
     completion: Completion, texts: Sequence[str], conversation: Conversation
 ) -> Completion | None:
-    """The reply as it would be had sampling stopped at the first of these, if it holds one.
+    """Cuts a reply after the first stop text outside its reasoning. None if it has none.
 
-    Cutting it afterwards gives the same distribution on every engine. A stop token that follows
-    at once is kept.
+    Cutting after sampling gives the same distribution on every engine. A stop token that follows
+    the stop text directly is kept.
     """
     ids, chat = completion.token_ids, conversation.chat
     visible = without_reasoning(conversation.read(ids)) if texts else ""

@@ -1,4 +1,4 @@
-"""Playing whole shards of tasks on one engine, here or in a replica."""
+"""Samples whole shards of tasks on one engine, in this process or in a replica."""
 
 import asyncio
 import math
@@ -21,7 +21,7 @@ from driftline.store.lookups import Lookups
 
 @dataclass(frozen=True)
 class Rollouts:
-    """How a policy is to be played. Equal identities give samples of one distribution."""
+    """The settings of a sampling job. Jobs with equal `identity()` sample one distribution."""
 
     label: str
     policy: Policy
@@ -53,26 +53,26 @@ class Rollouts:
         try:
             async with self.spec.environment.started(self.lookups) as feedback_model:
                 seeds = self.stream, self.round, self.origin
-                yield ShardRunner(
-                    RolloutRunner(self.spec, chat, engine, *seeds, feedback_model), self.branching
-                )
+                runner = RolloutRunner(self.spec, chat, engine, *seeds, feedback_model)
+                yield ShardRunner(runner, self.branching)
         finally:
             await engine.close()
 
     @contextmanager
     def service(self, tasks_per_shard: float) -> Iterator[Service]:
-        """The engine on an event loop of its own, to which any thread can hand a shard."""
-        loop, held = asyncio.new_event_loop(), AsyncExitStack()
+        """Runs the engine on a background event loop, to which any thread can submit a shard."""
+        loop, stack = asyncio.new_event_loop(), AsyncExitStack()
         threading.Thread(target=loop.run_forever, daemon=True).start()
 
         def run(coroutine: Any) -> Any:
             return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
         try:
-            runner = run(held.enter_async_context(self.started()))
-            yield Service(lambda tasks: run(runner.play(tasks)), runner.lanes(tasks_per_shard))
+            runner = run(stack.enter_async_context(self.started()))
+            concurrency = runner.concurrency(tasks_per_shard)
+            yield Service(lambda tasks: run(runner.play(tasks)), concurrency)
         finally:
-            run(held.aclose())
+            run(stack.aclose())
             loop.call_soon_threadsafe(loop.stop)
 
 
@@ -80,43 +80,44 @@ class Rollouts:
 class SampledShard:
     groups: list[list[Trajectory]]
     verdicts: list[Verdict]
-    """On the turns that the engine has played since the last shard."""
+    """The verdicts on all turns that the engine has sampled since the previous shard finished."""
     engine: str
     stop_ids: list[int]
     context_limit: int
-    policys_limit: int
+    policy_limit: int
     dialect: str
 
     @property
-    def is_cramped(self) -> bool:
-        return self.context_limit < self.policys_limit
+    def has_short_context(self) -> bool:
+        return self.context_limit < self.policy_limit
 
 
+@dataclass(frozen=True)
 class ShardRunner:
-    def __init__(self, runner: RolloutRunner, branching: Branching | None) -> None:
-        self._player, self._branching = runner, branching
+    runner: RolloutRunner
+    branching: Branching | None = None
 
-    def lanes(self, tasks_per_shard: float) -> int:
-        """Spare shards keep the engine full while the last trajectories of others finish."""
-        per_shard = self._player.spec.per_task * tasks_per_shard
-        return 2 * math.ceil(self._player.engine.concurrency / per_shard)
+    def concurrency(self, tasks_per_shard: float) -> int:
+        """How many shards to run at once: twice what fills the engine, to cover stragglers."""
+        per_shard = self.runner.spec.per_task * tasks_per_shard
+        return 2 * math.ceil(self.runner.engine.concurrency / per_shard)
 
     async def play(
-        self, tasks: Mapping[Task, int], count: Callable[[int], object] = lambda _: None
+        self, tasks: Mapping[Task, int], on_done: Callable[[int], object] = lambda _: None
     ) -> SampledShard:
-        """Starts each task so many times. `count` is told as those are done."""
-        runner, chat = self._player, self._player.chat
+        """Samples the given number of rollouts of each task. `on_done` gets counts as they end."""
+        runner, chat = self.runner, self.runner.chat
 
-        async def one(task: Task, sample: int) -> Trajectory:
+        async def rollout(task: Task, sample: int) -> Trajectory:
             trajectory = await runner.play(task, sample)
-            count(1)
+            on_done(1)
             return trajectory
 
         async def group(task: Task) -> list[Trajectory]:
-            if self._branching is None:
-                return await together([one(task, i) for i in range(tasks[task])])
-            grown = await self._branching.grow(runner, task, tasks[task])
-            count(tasks[task])
+            if self.branching is None:
+                return await together([rollout(task, i) for i in range(tasks[task])])
+            grown = await self.branching.grow(runner, task, tasks[task])
+            on_done(tasks[task])
             return grown
 
         groups = await together(map(group, tasks))

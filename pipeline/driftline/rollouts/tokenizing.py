@@ -1,4 +1,4 @@
-"""Token ids for a dialogue that was written down, as if the policy had sampled it."""
+"""Tokenises logged dialogues and demonstrations as if the policy had sampled them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -21,13 +21,13 @@ from driftline.models.dialects.rendering import Repair
 def tokenize_dialogue(
     conversation: Conversation, messages: Sequence[LogMessage], turns: Mapping[int, Turn]
 ) -> list[Turn]:
-    """Gives ids and contexts to `turns`, which are keyed by their places in `messages`.
+    """Fills in the token ids and contexts of `turns`, which are keyed by index in `messages`.
 
     `messages` follow the conversation's opening, and start with a reply. The other replies among
-    them are spelled the same way, and become context.
+    them are tokenised the same way, and become context.
     """
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    played: list[Turn] = []
+    tokenized: list[Turn] = []
     before: list[int] = []
     for place, following in pairwise([*replies, len(messages)]):
         feedback = messages[place + 1 : following]
@@ -36,22 +36,22 @@ def tokenize_dialogue(
         if turn := turns.get(place):
             kept, text = shared_prefix(before, context), conversation.chat.decode(ids[:-1])
             ids = ids[:-1] or ids if turn.cut_off else ids  # it never wrote its stop token
-            played.append(
+            tokenized.append(
                 replace(
                     turn, text=text, token_ids=ids, context_kept=kept, context_added=context[kept:]
                 )
             )
             before = context + ids
-        if len(played) == len(turns):
+        if len(tokenized) == len(turns):
             break
         conversation.add_feedback(feedback)
-    return played
+    return tokenized
 
 
 def tokenize_log(
     chat: Chat, log: Log, turns: Sequence[Turn] | None = None
 ) -> tuple[list[Turn], set[Repair]]:
-    """Its turns with ids, and the repairs that took. Raises BadInputError if it is refused."""
+    """A log's tokenised turns and the repairs made. Raises BadInputError if it cannot render."""
     messages, places = in_call_order(log.messages), turn_places(log.messages)
     roles = [message["role"].replace("developer", "system") for message in messages]
     start = roles.index("assistant", roles.index("user"))
@@ -63,7 +63,7 @@ def tokenize_log(
 
 
 def with_new_features(logs: Iterable[Log]) -> Iterator[Log]:
-    """The few logs among many that show a template something which no earlier one has."""
+    """Yields a few logs that between them cover every kind of message that `logs` contain."""
     seen: set[object] = set()
     for log in logs:
         features = set(_features(log))

@@ -1,1 +1,1 @@
-"""Environments in which another model speaks."""
+"""Environments whose feedback is written by a second model, the partner."""

@@ -1,4 +1,4 @@
-"""What these environments share: a fixed model, which is started beside the policy."""
+"""The base of environments that run a partner: a frozen model started beside the policy."""
 
 import re
 from abc import abstractmethod
@@ -18,10 +18,10 @@ from driftline.scorers.judges.base import start_model
 from driftline.scorers.judges.settings import ChatModel
 from driftline.store.lookups import Lookups
 
-Say = Callable[[Sequence[Message], int], Awaitable[Reply]]
-"""From a dialogue and a seed to the model's reply, without its reasoning.
+AskPartner = Callable[[Sequence[Message], int], Awaitable[Reply]]
+"""Gets the partner's reply, without its reasoning, from a dialogue and a seed.
 
-One that was cut off ends with its last whole sentence, if it has any.
+A reply that was cut off is trimmed to its last whole sentence, if it has one.
 """
 _SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[\u3002\uff01\uff1f])", re.DOTALL)
 
@@ -34,15 +34,15 @@ class Partner(ChatModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _a_name_is_the_model(cls, given: Any) -> Any:
+    def _accept_a_model_name(cls, given: Any) -> Any:
         return {"model": given} if isinstance(given, str) else given
 
 
-class Partnered(Environment):
+class PartnerEnvironment(Environment):
     partner: Partner
 
     @abstractmethod
-    async def speak(self, say: Say, request: FeedbackRequest) -> Response: ...
+    async def write_feedback(self, ask: AskPartner, request: FeedbackRequest) -> Response: ...
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         partner = self.partner.identity() | {"model": self.partner.model_identity(lookups)}
@@ -55,7 +55,7 @@ class Partnered(Environment):
     async def started(self, lookups: Lookups) -> AsyncIterator[FeedbackModel]:
         model = await start_model(self.partner, lookups, Counter())
 
-        async def say(messages: Sequence[Message], seed: int) -> Reply:
+        async def ask(messages: Sequence[Message], seed: int) -> Reply:
             try:
                 reply = await model.answer(Question(messages), seed)
             except NoVerdictError as failure:  # ending the dialogue would count against the policy
@@ -68,6 +68,6 @@ class Partnered(Environment):
             return Reply(whole[0] if whole else text, reply.is_cut_off)
 
         try:
-            yield partial(self.speak, say)
+            yield partial(self.write_feedback, ask)
         finally:
             await model.close()

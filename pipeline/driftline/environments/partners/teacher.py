@@ -11,18 +11,18 @@ from pydantic import Field
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, without_reasoning
 from driftline.environments.base import FeedbackRequest, Response
-from driftline.environments.partners.base import Partnered, Say
+from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.environments.retry import Retry
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.judges.fences import Exhibits, reference
 from driftline.scorers.words import words
 from driftline.sources.templates import as_text
 
-_QUOTE = 5
-"""So many words in a row from the solution are a quotation, unless the task has them too."""
+_QUOTE_WORDS = 5
+"""A hint quotes the solution if it shares an n-gram this long that the prompt lacks."""
 
 
-class Teacher(Partnered, Retry):
+class Teacher(PartnerEnvironment, Retry):
     solution: str | None = None
     redraws: int = Field(default=2, ge=0)
     instructions: str = (
@@ -31,11 +31,11 @@ class Teacher(Partnered, Retry):
         "quote the solution."
     )
 
-    async def speak(self, say: Say, request: FeedbackRequest) -> Response:
+    async def write_feedback(self, ask: AskPartner, request: FeedbackRequest) -> Response:
         task, events = request.task, Counter[str]()
         question = [Message(role="user", content=self._question(request))]
         for attempt in range(1 + self.redraws):
-            reply = await say(question, seed_from(request.seed, "hint", attempt))
+            reply = await ask(question, seed_from(request.seed, "hint", attempt))
             events["partner_replies_cut"] += reply.is_cut_off
             if not (hint := reply.text):
                 events["hints_empty"] += 1
@@ -50,9 +50,9 @@ class Teacher(Partnered, Retry):
 
     def leaks(self, task: Task, hint: str) -> bool:
         solution = words(self._solution(task))
-        size = min(_QUOTE, len(solution))
-        private = set(_runs(solution, size)) - set(_runs(words(task.prompt), size))
-        is_quoted = bool(solution) and not private.isdisjoint(_runs(words(hint), size))
+        size = min(_QUOTE_WORDS, len(solution))
+        private = set(_ngrams(solution, size)) - set(_ngrams(words(task.prompt), size))
+        is_quoted = bool(solution) and not private.isdisjoint(_ngrams(words(hint), size))
         return is_quoted or self.verifier.reveals(task, hint)
 
     def without_feedback(self) -> Retry:
@@ -80,5 +80,5 @@ class Teacher(Partnered, Retry):
         return f"{Exhibits((), dialogue=seen, **private)}\n\n{self.instructions}"
 
 
-def _runs(text: list[str], size: int) -> Iterator[tuple[str, ...]]:
+def _ngrams(text: list[str], size: int) -> Iterator[tuple[str, ...]]:
     return (tuple(text[start : start + size]) for start in range(len(text) - size + 1))

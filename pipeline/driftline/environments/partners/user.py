@@ -6,7 +6,7 @@ from typing import Any
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn, without_reasoning
 from driftline.environments.base import FeedbackRequest, Response
-from driftline.environments.partners.base import Partnered, Say
+from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.scorers.columns import problem_in
 from driftline.sources import column_names
 from driftline.sources.rows import Row
@@ -23,8 +23,8 @@ _PRIVATE = {
 }
 
 
-class SimulatedUser(Partnered):
-    """The partner sees the dialogue and its persona, so it has nothing else to give away."""
+class SimulatedUser(PartnerEnvironment):
+    """The partner sees only the dialogue and its persona, so it cannot leak the answer."""
 
     persona: str = ""
     instructions: str = (
@@ -33,13 +33,13 @@ class SimulatedUser(Partnered):
     )
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
-        if turns[-1].cut_off:  # or a judge of the whole dialogue would not know of it
+        if turns[-1].cut_off:  # going on would hide the cut from a judge of the dialogue
             return Response(end_reason=turns[-1].stop_reason)
         return Response([Message(role="user", content="Please go on.")])
 
-    async def speak(self, say: Say, request: FeedbackRequest) -> Response:
+    async def write_feedback(self, ask: AskPartner, request: FeedbackRequest) -> Response:
         brief = "\n\n".join(filter(None, (self.instructions, self._persona(request.task))))
-        # To the partner, the user's messages are its own, and the policy's come from outside.
+        # Roles are swapped: the partner writes the user's messages, so they are its replies.
         mirrored = [
             Message(role="assistant", content=message["content"])
             if message["role"] == "user"
@@ -47,7 +47,7 @@ class SimulatedUser(Partnered):
             for message in request.messages
             if message["role"] != "system"
         ]
-        reply = await say([Message(role="user", content=brief), *mirrored], seed_from(request.seed))
+        reply = await ask([Message(role="user", content=brief), *mirrored], seed_from(request.seed))
         events = {"partner_replies_cut": int(reply.is_cut_off)}
         if not reply.text or _END in reply.text:
             return Response(end_reason="user_left", events=events)

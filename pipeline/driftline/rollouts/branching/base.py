@@ -1,4 +1,4 @@
-"""The interface of a branching."""
+"""The interface of a branching strategy, which samples trajectories that share a history."""
 
 from abc import abstractmethod
 
@@ -11,7 +11,7 @@ from driftline.rollouts.dialogue import RolloutRunner
 class Branching(Plugin):
     @abstractmethod
     async def grow(self, runner: RolloutRunner, task: Task, count: int) -> list[Trajectory]:
-        """The task's group from `count` starts. Each has its `branch`, and follows its parent."""
+        """Samples a task's group from `count` roots. A branch comes after its parent."""
 
     def problem_with(self, environment: Environment) -> str | None:
         return None

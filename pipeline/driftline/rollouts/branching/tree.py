@@ -1,4 +1,4 @@
-"""AT2PO's tree: new branches start where the policy was least sure of its turn."""
+"""Tree sampling, as in AT2PO: new branches start at the turns with the highest uncertainty."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -26,20 +26,20 @@ class Tree(Branching):
 
     async def grow(self, runner: RolloutRunner, task: Task, count: int) -> list[Trajectory]:
         async def leaf(start: DialogueState, sample: int, branch: Branch) -> _Leaf:
-            return _Leaf(runner.name(task, sample), await runner.play_on(start, sample), branch)
+            return _Leaf(runner.name(task, sample), await runner.play_from(start, sample), branch)
 
-        root = runner.opening(task)
+        root = runner.initial_state(task)
         leaves = await together(leaf(root, sample, Branch()) for sample in range(count))
         for _ in range(self.expansions):
-            chosen = enumerate(self._least_sure(leaves), start=len(leaves))
+            chosen = enumerate(self._most_uncertain(leaves), start=len(leaves))
             leaves += await together(
                 leaf(old.end.before_turn(turn), sample, Branch(old.name, turn))
                 for sample, (old, turn) in chosen
             )
         return [one.end.trajectory(one.name, one.branch) for one in leaves]
 
-    def _least_sure(self, leaves: list[_Leaf]) -> list[tuple[_Leaf, int]]:
-        """The turns to draw again. Where there are too few, they are taken more than once."""
+    def _most_uncertain(self, leaves: list[_Leaf]) -> list[tuple[_Leaf, int]]:
+        """Picks `width` turns to resample, repeating some if there are too few."""
         nodes = [(one, t.turn) for one in leaves for t in one.end.turns[one.branch.turn - 1 :]]
         children = Counter(id(one.end.before_turn(turn)) for one, turn in nodes)
 
