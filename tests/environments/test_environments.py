@@ -175,7 +175,7 @@ def test_search_trains_no_passage_and_a_new_corpus_samples_again(workspace, room
     _, _, card = train_and_read(workspace, settings)
     assert "searches" in card and "corpus.jsonl" in card
     rows = trained_rows(workspace, settings)
-    assert all("capital" in text and "capital" not in trained for text, trained in rows)
+    assert rows and all("capital" in text and "capital" not in trained for text, trained in rows)
     workspace.write_tasks([{"title": "No text"}], "corpus.jsonl")
     assert workspace.states(settings)["sample"] == "missing"
     with pytest.raises(BadInputError, match=r"corpus\.jsonl.*no column holds the passage"):
@@ -269,15 +269,20 @@ def test_a_partners_cut_off_reply_ends_on_a_sentence_and_is_counted(workspace, r
     teacher = {"kind": "teacher", "partner": partner(server)}
     sample = workspace.run("sample", roomy | script(["1"]) | {"sample.environment": teacher})
     assert groups_of(sample)[0][0].messages[2]["content"].endswith("\n\nTry 1.5 more.")
-    assert sample.manifest.counts["partner_replies_cut"] == len(server.calls)
+    assert sample.manifest.counts["partner_replies_cut"] == len(server.calls) > 0
 
 
 def test_a_partner_that_fails_stops_the_run_and_stores_nothing(workspace, roomy, server):
     server.script = lambda prompt: Raw(500, {})
     teacher = {"kind": "teacher", "partner": partner(server) | {"retries": 0}}
+    settings = roomy | script(["1"]) | {"sample.environment": teacher}
     with pytest.raises(DriftlineError, match="partner gave no reply"):
-        workspace.run("sample", roomy | script(["1"]) | {"sample.environment": teacher})
-    assert not list(workspace.store.glob("sample/*/trajectories/*"))
+        workspace.run("sample", settings)
+    shards = "**/trajectories/*.parquet"
+    assert not list(workspace.store.glob(shards))
+    server.script = lambda prompt: "Go on."
+    workspace.run("sample", settings)
+    assert list(workspace.store.glob(shards))
 
 
 def test_a_simulated_user_talks_until_it_leaves_and_a_judge_scores_it(workspace, roomy, server):

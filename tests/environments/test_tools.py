@@ -88,10 +88,17 @@ def test_an_answer_in_json_is_no_call():
 
 
 @pytest.mark.parametrize(
-    "inside", ["{", "[]", '{"name": 3}', '{"name": "f", "arguments": 3}', "[" * 10**5], ids=len
+    ("inside", "problem"),
+    [
+        ("{", "Expecting property name"),
+        ("[]", 'needs a "name"'),
+        ('{"name": 3}', 'needs a "name"'),
+        ('{"name": "f", "arguments": 3}', 'an object of "arguments"'),
+        pytest.param("[" * 10**5, "nested too deeply", id="deep"),
+    ],
 )
-def test_a_broken_call_is_not_taken_for_an_answer(inside):
-    with pytest.raises(ValueError, match=r"Expecting|needs a|too deeply"):
+def test_a_broken_call_is_not_taken_for_an_answer(inside, problem):
+    with pytest.raises(ValueError, match=problem):
         read_calls(f"<tool_call>{inside}</tool_call>")
 
 
@@ -154,7 +161,7 @@ class TestPython:
         trajectory, _ = dialogue(*replies, fenced("x = 1"), "6", sandbox={"timeout": 1})
         assert statuses(trajectory) == ["timeout", "ok", "error", "error", "ok", None]
         endings = ["than 1 s.", "3", "division by zero", "no closing ```.", "(no output)"]
-        assert all(map(str.endswith, outputs(trajectory), endings))
+        assert [o[-len(e) :] for o, e in zip(outputs(trajectory), endings, strict=True)] == endings
         assert trajectory.end_reason == "answered"
 
     def test_code_in_a_reply_that_was_cut_off_is_not_run(self):
@@ -280,6 +287,5 @@ def test_tool_rollouts_reach_an_mdpo_step_through_a_template_that_drops_tool_mes
     chosen = "SELECT DISTINCT tool_status FROM pairs JOIN turns ON chosen_id = trajectory_id"
     assert workspace.sql(f"{chosen} WHERE turn = 1", overrides) == [{"tool_status": "ok"}]
     errors = workspace.sql("FROM turns WHERE tool_status = 'error'", overrides)
-    assert workspace.run("pair", overrides).manifest.counts["dropped_ends_on_tool_error"] == len(
-        errors
-    )
+    counts = workspace.run("pair", overrides).manifest.counts
+    assert counts["dropped_ends_on_tool_error"] == len(errors) > 0

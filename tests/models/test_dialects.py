@@ -255,7 +255,8 @@ def test_given_text_never_becomes_a_control_token(family):
         special = family.chat.tokens.ids.values()
         return [[i for i in replay(turns[:n]).ids if i in special] for n in (1, 2)]
 
-    assert control_tokens("".join(family.chat.tokens.ids)) == control_tokens("plain")
+    assert all(expected := control_tokens("plain"))
+    assert control_tokens("".join(family.chat.tokens.ids)) == expected
 
 
 @pytest.mark.parametrize("damage", ["cut", "garbled"])

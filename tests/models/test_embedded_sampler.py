@@ -49,6 +49,7 @@ def turns_of(trajectories):
 
 
 def assert_logprobs_are_the_models(model, trajectories):
+    assert any(len(trajectory.turns) > 1 for trajectory in trajectories)
     for trajectory in trajectories:
         for turn in trajectory.turns:
             plain = reference_logprobs(model, replay(trajectory.turns[: turn.turn]).ids)
@@ -102,17 +103,21 @@ def test_an_engine_that_is_cleared_samples_from_the_changed_weights():
     model = tiny_model(hidden_size=256, initializer_range=0.05)  # wide enough to be packed
     request = Request("a", [1, 2, 3], 4, (), 0, Distribution())
 
+    def change(model):
+        model.lm_head.weight.data *= 2
+        model.model.layers[0].self_attn.v_proj.weight.data *= 2  # so the cached values are stale
+
     async def run():
         engine = EmbeddedEngine(model, 2)
         await engine.generate(request)
-        model.lm_head.weight.data *= 2
+        change(model)
         engine.clear()
         reply = await engine.generate(request)
         await engine.close()
         return reply
 
     reply, changed = asyncio.run(run()), tiny_model(hidden_size=256, initializer_range=0.05)
-    changed.lm_head.weight.data *= 2
+    change(changed)
     plain = reference_logprobs(changed, [1, 2, 3, *reply.token_ids])[3:]
     assert reply.logprobs == pytest.approx(plain.tolist(), abs=1e-4)
 

@@ -78,7 +78,7 @@ def test_every_option_is_sent_and_recorded(workspace, server):
     options["watermarking"] = False
     assert manifest.spec["options"] == options
     sent = options | {"model": "alias", "max_tokens": 8, "stop_token_ids": [EOS], "n": 1}
-    assert all(body.items() >= sent.items() for body in server.bodies)
+    assert server.bodies and all(body.items() >= sent.items() for body in server.bodies)
     assert manifest.details["context_limit"] == 300
 
 
@@ -151,5 +151,5 @@ def test_the_key_comes_from_the_environment_and_is_never_stored(workspace, serve
     monkeypatch.setenv("VLLM_API_KEY", server.key)
     workspace.run("sample", server.overrides)
     stored = b"".join(file.read_bytes() for file in workspace.store.rglob("*") if file.is_file())
-    assert b"a-secret-key" not in stored
+    assert b"ServerEngine" in stored and b"a-secret-key" not in stored
     assert b"127.0.0.1" not in stored

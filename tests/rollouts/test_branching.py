@@ -73,6 +73,7 @@ def test_refuel_regresses_the_branch_turn_on_the_gap_in_reward(workspace):
     expected = fmean((3 * pair["gap"]) ** 2 for pair in pairs)
     assert logged(model, "loss")[1] == pytest.approx(expected, rel=1e-4)
     rows = trained_rows(workspace, settings)
+    assert rows
     for (text, reply), (other_text, other) in zip(rows[0::2], rows[1::2], strict=True):
         assert text.removesuffix(reply) == other_text.removesuffix(other) and reply != other
     assert "same reply" in card and "two_ways" in card.replace("\\", "")
@@ -158,14 +159,13 @@ def test_branches_are_reused_with_their_marks_and_survive_a_release(workspace):
     workspace.take_calls()
     workspace.write_tasks(sums(24))
     again = groups_of(workspace.run("sample", REFUEL))
-    assert all(group in again for group in first)
-    assert not {c["id"].partition("/")[0] for c in workspace.take_calls()} & {
-        group[0].task_id for group in first
-    }
+    assert first and all(group in again for group in first)
+    sampled = {call["id"].partition("/")[0] for call in workspace.take_calls()}
+    assert sampled and sampled.isdisjoint(group[0].task_id for group in first)
     workspace.release("forks", REFUEL)
     imported = {"tasks": None, "trajectories": "forks@1", "sample": None}
     rows = workspace.run("train", imported | REFUEL).manifest.counts["trained_tokens"]
-    assert rows == workspace.run("train", REFUEL).manifest.counts["trained_tokens"]
+    assert rows == workspace.run("train", REFUEL).manifest.counts["trained_tokens"] > 0
     with pytest.raises(BadInputError, match="drift holds only for plain samples"):
         workspace.project(imported)
 

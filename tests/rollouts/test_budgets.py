@@ -39,11 +39,12 @@ def test_the_slope_and_what_feedback_adds():
 
 def test_a_hidden_budget_costs_no_further_sampling(workspace):
     main = workspace.run("evaluate", QUICK).manifest.details["evaluations"]["reference"]
-    workspace.take_calls()
+    assert workspace.take_calls()
     settings = QUICK | {"evaluate.budgets": 3}
     table = evaluation_table(workspace.run("evaluate", settings).manifest)
     assert workspace.take_calls() == []
     rates = workspace.sql(RATES, settings)
+    assert [row["budget"] for row in rates] == [1, 2, 3]
     assert [row["solved"] for row in rates] == pytest.approx(main["solved_by_turn"])
     assert "solved with a budget of 2" in table and "pass@6" in table
     page = driftline.report(workspace.recipe, overrides=settings, store=workspace.store)
