@@ -1,5 +1,6 @@
 """The prefix tree and padded rows against the model's own forward pass."""
 
+import platform
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -11,17 +12,17 @@ from torch.testing import assert_close
 from transformers.masking_utils import sliding_window_causal_mask_function
 
 from driftline.core.records import replay
-from driftline.models.attention import Visibility
+from driftline.models.attention import AttentionScores, Visibility
 from driftline.models.cpu import pack_weights, speed_up_linear_layers
 from driftline.models.loading import load_model, model_without_weights
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.samplers.embedded.decoders import SlotDecoder, choose_decoder
 from driftline.training import head, layouts
 from driftline.training.forward import (
-    ChunkedTreeForward,
     DenseTreeForward,
     FlexTreeForward,
     PaddedForward,
+    TreeForward,
     pad,
 )
 from driftline.training.forward_choice import choose_forward, expected_path
@@ -38,7 +39,7 @@ from support.models import (
 from support.scripted import Replies, play
 
 CPU = torch.device("cpu")
-TREE = ChunkedTreeForward(1024)
+TREE = TreeForward(1024)
 
 
 def dialogue_rows(template):
@@ -157,9 +158,17 @@ def test_the_dense_mask_holds_under_eager_attention():
 
 @pytest.mark.parametrize("size", [1, 7, 50])
 def test_attention_in_chunks_is_the_same_wherever_they_are_cut(monkeypatch, size):
-    monkeypatch.setattr(layouts, "_LEAST_CHUNK", size)
-    monkeypatch.setattr(layouts, "_MOST_COPIES", 10_000)
+    monkeypatch.setattr(layouts, "_MIN_CHUNK", size)
+    monkeypatch.setattr(layouts, "_MAX_KEY_COPIES", 10_000)
+    lengths, attend = [], AttentionScores.attend
+
+    def spy(self, query, *others):
+        lengths.append(query.shape[2])
+        return attend(self, query, *others)
+
+    monkeypatch.setattr(AttentionScores, "attend", spy)
     assert_agrees_with_plain(TREE, tiny_model("sinks"), branching_rows())
+    assert max(lengths) == size
 
 
 def test_a_model_that_keeps_its_own_attention_gets_the_dense_mask(capsys):
@@ -169,12 +178,15 @@ def test_a_model_that_keeps_its_own_attention_gets_the_dense_mask(capsys):
     assert_agrees_with_plain(forward, model, dialogue_rows("qwen3"))
 
 
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available(),
+    reason="this processor keeps torch's own products",
+)
 def test_faster_linear_layers_give_the_same_values_and_gradients():
     wide = {"hidden_size": 256, "intermediate_size": 384, "mlp_bias": True}
     model, plain = (tiny_model(**wide, initializer_range=0.05) for _ in range(2))
     speed_up_linear_layers(model)
-    if type(model.lm_head) is torch.nn.Linear:
-        pytest.skip("this processor keeps torch's own products")
+    assert type(model.lm_head) is not torch.nn.Linear
     assert_agrees_with_plain(TREE, model, dialogue_rows("qwen3"), plain)
     with torch.no_grad():
         pack_weights(model)
@@ -187,25 +199,33 @@ def test_faster_linear_layers_give_the_same_values_and_gradients():
 
 def test_a_chunked_head_changes_nothing(monkeypatch):
     monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 3 * 264)
-    assert_agrees_with_plain(TREE, tiny_model(), dialogue_rows("qwen3"))
+    model, lengths = tiny_model(), []
+    model.lm_head.register_forward_hook(lambda _, __, logits: lengths.append(logits.shape[1]))
+    assert_agrees_with_plain(TREE, model, dialogue_rows("qwen3"), tiny_model())
+    assert max(lengths) == 3
 
 
 @pytest.mark.parametrize(
     ("architecture", "reason"),
     [
-        ("llama", None),
         ("alibi", "position ids"),
         ("other_recurrence", "recurrent layers of an unknown kind"),
     ],
 )
 def test_models_that_cannot_be_packed_fall_back_with_one_line(architecture, reason, capsys):
     model = tiny_model(architecture)
-    forward = choose_forward(model) if reason else PaddedForward()
-    lines = [line for line in capsys.readouterr().err.splitlines() if "padded rows" in line]
+    forward = choose_forward(model)
+    [line] = [line for line in capsys.readouterr().err.splitlines() if "padded rows" in line]
     assert forward.name == "padded"
-    assert [reason in line for line in lines] == ([True] if reason else [])
-    assert not reason or reason in expected_path(model)
+    assert reason in line and reason in expected_path(model)
     assert_agrees_with_plain(forward, model, dialogue_rows("qwen3"))
+
+
+def test_a_model_that_can_be_packed_announces_no_fallback_and_also_runs_padded(capsys):
+    model = tiny_model()
+    choose_forward(model)
+    assert "Training" not in capsys.readouterr().err
+    assert_agrees_with_plain(PaddedForward(), model, dialogue_rows("qwen3"))
 
 
 @pytest.mark.parametrize("forward", [TREE, PaddedForward()], ids=["tree", "padded"])

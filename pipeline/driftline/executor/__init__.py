@@ -1,1 +1,1 @@
-"""From a recipe to finished jobs: plans them, checks them, and runs them in workers."""
+"""Turns a recipe into finished artifacts: plans the jobs, checks them, and runs them in workers."""

@@ -11,7 +11,7 @@ from driftline.store.jobs import Store
 
 
 def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
-    """All that the steps read and write, and the families that they may copy rows from."""
+    """The folders that the steps read or write, and the job families they may copy rows from."""
     for step in steps:
         if step.job:
             yield store.folder(step.job)
@@ -20,9 +20,10 @@ def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
                 yield family
 
 
-def note_steps(project: Project, steps: Sequence[Step], owner: Owner | None) -> None:
-    """A run with overrides is a trial, so it does not displace the recipe's plain run."""
+def record_latest_run(project: Project, steps: Sequence[Step], owner: Owner | None) -> None:
+    """Records the steps' artifacts as the latest run of `owner`, by default of the recipe."""
     text, recipe = project.text, project.recipe
+    # A run with overrides is a trial, so it does not displace the recipe's plain run.
     owner = owner or (str(text.path.resolve()), [recipe.train.method.kind, bool(text.overrides)])
     begun: dict[str, list[str]] = defaultdict(list)
     for step in steps:

@@ -1,19 +1,19 @@
-"""A recipe in a store: what is done, and what a run would do next. Planning loads no model."""
+"""Plans a recipe's steps, and finds which of them the store already holds. Loads no model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
 from driftline.core.errors import BadInputError
-from driftline.executor.graph import steps_after_tasks
 from driftline.models.policy import Policy
 from driftline.recipe.defaults import settled
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
 from driftline.stages import LAST, STAGES, up_to, upstream
-from driftline.stages.shared.planning import Step
+from driftline.stages.shared.planning import Round, Step
 from driftline.stages.tasks import first_job
 from driftline.store.artifacts import Artifact
 from driftline.store.jobs import Job, Store
@@ -33,87 +33,101 @@ class StageStatus:
 class Project:
     """A recipe together with the store that holds its artifacts."""
 
-    def __init__(self, text: RecipeText, store: Path, followers: tuple[Path, ...] = ()) -> None:
-        """`followers` are the recipes that start from this one's model."""
-        if (path := text.path.resolve()) in followers:
+    def __init__(self, text: RecipeText, store: Path, dependents: tuple[Path, ...] = ()) -> None:
+        """`dependents` are the recipes that warm-start from this one. They reveal a cycle."""
+        if (path := text.path.resolve()) in dependents:
             raise BadInputError(f"policy.model: {path.name} leads back to itself. Name a model.")
         self.text = text
         self.recipe = text.validate(store)
         self.store = Store(store)
         self._pinned: Policy | None = None
-        self._first = cache(partial(first_job, self.recipe, self.store))
+        self._tasks_job = cache(partial(first_job, self.recipe, self.store))
         self.warm_start: Project | None = None
-        """The recipe whose model is this one's policy, if there is one."""
+        """The project whose trained model this recipe starts from, if there is one."""
         if earlier := self.recipe.policy.recipe:
-            self.warm_start = Project(RecipeText.read(earlier, {}), store, (*followers, path))
+            self.warm_start = Project(RecipeText.read(earlier, {}), store, (*dependents, path))
 
     def amended(self, overrides: Mapping[str, Any]) -> "Project":
-        """With other settings, but with the tasks as this project has read them."""
+        """A copy with overridden settings, which shares this project's tasks and warm start."""
         other = Project(self.text.amended(overrides), self.store.root)
-        other._first = self._first
+        other._tasks_job = self._tasks_job
         if other.warm_start:
             other.warm_start = self.warm_start
         return other
 
     @property
     def policy(self) -> Policy | None:
-        """None until the warm start has been trained, or for logs, until a run has needed it."""
+        """The starting model. None while a warm start is untrained, or logs have not needed it."""
         if self.warm_start is None:
             can_wait = self.recipe.trajectories and self._pinned is None
             if can_wait and Policy.needs_the_hub(self.recipe.policy, self.store.lookups):
                 return None
             return self.pin_policy()
         model = self.warm_start.steps("train")[-1].artifact
-        return self._before_warm_start(self.warm_start).trained_in(model) if model else None
+        return self._base_policy(self.warm_start).trained_in(model) if model else None
 
     @property
     def nearest_policy(self) -> Policy:
-        """The policy, or else the model that it will be trained from, which has its tokenizer."""
+        """The policy, or until its warm start is trained, a base model with the same tokenizer."""
         if self.warm_start is None:
             return self.pin_policy()
-        return self.policy or self._before_warm_start(self.warm_start)
+        return self.policy or self._base_policy(self.warm_start)
 
-    def _before_warm_start(self, warm_start: "Project") -> Policy:
-        """Its settings hold, such as the template's, except those that this recipe sets."""
+    def _base_policy(self, warm_start: "Project") -> Policy:
+        """The warm start's own starting model, with the policy settings that this recipe sets."""
         own, earlier = self.recipe.policy, warm_start.nearest_policy
         changes = {name: getattr(own, name) for name in own.model_fields_set - {"model"}}
         return replace(earlier, spec=earlier.spec.model_copy(update=changes))
 
     def pin_policy(self) -> Policy:
-        """The model that the recipe names, resolved once."""
+        """Resolves the model that the recipe names to an exact version, once."""
         self._pinned = self._pinned or Policy.pin(self.recipe.policy, self.store.lookups)
         return self._pinned
 
     def needs_policy(self, until: str) -> bool:
-        """Imported logs are scored, weighed and paired without one."""
+        """Whether a run up to `until` needs the model. Most stages on imported logs do not."""
         if not self.recipe.trajectories:
             return until != "tasks"
-        return not STAGES[until].is_data or "tokenize" in self._made_for(until)
+        return not STAGES[until].is_data or "tokenize" in self._upstream(until)
 
-    def _made_for(self, stage: str) -> set[str]:
-        """It and the stages that it reads. Logs get their token ids first only if need be."""
+    def _upstream(self, stage: str) -> set[str]:
+        """The stage and all that it depends on. `tokenize` counts only if token ids are needed."""
         return upstream(stage) - (set() if self.recipe.derives_from_tokens else {"tokenize"})
 
     @property
     def tasks_job(self) -> Job:
-        """Made once, so that a source which grows during a run does not restart it."""
-        return self._first()
+        """The job that reads the tasks. It is cached, so a growing source cannot restart a run."""
+        return self._tasks_job()
 
     def settled(self, task_set: Artifact | None = None) -> Recipe:
-        """The recipe with the defaults that depend on its data."""
+        """The recipe, with the defaults that depend on its data filled in."""
         task_set = task_set or self.store.find(self.tasks_job)
         return settled(self.recipe, task_set.manifest.counts if task_set else {})
 
     def possible_steps(self, task_set: Artifact | None) -> list[Step]:
-        return steps_after_tasks(self.settled(task_set), self.store, task_set, self.policy)
+        """Every step after `tasks` in running order, as each stage plans it for each round."""
+        recipe, start = self.settled(task_set), self.policy
+        stages, count = list(STAGES.values())[1:], recipe.rounds.count
+        if recipe.dataset.is_online:  # its rounds are inside the train stage
+            stages, count = [STAGES["train"], STAGES["evaluate"]], 1
+        steps: list[Step] = []
+        policy, before = start, None
+        for n in range(1, count + 1):
+            this = Round(recipe, self.store, task_set, start, policy, n, n == count, before, steps)
+            for this.stage in stages:
+                module = import_module(f"driftline.stages.{this.stage.name}")
+                this.outputs[this.stage.name] = module.plan(this)
+            model = this.outputs["train"]["train"]
+            policy, before = policy.trained_in(model) if policy and model else None, this
+        return steps
 
     def steps(self, until: str = LAST) -> list[Step]:
-        """What a run up to `until` takes, in order, and whatever else is done before that stage.
+        """The steps of a run up to `until`, in order, and any optional ones that are done.
 
-        A stage before `train` means that of the first round.
+        If `until` comes before `train`, only the first round is listed.
         """
         first = Step("tasks", self.tasks_job, self.store.find(self.tasks_job))
-        if until == "tasks":  # these need no policy, which it can take the network to resolve
+        if until == "tasks":  # tasks need no policy, and resolving one may use the network
             return [first]
         wanted = up_to(until)
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
@@ -124,18 +138,18 @@ class Project:
                 f"Here, {self.recipe.train.method.name} has no {until} stage. Run it until train."
             )
         if STAGES[until].is_data:
-            asked = self._made_for(until)  # whether or not the method needs them
+            asked = self._upstream(until)  # whether or not the method needs them
             steps = [step for step in steps if step.stage in asked or step.artifact]
         else:
             steps = [step for step in steps if step.is_needed or step.artifact]
         return [first, *(step for step in steps if step.round == 1 or "train" in wanted)]
 
     def data_steps(self) -> list[Step]:
-        """What it takes to make the data that the last round trains on."""
+        """The steps that make the data which the last round trains on."""
         first = self.steps("tasks")[0]
         steps = [step for step in self.possible_steps(first.artifact) if step.is_needed]
         last, data = steps[-1].round, (name for name in STAGES if STAGES[name].is_data)
-        stages = set[str]().union(*map(self._made_for, data))
+        stages = set[str]().union(*map(self._upstream, data))
         earlier = (s for s in steps if s.round < last and s.stage != "evaluate")
         return [first, *earlier, *(s for s in steps if s.round == last and s.stage in stages)]
 
@@ -159,13 +173,13 @@ class Project:
         return entries
 
     def data(self) -> dict[str, Artifact]:
-        """The finished artifacts by key, without the second copy of imports that has token ids."""
+        """The finished artifacts by key, without the tokenized copy of imported logs."""
         return {
             a.manifest.key: a for a in self.artifacts() if not STAGES[a.manifest.stage].replaces
         }
 
     def artifacts(self, until: str = LAST) -> list[Artifact]:
-        """The finished artifacts of the stages themselves."""
+        """The stages' finished artifacts, without the intermediate ones that they are made from."""
         return [
             step.artifact for step in self.steps(until) if step.artifact and not step.is_preparation
         ]

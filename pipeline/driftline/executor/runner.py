@@ -1,4 +1,4 @@
-"""Running what is missing, in order, after the checks that it calls for."""
+"""Runs a project's unfinished steps in order, after checking what those steps need."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ from driftline.core.errors import BadInputError, DriftlineError
 from driftline.derive.gains import loss_warning
 from driftline.distributed.cluster import check_cluster
 from driftline.executor.checks import data as checks
-from driftline.executor.gc_roots import folders_used, note_steps
+from driftline.executor.gc_roots import folders_used, record_latest_run
 from driftline.executor.plan import Project
-from driftline.executor.worker import run_in_worker, sharing_a_worker
+from driftline.executor.worker import reusing_workers, run_in_worker
 from driftline.executor.worker_request import WorkerRequest
 from driftline.scorers.cases import CaseReader
 from driftline.stages import LAST, STAGES
@@ -31,9 +31,9 @@ class Runner:
     project: Project
     dispatch: Callable[[WorkerRequest], None] = run_in_worker
     claim: Claim | None = None
-    """A command that goes on after the run brings its own."""
+    """Protects the run's artifacts from `gc`. Pass one to keep them protected after the run."""
     owner: Owner | None = None
-    """Whose latest run this is to `gc`, if not the recipe's."""
+    """The name under which `gc` keeps this run's artifacts. By default, the recipe's."""
 
     def check(self, stages: Collection[str] = STAGES.keys()) -> Artifact:
         """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
@@ -41,34 +41,34 @@ class Runner:
             with Claim(self.project.store) as claim:
                 return replace(self, claim=claim).check(stages)
         project, store = self.project, self.project.store
-        task_set = self._tasks(project.tasks_job)
+        task_set = self._build_tasks(project.tasks_job)
         recipe = project.settled(task_set)
         due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
         if recipe.trajectories:
             checks.check_logs(recipe, task_set.manifest.counts, due)
             due.discard("sample")
-        if "curriculum" in due and recipe.curriculum.pilot:
-            due |= {"sample", "score"}
-        if "train" in due and recipe.dataset.is_online:
-            due |= {"sample", "score"}
+        has_pilot = "curriculum" in due and recipe.curriculum.pilot
+        if has_pilot or ("train" in due and recipe.dataset.is_online):
+            due |= {"sample", "score"}  # these stages sample and score on their own
         if address := recipe.replicas.cluster_for(due):
             check_cluster(address)
         checks.check_splits(recipe, task_set.manifest.counts, due)
         if project.warm_start:
-            earlier = self._tasks(project.warm_start.tasks_job)
+            earlier = self._build_tasks(project.warm_start.tasks_job)
             held_out, seen = read_tasks(task_set, "holdout"), stream_tasks(earlier, "train")
             checks.check_unseen(held_out, seen, "The recipe in policy.model")
-        played = read_tasks(task_set, recipe.evaluate.split) if "evaluate" in due else []
+        evaluated = read_tasks(task_set, recipe.evaluate.split) if "evaluate" in due else []
         if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
-            played = read_tasks(self._tasks(own))
-            checks.check_unseen(played, stream_tasks(task_set, "train"), "This recipe")
+            evaluated = read_tasks(self._build_tasks(own))
+            checks.check_unseen(evaluated, stream_tasks(task_set, "train"), "This recipe")
         if "evaluate" in due and (release := release_in(Path(recipe.policy.model))):
-            checks.check_unseen(played, checks.tasks_behind(release, store.root), "policy.model")
+            checks.check_unseen(evaluated, checks.tasks_behind(release, store.root), "policy.model")
         scored = CaseReader(task_set).distinct_tasks() if "score" in due else stream_tasks(task_set)
-        checks.check_scoring(recipe, store.lookups, scored, played, due)
-        # After a sample, training alone checks itself as it starts. Logs get their turn here.
+        checks.check_scoring(recipe, store.lookups, scored, evaluated, due)
+        # Training checks its own settings as it starts, so only risky setups need a worker here.
         is_risky = recipe.train.method.is_users_own or not recipe.train.launch.is_alone
         checks_training = "train" in due and is_risky
+        # Logs are never sampled, so the chat template is checked before they are tokenized.
         is_tokenized = recipe.trajectories and "tokenize" in due
         if is_tokenized and "model" in recipe.policy.model_fields_set and not project.warm_start:
             try:
@@ -79,7 +79,7 @@ class Runner:
             self.dispatch(WorkerRequest(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
-    def _tasks(self, job: Job) -> Artifact:
+    def _build_tasks(self, job: Job) -> Artifact:
         assert self.claim
         self.claim.add([self.project.store.folder(job)])
         task_set = self.project.store.build(job)
@@ -87,7 +87,7 @@ class Runner:
         return task_set
 
     def hold(self, plan: Callable[[], list[Step]]) -> list[Step]:
-        """The finished steps, which then stay in the store for as long as the claim lasts."""
+        """Returns the planned steps, which must be finished, and claims them against `gc`."""
         assert self.claim
         self.claim.add(folders_used(self.project.store, plan()))
         steps = plan()
@@ -101,7 +101,7 @@ class Runner:
     def run_data(self) -> None:
         self._run(self.project.data_steps, self.project.needs_policy("pair"))
 
-    @sharing_a_worker()
+    @reusing_workers()
     def _run(self, plan: Callable[[], list[Step]], needs_policy: bool) -> None:
         if self.claim is None:
             with Claim(self.project.store) as claim:
@@ -109,7 +109,7 @@ class Runner:
         project = self.project
         task_set: Artifact | None = None
         if project.warm_start and needs_policy and project.policy is None:
-            self.claim.add(folders_used(self.project.store, plan()))
+            self.claim.add(folders_used(project.store, plan()))
             task_set = self.check([step.stage for step in plan()])
             progress.say(f"{project.warm_start.text.path.name} trains this recipe's policy first")
             replace(self, project=project.warm_start, owner=None).run("train")
@@ -122,8 +122,8 @@ class Runner:
             steps = plan()
             job = next((step.job for step in steps if step.artifact is None), None)
             if job and self.claim.add(folders_used(project.store, steps)):
-                continue
-            note_steps(project, steps, self.owner)
+                continue  # `gc` may have removed one just before it was claimed, so plan again
+            record_latest_run(project, steps, self.owner)
             self._announce(steps, announced, built)
             if job is None:
                 return None
@@ -152,7 +152,7 @@ class Runner:
 
 
 def _warnings_about_the_model(manifest: Manifest, is_new: bool) -> list[str]:
-    """They hold for as long as the model is used, so every run shows them."""
+    """Warnings about a model apply for as long as it is used, so every run repeats them."""
     if manifest.stage == "evaluate" and (loss := loss_warning(manifest)):
         return [loss]
     return manifest.warnings if manifest.stage == "train" and not is_new else []

@@ -1,4 +1,4 @@
-"""Work that holds a model runs in a process of its own, which frees the GPU when it ends.
+"""Runs jobs that load a model in a worker process, which frees the GPU when it ends.
 
 The worker leads a process group, so that an engine's children end with it. It and its parent talk
 through files in one folder, which also works where torchrun has started it on other nodes.
@@ -23,18 +23,18 @@ from driftline.distributed.process import HUGE_PAGES
 from driftline.executor.worker_request import WorkerRequest
 from driftline.store.files import written_aside
 
-REQUEST, DONE, FAILURE = "order", "done", "failure"
+REQUEST, DONE, FAILURE = "request", "done", "failure"
 PARENT = "parent"
-"""Locked for as long as the worker may live."""
+"""A file that the parent keeps locked. The worker kills itself once the lock is released."""
 POLL_SECONDS = 0.05
 
 _idle: ContextVar[list["_Worker"] | None] = ContextVar("idle", default=None)
 
 
 def run_in_worker(request: WorkerRequest) -> None:
-    with sharing_a_worker() as idle:
-        fits = idle and request.launch.is_alone
-        worker = idle.pop() if fits else _Worker(request.launch, request.store)
+    with reusing_workers() as idle:
+        can_reuse = idle and request.launch.is_alone
+        worker = idle.pop() if can_reuse else _Worker(request.launch, request.store)
         with ExitStack() as ending:
             ending.push(worker)
             if worker.execute(request):
@@ -43,8 +43,8 @@ def run_in_worker(request: WorkerRequest) -> None:
 
 
 @contextmanager
-def sharing_a_worker() -> Iterator[list["_Worker"]]:
-    """Meanwhile, a worker that has no GPU to free takes the next order too, with torch imported."""
+def reusing_workers() -> Iterator[list["_Worker"]]:
+    """In this block, a worker with no GPU to free is reused, which saves importing torch again."""
     if (idle := _idle.get()) is not None:
         yield idle
         return
@@ -84,9 +84,9 @@ class _Worker(ExitStack):
         self.callback(self._kill)
 
     def execute(self, request: WorkerRequest | None) -> bool:
-        """Whether the worker is still there for another. None lets it go."""
+        """Runs a request, and returns whether the worker can take another. None ends it."""
         done, failure = self._folder / DONE, self._folder / FAILURE
-        post(self._folder / REQUEST, request)
+        write_message(self._folder / REQUEST, request)
         # Not wait(): polars' SIGINT handler restarts that call, which would mute Ctrl-C.
         while (status := self._process.poll()) is None:
             if done.exists():
@@ -111,7 +111,7 @@ class _Worker(ExitStack):
             os.killpg(self._process.pid, signal.SIGKILL)
 
 
-def post(file: Path, message: object) -> None:
+def write_message(file: Path, message: object) -> None:
     with written_aside(file) as aside:
         aside.write_bytes(pickle.dumps(message))
 

@@ -17,8 +17,8 @@ from driftline.executor.worker import (
     PARENT,
     POLL_SECONDS,
     REQUEST,
-    post,
     storage_failure,
+    write_message,
 )
 from driftline.executor.worker_request import WorkerRequest
 
@@ -28,17 +28,19 @@ def serve(folder: Path, *, is_a_rank: bool) -> None:
     watch.start()
     keep_freed_memory()
     try:
-        _as_a_rank(folder) if is_a_rank else _alone(folder)
+        _serve_as_rank(folder) if is_a_rank else _serve_alone(folder)
     except (DriftlineError, OSError) as error:
-        post(folder / FAILURE, storage_failure(error) if isinstance(error, OSError) else error)
-        if is_a_rank:  # if it left, the others would bury its message under their tracebacks
+        write_message(
+            folder / FAILURE, storage_failure(error) if isinstance(error, OSError) else error
+        )
+        if is_a_rank:  # if it exited, the other ranks' tracebacks would bury its message
             watch.join()
 
 
-def _alone(folder: Path) -> None:
+def _serve_alone(folder: Path) -> None:
     while request := _next_request(folder):
         request.execute()
-        if _holds_something(request):
+        if _must_exit(request):
             return
         return_freed_memory()
         sys.stdout.flush()
@@ -46,7 +48,7 @@ def _alone(folder: Path) -> None:
     end_at_once()
 
 
-def _as_a_rank(folder: Path) -> None:
+def _serve_as_rank(folder: Path) -> None:
     from driftline.training.ranks import Ranks
 
     ranks = Ranks.join()
@@ -66,8 +68,8 @@ def _next_request(folder: Path) -> WorkerRequest | None:
     return request
 
 
-def _holds_something(request: WorkerRequest) -> bool:
-    """That only the end of the process is sure to free: a GPU, an engine, or a tracker's run."""
+def _must_exit(request: WorkerRequest) -> bool:
+    """Whether the process holds what only its exit frees: a GPU, an engine or a tracker's run."""
     torch = sys.modules.get("torch")
     is_tracked = "report_to" in request.text.validate(request.store).train.trl
     return bool(torch and torch.cuda.device_count()) or "vllm" in sys.modules or is_tracked

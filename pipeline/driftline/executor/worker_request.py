@@ -1,4 +1,4 @@
-"""What a worker is asked to do. It is plain data, from which any process can find the same job."""
+"""A request to a worker. It is plain data, from which any process can plan the same job."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -35,7 +35,7 @@ class WorkerRequest:
             project.store.build(self._job(project), self._service)
 
     def _service(self, *setup: Any) -> AbstractContextManager[Service]:
-        """In a replica. The key vouches that its node has the same model and plug-ins."""
+        """Starts the job's service in a replica. An equal key means the same model and plug-ins."""
         if not self.tasks.path.is_dir():
             raise DriftlineError(f"A replica cannot see the store {self.store}. Mount it there.")
         job = self._job(Project(self.text, self.store))

@@ -1,4 +1,4 @@
-"""Checkpoints that are known to be whole. Trainer writes them in place and trusts the newest."""
+"""Marks complete checkpoints, since Trainer would resume from a half-written or damaged one."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from driftline.store.files import write_text
 from driftline.store.manifests import FileRecord
 from driftline.training.ranks import Ranks
 
-_WHOLE = "whole"
+_MARKER = "whole"
 _FILES = TypeAdapter(dict[str, FileRecord])
 
 
@@ -30,8 +30,8 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
         if isinstance(model, PreTrainedModel):  # and not an adapter
-            # Experts and multimodal models have other names on the Hub than in memory. Trainer
-            # saves under the former, and then loads only the weights that it finds by the latter.
+            # Some weights of MoE and multimodal models are named differently on the Hub. Trainer
+            # would save them under those names, and silently skip them when it resumes.
             model.save_pretrained = partial(model.save_pretrained, save_original_format=False)
             model.register_load_state_dict_post_hook(partial(_require_all_loaded, args.output_dir))
 
@@ -46,23 +46,23 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         if self._ranks.is_first:
-            write_text(folder / _WHOLE, _FILES.dump_json(sealed(folder)).decode())
+            write_text(folder / _MARKER, _FILES.dump_json(sealed(folder)).decode())
         self._last = time.monotonic()
 
 
 def last_whole_checkpoint(folder: Path, *, needs_the_best: bool) -> Path | None:
     """The checkpoint to resume from. Half-written and damaged ones are removed."""
-    whole = []
+    newest = None
     for checkpoint in sorted(folder.glob("checkpoint-*"), key=lambda p: int(p.name.split("-")[-1])):
-        is_marked = (checkpoint / _WHOLE).exists()
+        is_marked = (checkpoint / _MARKER).exists()
         problem = is_marked and (_damage(checkpoint) or (needs_the_best and _lost_best(checkpoint)))
         if problem:
             progress.warn(f"{checkpoint} is discarded: {problem}.")
         if is_marked and not problem:
-            whole.append(checkpoint)
+            newest = checkpoint
         else:
             shutil.rmtree(checkpoint)
-    return whole[-1] if whole else None
+    return newest
 
 
 def _require_all_loaded(folder: str, _: Any, report: Any) -> None:
@@ -81,7 +81,7 @@ def _lost_best(checkpoint: Path) -> str | None:
 
 def _damage(checkpoint: Path) -> str | None:
     try:
-        files = _FILES.validate_json((checkpoint / _WHOLE).read_bytes())
+        files = _FILES.validate_json((checkpoint / _MARKER).read_bytes())
     except ValueError:
         return "its list of files cannot be read"
     for name, record in files.items():

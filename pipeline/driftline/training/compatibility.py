@@ -1,4 +1,4 @@
-"""How training treats what the first release stored. It runs at planning time, so without torch."""
+"""Handles artifacts that Driftline's first release stored. Planning uses it, so it avoids torch."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _EMBEDDINGS = re.compile("emb|wte")
 
 
 def corrections(policy: Policy, spec: TrainSpec, lookups: Lookups) -> dict[str, bool]:
-    """Additions to the train stage's key, for just the models that were saved wrongly."""
+    """Extra fields for the train stage's key, so that only wrongly saved models are retrained."""
     config = policy.stored_config(lookups)
     targets = str(spec.lora.target_modules) if spec.lora else ""
     may_be_tied = config.get("tie_word_embeddings", True)  # older configs leave out the default
@@ -25,7 +25,7 @@ def corrections(policy: Policy, spec: TrainSpec, lookups: Lookups) -> dict[str, 
 
 
 def rounding_as_in(inputs: Iterable[Artifact], policy: Policy) -> Policy:
-    """Log-ratios start at 0 only if frozen weights are rounded as they were for the reference."""
+    """The policy, rounding frozen weights as its reference did, so that log-ratios start at 0."""
     details = (one.manifest.details for one in inputs if one.manifest.stage == "reference")
     is_old = any(found.get("bf16") and "rounding" not in found for found in details)
     return replace(policy, rounds_to_nearest=is_old)

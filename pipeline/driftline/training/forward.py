@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens, from a prefix tree or from padded rows."""
+"""Forward passes that compute tokens' log-probabilities, on a prefix tree or on padded rows."""
 
 import bisect
 import inspect
@@ -19,7 +19,7 @@ from driftline.training.layouts import FLEX_BLOCK, ChunkedTreeLayout, FlexTreeLa
 from driftline.training.tree import PrefixTree
 
 _IMBALANCE = 0.01
-"""How far the largest share may lie above the least that is possible."""
+"""How far the busiest rank's tokens may exceed those of the best split, as a fraction."""
 
 Unit = Sequence[list[int]]
 """Sequences that must go through the model together, such as both sides of a pair."""
@@ -45,14 +45,18 @@ class Forward(ABC):
 
     @abstractmethod
     def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
-        """Unit numbers in `count` parts of about equal tokens."""
+        """Splits the unit numbers among `count` ranks, with about equal tokens for each."""
 
 
 class TreeForward(Forward):
-    """Computes each shared prefix once, and the output head only where a token is scored."""
+    """Computes each shared prefix once, and the output head only where a token is scored.
 
+    Attention runs in chunks, and costs about as much as on the tree's paths.
+    """
+
+    name = "tree"
     multiple_of = 1
-    """What the length of the row is rounded up to."""
+    """The packed row is padded to a multiple of this length."""
 
     def __init__(self, default_budget: int) -> None:
         self.default_budget = default_budget
@@ -69,21 +73,21 @@ class TreeForward(Forward):
 
     def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
         batch: list[int] = []
-        held: list[list[int]] = []
+        inserted: list[list[int]] = []
         tokens = 0
         for number in sorted(range(len(units)), key=lambda number: min(units[number])):
-            new = _insert(held, units[number])
+            new = _insert(inserted, units[number])
             if batch and new and tokens + new > budget:
                 yield batch, tokens
-                batch, held, tokens = [], [], 0
-                new = _insert(held, units[number])
+                batch, inserted, tokens = [], [], 0
+                new = _insert(inserted, units[number])
             batch.append(number)
             tokens += new
         if batch:
             yield batch, tokens
 
     def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
-        """The least budget that `count` batches do with. Cuts between branches repeat little."""
+        """Bisects for the smallest budget that gives `count` batches. Few prefixes are repeated."""
         if count == 1:
             return [list(range(len(units)))]
         parts = list(self.split(units, sys.maxsize))
@@ -96,22 +100,13 @@ class TreeForward(Forward):
                 low = middle
         return [numbers for numbers, _ in parts] + [[]] * (count - len(parts))
 
-    @abstractmethod
     def decode(self, decoder: Any, tree: PrefixTree) -> Any:
         """The decoder's output, with a hidden state for each node."""
-
-
-class ChunkedTreeForward(TreeForward):
-    """Attention costs about as much as on the tree's paths."""
-
-    name = "tree"
-
-    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
         return ChunkedTreeLayout(tree).run(decoder)
 
 
 class FlexTreeForward(TreeForward):
-    """On FlexAttention, which skips the blocks that are masked."""
+    """Runs the tree with FlexAttention, which skips fully masked blocks."""
 
     name = "flex_tree"
     multiple_of = FLEX_BLOCK
@@ -121,7 +116,7 @@ class FlexTreeForward(TreeForward):
 
 
 class DenseTreeForward(TreeForward):
-    """For a model that keeps its own attention function. Its mask costs the square of the row."""
+    """Runs the tree with a quadratic mask, for models whose attention cannot be replaced."""
 
     name = "dense_tree"
 
@@ -174,12 +169,12 @@ class PaddedForward(Forward):
         return parts
 
 
-def _insert(held: list[list[int]], unit: Unit) -> int:
+def _insert(inserted: list[list[int]], unit: Unit) -> int:
     """Adds sequences to a sorted list, and returns how many nodes they add to its prefix tree."""
     new = 0
     for ids in (sequence[:-1] for sequence in unit):
-        place = bisect.bisect(held, ids)
-        neighbours = held[max(0, place - 1) : place + 1]
+        place = bisect.bisect(inserted, ids)
+        neighbours = inserted[max(0, place - 1) : place + 1]
         new += len(ids) - max((shared_prefix(ids, other) for other in neighbours), default=0)
-        held.insert(place, ids)
+        inserted.insert(place, ids)
     return new

@@ -1,4 +1,4 @@
-"""Choosing the fastest forward pass that gives a model's own log-probabilities."""
+"""Chooses the fastest forward pass that gives a model's own log-probabilities."""
 
 from typing import Any
 
@@ -16,7 +16,6 @@ from driftline.models.packing import (
 )
 from driftline.models.recurrence import follow_layouts
 from driftline.training.forward import (
-    ChunkedTreeForward,
     DenseTreeForward,
     FlexTreeForward,
     Forward,
@@ -29,7 +28,7 @@ _SLOWER = {"tree": "without FlexAttention", "dense_tree": "with a dense tree mas
 
 
 def expected_path(model: Any) -> str:
-    """What `choose_forward` will come to and why, as far as that shows without weights."""
+    """Describes what `choose_forward` is likely to pick and why, without needing weights."""
     if obstacle := packing_obstacle(model):
         return f"padded rows, not a prefix tree, because {obstacle}"
     layers = ", ".join(special_layers(model)) or "full attention"
@@ -40,7 +39,7 @@ def expected_path(model: Any) -> str:
 
 
 def choose_forward(model: Any) -> Forward:
-    """Each candidate is checked against the model's own forward pass. A fallback says why."""
+    """The first candidate that matches the model's own forward pass. A fallback is announced."""
     if (problem := packing_obstacle(model)) is None:
         follow_layouts(model)
         for forward in _candidates(model):
@@ -57,8 +56,8 @@ def choose_forward(model: Any) -> Forward:
 def _candidates(model: Any) -> list[TreeForward]:
     on_gpu = model.device.type == "cuda"
     candidates: list[TreeForward] = [FlexTreeForward(8192)] if on_gpu else []
-    candidates.append(ChunkedTreeForward(8192 if on_gpu else 2048))
-    if not special_layers(model):  # one mask for all layers says nothing of windows or states
+    candidates.append(TreeForward(8192 if on_gpu else 2048))
+    if not special_layers(model):  # one shared mask cannot express windows or recurrent state
         candidates.append(DenseTreeForward(4096 if on_gpu else 1024))
     return candidates
 

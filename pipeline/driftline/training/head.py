@@ -1,8 +1,7 @@
 """The output head, applied in chunks so that a large vocabulary does not fill the memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -47,24 +46,12 @@ def head_logprobs(
 
 
 def _logits(model: Any, decoded: Any) -> Tensor:
-    """The model's own forward pass with its decoder's output given.
+    """Runs the model's own forward pass, with its decoder replaced by the output `decoded`.
 
-    So the logits are scaled or capped as the model does it, whatever it calls those settings.
+    That way the logits are scaled or capped as the model does it, whatever it calls those settings.
     """
-    with _returning(decoder_of(model), decoded):
+    with patch.object(decoder_of(model), "forward", lambda *_, **__: decoded):
         unused = torch.zeros(1, 1, dtype=torch.long, device=decoded.last_hidden_state.device)
-        # The class's, since TRL and accelerate replace that of the instance.
+        # TRL and accelerate wrap the instance's `forward`, so call the class's.
         logits: Tensor = type(model).forward(model, input_ids=unused, use_cache=False).logits[0]
     return logits
-
-
-@contextmanager
-def _returning(module: Any, output: Any) -> Iterator[None]:
-    replaced = vars(module).get("forward")
-    module.forward = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        del module.forward
-        if replaced:
-            module.forward = replaced

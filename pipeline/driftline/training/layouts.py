@@ -1,13 +1,13 @@
-"""A prefix tree as a model's layers see it: each node follows its ancestors, and no other node."""
+"""Runs attention, convolutions and recurrences on a prefix tree: a node sees only its ancestors."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.functional import pad
 from transformers import AttentionInterface
 
 from driftline.models.attention import AttentionScores, Visibility, additive
@@ -15,9 +15,9 @@ from driftline.models.layout import Layout, Recurrence
 from driftline.training.tree import PrefixTree
 
 FLEX_BLOCK = 128
-_LEAST_CHUNK = 192
+_MIN_CHUNK = 192
 """From this many queries on, torch's CPU kernel takes wider blocks."""
-_MOST_COPIES = 8
+_MAX_KEY_COPIES = 8
 """Bounds how often a deep tree's keys are copied, by making its chunks longer."""
 
 
@@ -34,31 +34,24 @@ class TreeLayout(Layout):
 
     def windows(self, inputs: Tensor, width: int) -> Tensor:
         # A row of zeros is added as the parent of the roots, and of itself.
-        parents = torch.cat([self._tree.parents, self._nodes.new_full((1,), -1)]) % (
-            len(inputs) + 1
-        )
+        parents = pad(self._tree.parents, (0, 1), value=-1) % (len(inputs) + 1)
         ancestors = [self._nodes]
         while len(ancestors) < width:
             ancestors.insert(0, parents[ancestors[0]])
-        padded = torch.cat([inputs, inputs.new_zeros(1, inputs.shape[1])])
+        padded = pad(inputs, (0, 0, 0, 1))
         nodes = torch.stack(ancestors, dim=1).flatten()
         return padded.index_select(0, nodes).view(len(inputs), width, -1)
 
     def scan(self, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         """Each unbranched segment starts from the state in which its parent segment ended."""
-        lengths = [len(nodes) for nodes, _ in self._segments]
+        lengths = [len(nodes) for nodes, _ in self._tree.segments]
         pieces = zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True)
         outputs: list[Tensor] = []
         state_after: dict[int, Tensor] = {}
-        for (nodes, parent), piece in zip(self._segments, pieces, strict=True):
+        for (nodes, parent), piece in zip(self._tree.segments, pieces, strict=True):
             output, state_after[nodes[-1]] = recurrence(list(piece), state_after.get(parent))
             outputs.append(output)
         return torch.cat(outputs, dim=1)
-
-    @cached_property
-    def _segments(self) -> list[tuple[range, int]]:
-        parents = self._tree.parents.tolist()
-        return [(nodes, parents[nodes[0]]) for nodes in self._tree.segments()]
 
 
 @dataclass(frozen=True)
@@ -89,7 +82,7 @@ class ChunkedTreeLayout(TreeLayout):
         return torch.cat([scoring.attend(*part).transpose(1, 2) for part in parts], dim=1)
 
     def _chunks(self, visibility: Visibility, dtype: torch.dtype) -> _Chunks:
-        size = max(_LEAST_CHUNK, int(self.positions.max()) // _MOST_COPIES)
+        size = max(_MIN_CHUNK, int(self.positions.max()) // _MAX_KEY_COPIES)
         keys, masks = [], []
         for queries in self._nodes.split(size):
             # In depth-first order, a run of nodes sees only itself and its first node's ancestors.
@@ -115,7 +108,7 @@ class FlexTreeLayout(TreeLayout):
     ) -> Tensor:
         if visibility not in self._masks:
             self._masks[visibility] = self.block_mask(visibility)
-        layer = SimpleNamespace(training=torch.is_grad_enabled())  # all that it reads of one
+        layer = SimpleNamespace(training=torch.is_grad_enabled())  # the only attribute that is read
         options = {"scaling": scoring.scale, "softcap": scoring.soft_cap, "s_aux": scoring.sinks}
         flex_attention = AttentionInterface()["flex_attention"]
         output: Tensor

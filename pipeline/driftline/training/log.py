@@ -12,7 +12,7 @@ _TIMINGS = ("runtime", "per_second", "flos")
 
 
 def log_rows(state: Any, round_number: int) -> Rows:
-    """Timings are left out, so that equal training gives an equal artifact."""
+    """The `training_log` rows. Timings are left out, so that equal runs give equal artifacts."""
     rows = []
     losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
     for entry in state.log_history:

@@ -1,4 +1,4 @@
-"""A recipe's LoRA settings as PEFT's."""
+"""Turns a recipe's LoRA settings into a PEFT config."""
 
 import re
 from collections.abc import Iterator
@@ -31,21 +31,11 @@ def check_lora(policy: Policy, spec: TrainSpec) -> None:
         )
 
 
-def lora_config(spec: TrainSpec, model: Any = None) -> Any:
-    """Given the model, it leaves out the towers and takes in experts that are bare parameters."""
+def lora_config(spec: TrainSpec, model: Any) -> Any:
+    """A config that skips vision and audio towers, and also adapts MoE experts' stacked weights."""
     if spec.lora is None:
         return None
     targets = spec.lora.target_modules
-    return LoraConfig(
-        r=spec.lora.rank,
-        lora_alpha=spec.lora.alpha,
-        target_modules=targets,
-        task_type="CAUSAL_LM",
-        **({} if model is None else _fitted_to(model, targets)),
-    )
-
-
-def _fitted_to(model: Any, targets: str | list[str]) -> dict[str, Any]:
     excluded = list(towers(model))
     if targets == _ALL_LINEAR:
         excluded += _unadaptable_layers(model)
@@ -55,7 +45,14 @@ def _fitted_to(model: Any, targets: str | list[str]) -> dict[str, Any]:
         for name in _expert_weights(model)
         if _is_target(name, targets) and not (outside and re.fullmatch(outside, name))
     ]
-    return {"exclude_modules": outside, "target_parameters": experts or None}
+    return LoraConfig(
+        r=spec.lora.rank,
+        lora_alpha=spec.lora.alpha,
+        target_modules=targets,
+        target_parameters=experts or None,
+        exclude_modules=outside,
+        task_type="CAUSAL_LM",
+    )
 
 
 def _is_target(name: str, targets: str | list[str]) -> bool:
@@ -66,7 +63,7 @@ def _is_target(name: str, targets: str | list[str]) -> bool:
 
 
 def _expert_weights(model: Any) -> Iterator[str]:
-    """Experts are stored as one stack of matrices for each projection, with no linear layer."""
+    """Names the MoE experts' weights: one stack of matrices per projection, in no linear layer."""
     for path, module in model.named_modules():
         for name, weight in module.named_parameters(prefix=path, recurse=False):
             if weight.ndim == 3 and len(weight) == getattr(module, "num_experts", None):
@@ -74,7 +71,7 @@ def _expert_weights(model: Any) -> Iterator[str]:
 
 
 def _unadaptable_layers(model: Any) -> Iterator[str]:
-    """Linear layers that the model does not use as such."""
+    """Names the linear layers on which an adapter would fail or have no effect."""
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear) and hasattr(module, "top_k"):
             yield path  # a router, which returns its choices as well as the product

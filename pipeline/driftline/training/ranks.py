@@ -1,6 +1,6 @@
-"""The processes of one training run, and the little that they tell each other.
+"""The ranks (processes) of a distributed training run, and the messages between them.
 
-The first runs the stage as it would alone. The others do what it hands them, and write nothing.
+Rank 0 runs the stage as it would alone. The others run the work that it sends, and write nothing.
 """
 
 import os
@@ -16,8 +16,8 @@ from driftline.distributed.process import end_at_once
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(days=7)
-"""The first may sample or read for hours. If a rank dies, torchrun ends the others."""
+_TIMEOUT = timedelta(days=7)
+"""The others wait for hours while rank 0 samples or reads. If a rank dies, torchrun ends all."""
 _LAUNCHERS_VARIABLES = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
     *("TORCHELASTIC_", "PMI_", "OMPI_COMM_WORLD_", "MV2_COMM_WORLD_"),
@@ -26,7 +26,7 @@ _LAUNCHERS_VARIABLES = (
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must call `gather` and `from_first` in the same order."""
+    """This process's rank. All ranks must call `gather` and `from_first` in the same order."""
 
     index: int = 0
     count: int = 1
@@ -37,13 +37,13 @@ class Ranks:
 
     @classmethod
     def join(cls) -> "Ranks":
-        """In a process that torchrun started, before it uses a GPU."""
+        """Joins the process group that torchrun started. Call it before anything uses a GPU."""
         local, visible = int(os.environ["LOCAL_RANK"]), os.environ.get("CUDA_VISIBLE_DEVICES")
         if on_gpu := torch.cuda.device_count() > 0:
             os.environ["CUDA_VISIBLE_DEVICES"] = (
                 visible.split(",")[local] if visible else f"{local}"
             )
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_TIMEOUT)
         # Trainer would deal out rows by count. Believing itself alone, each rank reads the whole
         # step, in the order of a run on one device, and takes its share by tokens.
         for name in [name for name in os.environ if name.startswith(_LAUNCHERS_VARIABLES)]:
@@ -61,7 +61,7 @@ class Ranks:
         return values
 
     def from_first(self, make: Callable[[], T]) -> T:
-        """Only the first rank calls `make`."""
+        """Calls `make` on rank 0, and broadcasts the result."""
         box: list[Any] = [make() if self.is_first else None]
         if self.count > 1:
             dist.broadcast_object_list(box)
@@ -69,11 +69,11 @@ class Ranks:
         return value
 
     def hand_out(self, work: Callable[[], None] | None) -> None:
-        """On the first rank: has the others call `work`, or with None, lets them go."""
+        """On rank 0, sends `work` for the other ranks to call. None tells them to stop."""
         self.from_first(lambda: work)
 
     def follow(self) -> None:
-        """All that the other ranks do."""
+        """The main loop of the other ranks: calls each piece of work that rank 0 sends."""
         work: Callable[[], None] | None
         while work := self.from_first(lambda: None):
             work()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -26,7 +27,7 @@ class PrefixTree:
     def build(
         cls, sequences: Sequence[list[int]], device: torch.device, multiple_of: int = 1
     ) -> "PrefixTree":
-        """A last sequence of filler nodes rounds the length up to `multiple_of`."""
+        """Builds the tree. A last branch of filler nodes pads it to a multiple of `multiple_of`."""
         ids: list[int] = []
         depths: list[int] = []
         ends: list[int] = []
@@ -54,16 +55,17 @@ class PrefixTree:
             ids += [0] * filler
             depths += range(filler)
             ends += [len(ids)] * filler
-        columns = (torch.tensor(column, device=device) for column in (ids, depths, ends, parents))
-        ids_, depths_, ends_, parents_ = columns
-        return cls(ids_, depths_, ends_, parents_, paths.to(device))
+        columns = ids, depths, ends, parents, paths
+        return cls(*(torch.as_tensor(column, device=device) for column in columns))
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         """Whether node `query` attends to node `key`: itself and its ancestors."""
         return (key <= query) & (query < self.ends[key])
 
-    def segments(self) -> list[range]:
-        """The nodes in order, cut into runs without a branch."""
-        jumps = {node: up for node, up in enumerate(self.parents.tolist()) if up != node - 1}
+    @cached_property
+    def segments(self) -> list[tuple[range, int]]:
+        """The nodes in order, cut into runs without a branch, each with its first node's parent."""
+        parents = self.parents.tolist()
+        jumps = {node: up for node, up in enumerate(parents) if up != node - 1}
         cuts = {0, *jumps, *(parent + 1 for parent in jumps.values()), len(self.ids)}
-        return [range(*ends) for ends in pairwise(sorted(cuts))]
+        return [(range(start, end), parents[start]) for start, end in pairwise(sorted(cuts))]

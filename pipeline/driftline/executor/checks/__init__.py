@@ -1,1 +1,1 @@
-"""Everything that can be found wrong before weights load."""
+"""Checks that find a bad recipe or bad data before any weights load."""

@@ -20,7 +20,7 @@ from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
 from driftline.store.rows import read_tasks
 
-_SHOWN = 5
+_MAX_SHOWN = 5
 _THREADS = 4
 _AT_ONCE = 4096
 
@@ -49,17 +49,18 @@ def check_scoring(
     recipe: Recipe,
     lookups: Lookups,
     tasks: Iterable[Task],
-    played: Sequence[Task],
+    evaluated: Sequence[Task],
     stages: Collection[str],
 ) -> None:
-    """Each scorer's own needs, and every gold answer. `played` holds the evaluation's tasks."""
+    """Checks each scorer's and environment's setup, and that they can read every gold answer."""
     readers: list[Scorer | Environment] = [recipe.sample.environment] if "sample" in stages else []
     readers += recipe.scorers.values() if {"sample", "score"} & set(stages) else ()
     evaluators: list[Scorer | Environment] = []
     if "evaluate" in stages:
         evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
-    for environment in (part for part in (*readers, *evaluators) if isinstance(part, Environment)):
-        environment.check_setup(lookups)
+    for part in (*readers, *evaluators):
+        if isinstance(part, Environment):
+            part.check_setup(lookups)
     parts = (getattr(part, "verifier", part) for part in (*readers, *evaluators))
     for scorer in {id(part): part for part in parts if isinstance(part, Scorer)}.values():
         scorer.check_setup(lookups)
@@ -72,24 +73,24 @@ def check_scoring(
                 "turn, so name one in weigh.scorer."
             )
     _check_gold(tasks, [part.gold_problem for part in readers if not isinstance(part, Given)])
-    held_out = [task for task in played if task.split == recipe.evaluate.split]
+    held_out = [task for task in evaluated if task.split == recipe.evaluate.split]
     _check_gold(held_out, [part.gold_problem for part in evaluators])
 
 
-def _check_gold(tasks: Iterable[Task], askers: Sequence[Callable[[Task], str | None]]) -> None:
+def _check_gold(tasks: Iterable[Task], checks: Sequence[Callable[[Task], str | None]]) -> None:
     def problem(task: Task) -> str | None:
         if task.derived_as == "verify":  # its answer is yes or no, whatever the verifier
             return None
-        return next(filter(None, (ask(task) for ask in askers)), None)
+        return next(filter(None, (check(task) for check in checks)), None)
 
     shown: list[tuple[Task, str]] = []
     total, unreadable, has_gold = 0, 0, False
-    for some in batched(tasks if askers else (), _AT_ONCE):
-        found = zip(some, in_threads(_THREADS, problem, some), strict=True)
+    for batch in batched(tasks if checks else (), _AT_ONCE):
+        found = zip(batch, in_threads(_THREADS, problem, batch), strict=True)
         problems = [(task, why) for task, why in found if why]
-        has_gold |= any(t.answer for t in some) or any(why != NO_GOLD for _, why in problems)
-        total, unreadable = total + len(some), unreadable + len(problems)
-        shown = (shown + problems)[:_SHOWN]
+        has_gold |= any(t.answer for t in batch) or any(why != NO_GOLD for _, why in problems)
+        total, unreadable = total + len(batch), unreadable + len(problems)
+        shown = (shown + problems)[:_MAX_SHOWN]
     if shown and not has_gold:
         raise BadInputError(
             f"No column holds the gold answer. The rows have {', '.join(shown[0][0].columns)}. "
@@ -134,7 +135,7 @@ def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[s
 
 
 def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
-    """All that a released model and its forerunners were trained on, as far as the store has it."""
+    """The training tasks of a released model and its ancestors, where the store still has them."""
     for manifest in Lineage.within(release).manifests:
         if manifest.stage == "tasks" and (found := Artifact.open(store / manifest.name)):
             yield from read_tasks(found, "train")

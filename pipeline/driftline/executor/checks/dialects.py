@@ -1,4 +1,4 @@
-"""Says which dialect the policy speaks, and each repair that this recipe makes to its template."""
+"""Reports the policy's chat dialect, and warns of each workaround that its template needs."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -23,16 +23,18 @@ def check_dialect(recipe: Recipe, chat: Chat, task_set: Artifact, stages: Collec
     repairs: set[Repair] = set()
     if "sample" in stages or not recipe.trajectories:
         task, environment = next(stream_tasks(task_set)), recipe.sample.environment
-        repairs |= _in_an_environment(chat, environment, task)
+        repairs |= _environment_repairs(chat, environment, task)
         if "evaluate" in stages and recipe.evaluate.environment:
-            repairs |= _in_an_environment(chat, recipe.evaluate.environment, task)
+            repairs |= _environment_repairs(chat, recipe.evaluate.environment, task)
         if recipe.has_demonstrations and task_set.shards("demonstrations"):
             rows = task_set.read("demonstrations").to_pylist()
             shown = (environment.opening(task) + row["messages"] for row in rows)
             tools = environment.tools()
-            repairs |= _in_logs(chat, (Log("", "", list(map(dict, one)), tools) for one in shown))
+            repairs |= _log_repairs(
+                chat, (Log("", "", list(map(dict, one)), tools) for one in shown)
+            )
     elif "tokenize" in stages:
-        repairs |= _in_logs(chat, stream_logs(task_set))
+        repairs |= _log_repairs(chat, stream_logs(task_set))
     for repair in Repair:
         if repair in repairs:
             progress.warn(repair)
@@ -45,8 +47,8 @@ def check_dialect(recipe: Recipe, chat: Chat, task_set: Artifact, stages: Collec
         )
 
 
-def _in_an_environment(chat: Chat, environment: Environment, task: Task) -> set[Repair]:
-    """Plays back one turn with feedback, and with a call if there are tools."""
+def _environment_repairs(chat: Chat, environment: Environment, task: Task) -> set[Repair]:
+    """Renders a dummy turn with feedback, and with a tool call if there are tools."""
     tools, role = environment.tools(), environment.feedback_role
     roles = [message["role"] for message in environment.opening(task)]
     has_feedback = environment.max_turns > 1
@@ -59,7 +61,7 @@ def _in_an_environment(chat: Chat, environment: Environment, task: Task) -> set[
     return conversation.repairs
 
 
-def _in_logs(chat: Chat, logs: Iterable[Log]) -> set[Repair]:
+def _log_repairs(chat: Chat, logs: Iterable[Log]) -> set[Repair]:
     repairs: set[Repair] = set()
     for log in with_new_features(logs):
         with suppress(BadInputError):  # the stage names such a log, or skips it

@@ -18,7 +18,7 @@ from driftline.store.rows import read_tasks
 def check_models(
     recipe: Recipe, policy: Policy, task_set: Artifact, stages: Collection[str]
 ) -> None:
-    """The template, the prompts' lengths, the samplers and TRL's arguments. Imports torch."""
+    """Checks the template, the prompts' lengths, the samplers and TRL's arguments."""
     if "sample" in stages:
         recipe.sample.sampler.check(policy)
         recipe.sample.environment.check()
