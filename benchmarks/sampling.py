@@ -58,7 +58,7 @@ def with_a_slow_tool() -> Figures:
 
     async def reply(engine: Engine, dialogue: Dialogue) -> list[int]:
         name, context = dialogue.task.task_id, dialogue.conversation.context
-        seed = seed_from(name, dialogue.sample, len(dialogue.turns) + 1)  # as Player's
+        seed = seed_from(name, dialogue.sample, len(dialogue.turns) + 1)  # as RolloutRunner's
         request = Request(name, context, spec.max_tokens, chat.stop_ids, seed, Distribution())
         return (await engine.generate(request)).token_ids
 

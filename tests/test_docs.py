@@ -17,7 +17,7 @@ from driftline.executor.worker_request import WorkerRequest
 from driftline.models import samplers
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
-from driftline.releases.retraining.fingerprints import further_sets
+from driftline.releases.retraining.fingerprints import extra_evaluations
 from driftline.rollouts import branching
 from driftline.store.schemas import SCHEMAS
 from support.models import save_tiny
@@ -135,7 +135,7 @@ def test_the_nightly_recipe_passes_check_with_its_further_sets(workspace, model_
     workspace.recipe.write_text(block("operations.md", "yaml"))
     sets = yaml.safe_load(blocks("recipes.md", "yaml")[-1])
     project = workspace.project({"policy.model": str(model_folder)} | sets)
-    further = further_sets(project)
+    further = extra_evaluations(project)
     assert list(further) == ["fractions", "trivia"]
     assert all(Runner(one, WorkerRequest.execute).check() for one in (project, *further.values()))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from driftline.derive.outcomes import not_imitated
+from driftline.derive.outcomes import sft_drop_reason
 from driftline.derive.reward import RewardSpec, returns
 from driftline.derive.weights import with_weights
 from driftline.methods.datasets.weighted import last_turns
@@ -156,7 +156,7 @@ def test_refuel(case):
 def test_on_policy_sft(case):
     given, expected = case["inputs"]["sequences"], case["expected"]
     scores = pl.DataFrame({"score": [float(one["reward"]) for one in given]})
-    reasons = scores.with_columns(has_cut_off_turn=False).select(not_imitated(None))
+    reasons = scores.with_columns(has_cut_off_turn=False).select(sft_drop_reason(None))
     kept = reasons.to_series().is_null().arg_true().to_list()
     assert kept == expected["kept"]
     if not kept:  # such a step makes no update

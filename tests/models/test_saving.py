@@ -199,14 +199,14 @@ def test_tensors_that_transformers_skips_or_keeps_in_float32_stay(checkpoint, tm
 @pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
 def test_an_mxfp4_checkpoint_trains_and_is_saved_unpacked(checkpoint, tmp_path, lora):
     original = save_mxfp4(tmp_path / "m")
-    unpacked = load_model(policy_in(original), "float32").model.layers[0].mlp.experts.down_proj
+    parse_cell = load_model(policy_in(original), "float32").model.layers[0].mlp.experts.down_proj
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    assert_close(unpacked.abs().unique(), magnitudes * 2 ** (123 - 127))
+    assert_close(parse_cell.abs().unique(), magnitudes * 2 ** (123 - 127))
 
     trainer = train_and_save(original, tmp_path, lora=lora)
     saved = load_plainly(tmp_path)
     assert_same_model(saved, trainer.model)
-    assert not torch.equal(saved.model.layers[0].mlp.experts.down_proj, unpacked)
+    assert not torch.equal(saved.model.layers[0].mlp.experts.down_proj, parse_cell)
     assert "quantization_config" not in config_in(tmp_path)
     assert tensors_in(tmp_path).keys() == tensors_in(checkpoint("gpt_oss")).keys()
 

@@ -3,7 +3,7 @@
 import pytest
 
 from driftline import BadInputError, Task, Turn
-from driftline.derive.curriculum import CurriculumSpec, revisions, share_out
+from driftline.derive.curriculum import CurriculumSpec, allocate_rollouts, revisions
 from driftline.scorers.yes_or_no import verify_yes_or_no
 from support.whole_way import train_and_read
 
@@ -21,9 +21,9 @@ def test_rollouts_go_to_tasks_of_middling_success():
         "unknown": None,
     }
     # 24 rollouts by 0.1875, 0.25 and 0.16 are 7.53, 10.04 and 6.43.
-    assert [*share_out(successes, 4, CurriculumSpec()).values()] == [0, 0, 8, 10, 6, 0, 4]
+    assert [*allocate_rollouts(successes, 4, CurriculumSpec()).values()] == [0, 0, 8, 10, 6, 0, 4]
     alone = dict.fromkeys("abcdefg", 0) | {"h": 0.5}
-    assert share_out(alone, 4, CurriculumSpec())["h"] == 16
+    assert allocate_rollouts(alone, 4, CurriculumSpec())["h"] == 16
 
 
 def test_the_sample_follows_the_pilot_and_holds_none_of_it(workspace):

@@ -1,6 +1,5 @@
 """The table of stages agrees with the stages, the stored tables and the make targets."""
 
-
 from driftline.stages import STAGES, up_to
 from driftline.store.artifacts import Artifact
 from driftline.store.schemas import SCHEMAS

@@ -16,7 +16,7 @@ from driftline.executor.runner import Runner
 from driftline.methods import BUILT_IN, COMPARED
 from driftline.recipe.loading import RecipeText
 from driftline.releases.retraining.cycle import Cycle, CycleResult
-from driftline.releases.retraining.fingerprints import further_sets
+from driftline.releases.retraining.fingerprints import extra_evaluations
 from driftline.reports.comparison import Comparison
 from driftline.reports.summaries import evaluation_table, rounds_table
 from driftline.stages import LAST, STAGES
@@ -76,7 +76,7 @@ def check(
             except BadInputError as error:
                 progress.warn(f"With the method {method}, the recipe would be refused. {error}")
         counts = Runner(project).check().manifest.counts
-        for further in further_sets(project).values():
+        for further in extra_evaluations(project).values():
             Runner(further).check(["evaluate"])
         return counts
 

@@ -71,7 +71,10 @@ def export(
     ] = "trl",
     table: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="trajectories, pairs, labels, advantages or groups. Default: the method's."),
+        typer.Option(
+            metavar="NAME",
+            help="trajectories, pairs, labels, advantages or groups. Default: the method's.",
+        ),
     ] = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Default: all.")] = None,
     plain: Annotated[bool, typer.Option("--plain", help="No ids, scores or weights.")] = False,

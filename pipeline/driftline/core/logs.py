@@ -34,7 +34,7 @@ class Log:
     """The source row's other columns."""
 
 
-def turn_places(messages: Sequence[LogMessage]) -> list[int]:
+def turn_indices(messages: Sequence[LogMessage]) -> list[int]:
     """The indices of the policy's turns. As in OpenAI's files, `weight: 0` marks mere context."""
     replies = ((i, m) for i, m in enumerate(messages) if m["role"] == "assistant")
     return [place for place, message in replies if message.get("weight") != 0]
@@ -67,7 +67,7 @@ def in_call_order(messages: Sequence[LogMessage]) -> list[LogMessage]:
     return ordered
 
 
-def loads_as_models_write(text: str) -> Any:
+def loads_lenient(text: str) -> Any:
     try:
         return json.loads(text, strict=False)  # models write line breaks inside strings
     except RecursionError as error:
@@ -78,7 +78,7 @@ def checked_call(value: Any) -> Call:
     """Validates a tool call that a model wrote as JSON. Raises ValueError if it is malformed."""
     if isinstance(value, dict) and isinstance(value.get("name"), str):
         arguments = value.get("arguments", value.get("parameters", {}))
-        arguments = loads_as_models_write(arguments) if isinstance(arguments, str) else arguments
+        arguments = loads_lenient(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
             return {"name": value["name"], "arguments": arguments}
     raise ValueError('it needs a "name" and an object of "arguments"')

@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, ClassVar, Final, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
 from pydantic_core import PydanticCustomError, to_jsonable_python
@@ -23,11 +23,16 @@ class Spec(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
+    shorthand: ClassVar[str | None] = None
+    """The key that a single value stands for, where a recipe gives one in place of the section."""
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         if given is None:  # a YAML section with every line commented out
             return {}
+        if cls.shorthand and isinstance(given, str | int | float):
+            return {cls.shorthand: given}
         if isinstance(given, dict):
             refuse_unknown(given, [field.alias or name for name, field in cls.model_fields.items()])
         return given

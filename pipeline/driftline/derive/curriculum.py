@@ -40,7 +40,7 @@ class CurriculumSpec(Spec):
         return self.min_success <= success <= self.max_success
 
 
-def share_out(
+def allocate_rollouts(
     successes: Mapping[str, float | None], per_task: int, spec: CurriculumSpec
 ) -> dict[str, int]:
     """Allocates rollouts as in RODS: to tasks of middling success rate m, in ratio to m (1 - m).

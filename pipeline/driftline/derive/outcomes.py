@@ -50,7 +50,7 @@ def first_reason(**conditions: pl.Expr) -> pl.Expr:
     return pl.coalesce(pl.when(holds).then(pl.lit(name)) for name, holds in conditions.items())
 
 
-def not_imitated(passing: float | None) -> pl.Expr:
+def sft_drop_reason(passing: float | None) -> pl.Expr:
     """The reason why SFT drops a trajectory, or null. It needs `passing`, or else a score over 0.
 
     Every turn is trained on, so one cut-off turn rules a trajectory out, whatever follows it.

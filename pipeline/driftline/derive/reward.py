@@ -23,15 +23,12 @@ _PRESETS: dict[str, dict[str, float]] = {
 
 
 class Term(Spec):
+    shorthand = "weight"
+
     weight: float = 1.0
     turns: Aggregation | None = None
     gate: list[str] = []
     worst_share: float = Field(default=0.3, ge=0, le=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_number_is_the_weight(cls, given: Any) -> Any:
-        return {"weight": given} if isinstance(given, int | float) else given
 
     @field_validator("gate", mode="before")
     @classmethod

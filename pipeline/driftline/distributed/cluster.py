@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from driftline.core.errors import BadInputError, one_line
-from driftline.distributed.placement import QUIET
+from driftline.distributed.placement import DEFAULT_ENV
 from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
 _CONNECT_SECONDS = 10
@@ -72,7 +72,9 @@ class _Actor(Replica):
         options = {"max_concurrency": MAX_CONCURRENCY, "scheduling_strategy": "SPREAD"}
         actor = ray.remote(ReplicaServer).options(num_cpus=cpus, num_gpus=gpus, **options)
         # Only these variables are forwarded, so that no key or token leaves this machine.
-        self._host = actor.remote(sys.path, {k: os.getenv(k, value) for k, value in QUIET.items()})
+        self._host = actor.remote(
+            sys.path, {k: os.getenv(k, value) for k, value in DEFAULT_ENV.items()}
+        )
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         future: Future[Any] = getattr(self._host, method).remote(*arguments).future()

@@ -15,7 +15,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from driftline.core.errors import BadInputError
 from driftline.core.spec import Spec
 
-QUIET = {
+DEFAULT_ENV = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forking a process with threads can deadlock
     "VLLM_NO_USAGE_STATS": "1",
     "RAY_USAGE_STATS_ENABLED": "0",

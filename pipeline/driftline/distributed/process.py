@@ -26,7 +26,7 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def end_at_once() -> NoReturn:
+def fast_exit() -> NoReturn:
     """Exits without the interpreter's teardown, which takes a second or two with torch."""
     atexit._run_exitfuncs()  # experiment trackers flush their last metrics here
     sys.stdout.flush()

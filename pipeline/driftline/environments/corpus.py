@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 from pydantic import model_validator
 
 from driftline.core.errors import BadInputError
 from driftline.sources.kinds import Files
-from driftline.sources.rows import require_whole
+from driftline.sources.rows import validate_row
 from driftline.sources.templates import columns_in, fill, usual_template
 
 _TEXT = ("text", "contents", "content", "passage", "body")
@@ -18,12 +18,9 @@ _TERM = re.compile(rf"[{_IDEOGRAPHS}]|[^\W{_IDEOGRAPHS}]+")
 
 
 class Corpus(Files):
-    text: str | None = None
+    shorthand = "files"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_a_path(cls, given: Any) -> Any:
-        return {"files": given} if isinstance(given, str) else given
+    text: str | None = None
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
@@ -34,7 +31,7 @@ class Corpus(Files):
     def passages(self) -> Iterator[str]:
         row = None
         for row in self.read((*_TEXT, "title", *columns_in(self.text or ""))):
-            require_whole(row)
+            validate_row(row)
             if (template := self.text or usual_template(row, _TEXT)) is None:
                 raise row.error(
                     f"no column holds the passage. The row has {', '.join(row.values)}. Set "

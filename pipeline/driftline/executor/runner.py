@@ -83,7 +83,7 @@ class Runner:
         assert self.claim
         self.claim.add([self.project.store.folder(job)])
         task_set = self.project.store.build(job)
-        task_set.require_whole()
+        task_set.require_intact()
         return task_set
 
     def hold(self, plan: Callable[[], list[Step]]) -> list[Step]:
@@ -142,7 +142,7 @@ class Runner:
             if step.artifact and not step.is_preparation:
                 manifest = step.artifact.manifest
                 if manifest.key not in announced:
-                    step.artifact.require_whole(quick=True)
+                    step.artifact.require_intact(quick=True)
                     announced.add(manifest.key)
                     when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
                     label = step.label(rounds=steps[-1].round)

@@ -18,10 +18,10 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from driftline.core.errors import DriftlineError, one_line
-from driftline.distributed.placement import QUIET, LaunchSpec
+from driftline.distributed.placement import DEFAULT_ENV, LaunchSpec
 from driftline.distributed.process import HUGE_PAGES
 from driftline.executor.worker_request import WorkerRequest
-from driftline.store.files import written_aside
+from driftline.store.files import atomic_write
 
 REQUEST, DONE, FAILURE = "request", "done", "failure"
 PARENT = "parent"
@@ -72,7 +72,7 @@ class _Worker(ExitStack):
         import_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
         # The bars for downloads and weights would flood a log file.
         bars = {} if os.isatty(2) else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        defaults = QUIET | HUGE_PAGES | bars | launch.variables()
+        defaults = DEFAULT_ENV | HUGE_PAGES | bars | launch.variables()
         process = subprocess.Popen(
             command if launch.is_alone else [*launch.torchrun(), *command, "--rank"],
             stdin=subprocess.DEVNULL,
@@ -112,7 +112,7 @@ class _Worker(ExitStack):
 
 
 def write_message(file: Path, message: object) -> None:
-    with written_aside(file) as aside:
+    with atomic_write(file) as aside:
         aside.write_bytes(pickle.dumps(message))
 
 

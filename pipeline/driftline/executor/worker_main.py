@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from driftline.core.errors import DriftlineError
-from driftline.distributed.process import end_at_once, keep_freed_memory, return_freed_memory
+from driftline.distributed.process import fast_exit, keep_freed_memory, return_freed_memory
 from driftline.executor.worker import (
     DONE,
     FAILURE,
@@ -45,7 +45,7 @@ def _serve_alone(folder: Path) -> None:
         return_freed_memory()
         sys.stdout.flush()
         (folder / DONE).touch()
-    end_at_once()
+    fast_exit()
 
 
 def _serve_as_rank(folder: Path) -> None:

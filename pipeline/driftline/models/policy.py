@@ -15,7 +15,7 @@ from driftline.core.spec import RUNTIME, Spec, locate
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 from driftline.store.manifests import MANIFEST
-from driftline.store.releases import is_model, named_in_a_recipe, release_in
+from driftline.store.releases import is_model, release_from_setting, release_in
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _RECIPE_SUFFIXES = (".yaml", ".yml")
@@ -24,7 +24,7 @@ _MODEL_FILES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".t
 
 def model_location(written: str, info: ValidationInfo) -> str:
     """Resolves a model's name in a recipe to a Hub name or the absolute path of a folder."""
-    if release := named_in_a_recipe(written, info):
+    if release := release_from_setting(written, info):
         if not is_model(release):
             raise ValueError(f"{written} is a data set. `driftline release --model` makes a model")
         return str(release.path)
@@ -116,7 +116,7 @@ class Policy:
     def pin(cls, spec: PolicySpec, lookups: Lookups, setting: str = "policy.model") -> "Policy":
         inputs: dict[str, Artifact] = {}
         if Path(spec.model).is_absolute() and (release := release_in(Path(spec.model))):
-            release.require_whole(quick=True)
+            release.require_intact(quick=True)
             spec, inputs = _as_released(spec, release), {"policy": release}
             contents = {"weights": release.manifest.spec["weights"]}
         elif Path(spec.model).is_absolute():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.core.logs import checked_call, loads_as_models_write
+from driftline.core.logs import checked_call, loads_lenient
 from driftline.core.records import THINK_END, split_reasoning, with_tags_escaped, without_escapes
 from driftline.models.dialects import call_formats
 
@@ -55,7 +55,7 @@ def _in_block(error: str, block: str, closed: str) -> Iterator[ToolCall]:
         form = call_formats.trl_formats()["qwen3_5" if has_tags else "glm4moe"]
         yield from _parsed(form, f"<tool_call>{block}</tool_call>")
     else:
-        value = loads_as_models_write(without_escapes(block))
+        value = loads_lenient(without_escapes(block))
         yield from (ToolCall(**checked_call(one)) for one in call_formats.as_list(value))
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from driftline.core.spec import Spec
 
 
-class FurtherSet(BaseModel):
+class ExtraEvaluation(BaseModel):
     """Its other keys replace those of `evaluate`, and are validated there."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
@@ -32,7 +32,7 @@ class RetrainSpec(HookSpec):
     max_cut_off: float | None = Field(default=None, ge=0, le=1)
     max_cut_off_rise: float | None = Field(default=0.05, ge=0, le=1)
     max_length_ratio: float | None = Field(default=1.5, gt=0)
-    sets: dict[str, FurtherSet] = {}
+    sets: dict[str, ExtraEvaluation] = {}
 
 
 class Schedule(Spec):

@@ -1,9 +1,9 @@
 """The `rounds` section of a recipe, and which tasks each round gets."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from driftline.core.spec import Spec
 
@@ -11,14 +11,11 @@ T = TypeVar("T")
 
 
 class RoundsSpec(Spec):
+    shorthand = "count"
+
     count: int = Field(default=1, ge=1)
     tasks: Literal["disjoint", "same"] | int = "disjoint"
     previous: int = Field(default=0, ge=0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_number_is_the_count(cls, given: Any) -> Any:
-        return {"count": given} if isinstance(given, int | str) else given
 
     @field_validator("tasks", mode="before")
     @classmethod

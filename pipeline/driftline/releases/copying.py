@@ -7,14 +7,14 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.releases.remotes import Remote, remote
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, file_problem
-from driftline.store.files import written_aside
+from driftline.store.files import atomic_write
 from driftline.store.manifests import MANIFEST, Manifest
 from driftline.store.releases import LATEST, Releases, is_model, parse_name
 
 
 def push(release: Artifact, url: str) -> str:
     """Uploads a release, and returns the copy's address."""
-    release.require_whole()
+    release.require_intact()
     key = release.manifest.key
     target = remote(url, key, is_model(release))
     with target.explaining_errors():
@@ -50,7 +50,7 @@ def pull(key: str, url: str, store: Path) -> Artifact:
                     "with --store."
                 )
         _download_missing(folder, manifest, source)
-        with written_aside(folder / MANIFEST) as aside:
+        with atomic_write(folder / MANIFEST) as aside:
             aside.write_bytes(stored or b"")
         if not is_new:
             return releases.find(key)
@@ -82,7 +82,7 @@ def _download_missing(folder: Path, manifest: Manifest, source: Remote) -> None:
     wanted = {n: r for n, r in manifest.files.items() if file_problem(folder / n, r)}
     with progress.bar("pull", len(wanted), "file") as bar:
         for name, record in wanted.items():
-            with written_aside(folder / name) as aside:
+            with atomic_write(folder / name) as aside:
                 with source.explaining_errors():
                     source.download(name, aside)
                 if problem := file_problem(aside, record):

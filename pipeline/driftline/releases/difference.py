@@ -97,7 +97,7 @@ def _row_sources(release: Artifact, store: Path) -> dict[str, Artifact]:
         return {}
     sources = {a.manifest.name: a for a in found if not repeats_rows(a.manifest)}
     for source in sources.values():
-        source.require_whole(quick=True)
+        source.require_intact(quick=True)
     return sources
 
 

@@ -16,7 +16,7 @@ from driftline.executor.runner import Runner
 from driftline.releases import data_sets, rebuilding
 from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
-from driftline.sources.splits import plain_text
+from driftline.sources.splits import normalise_prompt
 from driftline.stages import STAGES
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
@@ -75,7 +75,7 @@ def publish(
         with suppress(BadInputError, *([] if version else [DamageError])):
             known = releases.find(f"{name}@{version or LATEST}")
             if known.manifest.spec["contents"] == spec["contents"]:
-                known.require_whole()
+                known.require_intact()
                 return known
         key = f"{name}@{version or releases.next_version(name)}"
         if (releases.folder / key).exists():
@@ -94,7 +94,7 @@ def _write(
 ) -> None:
     started = time.monotonic()
     for artifact in inputs.values():
-        artifact.require_whole()
+        artifact.require_intact()
     if spec["kind"] == "model":
         _copy_model(_last_model(inputs), draft.path)
     else:
@@ -132,5 +132,5 @@ def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
     held_out = read_tasks(task_set, "holdout")
     if job := evaluation_tasks(project.recipe, project.store):
         held_out += read_tasks(project.store.build(job))
-    trained = (plain_text(task.prompt) for task in read_tasks(task_set, "train"))
-    return overlap({plain_text(task.prompt) for task in held_out}, trained)
+    trained = (normalise_prompt(task.prompt) for task in read_tasks(task_set, "train"))
+    return overlap({normalise_prompt(task.prompt) for task in held_out}, trained)

@@ -10,7 +10,7 @@ from driftline.core.logs import (
     calls_of,
     in_call_order,
     reasoning_and_content,
-    turn_places,
+    turn_indices,
 )
 from driftline.core.records import COMMON_TAGS, Turn, shared_prefix
 from driftline.models.chat import Chat
@@ -52,7 +52,7 @@ def tokenize_log(
     chat: Chat, log: Log, turns: Sequence[Turn] | None = None
 ) -> tuple[list[Turn], set[Repair]]:
     """A log's tokenised turns and the repairs made. Raises BadInputError if it cannot render."""
-    messages, places = in_call_order(log.messages), turn_places(log.messages)
+    messages, places = in_call_order(log.messages), turn_indices(log.messages)
     roles = [message["role"].replace("developer", "system") for message in messages]
     start = roles.index("assistant", roles.index("user"))
     turns = turns or [Turn(n, "", [], [], "stop", 0, [], 0) for n in range(1, len(places) + 1)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from driftline.core.logs import Log, LogMessage, turn_places
+from driftline.core.logs import Log, LogMessage, turn_indices
 from driftline.core.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
 from driftline.models.tool_calls import read_calls, text_before_calls
 from driftline.sources.imports import task_of
@@ -35,8 +35,8 @@ class Case:
     def places(self) -> list[int]:
         """The index in `trajectory.messages` of each turn."""
         if self.log:
-            return turn_places(self.log.messages)
-        replies = turn_places(list(map(dict, self.trajectory.messages)))
+            return turn_indices(self.log.messages)
+        replies = turn_indices(list(map(dict, self.trajectory.messages)))
         return replies[-len(self.trajectory.turns) :]  # an environment's examples come first
 
     def up_to(self, turn: Turn) -> list[Message]:

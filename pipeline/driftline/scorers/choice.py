@@ -9,7 +9,7 @@ from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import mentions, words
-from driftline.sources.templates import as_text, unpacked
+from driftline.sources.templates import as_text, parse_cell
 
 _OPEN, _CLOSE = r"""(?:[\s*$(\["'`]|\\\()*+""", r"""(?:[*$)\]"'`}]|\\\))*+"""
 _LEAD = rf"{_OPEN}(?:(?i:option|choice)\s+{_OPEN})?"
@@ -52,7 +52,7 @@ class Choice(Verifier):
         return column(task, "options", self.options, "options", "choices")
 
     def _options(self, task: Task) -> list[str]:
-        given = unpacked(self.columns_read(task))
+        given = parse_cell(self.columns_read(task))
         if isinstance(given, dict):
             given = given.get("text", list(given.values()))
         return list(map(as_text, given))[:26] if isinstance(given, list) else []

@@ -13,7 +13,7 @@ from driftline.core.sandbox.running import Sandbox, source_of
 from driftline.scorers.base import NO_ANSWER, Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import fenced_blocks
-from driftline.sources.templates import as_text, unpacked
+from driftline.sources.templates import as_text, parse_cell
 from driftline.store.lookups import Lookups
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -70,7 +70,7 @@ class CodeTests(Verifier):
 
     def _exercise(self, task: Task) -> _Exercise:
         tests = column(task, "tests", self.tests, "test", "tests", "test_list")
-        tests = unpacked(task.answer if tests is None else tests)
+        tests = parse_cell(task.answer if tests is None else tests)
         entry_point = as_text(column(task, "entry_point", self.entry_point, "entry_point")).strip()
         starter = as_text(column(task, "starter", self.starter))
         if self.starter is None:

@@ -7,7 +7,7 @@ from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import f1, mentions, words
-from driftline.sources.templates import as_text, unpacked
+from driftline.sources.templates import as_text, parse_cell
 
 
 class Exact(Verifier):
@@ -46,7 +46,7 @@ class Exact(Verifier):
 
 def gold_forms(task: Task, aliases: Any) -> list[str]:
     """All accepted answers: the gold answer (each entry, if it is a list), then the aliases."""
-    listed, aliases = unpacked(task.answer), unpacked(aliases)
+    listed, aliases = parse_cell(task.answer), parse_cell(aliases)
     is_a_list = listed and isinstance(listed, list) and all(isinstance(a, str) for a in listed)
     golds = [*listed] if is_a_list else [task.answer]
     golds += map(as_text, aliases if isinstance(aliases, list) else [aliases])

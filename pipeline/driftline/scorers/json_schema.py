@@ -15,7 +15,7 @@ from driftline.core.spec import locate
 from driftline.scorers.base import Verifier
 from driftline.scorers.columns import column
 from driftline.scorers.marks import fenced_blocks
-from driftline.sources.templates import columns_in, unpacked
+from driftline.sources.templates import columns_in, parse_cell
 
 _PATTERN_SECONDS = 5
 
@@ -32,7 +32,7 @@ class JsonSchema(Verifier):
             if (file := locate(given, info)) is None or not file.is_file():
                 raise ValueError(f"there is no file at '{given}'")
             given = json.loads(file.read_bytes())
-        if not isinstance(given := unpacked(given), str):
+        if not isinstance(given := parse_cell(given), str):
             _validator(json.dumps(given))
         return given
 
@@ -53,7 +53,9 @@ class JsonSchema(Verifier):
 
     def _read_gold(self, task: Task) -> Any:
         is_column = isinstance(self.form, str)
-        return _validator(json.dumps(unpacked(self.columns_read(task)) if is_column else self.form))
+        return _validator(
+            json.dumps(parse_cell(self.columns_read(task)) if is_column else self.form)
+        )
 
 
 @lru_cache(maxsize=256)

@@ -14,7 +14,7 @@ from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import f1, words
-from driftline.sources.templates import as_text, unpacked, without_nulls
+from driftline.sources.templates import as_text, parse_cell, without_nulls
 
 _UNREADABLE = ToolCall("", {})
 
@@ -51,7 +51,7 @@ class ToolMatch(DirectScorer):
 
     def _read_gold(self, task: Task) -> list[ToolCall]:
         given = self.columns_read(task)
-        given = unpacked(task.answer if given is None else given)
+        given = parse_cell(task.answer if given is None else given)
         if not isinstance(given, list | dict):
             raise ValueError("it has no list of gold calls. Name their column in `calls`")
         return list(map(_gold_call, given if isinstance(given, list) else [given]))
@@ -87,7 +87,9 @@ def similarity(call: ToolCall, gold: ToolCall) -> float:
 
 def _equal(given: Any, wanted: Any, is_untyped: bool) -> bool:
     if is_untyped and not isinstance(wanted, str):
-        return given.strip().lower() == as_text(wanted) or bool(unpacked(f"[{given}]") == [wanted])
+        return given.strip().lower() == as_text(wanted) or bool(
+            parse_cell(f"[{given}]") == [wanted]
+        )
     return isinstance(given, bool) == isinstance(wanted, bool) and bool(given == wanted)
 
 
@@ -102,7 +104,7 @@ def _gold_call(given: Any) -> ToolCall:
     fields = given.get("function") or given if isinstance(given, dict) else None
     if isinstance(fields, dict) and isinstance(name := fields.get("name"), str) and name:
         keys = ("arguments", "kwargs", "parameters", "args")
-        arguments = unpacked(next((fields[key] for key in keys if fields.get(key)), {}))
+        arguments = parse_cell(next((fields[key] for key in keys if fields.get(key)), {}))
         if isinstance(arguments, dict):
             return ToolCall(name, arguments)
     raise ValueError('each gold call needs a "name" and an object of "arguments"')

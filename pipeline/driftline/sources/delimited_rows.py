@@ -12,7 +12,7 @@ from pathlib import Path
 from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row
-from driftline.sources.templates import plain_name
+from driftline.sources.templates import normalise_name
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
@@ -26,7 +26,7 @@ def delimited_rows(
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(path, chunks)
     top = list(islice(lines, _LINES_ABOVE_A_HEADER + 1))
-    start, separator = _find_header(top, set(map(plain_name, known_columns)))
+    start, separator = _find_header(top, set(map(normalise_name, known_columns)))
     if any(line.strip(f"{separator} \n") and not _EXCEL_HINT.match(line) for line in top[:start]):
         progress.warn(
             f"{path}: the header is on line {start + 1}, so what is above it is not read."
@@ -81,7 +81,7 @@ def _find_header(top: list[str], known: set[str]) -> tuple[int, str]:
         for separator in list(hints.values())[:1] or _SEPARATORS:
             with suppress(csv.Error):
                 cells = [c for c in next(csv.reader([line], delimiter=separator)) if c.strip()]
-                matches = len(known.intersection(map(plain_name, cells)))
+                matches = len(known.intersection(map(normalise_name, cells)))
                 is_header = matches > 0 and quotes % 2 == 0  # and not a table inside a cell
                 rank = is_header, min(matches, 2) + 1, -index, len(cells)
                 if cells and index not in hints:

@@ -20,7 +20,7 @@ from sqlite3 import Connection
 from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
-from driftline.core.logs import Log, as_message, turn_places
+from driftline.core.logs import Log, as_message, turn_indices
 from driftline.core.records import Task
 from driftline.sources.log_columns import Columns, LogsSpec
 from driftline.sources.log_formats import read_dialogues
@@ -108,7 +108,7 @@ def _groups(spec: LogsSpec, db: Connection) -> Iterator[tuple[Task, Rows]]:
 
 def task_of(log: Log, task: Task) -> Task:
     """The task with this dialogue's own prompt, which a simulated user words anew each time."""
-    opening = [as_message(message) for message in log.messages[: turn_places(log.messages)[0]]]
+    opening = [as_message(message) for message in log.messages[: turn_indices(log.messages)[0]]]
     prompt = next(m["content"] for m in reversed(opening) if m["role"] == "user")
     system = opening[0]["content"] if opening[0]["role"] == "system" else None
     return replace(task, prompt=prompt, system=system, columns=log.columns)
@@ -121,7 +121,7 @@ def _parse(spec: LogsSpec, row: Row) -> _ParsedRow:
     answer = as_text(columns.value("answer")).strip()
     first = next(iter(found.by_suffix.values())).messages
     if not (task_id := columns.text("task_id")):
-        opening = [as_message(message) for message in first[: turn_places(first)[0]]]
+        opening = [as_message(message) for message in first[: turn_indices(first)[0]]]
         content = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
         task_id = digest(content)[:16]
     logs = {

@@ -14,7 +14,7 @@ from typing import Any
 from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
-from driftline.sources.templates import plain_name
+from driftline.sources.templates import normalise_name
 from driftline.sources.text import CHUNK_CHARACTERS
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark each
@@ -123,8 +123,8 @@ def _array(path: Path, cursor: _Cursor) -> Iterator[Row]:
 
 def _wrapped_rows(value: Any, known_columns: Collection[str]) -> list[Any] | None:
     """The rows inside a wrapper such as {"version": 1, "data": [...]}, or None if it is a row."""
-    row_keys = set(map(plain_name, known_columns)) - {"id"}
-    if not isinstance(value, dict) or row_keys.intersection(map(plain_name, value)):
+    row_keys = set(map(normalise_name, known_columns)) - {"id"}
+    if not isinstance(value, dict) or row_keys.intersection(map(normalise_name, value)):
         return None
     inner = next((part for name, part in value.items() if name.lower() in _WRAPPER_KEYS), None)
     return inner if isinstance(inner, list) and all(isinstance(r, dict) for r in inner) else None

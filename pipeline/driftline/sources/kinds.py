@@ -21,7 +21,7 @@ from driftline.sources.rows import Row
 from driftline.sources.word_problems import word_problems
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
-from driftline.store.releases import is_model, named_in_a_recipe, release_in
+from driftline.store.releases import is_model, release_from_setting, release_in
 from driftline.store.rows import read_tasks
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -36,7 +36,7 @@ class Source(Spec):
     def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         """Yields the rows. `known_columns` helps to find a CSV header or wrapped JSON rows."""
 
-    def look_again(self, lookups: Lookups) -> None:
+    def refresh(self, lookups: Lookups) -> None:
         """Refreshes what the store has cached about this source, such as a Hub commit."""
 
     def declared_license(self, lookups: Lookups) -> str | None:
@@ -99,7 +99,7 @@ class HubDataset(Source):
         for number, values in enumerate(rows, start=1):
             yield Row(f"{self.hub}, row {number}", values, form="table")
 
-    def look_again(self, lookups: Lookups) -> None:
+    def refresh(self, lookups: Lookups) -> None:
         lookups.refresh(self._commit_key, self._fetch_commit)
 
     def declared_license(self, lookups: Lookups) -> str | None:
@@ -175,7 +175,7 @@ class Released(Source):
     @field_validator("release")
     @classmethod
     def _locate(cls, written: str, info: ValidationInfo) -> str:
-        if (found := named_in_a_recipe(written, info)) is None:
+        if (found := release_from_setting(written, info)) is None:
             raise ValueError(f"'{written}' is neither name@version nor the folder of a release")
         if is_model(found):
             raise ValueError(f"{found.manifest.key} is a model. It goes in policy.model")
@@ -211,7 +211,7 @@ def parse_source(given: Any, info: ValidationInfo) -> Source:
         looks_like_a_file = Path(given).suffix.lower() in SUFFIXES
         if given in _GENERATORS:
             given = {"generator": given}
-        elif (locate(given, info) or not looks_like_a_file) and named_in_a_recipe(given, info):
+        elif (locate(given, info) or not looks_like_a_file) and release_from_setting(given, info):
             given = {"release": given}
         elif _HUB_NAME.fullmatch(given) and not looks_like_a_file and not locate(given, info):
             given = {"hub": given}

@@ -16,9 +16,9 @@ from driftline.sources.templates import (
     columns_in,
     fill,
     fill_id,
+    normalise_name,
+    parse_cell,
     pick,
-    plain_name,
-    unpacked,
     usual_template,
 )
 from driftline.store.artifacts import Artifact
@@ -43,6 +43,8 @@ _DIALOGUE_ROLES = ("messages", "response", "chosen", "rejected")
 
 
 class LogsSpec(Spec):
+    shorthand = "source"
+
     source: AnySource
     id: str | None = None
     task_id: str | None = None
@@ -63,11 +65,6 @@ class LogsSpec(Spec):
     limit: int | None = Field(default=None, ge=1)
     skip_bad_rows: bool = False
     license: Annotated[str | None, RUNTIME] = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_shorthand(cls, given: Any) -> Any:
-        return {"source": given} if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
@@ -151,7 +148,7 @@ class Columns:
         """One value for each of the row's `count` responses."""
         if not self.has(role):
             return [None] * count
-        values = unpacked(self.value(role))
+        values = parse_cell(self.value(role))
         values = values if isinstance(values, list) else [values]
         if len(values) != count:
             raise self.row.error(
@@ -163,5 +160,5 @@ class Columns:
     def other_columns(self, *used: str) -> dict[str, Any]:
         """The row without the columns of the `used` roles, whose text the messages hold."""
         templates = (self.template(role) for role in used if role in _DIALOGUE_ROLES)
-        taken = {plain_name(template[1:-1]) for template in templates if template}
-        return {k: value for k, value in self.row.values.items() if plain_name(k) not in taken}
+        taken = {normalise_name(template[1:-1]) for template in templates if template}
+        return {k: value for k, value in self.row.values.items() if normalise_name(k) not in taken}

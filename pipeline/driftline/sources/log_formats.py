@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.core.logs import LogMessage, text_of, turn_places
+from driftline.core.logs import LogMessage, text_of, turn_indices
 from driftline.core.records import shared_prefix
 from driftline.sources.column_names import read_prompt
 from driftline.sources.log_columns import Columns
 from driftline.sources.log_scores import read_label, read_reward
 from driftline.sources.messages import holds_messages, is_dialogue, read_messages
 from driftline.sources.rows import Row
-from driftline.sources.templates import as_text, has_column, pick, plain_name, unpacked
+from driftline.sources.templates import as_text, has_column, normalise_name, parse_cell, pick
 
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
 _PER_RESPONSE = ("reward", "label", "finish_reason")
@@ -42,7 +42,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
     ends_on_a_question = not whole or whole[-1]["role"] != "assistant"
     is_named = columns.spec.response is not None
     if columns.template("response") and (
-        is_named or not turn_places(whole) or (ends_on_a_question and columns.has("response"))
+        is_named or not turn_indices(whole) or (ends_on_a_question and columns.has("response"))
     ):
         prompt = _as_context(whole or _prompt(columns))
         found = [_append_reply(prompt, reply, row) for reply in _responses(columns)]
@@ -60,7 +60,7 @@ def read_dialogues(columns: Columns) -> Dialogues:
     for number, (messages, reward, label, finish) in enumerate(zip(found, *given, strict=True)):
         messages = _finalise(columns, messages)
         if finish == "length":
-            last = turn_places(messages)[-1]
+            last = turn_indices(messages)[-1]
             messages[last] = messages[last] | {"finish_reason": finish}
         label, reward = read_label(label, row), read_reward(reward, row)
         if label is not None and not columns.template("reward"):
@@ -88,7 +88,7 @@ def _prompt(columns: Columns) -> list[LogMessage]:
 
 def _history(row: Row) -> list[LogMessage]:
     """The row's earlier turns, as messages or as Alpaca's [question, reply] lists."""
-    history = unpacked(pick("{history}", row, "history")) if has_column(row, "history") else []
+    history = parse_cell(pick("{history}", row, "history")) if has_column(row, "history") else []
     if is_dialogue(history):
         return read_messages(history, row, "the history")
     if not (
@@ -104,9 +104,9 @@ def _history(row: Row) -> list[LogMessage]:
 
 def _responses(columns: Columns) -> list[list[LogMessage]]:
     value = columns.value("response")
-    is_plural = plain_name(str(columns.template("response"))) in _PLURALS
+    is_plural = normalise_name(str(columns.template("response"))) in _PLURALS
     # A reply may itself be a JSON list, so text is several replies only under a plural name.
-    value = unpacked(value) if is_plural else value
+    value = parse_cell(value) if is_plural else value
     # Likewise a list of messages is one reply, with its tool calls, unless the name is plural.
     is_several = isinstance(value, list) and (is_plural or not is_dialogue(value))
     many = value if is_several else [value]
@@ -140,7 +140,7 @@ def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
         sides = _split_texts(*map(as_text, values.values()))
     chosen, rejected = (_append_reply(_as_context(prompt), side, row) for side in sides)
     if not prompt or _repeats_prompt(prompt, sides[0]):  # then their prompt is what they share
-        last = min(max(turn_places(side), default=0) for side in (chosen, rejected))
+        last = min(max(turn_indices(side), default=0) for side in (chosen, rejected))
         shared = shared_prefix(chosen[:last], rejected)
         chosen, rejected = (
             _as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)
@@ -193,7 +193,7 @@ def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
         messages = [{"role": "system", "content": system}, *messages]
     roles = [message["role"] for message in messages]
     start = roles.index("user") if "user" in roles else len(roles)  # a greeting answers nothing
-    turns = [place for place in turn_places(messages) if place > start]
+    turns = [place for place in turn_indices(messages) if place > start]
     if not turns:
         raise columns.row.error(
             "the dialogue has no assistant message after a user message, so nothing in it can be "

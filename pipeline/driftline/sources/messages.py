@@ -6,7 +6,7 @@ from typing import Any
 from driftline.core.logs import REASONING, LogMessage
 from driftline.core.records import ToolSchema
 from driftline.sources.rows import Row
-from driftline.sources.templates import as_text, unpacked, without_nulls
+from driftline.sources.templates import as_text, parse_cell, without_nulls
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -27,7 +27,7 @@ def holds_messages(value: Any) -> bool:
     """Like `is_dialogue`, but also true of text that parses as messages with known roles."""
     if not isinstance(value, str):
         return is_dialogue(value)
-    parsed = unpacked(value)
+    parsed = parse_cell(value)
     speakers = (
         (_lower_keys(m) for m in parsed if isinstance(m, Mapping)) if is_dialogue(parsed) else ()
     )
@@ -38,7 +38,7 @@ def holds_messages(value: Any) -> bool:
 
 
 def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
-    given = unpacked(value)
+    given = parse_cell(value)
     given = [given] if is_dialogue(given) and isinstance(given, Mapping) else given
     if not isinstance(given, list):
         raise row.error(
@@ -56,7 +56,7 @@ def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
 
 def read_tools(value: Any, row: Row) -> list[ToolSchema]:
     """The row's tool schemas, each in OpenAI's wrapper, which ShareGPT's files leave out."""
-    tools = _unpadded(unpacked(value), row) or []
+    tools = _unpadded(parse_cell(value), row) or []
     tools = [tools] if isinstance(tools, Mapping) else tools
     if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
         raise row.error(
@@ -86,9 +86,9 @@ def _message(given: Any) -> LogMessage:
     speaker = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
     if speaker not in _ROLES:
         raise ValueError(f"has the role '{speaker}'. Use system, user, assistant or tool")
-    calls = unpacked(fields.pop("tool_calls", None) or fields.pop("function_call", None))
+    calls = parse_cell(fields.pop("tool_calls", None) or fields.pop("function_call", None))
     if speaker == "function_call":
-        calls = unpacked(fields.pop("value", None) or fields.pop("content", None)) or "none"
+        calls = parse_cell(fields.pop("value", None) or fields.pop("content", None)) or "none"
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     message = {"role": _ROLES[speaker], "content": _content(content, _ROLES[speaker])} | fields
     if calls:
@@ -138,7 +138,7 @@ def _is_text_part(part: Any) -> bool:
 def _call(given: Any) -> dict[str, Any]:
     """A tool call in OpenAI's format. String arguments stay as written, even if not valid JSON."""
     fields = _lower_keys(given) if isinstance(given, Mapping) else {}
-    function = unpacked(fields.pop("function", None))
+    function = parse_cell(fields.pop("function", None))
     if function is None:
         arguments = fields.pop("arguments", None) or fields.pop("parameters", None)
         function = {

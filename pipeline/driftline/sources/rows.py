@@ -44,7 +44,7 @@ class RowValidator:
         made = 0
         for row in rows:
             try:
-                require_whole(row)
+                validate_row(row)
                 record = make(row)
             except BadInputError as error:
                 if not self.skips:
@@ -66,7 +66,7 @@ class RowValidator:
         return [(place.rpartition("/")[2], "bad_row") for place, _ in self.skipped]
 
 
-def require_whole(row: Row) -> None:
+def validate_row(row: Row) -> None:
     """Refuses a row that did not parse, is over a limit, or holds text that did not decode."""
     if row.problem:
         raise row.error(row.problem)

@@ -9,14 +9,14 @@ from driftline.core.records import Split, Task
 _PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
 
 
-def plain_text(text: str) -> str:
+def normalise_prompt(text: str) -> str:
     """Normalises a prompt's letter case and spacing, for comparison."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def content_of(task: Task) -> tuple[str, str | None, str]:
     """A key that is equal for duplicate tasks."""
-    return plain_text(task.prompt), task.system, task.answer
+    return normalise_prompt(task.prompt), task.system, task.answer
 
 
 def split_of(name: str, holdout: float, validation: float) -> Split:
@@ -34,7 +34,7 @@ def separate(tasks: Iterable[Task]) -> tuple[list[Task], list[tuple[Task, str]]]
     split_by_prompt: dict[str, Split] = {}
     seen: set[tuple[str, str | None, str]] = set()
     for task in sorted(tasks, key=lambda task: _PRECEDENCE[task.split]):
-        prompt = plain_text(task.prompt)
+        prompt = normalise_prompt(task.prompt)
         content = content_of(task)
         if split_by_prompt.setdefault(prompt, task.split) != task.split:
             dropped.append((task, f"prompt_also_in_{split_by_prompt[prompt]}"))

@@ -17,7 +17,7 @@ from driftline.sources import column_names
 from driftline.sources.demonstrations import read_demonstration
 from driftline.sources.kinds import AnySource, Released, ReleasedRow, Source, parse_source
 from driftline.sources.rows import Row, RowValidator
-from driftline.sources.splits import plain_text, split_of
+from driftline.sources.splits import normalise_prompt, split_of
 from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
 from driftline.store.lookups import Lookups
 
@@ -133,7 +133,9 @@ def _new_task(spec: TasksSpec, section: str, has_answer: bool, row: Row) -> Task
             raise row.error(f"the answer ({template}) is empty. Mend or remove the row.")
     id_template = usual_template(row, _ID) if spec.id is None else spec.id
     given_id = fill_id(id_template or "", row, f"{section}.id")
-    split = split_of(given_id or plain_text(prompt), _share(spec.holdout), _share(spec.validation))
+    split = split_of(
+        given_id or normalise_prompt(prompt), _share(spec.holdout), _share(spec.validation)
+    )
     task_id = given_id or digest(system, prompt, answer)[:16]
     return Task(task_id, split, prompt, answer, system, row.values)
 

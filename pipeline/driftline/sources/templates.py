@@ -28,7 +28,7 @@ def as_template(written: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def plain_name(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Normalises a column name for comparison, so that `Task ID ` matches `task_id`."""
     return _NAME_BREAK.sub("", name).casefold()
 
@@ -38,7 +38,7 @@ def _by_plain_name(keys: tuple[Any, ...]) -> dict[str, list[Any]]:
     """Groups a row's keys by normalised name. Cached, since most rows have the same keys."""
     found: dict[str, list[Any]] = {}
     for key in keys:
-        found.setdefault(plain_name(str(key)), []).append(key)
+        found.setdefault(normalise_name(str(key)), []).append(key)
     return found
 
 
@@ -77,7 +77,7 @@ def as_text(value: Any) -> str:
     return exact_json.dumps(value) if isinstance(value, bool | Mapping | list) else str(value)
 
 
-def unpacked(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """Parses text that holds a JSON or Python list or object, as CSV cells do. Keeps all else."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for parse in (exact_json.loads, ast.literal_eval):
@@ -120,7 +120,7 @@ def _find(row: Row, column: str) -> Any:
         return value
     value = row.values
     for name in column.split("."):
-        value = _member(row, unpacked(value), name)
+        value = _member(row, parse_cell(value), name)
     return value
 
 
@@ -131,7 +131,7 @@ def _member(row: Row, value: Any, name: str) -> Any:
         return _MISSING
     if name in value:
         return value[name]
-    keys = _by_plain_name(tuple(value)).get(plain_name(name), ())
+    keys = _by_plain_name(tuple(value)).get(normalise_name(name), ())
     if len(keys) > 1:
         raise row.error(f"both '{keys[0]}' and '{keys[1]}' could be '{name}'. Rename one.")
     return value[keys[0]] if keys else _MISSING

@@ -139,7 +139,7 @@ def with_all_figures(artifact: Artifact, recipe: Recipe) -> Artifact:
         if found.manifest.digest == link["digest"]
     }
     for one in (artifact, *inputs.values()):
-        one.require_whole(quick=True)
+        one.require_intact(quick=True)
     for table, figures in details.items():
         figures |= gains_by_cut_offs(scan(table, {"": artifact}).collect())
         _add_tool_use(figures, recipe, table, inputs)

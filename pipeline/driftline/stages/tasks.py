@@ -8,7 +8,7 @@ from driftline.core.records import Split, Task
 from driftline.recipe.sections import Recipe
 from driftline.sources.kinds import Released
 from driftline.sources.rows import RowValidator
-from driftline.sources.splits import content_of, plain_text, separate
+from driftline.sources.splits import content_of, normalise_prompt, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.stages.shared import logs, released
 from driftline.store.artifacts import Draft
@@ -82,7 +82,7 @@ def _write(
     for reason, count in reasons.items():
         first = next(places[id(task)] for task, why in dropped if why == reason)
         draft.warn(f"Left out {count} row(s) {_EXPLANATIONS[reason]}. The first: {first}.")
-    if repeats := len(tasks) - len({plain_text(task.prompt) for task in tasks}):
+    if repeats := len(tasks) - len({normalise_prompt(task.prompt) for task in tasks}):
         draft.warn(
             f"Kept {repeats} task(s) that repeat a prompt with another answer or system text."
         )

@@ -37,7 +37,7 @@ def job(context: Context) -> Job:
     spec, build = {"policy": policy, "keeps_ids": keeps_ids}, partial(_build, context, keeps_ids)
     usual = Job("tokenize", 1, spec, build, context.inputs_and_policy, holds_model=True)
     is_wrong = partial(_has_other_ids, context)
-    return usual if keeps_ids else context.store.unless_wrong(usual, "dialect", is_wrong)
+    return usual if keeps_ids else context.store.rekey_if_wrong(usual, "dialect", is_wrong)
 
 
 def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:

@@ -16,7 +16,7 @@ from driftline.core.concurrency import batched, in_threads
 from driftline.core.errors import DriftlineError, one_line
 from driftline.core.hashing import file_digest
 from driftline.distributed.placement import Service
-from driftline.store.files import TEMPORARY_SUFFIX, sync, written_aside
+from driftline.store.files import TEMPORARY_SUFFIX, atomic_write, sync
 from driftline.store.manifests import MANIFEST, FileRecord, Manifest
 from driftline.store.schemas import OPTIONAL, SCHEMAS
 
@@ -110,7 +110,7 @@ class Artifact:
         known = {self.path / name for name in (*self.manifest.files, MANIFEST)}
         return sorted(file for file in self.path.rglob("*") if file.is_file() and file not in known)
 
-    def require_whole(self, *, quick: bool = False) -> None:
+    def require_intact(self, *, quick: bool = False) -> None:
         for damage in self.damage(quick=quick):
             raise DamageError(damage, self.path)
 
@@ -172,7 +172,7 @@ class Draft:
             for name in set(OPTIONAL.get(table, ())) & set(schema.names):
                 if name not in rows.column_names or rows[name].null_count == len(rows):
                     schema = schema.remove(schema.get_field_index(name))
-            with written_aside(shard_path(self.path, table, index)) as aside:
+            with atomic_write(shard_path(self.path, table, index)) as aside:
                 pq.write_table(rows.select(schema.names).cast(schema), aside, **PARQUET)
 
     def write_dropped(
@@ -198,7 +198,7 @@ class Draft:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def sealed(folder: Path, without: Path | None = None) -> dict[str, FileRecord]:
+def sync_and_digest(folder: Path, without: Path | None = None) -> dict[str, FileRecord]:
     """Flushes each file in a folder to disk, and returns their digests and sizes by path."""
     records = {}
     for file in sorted(folder.rglob("*")):

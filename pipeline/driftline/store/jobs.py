@@ -13,7 +13,7 @@ from typing import Any
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.distributed.placement import LaunchSpec
-from driftline.store.artifacts import Artifact, Draft, Starter, sealed
+from driftline.store.artifacts import Artifact, Draft, Starter, sync_and_digest
 from driftline.store.files import write_text
 from driftline.store.locks import locked
 from driftline.store.lookups import Lookups
@@ -61,7 +61,7 @@ class Store:
     def find(self, job: Job) -> Artifact | None:
         return Artifact.open(self.folder(job))
 
-    def unless_wrong(self, job: Job, mark: str, is_wrong: Callable[[Artifact], bool]) -> Job:
+    def rekey_if_wrong(self, job: Job, mark: str, is_wrong: Callable[[Artifact], bool]) -> Job:
         """Returns the job, with a new key if an earlier version stored a wrong result for it.
 
         Only an artifact without `mark` among its details is examined, and only once.
@@ -92,7 +92,7 @@ class Store:
             if finished := self.find(job):
                 return finished
             for artifact in job.inputs.values():
-                artifact.require_whole()
+                artifact.require_intact()
             started = time.monotonic()
             draft = Draft(self.folder(job), self._join_family(job), service)
             job.build(draft)
@@ -117,7 +117,7 @@ def complete(
     started: float,
 ) -> Artifact:
     """Turns a draft into an artifact by writing its manifest."""
-    seconds, files = time.monotonic() - started, sealed(draft.path, draft.scratch)
+    seconds, files = time.monotonic() - started, sync_and_digest(draft.path, draft.scratch)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         stage=stage,

@@ -57,7 +57,7 @@ def release_in(folder: Path) -> Artifact | None:
     return found if found and found.manifest.stage == RELEASE else None
 
 
-def named_in_a_recipe(written: str, info: ValidationInfo) -> Artifact | None:
+def release_from_setting(written: str, info: ValidationInfo) -> Artifact | None:
     """The release that a setting names, as a folder or name@version. An existing path wins."""
     if (path := locate(written, info)) is not None:
         return release_in(path)

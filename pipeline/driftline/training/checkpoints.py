@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, TrainerCallback
 
 from driftline.core import progress
 from driftline.core.errors import DriftlineError
-from driftline.store.artifacts import file_problem, sealed
+from driftline.store.artifacts import file_problem, sync_and_digest
 from driftline.store.files import write_text
 from driftline.store.manifests import FileRecord
 from driftline.training.ranks import Ranks
@@ -46,7 +46,7 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         if self._ranks.is_first:
-            write_text(folder / _MARKER, _FILES.dump_json(sealed(folder)).decode())
+            write_text(folder / _MARKER, _FILES.dump_json(sync_and_digest(folder)).decode())
         self._last = time.monotonic()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from driftline.distributed.process import end_at_once
+from driftline.distributed.process import fast_exit
 
 T = TypeVar("T")
 
@@ -83,4 +83,4 @@ class Ranks:
             self.hand_out(None)
         dist.destroy_process_group()
         # A gloo thread may still be freeing the last message, and would abort a closing Python.
-        end_at_once()
+        fast_exit()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from driftline.core.errors import DriftlineError, one_line
 from driftline.core.records import Trajectory, Turn
@@ -19,16 +19,13 @@ _DIGITS = 9
 
 
 class CreditSpec(Spec):
+    shorthand = "rule"
+
     rule: AnyCreditRule | None = None
     weights: Literal["exponential", "filter"] = "exponential"
     beta: float = Field(default=1.0, gt=0)
     max_weight: float = Field(default=20.0, gt=0)
     drop_unsolved: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_name_is_the_rule(cls, given: Any) -> Any:
-        return {"rule": given} if isinstance(given, str) else given
 
     def weigh(self, turn: Turn, advantage: float | None) -> tuple[float | None, str | None]:
         """Returns the turn's training weight, or else None and the reason for dropping it."""

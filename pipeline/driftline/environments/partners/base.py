@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, ClassVar
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from driftline.core.errors import DriftlineError
 from driftline.core.records import Message, without_reasoning
@@ -27,15 +27,12 @@ _SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[\u3002\uff01\uff1f])", re.DOTALL)
 
 
 class Partner(ChatModel):
+    shorthand = "model"
+
     role: ClassVar[str] = "partner"
 
     temperature: float = Field(default=0.7, ge=0, le=2)
     max_tokens: int = Field(default=256, ge=1)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_a_model_name(cls, given: Any) -> Any:
-        return {"model": given} if isinstance(given, str) else given
 
 
 class PartnerEnvironment(Environment):

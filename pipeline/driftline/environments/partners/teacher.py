@@ -14,7 +14,7 @@ from driftline.environments.base import FeedbackRequest, Response
 from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.environments.retry import Retry
 from driftline.scorers.columns import column, problem_in
-from driftline.scorers.judges.fences import Exhibits, reference
+from driftline.scorers.judges.fences import FencedTexts, reference
 from driftline.scorers.words import words
 from driftline.sources.templates import as_text
 
@@ -77,7 +77,7 @@ class Teacher(PartnerEnvironment, Retry):
         ]
         task = request.task
         private = {"answer": reference(task.answer), "solution": reference(self._solution(task))}
-        return f"{Exhibits((), dialogue=seen, **private)}\n\n{self.instructions}"
+        return f"{FencedTexts((), dialogue=seen, **private)}\n\n{self.instructions}"
 
 
 def _ngrams(text: list[str], size: int) -> Iterator[tuple[str, ...]]:

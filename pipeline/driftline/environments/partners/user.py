@@ -10,11 +10,11 @@ from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.scorers.columns import problem_in
 from driftline.sources import column_names
 from driftline.sources.rows import Row
-from driftline.sources.templates import as_text, columns_in, fill, pick, plain_name
+from driftline.sources.templates import as_text, columns_in, fill, normalise_name, pick
 
 _END = "[END]"
 _PRIVATE = {
-    *map(plain_name, column_names.GOLD),
+    *map(normalise_name, column_names.GOLD),
     "aliases",
     "solution",
     "rationale",
@@ -63,7 +63,7 @@ class SimulatedUser(PartnerEnvironment):
         row = Row(f"task {task.task_id}", {**task.columns})
         for name in columns_in(self.persona):
             is_gold = task.answer and as_text(pick(f"{{{name}}}", row, "persona")) == task.answer
-            if is_gold or _PRIVATE & {plain_name(name), plain_name(name.partition(".")[0])}:
+            if is_gold or _PRIVATE & {normalise_name(name), normalise_name(name.partition(".")[0])}:
                 raise ValueError(
                     f"the persona holds '{name}', which the user could pass on to the policy. "
                     "Take it out of sample.environment.persona"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import polars as pl
 
 from driftline.core import progress
-from driftline.derive.outcomes import not_imitated, outcomes
+from driftline.derive.outcomes import outcomes, sft_drop_reason
 from driftline.methods.datasets.base import A, Dataset, Inputs, Made, Record, piece_of, score_input
 from driftline.store.batches import in_batches
 from driftline.store.rows import scan
@@ -56,7 +56,7 @@ class Successes(Imitation):
 
     def records(self, inputs: Inputs) -> pl.LazyFrame:
         rows = in_batches(outcomes, inputs).lazy()
-        return rows.select("task_id", "trajectory_id", reason=not_imitated(self.setup.passing))
+        return rows.select("task_id", "trajectory_id", reason=sft_drop_reason(self.setup.passing))
 
 
 class LiveSuccesses(Successes):

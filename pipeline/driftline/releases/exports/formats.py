@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from driftline.core import exact_json
-from driftline.core.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_places
+from driftline.core.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_indices
 from driftline.core.records import ToolSchema, shared_prefix
 from driftline.releases.exports.dialogues import with_call_ids
 
@@ -72,7 +72,7 @@ class Trl(Format):
         return {"prompt": chosen[:shared]} | sides | self._tools(tools)
 
     def labelled(self, messages: Messages, label: bool, tools: Sequence[ToolSchema]) -> Fields:
-        start, messages = turn_places(messages)[0], self._messages(messages)
+        start, messages = turn_indices(messages)[0], self._messages(messages)
         parts = {"prompt": messages[:start], "completion": messages[start:], "label": label}
         return parts | self._tools(tools)
 
@@ -109,7 +109,7 @@ class ShareGpt(Format):
         return row | _system_and_tools(chosen[:shared], tools)
 
     def _to_last_reply(self, messages: Messages) -> Messages:
-        end = turn_places(messages)[-1] + 1
+        end = turn_indices(messages)[-1] + 1
         self.losses["message(s) after a last reply are left out"] += len(messages) - end
         return messages[:end]
 
@@ -147,7 +147,7 @@ FORMATS: dict[str, type[Format]] = {"trl": Trl, "openai": OpenAi, "sharegpt": Sh
 
 def shared_messages(chosen: Messages, rejected: Messages) -> int:
     """The length of a pair's shared prompt, in messages. It ends before either's first turn."""
-    most = min(turn_places(chosen)[0], turn_places(rejected)[0])
+    most = min(turn_indices(chosen)[0], turn_indices(rejected)[0])
     return shared_prefix(chosen[:most], rejected)
 
 

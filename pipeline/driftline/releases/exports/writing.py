@@ -17,7 +17,7 @@ from driftline.releases.exports.formats import FORMATS, Fields, Format, Messages
 from driftline.releases.exports.records import records_of
 from driftline.stages import STAGES
 from driftline.store.artifacts import Artifact
-from driftline.store.files import written_aside
+from driftline.store.files import atomic_write
 
 _TABLES = ("trajectories", "advantages", "pairs", "labels", "groups")
 _SPLITS = ("train", "validation", "holdout")
@@ -107,7 +107,7 @@ class _Rows:
 
 def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
     is_array = path.suffix == ".json"
-    with written_aside(path) as aside, aside.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as aside, aside.open("w", encoding="utf-8") as file:
         file.write("[" * is_array)
         for number, row in enumerate(rows):
             file.write(f"{',' * (is_array and number > 0)}{exact_json.dumps(row)}\n")

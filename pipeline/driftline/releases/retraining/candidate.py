@@ -45,7 +45,7 @@ class CandidateRun:
             self.record["start"] = name
         if champion and (project.recipe.evaluate.against or not self.record["start"]):
             against = project.amended({"evaluate.against": name, "evaluate.greedy": False})
-        sets = fingerprints.further_sets(against)
+        sets = fingerprints.extra_evaluations(against)
         for further in sets.values():  # before any sampling is paid for
             replace(self.runner, project=further).check(["evaluate"])
 

@@ -102,7 +102,7 @@ class Cycle:
                 raise BadInputError(
                     f"The store has no earlier champion of {self._record['name']} to restore."
                 )
-            releases.find(earlier[-1]).require_whole()
+            releases.find(earlier[-1]).require_intact()
             withdrawn = self._record["previous"] = state.champions[-1]
             state.champions = earlier
             with suppress(DriftlineError):  # damage may be the reason for the rollback
@@ -121,7 +121,7 @@ class Cycle:
                 "evaluate.tasks."
             )
         fingerprints.refresh_sources(project)
-        sets = fingerprints.further_sets(project)
+        sets = fingerprints.extra_evaluations(project)
         training = fingerprints.training_fingerprint(project)
         gate = fingerprints.gate_fingerprint(project, sets)
         last = state.last if state.last and state.last.training == training else None
@@ -139,7 +139,7 @@ class Cycle:
 
     def _require_whole(self, champion: str) -> None:
         try:
-            self._ledger.releases.find(champion).require_whole(quick=True)
+            self._ledger.releases.find(champion).require_intact(quick=True)
         except BadInputError as error:
             raise DriftlineError(
                 f"The champion {champion} is gone. Pull it again, or run `driftline rollback`."

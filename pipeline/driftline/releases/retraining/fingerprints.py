@@ -14,7 +14,7 @@ from driftline.store.rows import read_tasks
 _DIALOGUES = ("logs/", "demonstrations/")
 
 
-def further_sets(project: Project) -> dict[str, Project]:
+def extra_evaluations(project: Project) -> dict[str, Project]:
     """One project for each entry of `retrain.sets`, with that set as its evaluation."""
     projects = {}
     for name, further in project.recipe.retrain.sets.items():
@@ -30,10 +30,10 @@ def refresh_sources(project: Project) -> None:
     """Asks the Hub for the data's newest commits, before planning. Models stay pinned."""
     recipe = project.recipe
     sections = [recipe.origin, recipe.evaluate.tasks]
-    sections += [one.recipe.evaluate.tasks for one in further_sets(project).values()]
+    sections += [one.recipe.evaluate.tasks for one in extra_evaluations(project).values()]
     for section in filter(None, sections):
         for source in section.sources.values():
-            source.look_again(project.store.lookups)
+            source.refresh(project.store.lookups)
     if project.warm_start:
         refresh_sources(project.warm_start)
 
@@ -79,7 +79,7 @@ def _tasks_digest(project: Project, job: Job, *splits: Split) -> str:
     task_set = project.store.build(job)
 
     def read() -> str:
-        task_set.require_whole()
+        task_set.require_intact()
         tasks = [exact_json.dumps(vars(task)) for task in read_tasks(task_set, *splits)]
         files = task_set.manifest.files.items() if "train" in splits else ()
         return digest(tasks, [f.sha256 for n, f in files if n.startswith(_DIALOGUES)])

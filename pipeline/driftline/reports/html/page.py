@@ -29,7 +29,7 @@ def page(project: Project) -> str:
     own = [step for step in steps if not step.is_preparation]
     artifacts = _artifacts(own)
     for artifact in artifacts:
-        artifact.require_whole(quick=True)
+        artifact.require_intact(quick=True)
     needed = {
         s.label(steps[-1].round): s.artifact.manifest for s in own if s.artifact and s.is_needed
     }

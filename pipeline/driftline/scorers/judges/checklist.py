@@ -15,9 +15,9 @@ from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError
 from driftline.scorers.judges.base import Judge, JudgeSession
-from driftline.scorers.judges.fences import Exhibits
+from driftline.scorers.judges.fences import FencedTexts
 from driftline.scorers.judges.verdicts import VerdictParser, VerdictSyntax
-from driftline.sources.templates import unpacked, without_nulls
+from driftline.sources.templates import parse_cell, without_nulls
 
 _YES_OR_NO = VerdictSyntax(
     keys=("verdict", "answer"),
@@ -66,7 +66,7 @@ class Checklist(Judge):
 
     def _read_gold(self, task: Task) -> dict[int | None, Items]:
         is_column = isinstance(self.items, str)
-        return _sections(unpacked(self.columns_read(task)) if is_column else self.items)
+        return _sections(parse_cell(self.columns_read(task)) if is_column else self.items)
 
     async def _verdicts(self, session: JudgeSession, case: Case) -> Verdicts:
         if case.is_unfinished:
@@ -115,7 +115,7 @@ class Checklist(Judge):
         self, session: JudgeSession, case: Case, shown: Sequence[Message], item: Item
     ) -> bool | NoVerdictError:
         """Asks about one item. A failure is returned, since raising would cancel paid calls."""
-        exhibits = Exhibits(case.tools, the_conversation=shown)
+        exhibits = FencedTexts(case.tools, the_conversation=shown)
         parser = VerdictParser(_YES_OR_NO, exhibits)
         # The item comes last, so that an engine's prefix cache serves all the others.
         text = (

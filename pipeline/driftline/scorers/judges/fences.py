@@ -7,7 +7,7 @@ from driftline.core.hashing import digest
 from driftline.core.records import Message, ToolSchema
 
 
-class Exhibits:
+class FencedTexts:
     """The texts to judge, between markers that they cannot forge since those hold their hash."""
 
     def __init__(self, tools: Sequence[ToolSchema] = (), **parts: Sequence[Message]) -> None:

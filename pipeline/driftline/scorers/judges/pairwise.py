@@ -17,7 +17,7 @@ from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
 from driftline.scorers.judges.base import Judge, JudgeSession
-from driftline.scorers.judges.fences import Exhibits, reference
+from driftline.scorers.judges.fences import FencedTexts, reference
 from driftline.scorers.judges.rubric import TextOrFile
 from driftline.scorers.judges.verdicts import VerdictParser, VerdictSyntax, unreadable
 from driftline.scorers.results import storable
@@ -122,7 +122,7 @@ class Pairwise(Judge):
         a, b = first.trajectory.messages, second.trajectory.messages
         most = min(first.places[-1], second.places[-1])
         shared = shared_prefix(a[:most], b)
-        exhibits = Exhibits(
+        exhibits = FencedTexts(
             first.tools,
             the_shared_conversation=a[:shared],
             response_A=a[shared:],

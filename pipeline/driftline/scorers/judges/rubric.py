@@ -16,7 +16,7 @@ from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Reply
 from driftline.scorers.judges.base import Judge, JudgeSession
-from driftline.scorers.judges.fences import Exhibits, reference
+from driftline.scorers.judges.fences import FencedTexts, reference
 from driftline.scorers.judges.verdicts import Parsed, VerdictParser, VerdictSyntax, unreadable
 from driftline.sources.templates import as_text
 from driftline.sources.text import read_text
@@ -86,7 +86,7 @@ class Rubric(Judge):
     ) -> Verdict:
         low, high = self.scale
         gold = reference(self.columns_read(case.task))
-        exhibits = Exhibits(case.tools, the_conversation=shown, a_reference_answer=gold)
+        exhibits = FencedTexts(case.tools, the_conversation=shown, a_reference_answer=gold)
         choices = f"a whole number from {low} to {high}"
         syntax = VerdictSyntax(("score", "rating"), _SCORE, _number, choices)
         parser = VerdictParser(syntax, exhibits)

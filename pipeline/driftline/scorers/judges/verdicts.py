@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from driftline.scorers.judges.asking import NoVerdictError, Reply
-from driftline.scorers.judges.fences import Exhibits
+from driftline.scorers.judges.fences import FencedTexts
 
 _GAP = r"""(?:[\s*_"'`\[(\\{]|boxed){0,12}"""
 _ANY_MARKUP = r"(?:</?\w{1,8}>|[\W_]){1,16}?"
@@ -45,7 +45,7 @@ class Parsed:
 
 
 class VerdictParser:
-    def __init__(self, syntax: VerdictSyntax, exhibits: Exhibits) -> None:
+    def __init__(self, syntax: VerdictSyntax, exhibits: FencedTexts) -> None:
         self._syntax = syntax
         # In letters, since a digit in the label would be taken for a token of the score.
         mark = exhibits.mark[:8].translate(str.maketrans("0123456789", "ghjkmnpqrs"))

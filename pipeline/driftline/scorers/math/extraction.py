@@ -8,7 +8,7 @@ from driftline.core.records import without_reasoning
 from driftline.scorers.marks import after_statement, last_box, last_tag
 from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number
 from driftline.scorers.math.units import UNIT
-from driftline.sources.splits import plain_text
+from driftline.sources.splits import normalise_prompt
 
 Rule = Literal["box", "tag", "hashes", "stated", "number"]
 
@@ -58,7 +58,11 @@ def extract(
     """The answer found by the first rule that finds one, outside any reasoning block."""
     visible = without_reasoning(reply).replace("\u2212", "-")
     visible = _DASH_AS_A_SIGN.sub("-", visible)
-    if "?" in visible and _WORD.search(visible) and plain_text(visible) in plain_text(question):
+    if (
+        "?" in visible
+        and _WORD.search(visible)
+        and normalise_prompt(visible) in normalise_prompt(question)
+    ):
         return None  # it only repeats the question
     visible = _SPACED_GROUPS.sub(lambda number: ",".join(number[0].split()), visible)
     for rule in rules:

@@ -8,7 +8,7 @@ from functools import partial
 from statistics import fmean
 
 from driftline.core.errors import BadInputError
-from driftline.derive.curriculum import share_out
+from driftline.derive.curriculum import allocate_rollouts
 from driftline.rollouts.collection import collect
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.results import causes_of_failure, summary_of_failures
@@ -45,7 +45,7 @@ def job(context: Context) -> Job:
 def _build(context: Context, draft: Draft) -> None:
     recipe, usage = context.recipe, Counter[str]()
     successes = _successes(context, usage)
-    counts = share_out(successes, recipe.sample.per_task, recipe.curriculum)
+    counts = allocate_rollouts(successes, recipe.sample.per_task, recipe.curriculum)
     if not (selected := sum(map(bool, counts.values()))):
         never, always = (list(successes.values()).count(edge) for edge in (0, 1))
         raise BadInputError(

@@ -27,7 +27,7 @@ def job(context: Context) -> Job:
         "tasks_per_shard": recipe.sample.tasks_per_shard,
     }
     usual = Job("sample", 3, spec, partial(_build, context), context.inputs, holds_model=True)
-    return context.store.unless_wrong(usual, "dialect", partial(_has_other_ids, context))
+    return context.store.rekey_if_wrong(usual, "dialect", partial(_has_other_ids, context))
 
 
 def _build(context: Context, draft: Draft) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from driftline.core.concurrency import batched
 from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, seed_from
-from driftline.core.logs import Log, as_message, in_call_order, turn_places
+from driftline.core.logs import Log, as_message, in_call_order, turn_indices
 from driftline.core.records import IMPORTED, Task, Trajectory, Turn
 from driftline.sources.imports import import_logs
 from driftline.sources.log_columns import LogsSpec
@@ -98,7 +98,7 @@ def _trajectory(log: Log) -> Trajectory:
     roles = [*(message["role"] for message in messages), None]
     seed = seed_from(messages)  # used to draw pairs, and to recognise equal dialogues
     turns = []
-    for number, place in enumerate(turn_places(log.messages), start=1):
+    for number, place in enumerate(turn_indices(log.messages), start=1):
         given = log.messages[place]
         is_call = "tool_calls" in given or roles[place + 1] == "tool"
         turns.append(

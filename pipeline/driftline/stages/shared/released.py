@@ -12,7 +12,7 @@ from driftline.core.logs import Log
 from driftline.scorers.cases import CaseReader
 from driftline.stages.shared.planning import Context, MakeJob
 from driftline.store.artifacts import Artifact, Draft, shard_path
-from driftline.store.files import written_aside
+from driftline.store.files import atomic_write
 from driftline.store.jobs import Job
 from driftline.store.lineage import steps_of
 from driftline.store.rows import log_row, scan
@@ -97,5 +97,5 @@ def _rewards(release: Artifact) -> dict[str, float | None]:
 def _copy(release: Artifact, draft: Draft, *tables: str) -> None:
     for table in tables:
         for index, shard in enumerate(release.shards(table)):
-            with written_aside(shard_path(draft.path, table, index)) as aside:
+            with atomic_write(shard_path(draft.path, table, index)) as aside:
                 shutil.copyfile(shard, aside)

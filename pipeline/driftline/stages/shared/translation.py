@@ -17,7 +17,7 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.stages.shared.planning import Round
 from driftline.store.artifacts import Artifact, Draft, shard_path
-from driftline.store.files import written_aside
+from driftline.store.files import atomic_write
 from driftline.store.jobs import Job, Store
 from driftline.store.rows import SPARSE, read_groups, scan, trajectory_tables
 
@@ -71,7 +71,7 @@ def _build(played: Artifact, policy: Policy, draft: Draft) -> None:
         draft.write_shard(index, {"trajectories": rows})
         for table in ("turns", *SPARSE):
             if (source := shard_path(played.path, table, index)).exists():
-                with written_aside(shard_path(draft.path, table, index)) as aside:
+                with atomic_write(shard_path(draft.path, table, index)) as aside:
                     shutil.copyfile(source, aside)
     draft.counts |= played.manifest.counts
     draft.details |= played.manifest.details | {"dialect": str(chat.dialect)}

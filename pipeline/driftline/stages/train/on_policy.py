@@ -15,7 +15,7 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import uniform_from
 from driftline.core.records import Task, Trajectory, token_sequences
-from driftline.derive.outcomes import not_imitated, outcomes
+from driftline.derive.outcomes import outcomes, sft_drop_reason
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import in_sampling_order
 from driftline.rollouts.health import count_trajectories
@@ -184,7 +184,7 @@ class _Rounds:
         )
         validation = [task.task_id for task in self._validation]
         rows = outcomes(*tables).with_columns(
-            reason=not_imitated(_passing(self._scorer)),
+            reason=sft_drop_reason(_passing(self._scorer)),
             passes=(pl.col("score") >= self._scorer.passing) & ~pl.col("truncated"),
             is_validation=pl.col("task_id").is_in(validation),
         )
