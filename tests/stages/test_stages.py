@@ -177,14 +177,18 @@ def test_trls_own_arguments_are_passed_through(workspace):
     assert rates == pytest.approx({4: 0.01 * 5 / 8, 8: 0.01 * 1 / 8})
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 4}])
-def test_training_resumes_from_its_last_whole_checkpoint(workspace, monkeypatch, tmp_path, lora):
+@pytest.mark.parametrize(
+    ("lora", "stop"), [(None, 8), ({"rank": 4}, 2)], ids=["between_epochs", "lora_mid_epoch"]
+)
+def test_training_resumes_from_its_last_whole_checkpoint(
+    workspace, monkeypatch, tmp_path, lora, stop
+):
     overrides = {"train.checkpoint_minutes": 0, "train.lora": lora, "train.epochs": 2}
     steps, real_step = [], SftTrainer.training_step
 
     def step_that_fails_once(self, *arguments):
         steps.append(self.state.global_step)
-        if steps == [0, 1, 2]:
+        if steps == list(range(stop + 1)):
             raise KeyboardInterrupt
         return real_step(self, *arguments)
 
@@ -193,11 +197,13 @@ def test_training_resumes_from_its_last_whole_checkpoint(workspace, monkeypatch,
         workspace.run("train", overrides)
     entry = workspace.project(overrides).status("train")[-1]
     assert entry.state == "partial"
-    (entry.path / "scratch" / "checkpoint-4").mkdir()
+    (entry.path / "scratch" / f"checkpoint-{stop + 2}").mkdir()
     resumed = workspace.run("train", overrides)
-    assert steps == [0, 1, 2, *range(2, 16)]
+    assert steps == [*range(stop + 1), *range(stop, 16)]
     workspace.store = tmp_path / "uninterrupted"
-    assert_close(weights_of(resumed), weights_of(workspace.run("train", overrides)), atol=0, rtol=0)
+    whole = workspace.run("train", overrides)
+    assert_close(weights_of(resumed), weights_of(whole), atol=0, rtol=0)
+    assert list(logged(resumed, "eval_loss")) == list(logged(whole, "eval_loss")) == [8, 16]
 
 
 @pytest.mark.parametrize("keep_best", [False, True])
@@ -254,7 +260,8 @@ def test_tuning_on_validation_tasks_never_touches_the_holdout(workspace):
     overrides = {"evaluate.split": "validation", "evaluate.greedy": False}
     assert list(workspace.run("evaluate", overrides).manifest.details) == ["validation_evaluations"]
     holdout = {row["task_id"] for row in workspace.sql("FROM tasks WHERE split = 'holdout'")}
-    assert holdout.isdisjoint(call["id"].partition("/")[0] for call in workspace.take_calls())
+    sampled = {call["id"].partition("/")[0] for call in workspace.take_calls()}
+    assert holdout and sampled == {row["task_id"] for row in workspace.sql("FROM tasks")} - holdout
 
 
 def test_the_trained_model_is_the_one_that_is_evaluated(workspace):

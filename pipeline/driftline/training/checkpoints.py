@@ -37,17 +37,23 @@ class Checkpoints(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps:
-            waited = self._ranks.from_first(lambda: time.monotonic() - self._last)
-            control.should_save |= waited >= self._seconds
+            control.should_save |= not state.epoch.is_integer() and self._is_due()
         elif args.eval_strategy == "steps":  # the last step need not be a multiple of the interval
             control.should_evaluate = True
             control.should_save |= args.load_best_model_at_end
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # An epoch's last step is saved only now, after validation, which a resume would skip.
+        control.should_save |= state.global_step < state.max_steps and self._is_due()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         if self._ranks.is_first:
             write_text(folder / _MARKER, _FILES.dump_json(sync_and_digest(folder)).decode())
         self._last = time.monotonic()
+
+    def _is_due(self) -> bool:
+        return self._ranks.from_first(lambda: time.monotonic() - self._last) >= self._seconds
 
 
 def last_whole_checkpoint(folder: Path, *, needs_the_best: bool) -> Path | None:
