@@ -17,8 +17,7 @@ from driftline.derive.weights import effective_share, tilted, with_weights
 from driftline.reports.funnel import funnel
 from driftline.store.jobs import Job, Store
 from driftline.store.lineage import Lineage
-from driftline.training.forward import PaddedForward
-from driftline.training.forward_choice import choose_forward
+from driftline.training.forward import PaddedForward, TreeForward
 from driftline.training.tree import PrefixTree
 from support.logs import Logs, dialogue
 from support.models import reference_logprobs, tiny_model
@@ -80,6 +79,9 @@ pair_specs = st.builds(
 @seeded
 @given(st.lists(outcomes, min_size=6, max_size=16), pair_specs, st.randoms(use_true_random=False))
 def test_each_trajectory_is_in_a_sound_pair_or_has_one_reason(given_rows, spec, draw):
+    # Task c must get its pair, or dropping every row would satisfy all of the rest.
+    sound = {"task_id": "c", "tokens": 1, "truncated": False, "ends_on_tool_error": False}
+    given_rows = [*given_rows, *(sound | {"score": float(n), "content": n} for n in (0, 1))]
     draws = draw.sample(range(100), len(given_rows))
     rows = {
         str(n): row
@@ -99,7 +101,7 @@ def test_each_trajectory_is_in_a_sound_pair_or_has_one_reason(given_rows, spec, 
     )
     paired = {*pairs["chosen_id"], *pairs["rejected_id"]}
     assert sorted([*paired, *dropped["trajectory_id"]]) == sorted(rows)
-    assert not pairs.is_duplicated().any()
+    assert "c" in pairs["task_id"] and not pairs.is_duplicated().any()
     assert all(count <= spec.per_task for count in pairs.group_by("task_id").len()["len"])
     for pair in pairs.iter_rows(named=True):
         chosen, rejected = rows[pair["chosen_id"]], rows[pair["rejected_id"]]
@@ -131,17 +133,15 @@ def test_a_tree_holds_each_prefix_once_and_a_token_sees_only_its_own(rows, multi
 
 
 @pytest.fixture(scope="module")
-def forwards():
-    model = tiny_model()
-    return model, (choose_forward(model), PaddedForward())
+def model():
+    return tiny_model()
 
 
 @settings(seeded, max_examples=25)
 @given(units=st.lists(sequences, min_size=1, max_size=4), budget=st.integers(1, 40))
 @torch.no_grad()
-def test_packing_under_any_budget_changes_no_log_probability(forwards, units, budget):
-    model, ways = forwards
-    for forward in ways:
+def test_packing_under_any_budget_changes_no_log_probability(model, units, budget):
+    for forward in (TreeForward(budget), PaddedForward()):
         batches = list(forward.split(units, budget))
         assert sorted(unit for batch, _ in batches for unit in batch) == list(range(len(units)))
         for batch, size in batches:
@@ -201,12 +201,9 @@ logged = st.tuples(
 )
 
 
-@settings(seeded, max_examples=20)
-@given(
-    st.lists(logged, min_size=8, max_size=30),
-    st.sampled_from(["drift", "mdpo", "mkto"]),
-    st.booleans(),
-)
+@pytest.mark.parametrize("method", ["drift", "mdpo", "mkto"])  # so that each must have examples
+@settings(seeded, max_examples=7)
+@given(rows=st.lists(logged, min_size=8, max_size=30), choice=st.booleans())
 def test_the_funnel_adds_up_and_agrees_with_the_tables(rows, method, choice):
     with tempfile.TemporaryDirectory() as folder:
         logs = Logs(Path(folder)).write(

@@ -62,10 +62,9 @@ def test_math_accepts_the_math500_solutions(logs):
 def test_code_tests_on_humaneval(logs, response, value):
     read(logs, "humaneval.jsonl", response=response).score_with(correct="code_tests")
     assert list(logs.scores().values()) == [value] * 164
-    assert not any(
-        "Error: invalid syntax" in str(d) or "Indent" in str(d)
-        for d in logs.scores("detail").values()
-    )
+    reasons = list(filter(None, logs.scores("detail").values()))
+    assert len(reasons) == 164 * (1 - value)
+    assert not any("SyntaxError" in reason or "Indent" in reason for reason in reasons)
 
 
 def test_the_verl_file_gives_the_tasks_of_math500(workspace):

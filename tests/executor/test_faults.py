@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import driftline
+from driftline.stages import STAGES
 from driftline.store.schemas import SCHEMAS
 from support.killing import Moment, start_run
 from support.logs import dialogue
@@ -32,7 +33,8 @@ IMPORT = {
     "trajectories": {"source": "logs.jsonl", "validation": 0},
     "train": {"max_steps": 1, "precision": "float32"},
 }
-# For each stage's folder: the number of kills, and about how many file operations fill it.
+# For each stage's folder: the number of kills, and over how many file operations they are spread.
+# Training writes its first checkpoint after 50 to 90 of them, and another every 40 to 90.
 KILLS = {
     "drift": (
         QUICK | {"train.epochs": 2},
@@ -41,7 +43,7 @@ KILLS = {
             "sample": (5, 30),
             "score": (4, 30),
             "weigh": (3, 12),
-            "train": (5, 60),
+            "train": (5, 150),
             "attempts": (3, 20),
             "evaluate": (3, 8),
             "release": (2, 30),
@@ -49,9 +51,9 @@ KILLS = {
     ),
     "mkto": (
         QUICK | {"train.method": "mkto", "train.batch_size": 2},
-        {"pair": (3, 12), "reference": (3, 8), "train": (3, 60)},
+        {"pair": (3, 12), "reference": (3, 8), "train": (3, 180)},
     ),
-    "on_policy_sft": (QUICK | {"train.method": "on_policy_sft", "rounds": 3}, {"train": (4, 80)}),
+    "on_policy_sft": (QUICK | {"train.method": "on_policy_sft", "rounds": 3}, {"train": (4, 200)}),
     "awr": (
         QUICK | {"train.method": "awr", "train.max_steps": 1, "curriculum.pilot": 4},
         {"curriculum": (3, 12), "credit": (3, 12)},
@@ -76,16 +78,16 @@ def assert_same_results(workspace, quiet, settings):
     models = [place.release(None, settings, model=True) for place in (workspace, quiet)]
     assert_close(*(load_file(m.path / "model.safetensors") for m in models), atol=0, rtol=0)
     artifacts = quiet.project(settings).artifacts()
-    for table in (table for table in SCHEMAS if any(a.shards(table) for a in artifacts)):
+    tables = [table for table in SCHEMAS if any(a.shards(table) for a in artifacts)]
+    assert {"trajectories", "scores", "training_log"} <= set(tables)
+    for table in tables:
         query = f"FROM {table} ORDER BY ALL"
         assert workspace.sql(query, settings) == quiet.sql(query, settings), table
     assert not driftline.verify(store=workspace.store).damage
 
 
-def test_there_are_enough_kills():
-    stages = {stage for _, plan in KILLS.values() for stage in plan}
-    assert stages >= set(driftline.plan.STAGES)
-    assert sum(kills for _, plan in KILLS.values() for kills, _ in plan.values()) >= 30
+def test_no_stage_of_the_product_is_spared_the_kills():
+    assert set(STAGES) - {stage for _, plan in KILLS.values() for stage in plan} == set()
 
 
 @pytest.mark.parametrize("name", KILLS)
@@ -100,24 +102,25 @@ def test_kills_at_random_moments_lose_nothing_and_repeat_no_shard(
     ]
     for place in (workspace, quiet):
         place.write_tasks(logs, "logs.jsonl")
+    has_resumed = False
     for stage, (kills, operations) in plan.items():
-        for _ in range(kills):
+        for number in range(kills):  # one in each equal part, so that some come late
+            count = 1 + int((number + draw.random()) * operations / kills)
             delay = draw.choice([0, draw.uniform(0, 0.03)])
-            process = start_run(
-                workspace,
-                settings,
-                Moment(workspace.store / stage, draw.randint(1, operations), delay),
-            )
+            process = start_run(workspace, settings, Moment(workspace.store / stage, count, delay))
             process.join()
             assert process.exitcode == -signal.SIGKILL
             saved = checkpoints(workspace.store)
-            redone = saved.items() - earlier.items()
-            assert all(step > max(earlier, default=0) for step, _ in redone)
+            written = saved.items() - earlier.items()
+            assert all(step > max(earlier, default=0) for step, _ in written)
+            has_resumed |= bool(earlier and written)
             earlier = saved
             assert finished.items() <= (finished := finished_shards(workspace.store)).items()
+    assert has_resumed or "train" not in plan, "no killed run went on from a checkpoint"
+    assert finished, "no kill left a shard to keep"
     assert_same_results(workspace, quiet, settings)
     assert finished.items() <= finished_shards(workspace.store).items()
-    assert not list(workspace.store.glob("*/*/*/.*.tmp"))
+    assert not list(workspace.store.glob("*/*/**/.*.tmp"))
 
 
 def test_the_command_itself_resumes_after_a_kill_in_training(workspace, tmp_path, model_folder):
@@ -163,7 +166,7 @@ def test_two_runs_at_once_sample_each_row_once(workspace, tmp_path, model_folder
     assert [run.exitcode for run in runs] == [0, 0]
     quiet = Workspace(tmp_path / "quiet", model_folder)
     assert_same_results(workspace, quiet, settings)
-    assert len(workspace.take_calls()) == len(quiet.take_calls())
+    assert len(workspace.take_calls()) == len(quiet.take_calls()) > 0
     assert [release.name for release in workspace.store.glob("release/*@*")] == ["test-model@1"]
 
 

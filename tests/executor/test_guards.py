@@ -99,13 +99,14 @@ def test_unreadable_gold_answers_are_listed_before_any_sampling(workspace):
     assert workspace.take_calls() == []
 
 
-def test_a_model_without_a_chat_template_can_be_given_one(workspace, tmp_path):
+def test_a_model_without_a_chat_template_can_be_given_one(workspace, tmp_path, capsys):
     bare = save_tiny(tmp_path / "bare", template=None)
     (bare / "model.safetensors").unlink()  # a check reads no weights
     with pytest.raises(BadInputError, match=r"no chat template.*policy\.chat_template"):
         workspace.check({"policy.model": str(bare)})
     (workspace.folder / "chat.jinja").write_text(CHATML)
-    assert workspace.check({"policy.model": str(bare), "policy.chat_template": "chat.jinja"})
+    workspace.check({"policy.model": str(bare), "policy.chat_template": "chat.jinja"})
+    assert "turns end with <|im_end|>" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")

@@ -102,7 +102,7 @@ def test_turns_become_kto_labels_with_partners_that_are_turns(workspace):
     assert all(r["desirable"] == (r["advantage"] > 0 if r["advantage"] else None) for r in rows)
     assert {row["partner_turn"] for row in rows} == {None, 1, 2, 3}
     assert logged(model, "loss")[1] == pytest.approx(0.5, abs=1e-5)  # the reference's values fit
-    assert all(trained.count("<|im_end|>") == 1 for _, trained in trained_rows(workspace, settings))
+    assert {trained.count("<|im_end|>") for _, trained in trained_rows(workspace, settings)} == {1}
     assert "labelled turns" in card
 
 
@@ -148,8 +148,11 @@ def test_a_failed_score_gives_no_advantage_and_moves_no_baseline(workspace):
     )
     assert counts["dropped_failed_score"] == failed["n"] > 0
     totals = workspace.sql(
-        "SELECT sum(advantage) AS s FROM advantages GROUP BY task_id, turn", settings
+        """SELECT sum(advantage) AS s, max(advantage) AS largest FROM advantages
+        GROUP BY task_id, turn""",
+        settings,
     )
+    assert any(row["largest"] for row in totals)
     assert [row["s"] for row in totals] == pytest.approx([0] * len(totals), abs=1e-6)
 
 

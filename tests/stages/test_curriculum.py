@@ -45,7 +45,7 @@ def test_the_sample_follows_the_pilot_and_holds_none_of_it(workspace):
         ("holdout", 0),
     }
     seeds = [call["seed"] for call in workspace.take_calls()]
-    assert len(seeds) == len(set(seeds))
+    assert len(seeds) == len(set(seeds)) > len(workspace.sql("FROM turns", settings))
     assert "The pilot" in page and "not selected" in card
 
 

@@ -106,13 +106,15 @@ def test_a_later_round_can_mix_in_samples_of_the_model_before(workspace):
         samples[1]["policy"],
     ]
     calls = workspace.take_calls()
-    assert len({call["seed"] for call in calls}) == len(calls)
+    assert len({call["seed"] for call in calls}) == len(calls) >= 18 * 16
     ids = [row["trajectory_id"] for row in workspace.sql("FROM trajectories", overrides)]
     assert len(set(ids)) == len(ids) == 18 * 16
     assert workspace.sql("FROM pairs WHERE chosen_id LIKE '%/r3-previous-%'", overrides)
 
 
-def test_rounds_resume_in_the_middle_of_one_and_more_can_follow(workspace, monkeypatch, tmp_path):
+def test_rounds_resume_in_the_middle_of_one_and_more_can_follow(
+    workspace, monkeypatch, tmp_path, capsys
+):
     overrides = MDPO | {"rounds": {"count": 2, "tasks": "same"}, "train.checkpoint_minutes": 0}
     overrides["train.micro_batch_tokens"] = 10_000
     steps = workspace.run("train", overrides | {"rounds": 1}).manifest.counts["steps"]
@@ -124,6 +126,7 @@ def test_rounds_resume_in_the_middle_of_one_and_more_can_follow(workspace, monke
     entries = workspace.project(overrides).status("train")
     assert [(e.stage, e.round) for e in entries if e.state != "done"] == [("train", 2)]
     resumed = workspace.run("train", overrides)
+    assert "resuming from checkpoint" in capsys.readouterr().err
     assert workspace.take_calls() == []
     workspace.store = tmp_path / "uninterrupted"
     assert_close(weights_of(resumed), weights_of(workspace.run("train", overrides)), atol=0, rtol=0)
@@ -195,7 +198,7 @@ def test_a_round_that_keeps_nothing_makes_no_update(workspace):
 
 @pytest.mark.parametrize("minutes", [0, 99], ids=["from a checkpoint", "from the start"])
 def test_the_loop_resumes_mid_round_and_samples_nothing_twice(
-    workspace, monkeypatch, tmp_path, minutes
+    workspace, monkeypatch, tmp_path, capsys, minutes
 ):
     overrides = ON_POLICY | {"train.checkpoint_minutes": minutes, "train.micro_batch_tokens": 9999}
     interrupt_at(monkeypatch, SftTrainer, 4)
@@ -204,6 +207,7 @@ def test_the_loop_resumes_mid_round_and_samples_nothing_twice(
     before = workspace.take_calls()
     assert any("/r2-" in call["id"] for call in before)
     resumed = workspace.run("train", overrides)
+    assert ("resuming from checkpoint" in capsys.readouterr().err) == (minutes == 0)
     assert {call["id"].partition("/")[2][:2] for call in workspace.take_calls()} == {"r3"}
     workspace.store = tmp_path / "uninterrupted"
     whole = workspace.run("train", overrides)

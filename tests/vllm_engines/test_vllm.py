@@ -189,6 +189,7 @@ def test_each_judge_gets_verdicts_and_odds_from_a_real_server(server):
     assert logs.column("SELECT status FROM scores") == ["ok"] * 10
     query = "SELECT value FROM scores WHERE scorer = '{}' ORDER BY trajectory_id"
     chat, by_ids, embedded = (logs.column(query.format(n)) for n in ("chat", "by_ids", "embedded"))
+    assert len(chat) == len(by_ids) == 2
     assert by_ids == pytest.approx(embedded, abs=2e-3)
     assert all(1 < value < 5 and not value.is_integer() for value in (*chat, *by_ids))
     counts = {
@@ -198,8 +199,7 @@ def test_each_judge_gets_verdicts_and_odds_from_a_real_server(server):
 
 
 def test_the_rollouts_of_a_task_differ(run):
-    for group in run[0]:
-        assert len({trajectory.turns[0].text for trajectory in group}) > 1
+    assert min(len({trajectory.turns[0].text for trajectory in group}) for group in run[0]) > 1
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["weight reload", "new adapter"])
