@@ -1,24 +1,29 @@
-"""The files of a released data set: the stored tables, and rows that are ready for a trainer."""
+"""The files of a released data set: the stored tables, and rows in TRL's conversational formats."""
 
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 
+from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split
 from driftline.derive.statistics import lengths, spread, with_length_gaps
 from driftline.executor.plan import Project
-from driftline.releases.exports.dialogues import Dialogues
-from driftline.releases.exports.records import records_of
-from driftline.releases.rows import RowWriter
-from driftline.store.artifacts import Artifact, Draft, shard_path
+from driftline.releases.exports.dialogues import Dialogues, records_of
+from driftline.releases.exports.formats import Trl
+from driftline.store.artifacts import PARQUET, Artifact, Draft, shard_path
 from driftline.store.rows import scan
 from driftline.store.schemas import SCHEMAS
 
 Artifacts = Mapping[str, Artifact]
+
+_AT_ONCE = 2048
+_PLAIN_MESSAGES = SCHEMAS["trajectories"].field("messages").type
 
 
 def spec(project: Project, inputs: Artifacts) -> dict[str, Any]:
@@ -51,7 +56,7 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
             "No row of the training split is left to release. The `dropped` table says why."
         )
     files, draft.details["rows"] = [], {}
-    writer = RowWriter(table, Dialogues(inputs, spec["tools"]), has_turns="turn" in records.columns)
+    writer = _RowWriter(Dialogues(inputs, spec["tools"]), has_turns="turn" in records.columns)
     for split in get_args(Split):
         if (rows := records.filter(split=split)).height:
             # `datasets` keys its cache by file names, and would confuse two stores' releases.
@@ -62,6 +67,42 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
     tables = [{"config_name": n, "data_files": f"{n}/*.parquet"} for n in draft.counts]
     draft.details["configs"] = [{"config_name": "default", "data_files": files}, *tables]
     draft.details |= _statistics(training, inputs)
+
+
+class _RowWriter:
+    """Writes rows to Parquet. Messages are structs of role and content, or JSON if any has more."""
+
+    def __init__(self, dialogues: Dialogues, *, has_turns: bool) -> None:
+        self._dialogues = dialogues
+        self._is_plain = not has_turns and not any(
+            tools or any(message.keys() & {"tool_calls", "weight"} for message in messages)
+            for messages, tools in map(dialogues.load, dialogues)
+        )
+
+    def write(self, records: pl.DataFrame, file: Path) -> None:
+        batches = map(self._batch, records.iter_slices(_AT_ONCE))
+        first = next(batches)
+        file.parent.mkdir(exist_ok=True)
+        with pq.ParquetWriter(file, first.schema, **PARQUET) as writer:
+            writer.write_table(first)
+            for batch in batches:
+                writer.write_table(batch)
+
+    def _batch(self, records: pl.DataFrame) -> pa.Table:
+        rows = [Trl().row(one, *self._dialogues.of(one)) for one in records.iter_rows(named=True)]
+        batch = records.drop("desirable", strict=False).to_arrow()
+        for name in rows[0]:
+            if name != "tools" or not self._is_plain:
+                batch = batch.append_column(name, self._column(name, [row[name] for row in rows]))
+        return batch
+
+    def _column(self, name: str, values: list[Any]) -> pa.Array:
+        if name in ("label", "tools"):
+            return pa.array(values, pa.bool_() if name == "label" else pa.string())
+        if self._is_plain:
+            return pa.array(values, _PLAIN_MESSAGES)
+        texts = [list(map(exact_json.dumps, messages)) for messages in values]
+        return pa.array(texts, pa.list_(pa.string())).cast(pa.list_(pa.json_()))
 
 
 def _statistics(records: pl.DataFrame, inputs: Artifacts) -> dict[str, Any]:

@@ -9,16 +9,21 @@ from typing import Any
 from driftline.core import exact_json
 from driftline.core.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_indices
 from driftline.core.records import ToolSchema, shared_prefix
-from driftline.releases.exports.dialogues import with_call_ids
-
-Messages = list[LogMessage]
-Fields = dict[str, Any]
+from driftline.releases.exports.dialogues import Fields, Messages, with_call_ids
 
 
 class Format(ABC):
     def __init__(self) -> None:
         self.losses: Counter[str] = Counter()
         """Counts what the format cannot express, keyed by the phrase that reports it."""
+
+    def row(self, record: Fields, sides: list[Messages], tools: Sequence[ToolSchema]) -> Fields:
+        """Formats a record's dialogues as a pair, a labelled dialogue or a plain one."""
+        if "chosen_id" in record:
+            return self.pair(sides[0], sides[1], tools)
+        if "desirable" in record:
+            return self.labelled(sides[0], record["desirable"], tools)
+        return self.dialogue(sides[0], tools)
 
     @abstractmethod
     def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields: ...

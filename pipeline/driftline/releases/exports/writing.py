@@ -1,26 +1,23 @@
 """Writing a recipe's finished tables to a file in another tool's format."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import polars as pl
+from typing import get_args
 
 from driftline.core import exact_json, progress
 from driftline.core.errors import BadInputError, suggest
-from driftline.core.records import ToolSchema
+from driftline.core.records import Split
 from driftline.executor.plan import Project
-from driftline.releases.exports.dialogues import Dialogues
-from driftline.releases.exports.formats import FORMATS, Fields, Format, Messages, shared_messages
-from driftline.releases.exports.records import records_of
+from driftline.releases.exports.dialogues import Dialogues, Fields, records_of, trajectory_ids
+from driftline.releases.exports.formats import FORMATS, Format, shared_messages
 from driftline.stages import STAGES
-from driftline.store.artifacts import Artifact
 from driftline.store.files import atomic_write
+from driftline.store.rows import has_table
 
 _TABLES = ("trajectories", "advantages", "pairs", "labels", "groups")
-_SPLITS = ("train", "validation", "holdout")
+_SPLITS = get_args(Split)
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ def export(
     if path.exists():
         raise BadInputError(f"{path} already exists. Move or delete it first.")
     artifacts = project.data()
-    if not any(artifact.shards(table) for artifact in artifacts.values()):
+    if not has_table(table, artifacts):
         stage = next(name for name in STAGES if table in STAGES[name].tables)
         raise BadInputError(
             f"There are no {table} yet. Run `driftline run --until {stage}`"
@@ -61,51 +58,45 @@ def export(
     records = records.filter(split=split) if split else records
     if records.is_empty():
         raise BadInputError(f"The {split} split has no {table}. Choose another, or leave it out.")
-    writer = FORMATS[form]()
-    rows = _Rows(project, artifacts, writer)
-    _write(path, rows.of(table, records, plain=plain))
+    writer, written = FORMATS[form](), Counter[str]()
+    dialogues = Dialogues(artifacts, project.recipe.sample.environment.tools())
+
+    def rows() -> Iterator[Fields]:
+        for record in records.iter_rows(named=True):
+            if row := _row(record, dialogues, writer):
+                written[record["split"]] += 1
+                yield row if plain else _columns(record) | row
+
+    _write(path, rows())
     for loss, count in (+writer.losses).items():
         progress.warn(f"To fit the {form} format, {count} {loss}.")
-    return Export(path, table, {n: rows.by_split[n] for n in _SPLITS if n in rows.by_split})
+    return Export(path, table, {n: written[n] for n in _SPLITS if n in written})
 
 
-class _Rows:
-    def __init__(self, project: Project, artifacts: dict[str, Artifact], writer: Format) -> None:
-        self._writer = writer
-        self._dialogues = Dialogues(artifacts, project.recipe.sample.environment.tools())
-        self.by_split: Counter[str] = Counter()
-
-    def of(self, table: str, records: pl.DataFrame, *, plain: bool) -> Iterator[Fields]:
-        for record in records.iter_rows(named=True):
-            turn = record.get("turn")
-            if table == "pairs":
-                (chosen, tools), (rejected, _) = (
-                    self._load(record[f"{s}_id"], turn) for s in ("chosen", "rejected")
-                )
-                if not shared_messages(chosen, rejected):
-                    self._writer.losses["pair(s) whose sides share no prompt are left out"] += 1
-                    continue
-                self._writer.losses["tie(s) will look like preferences"] += not record["margin"]
-                row = self._writer.pair(chosen, rejected, tools)
-            else:
-                record = {"id": record.pop("trajectory_id")} | record
-                messages, tools = self._load(record["id"], turn)
-                record["id"] += f"#{turn}" if turn else ""
-                if table == "labels":
-                    row = self._writer.labelled(messages, record.pop("desirable"), tools)
-                else:
-                    row = self._writer.dialogue(messages, tools)
-            self.by_split[record["split"]] += 1
-            yield row if plain else record | row
-
-    def _load(self, name: str, turn: int | None) -> tuple[Messages, Sequence[ToolSchema]]:
-        turns = self._dialogues.case(name).trajectory.turns
-        cut_off = sum(one.cut_off for one in turns if turn in (None, one.turn))
-        self._writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off
-        return self._dialogues.load(name, turn)
+def _row(record: Fields, dialogues: Dialogues, writer: Format) -> Fields | None:
+    """Formats a record, and counts what is lost. Returns None if it must be left out."""
+    turns = (t for name in trajectory_ids(record) for t in dialogues.case(name).trajectory.turns)
+    cut_off = sum(one.cut_off for one in turns if record.get("turn") in (None, one.turn))
+    writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off
+    sides, tools = dialogues.of(record)
+    if "chosen_id" in record:
+        if not shared_messages(*sides):
+            writer.losses["pair(s) whose sides share no prompt are left out"] += 1
+            return None
+        writer.losses["tie(s) will look like preferences"] += not record["margin"]
+    return writer.row(record, sides, tools)
 
 
-def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
+def _columns(record: Fields) -> Fields:
+    """The ids, scores and weights that are written before the messages."""
+    if "chosen_id" in record:
+        return record
+    name = record["trajectory_id"] + (f"#{record['turn']}" if record.get("turn") else "")
+    others = {k: value for k, value in record.items() if k not in ("trajectory_id", "desirable")}
+    return {"id": name} | others
+
+
+def _write(path: Path, rows: Iterator[Fields]) -> None:
     is_array = path.suffix == ".json"
     with atomic_write(path) as aside, aside.open("w", encoding="utf-8") as file:
         file.write("[" * is_array)
