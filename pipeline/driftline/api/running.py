@@ -9,7 +9,7 @@ from typing import Any
 from driftline.api import comparing
 from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.core import progress
-from driftline.core.errors import BadInputError, suggest
+from driftline.core.errors import BadInputError, require_known, suggest
 from driftline.derive.gains import loss_warning
 from driftline.executor.plan import StageStatus
 from driftline.executor.runner import Runner
@@ -90,8 +90,7 @@ def run(
 ) -> RunResult:
     """Runs whatever is missing, up to and including the stage `until`."""
     last = until or LAST
-    if last not in STAGES:
-        raise BadInputError(f"There is no stage named '{last}'. {suggest(last, STAGES)}")
+    require_known("stage", last, STAGES)
     with opened(recipe, overrides, store) as project:
         Runner(project).run(last)
         stages = project.status(last)
@@ -124,8 +123,8 @@ def compare(
     """Runs the recipe with each method, by default the five main ones, sharing what they can."""
     runners: dict[str, Runner] = {}
     for method in methods or COMPARED:
-        if method not in BUILT_IN and ":" not in method:
-            raise BadInputError(f"There is no method named '{method}'. {suggest(method, BUILT_IN)}")
+        if ":" not in method:
+            require_known("method", method, BUILT_IN)
         with opened(recipe, _with_method(overrides, method), store) as project:
             runners[method] = Runner(project)
     with in_store(store):

@@ -1,7 +1,7 @@
 """Errors that reach the user as one message, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class DriftlineError(Exception):
@@ -26,6 +26,11 @@ def suggest(given: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(given, names, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}."
+
+
+def require_known(kind: str, given: str, known: Collection[str]) -> None:
+    if given not in known:
+        raise BadInputError(f"There is no {kind} named '{given}'. {suggest(given, known)}")
 
 
 def one_line(error: BaseException) -> str:

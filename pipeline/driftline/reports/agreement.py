@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from driftline.core.errors import BadInputError, suggest
+from driftline.core.errors import BadInputError, require_known
 from driftline.core.tables import percent
 from driftline.derive.agreement import agreement, position_bias
 from driftline.recipe.sections import Recipe
@@ -63,8 +63,7 @@ def measure(
     known = [*recipe.scorers, *([GIVEN] if has_given else [])]
     scored = {a.manifest.spec["name"] for a in artifacts.values() if a.manifest.stage == "score"}
     for name in filter(None, (first, second)):
-        if name not in known:
-            raise BadInputError(f"There is no scorer named '{name}'. {suggest(name, known)}")
+        require_known("scorer", name, known)
         if name in recipe.scorers and name not in scored:
             raise BadInputError(f"{name} has no scores yet. Run `driftline run --until score`.")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 from driftline.core import exact_json, progress
-from driftline.core.errors import BadInputError, suggest
+from driftline.core.errors import BadInputError, require_known
 from driftline.core.records import Split
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import Dialogues, Fields, records_of, trajectory_ids
@@ -36,13 +36,10 @@ def export(
     project: Project, path: Path, form: str, table: str | None, split: str | None, *, plain: bool
 ) -> Export:
     table = table or project.recipe.dataset.table
-    for name, given, known in (
-        ("format", form, FORMATS),
-        ("table", table, _TABLES),
-        ("split", split, _SPLITS),
-    ):
-        if given is not None and given not in known:
-            raise BadInputError(f"There is no {name} named '{given}'. {suggest(given, known)}")
+    require_known("format", form, FORMATS)
+    require_known("table", table, _TABLES)
+    if split is not None:
+        require_known("split", split, _SPLITS)
     if path.suffix not in (".jsonl", ".json"):
         raise BadInputError(f"{path}: an export is a .jsonl or a .json file. Rename it.")
     if path.exists():
