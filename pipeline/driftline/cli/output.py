@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from driftline.core.tables import aligned
+
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -26,8 +28,7 @@ def as_json(rows: Rows | Mapping[str, Any]) -> str:
 
 def as_table(names: Sequence[str], rows: Rows, null: str) -> str:
     lines = [list(names), *([_cell(row[name], null) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned(lines, str.ljust)
 
 
 def _cell(value: Any, null: str) -> str:

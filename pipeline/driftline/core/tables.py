@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,13 @@ def settings_table(settings: Mapping[str, Any]) -> Table:
     """A table of settings by dotted key. Empty and unset values are left out."""
     pairs = ((name, value) for name, value in flattened(settings) if value not in (None, {}, []))
     return Table(("Setting", "Value"), [(name, as_written(value)) for name, value in pairs])
+
+
+def aligned(rows: Sequence[Sequence[str]], pad: Callable[[str, int], str] = str.rjust) -> str:
+    """Formats rows as text. The first column is left-aligned, and `pad` aligns the others."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([*map(str.ljust, row[:1], widths), *map(pad, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
 def counted(counts: Mapping[str, int]) -> str:

@@ -7,9 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from driftline.core.tables import as_written, flattened, printable
+from driftline.core.tables import aligned, as_written, flattened, printable
 from driftline.reports.provenance import evaluation_text, repeats_rows
-from driftline.reports.summaries import aligned
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage, inputs_in
 from driftline.store.releases import is_model

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from driftline.core.errors import BadInputError, require_known
-from driftline.core.tables import percent
+from driftline.core.tables import aligned, percent
 from driftline.derive.agreement import agreement, position_bias
 from driftline.recipe.sections import Recipe
-from driftline.reports.summaries import aligned
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import scan
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from driftline.core.tables import percent
+from driftline.core.tables import aligned, percent
 from driftline.derive.gains import SUCCESS, loss_warning
 from driftline.reports.provenance import repeats_rows
-from driftline.reports.summaries import aligned
 from driftline.stages import upstream
 from driftline.store.artifacts import Artifact
 

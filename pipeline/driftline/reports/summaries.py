@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from driftline.core.tables import Table, percent
+from driftline.core.tables import Table, aligned, percent
 from driftline.derive.gains import SUCCESS, decoding_text, gain_lines
 from driftline.store.manifests import Manifest
 
@@ -39,13 +39,6 @@ def rounds_table(evaluations: Sequence[Manifest]) -> str:
         gain = SUCCESS.short(results["gain"])
         rows.append([str(manifest.spec["round"]), percent(solved), gain, f"{tokens:.1f}"])
     return aligned(rows)
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Formats rows as text, with the first column left-aligned and the others right-aligned."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows)
-    return "\n".join(line.rstrip() for line in lines)
 
 
 def _budget_cells(figures: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
