@@ -30,6 +30,12 @@ class StageStatus:
     round: int = 1
 
 
+def needed_artifacts(steps: list[Step]) -> dict[str, Artifact]:
+    """The finished artifacts that the method needs, by label, without intermediate ones."""
+    own = (step for step in steps if step.is_needed and not step.is_preparation)
+    return {step.label(steps[-1].round): step.artifact for step in own if step.artifact}
+
+
 class Project:
     """A recipe together with the store that holds its artifacts."""
 

@@ -11,7 +11,7 @@ from typing import Any
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.derive.statistics import overlap
-from driftline.executor.plan import Project
+from driftline.executor.plan import Project, needed_artifacts
 from driftline.executor.runner import Runner
 from driftline.releases import data_sets, rebuilding
 from driftline.releases.rebuilding import redacted
@@ -58,12 +58,8 @@ def publish(
 ) -> Artifact:
     """Releases finished steps. The version defaults to the next, unless nothing has changed."""
     last, origin = steps[-1].round, project.recipe.origin
-    inputs = {
-        step.label(last): step.artifact
-        for step in steps
-        if step.artifact and step.is_needed and not step.is_preparation
-        if model or step.stage == "tasks" or (step.round == last and STAGES[step.stage].is_data)
-    }
+    data = [s for s in steps if s.stage == "tasks" or (s.round == last and STAGES[s.stage].is_data)]
+    inputs = needed_artifacts(steps if model else data)
     spec = _model_spec(project, inputs) if model else data_sets.spec(project, inputs)
     spec["license"] = origin.license or origin.source.declared_license(project.store.lookups)
     spec["overlap"] = _overlap(project, inputs["tasks"])

@@ -7,7 +7,7 @@ from typing import Any
 from driftline.core.errors import BadInputError
 from driftline.core.records import Trajectory, Turn
 from driftline.core.tables import counted
-from driftline.executor.plan import Project
+from driftline.executor.plan import Project, needed_artifacts
 from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTurns
 from driftline.models.chat import Chat
 from driftline.reports.queries import Tables
@@ -29,12 +29,12 @@ def _at_turn(row: dict[str, Any]) -> str:
 class Inspector:
     def __init__(self, project: Project) -> None:
         self._project, self._recipe = project, project.settled()
-        steps = [step for step in project.steps() if step.is_needed and not step.is_preparation]
-        self._artifacts = {s.artifact.manifest.name: s.artifact for s in steps if s.artifact}
+        needed = needed_artifacts(project.steps()).values()
+        self._artifacts = {artifact.manifest.name: artifact for artifact in needed}
         self._data, self.tables = self._recipe.dataset, Tables(self._artifacts.values())
         if "trajectories" not in self.tables.names:
             raise BadInputError("Nothing has been sampled yet. Run `driftline run --until sample`.")
-        is_tokenized = any(step.stage == "tokenize" and step.artifact for step in steps)
+        is_tokenized = any(artifact.manifest.stage == "tokenize" for artifact in needed)
         self.has_tokens = is_tokenized or not self._recipe.trajectories
 
     def transcript(self, wanted: str | None) -> Transcript:

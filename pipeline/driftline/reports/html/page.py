@@ -6,7 +6,7 @@ import jinja2
 
 from driftline.core.tables import number, printable
 from driftline.derive.gains import loss_warning
-from driftline.executor.plan import Project
+from driftline.executor.plan import Project, needed_artifacts
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
 from driftline.reports.html import results
@@ -30,9 +30,7 @@ def page(project: Project) -> str:
     artifacts = _artifacts(own)
     for artifact in artifacts:
         artifact.require_intact(quick=True)
-    needed = {
-        s.label(steps[-1].round): s.artifact.manifest for s in own if s.artifact and s.is_needed
-    }
+    needed = {label: artifact.manifest for label, artifact in needed_artifacts(steps).items()}
     lineage = Lineage.of(artifacts, project.store.root)
     sections = list(_sections(project, own, lineage))
     ran = [manifest for manifest in needed.values() if "policy" in manifest.spec]
