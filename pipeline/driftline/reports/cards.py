@@ -11,7 +11,7 @@ from driftline.derive.gains import gain_lines, loss_warning
 from driftline.derive.statistics import RUN_OF_WORDS
 from driftline.reports import markdown as md
 from driftline.reports import provenance
-from driftline.reports.funnel import funnel, funnel_table
+from driftline.reports.funnel import funnel
 from driftline.reports.summaries import before_and_after
 from driftline.stages import STAGES
 from driftline.store.lineage import Lineage
@@ -19,6 +19,7 @@ from driftline.store.manifests import Manifest
 
 _SIZES = ("n<1K", "1K<n<10K", "10K<n<100K", "100K<n<1M", "1M<n<10M", "10M<n<100M", "100M<n<1B")
 _SPREAD = ("", "Least", "Median", "Mean", "90th percentile", "Most")
+_FUNNEL = ("Step", "Entered", "Left out", "Went on")
 _ROWS = {
     "weights": "weighted trajectories",
     "trajectories": "trajectories",
@@ -143,8 +144,7 @@ class Card:
         for label, sample in samples.items():
             step = f" in the step {md.text(label)}" if len(samples) > 1 else ""
             yield f"Sampled{step} from {md.text(provenance.policy_text(sample, self.lineage))}."
-            policy = {"policy": provenance.policy_settings(sample)}
-            yield _settings(provenance.sampling_settings(sample) | policy)
+            yield _settings(provenance.sampling_settings(sample))
             yield f"It holds {md.text(counted(sample.counts))}."
         for one in self._of("curriculum"):
             yield f"Curriculum: {md.text(counted(one.counts) or 'no new task')}."
@@ -157,7 +157,8 @@ class Card:
     def _accounts(self) -> Iterator[str]:
         if (scorers := provenance.scorers_table(self._steps)).rows:
             yield from ("## Scorers", md.table(scorers))
-        yield from ("## Funnel", md.table(funnel_table(funnel(self._steps, self.lineage))))
+        rows = [step.cells() for step in funnel(self._steps, self.lineage)]
+        yield from ("## Funnel", md.table(Table(_FUNNEL, rows)))
         if warnings := [warning for step in self._steps.values() for warning in step.warnings]:
             yield "\n".join(f"- Warning: {md.text(warning)}" for warning in warnings)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from driftline.core.tables import aligned, percent
 from driftline.derive.gains import SUCCESS, loss_warning
-from driftline.reports.provenance import repeats_rows
+from driftline.reports.provenance import repeats_rows, tokens_trained
 from driftline.stages import upstream
 from driftline.store.artifacts import Artifact
 
@@ -43,20 +43,15 @@ class MethodResult:
         models = [artifact for artifact in artifacts if artifact.manifest.stage == "train"]
         trained = [model.manifest for model in models]
         in_the_loop = sum(manifest.details.get("sampling_seconds", 0) for manifest in trained)
+        samples = (m for m in manifests if m.counts.keys() & {"trajectories", "imported"})
         return cls(
             method=method,
             model=models[-1].path,
             evaluation=next(iter(manifests[-1].details.values())),
-            tokens_trained=round(
-                sum(m.counts.get("trained_tokens", 0) * m.details["epochs"] for m in trained)
-            ),
+            tokens_trained=round(sum(map(tokens_trained, trained))),
             sampling_seconds=seconds({"attempts", *upstream("score")}) + in_the_loop,
             training_seconds=seconds(upstream("train") - upstream("score")) - in_the_loop,
-            samples=tuple(
-                m.key
-                for m in manifests
-                if not repeats_rows(m) and m.counts.keys() & {"trajectories", "imported"}
-            ),
+            samples=tuple(sample.key for sample in samples if not repeats_rows(sample)),
             warning=loss_warning(manifests[-1]),
         )
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from driftline.core.records import Split
-from driftline.core.tables import Table, counted
+from driftline.core.tables import counted
 from driftline.stages import STAGES
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
@@ -48,10 +48,6 @@ def funnel(steps: Mapping[str, Manifest], lineage: Lineage) -> list[FunnelStep]:
         for label, manifest in steps.items()
         for step in _funnel_steps(label, manifest, list(lineage.inputs(manifest).values()))
     ]
-
-
-def funnel_table(funnel_steps: list[FunnelStep]) -> Table:
-    return Table(("Step", "Entered", "Left out", "Went on"), [one.cells() for one in funnel_steps])
 
 
 def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[FunnelStep]:

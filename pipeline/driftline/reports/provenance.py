@@ -10,6 +10,7 @@ from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
 _NOT_SHOWN = {"version", "tasks_per_shard", "round", "origin", "options", "policy", "tasks"}
+_PINNED = {"model", "revision", "weights", "adapter"}
 _SCORE_COUNTS = ("turns_", "trajectories_")
 
 
@@ -76,14 +77,15 @@ def evaluation_text(evaluation: Manifest, lineage: Lineage) -> str:
     )
 
 
-def policy_settings(manifest: Manifest) -> dict[str, Any]:
-    pinned = {"model", "revision", "weights", "adapter"}
-    return {name: value for name, value in manifest.spec["policy"].items() if name not in pinned}
-
-
 def sampling_settings(sample: Manifest) -> dict[str, Any]:
     settings = {name: value for name, value in sample.spec.items() if name not in _NOT_SHOWN}
-    return settings | {"seed": sample.spec["seed"][0], "engine": sample.details.get("engine")}
+    policy = {name: value for name, value in sample.spec["policy"].items() if name not in _PINNED}
+    engine = sample.details.get("engine")
+    return settings | {"seed": sample.spec["seed"][0], "engine": engine, "policy": policy}
+
+
+def tokens_trained(manifest: Manifest) -> float:
+    return manifest.counts.get("trained_tokens", 0) * float(manifest.details.get("epochs", 1))
 
 
 def repeats_rows(manifest: Manifest) -> bool:

@@ -1,16 +1,18 @@
-"""Draws small SVG charts. They hold only numbers and fixed labels, never a user's text."""
+"""The page's sections and their SVG charts. An image holds no user's text, only fixed labels."""
 
 import base64
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from driftline.core.tables import Table
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9772b", "#8a94a0"
 _INK = "#4a5560"
@@ -40,6 +42,18 @@ class Chart:
     caption: str = ""
     image: str = ""
     """A data URL."""
+
+
+@dataclass(frozen=True)
+class Section:
+    """One section of the page, as plain text and images. The template escapes all of it."""
+
+    title: str
+    text: str = ""
+    charts: list[Chart] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    headlines: dict[str, str] = field(default_factory=dict)
+    """Figures for the top of the page, keyed by their captions."""
 
 
 @contextmanager

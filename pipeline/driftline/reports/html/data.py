@@ -15,8 +15,7 @@ from driftline.derive.weights import WeighSpec, beta_for, effective_share, tilte
 from driftline.methods.datasets.weighted import WeightedTurns
 from driftline.recipe.sections import Recipe
 from driftline.reports.html import charts
-from driftline.reports.html.charts import Chart
-from driftline.reports.html.sections import Section
+from driftline.reports.html.charts import Chart, Section
 from driftline.scorers.base import Verifier
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import has_table, scan

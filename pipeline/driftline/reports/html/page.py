@@ -10,8 +10,8 @@ from driftline.executor.plan import Project, needed_artifacts
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
 from driftline.reports.html import results
+from driftline.reports.html.charts import Section
 from driftline.reports.html.data import data_sections
-from driftline.reports.html.sections import Section
 from driftline.reports.inspection import Inspector
 from driftline.reports.transcript import Transcript
 from driftline.stages import without_replaced

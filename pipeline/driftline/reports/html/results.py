@@ -9,9 +9,8 @@ import polars as pl
 from driftline.core.tables import Table, percent
 from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_measure
 from driftline.reports.html import charts
-from driftline.reports.html.charts import Chart
-from driftline.reports.html.sections import Section
-from driftline.reports.provenance import evaluation_text, repeats_rows
+from driftline.reports.html.charts import Chart, Section
+from driftline.reports.provenance import evaluation_text, repeats_rows, tokens_trained
 from driftline.reports.summaries import before_and_after, evaluation_title
 from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
@@ -112,16 +111,10 @@ def _gains(evaluations: Sequence[Manifest]) -> Chart:
 def sources_of_gain(evaluation: Manifest) -> Section:
     measure, rows = main_measure(evaluation), []
     for table, results in evaluation.details.items():
-        gain = measure.without_cut_offs(results)
-        rows.append(
-            (
-                decoding_text(evaluation, table),
-                measure.short(results[measure.key]),
-                *(measure.parts(results) or ("-", "-")),
-                measure.short(gain),
-                f"{gain['tasks'] if gain else 0:,}",
-            )
-        )
+        gain, parts = measure.short(results[measure.key]), measure.parts(results) or ("-", "-")
+        uncut = measure.without_cut_offs(results)
+        tasks = f"{uncut['tasks'] if uncut else 0:,}"
+        rows.append((decoding_text(evaluation, table), gain, *parts, measure.short(uncut), tasks))
     header = (
         *("Decoding", f"Gain in {measure.name}", "From fewer cut-offs"),
         *(f"From {measure.within_groups}", "Gain without cut-offs", "On tasks"),
@@ -165,9 +158,8 @@ def _tokens(manifest: Manifest) -> tuple[float, float, float]:
     """The numbers of tokens that a stage sampled, spent on judges, and trained on."""
     counts = manifest.counts
     judged = sum(n for k, n in counts.items() if k.endswith(("prompt_tokens", "reply_tokens")))
-    trained = counts.get("trained_tokens", 0) * manifest.details.get("epochs", 1)
     sampled = counts.get("tokens", 0) + counts.get("tokens_passed_over", 0)
-    return 0 if repeats_rows(manifest) else sampled, judged, trained
+    return 0 if repeats_rows(manifest) else sampled, judged, tokens_trained(manifest)
 
 
 def _duration(seconds: float) -> str:
