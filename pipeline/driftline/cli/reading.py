@@ -41,9 +41,8 @@ def show(
     """Print one trajectory as the trainer sees it, with its scores and its part in training."""
     from rich.console import Console
 
-    Console(soft_wrap=True).print(
-        driftline.show(recipe, trajectory, **api_options(assignments, store))
-    )
+    transcript = driftline.show(recipe, trajectory, **api_options(assignments, store))
+    Console(soft_wrap=True).print(transcript)
 
 
 @app.command()

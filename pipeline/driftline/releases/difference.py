@@ -46,9 +46,7 @@ class Difference:
         for title, changes in (("Settings", self.settings), ("Figures", self.figures)):
             lines = (f"\n  {name}: {_short(a)} -> {_short(b)}" for name, (a, b) in changes.items())
             blocks.append(f"{title}{''.join(lines) or ': the same'}")
-        rows = [
-            [table, *(f"{n:,}" for n in counts.values())] for table, counts in self.rows.items()
-        ]
+        rows = [[name, *(f"{n:,}" for n in counts.values())] for name, counts in self.rows.items()]
         header = ["Rows", "added", "removed", "changed", "same"]
         blocks.append(aligned([header, *rows]) if rows else "Rows: not in this store")
         return printable("\n\n".join(blocks))

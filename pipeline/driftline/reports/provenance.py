@@ -38,9 +38,8 @@ def policy_text(manifest: Manifest, lineage: Lineage) -> str:
     link = manifest.inputs.get("policy")
     if link is None:
         return _pinned_text(manifest.spec["policy"])
-    own = (
-        f"the release {link['key']}" if link["stage"] == RELEASE else "an earlier training's model"
-    )
+    is_released = link["stage"] == RELEASE
+    own = f"the release {link['key']}" if is_released else "an earlier training's model"
     base = base_policy(manifest, lineage)
     return f"{own}, which goes back to {_pinned_text(base)}" if base else own
 

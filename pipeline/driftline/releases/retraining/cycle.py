@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -57,14 +57,12 @@ class Cycle:
     text: RecipeText
     store: Path
     dispatch: Callable[[WorkerRequest], None] = run_in_worker
-    _started: float = field(default_factory=time.monotonic)
-    _record: Record = field(default_factory=dict)
-    _is_logged: bool = False
 
     def __post_init__(self) -> None:
+        self._started, self._is_logged = time.monotonic(), False
         schedule = self.text.part(Schedule)
         self._spec, self._ledger = schedule.retrain, Ledger(self.store, schedule.name)
-        self._record = {
+        self._record: Record = {
             "name": schedule.name,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "outcome": "failed",

@@ -80,9 +80,8 @@ def _outcomes(recipe: Recipe, rows: pl.DataFrame, scores: pl.LazyFrame) -> pl.Da
 
 def _sample(rows: pl.DataFrame, unit: str, *, is_branched: bool) -> Section:
     turns = range(1, max(rows["turns"]) + 1)
-    by_turn = [
-        rows.select((pl.col("solved") & (pl.col("solved_at") <= t)).mean()).item() for t in turns
-    ]
+    solved_by = (pl.col("solved") & (pl.col("solved_at") <= turn) for turn in turns)
+    by_turn = [rows.select(is_solved.mean()).item() for is_solved in solved_by]
     tasks = rows.group_by("task_id").agg(share=pl.col("solved").mean(), rollouts=pl.len())
     share, steps = tasks["share"], min(max(tasks["rollouts"]), 20)
     never, always = ((share == edge).sum() / len(share) for edge in (0, 1))
