@@ -119,16 +119,14 @@ def _parse(spec: LogsSpec, row: Row) -> _ParsedRow:
     found = read_dialogues(columns)
     tools = read_tools(columns.value("tools"), row)
     answer = as_text(columns.value("answer")).strip()
-    first = next(iter(found.by_suffix.values())).messages
+    first = next(iter(found.values())).messages
     if not (task_id := columns.text("task_id")):
         opening = [as_message(message) for message in first[: turn_indices(first)[0]]]
         content = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
         task_id = digest(content)[:16]
-    logs = {
-        part: Log("", task_id, one.messages, tools, one.reward, one.label, None, found.columns)
-        for part, one in found.by_suffix.items()
-    }
-    if not (row_id := (given := columns.text("id"))):
+    logs = {part: replace(log, task_id=task_id, tools=tools) for part, log in found.items()}
+    row_id = given = columns.text("id")
+    if not given:
         contents = [(list(map(as_message, log.messages)), log.reward) for log in logs.values()]
         row_id = f"{task_id}/{digest(contents)[:8]}"
     return _ParsedRow(row.place, task_id, answer, row_id, not given, logs)

@@ -1,14 +1,13 @@
 """Reads the dialogues in a log's row: a pair, a prompt's responses, or one list of messages."""
 
+import math
 import re
-from dataclasses import dataclass
 from typing import Any
 
-from driftline.core.logs import LogMessage, text_of, turn_indices
+from driftline.core.logs import Log, LogMessage, text_of, turn_indices
 from driftline.core.records import shared_prefix
 from driftline.sources.column_names import read_prompt
 from driftline.sources.log_columns import Columns
-from driftline.sources.log_scores import read_label, read_reward
 from driftline.sources.messages import holds_messages, is_dialogue, read_messages
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, has_column, normalise_name, parse_cell, pick
@@ -16,28 +15,26 @@ from driftline.sources.templates import as_text, has_column, normalise_name, par
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
 _PER_RESPONSE = ("reward", "label", "finish_reason")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
 
 
-@dataclass(frozen=True)
-class Dialogue:
-    messages: list[LogMessage]
-    reward: float | None = None
-    label: bool | None = None
+def read_dialogues(columns: Columns) -> dict[str, Log]:
+    """The row's logs, as yet without ids and tools.
 
-
-@dataclass(frozen=True)
-class Dialogues:
-    by_suffix: dict[str, Dialogue]
-    """Keyed by the suffix that each adds to the row's id: `chosen`, a number, or none."""
-    columns: dict[str, Any]
-
-
-def read_dialogues(columns: Columns) -> Dialogues:
+    They are keyed by the suffix that each adds to the row's id: `chosen`, a number, or none.
+    """
     row = columns.row
     if columns.has("chosen") or columns.has("rejected"):
         chosen, rejected = _pair(columns)
-        sides = {"chosen": Dialogue(chosen, 1.0), "rejected": Dialogue(rejected, 0.0)}
-        return Dialogues(sides, columns.other_columns("messages", "chosen", "rejected"))
+        rest = columns.other_columns("messages", "chosen", "rejected")
+        return {
+            "chosen": Log("", "", chosen, reward=1.0, columns=rest),
+            "rejected": Log("", "", rejected, reward=0.0, columns=rest),
+        }
     whole = _messages(columns)
     ends_on_a_question = not whole or whole[-1]["role"] != "assistant"
     is_named = columns.spec.response is not None
@@ -56,17 +53,18 @@ def read_dialogues(columns: Columns) -> Dialogues:
             "alone with `tasks`."
         )
     given = (columns.per_response(role, len(found)) for role in _PER_RESPONSE)
-    dialogues = {}
+    logs = {}
     for number, (messages, reward, label, finish) in enumerate(zip(found, *given, strict=True)):
         messages = _finalise(columns, messages)
         if finish == "length":
             last = turn_indices(messages)[-1]
             messages[last] = messages[last] | {"finish_reason": finish}
-        label, reward = read_label(label, row), read_reward(reward, row)
+        label, reward = _label(label, row), _reward(reward, row)
         if label is not None and not columns.template("reward"):
             reward = float(label)
-        dialogues[str(number) if len(found) > 1 else ""] = Dialogue(messages, reward, label)
-    return Dialogues(dialogues, rest)
+        suffix = str(number) if len(found) > 1 else ""
+        logs[suffix] = Log("", "", messages, reward=reward, label=label, columns=rest)
+    return logs
 
 
 def _messages(columns: Columns) -> list[LogMessage]:
@@ -201,3 +199,30 @@ def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
         )
     start = turns[-1] if columns.spec.turns == "last" else start
     return [*_as_context(messages[:start]), *messages[start:]]
+
+
+def _label(value: Any, row: Row) -> bool | None:
+    text = as_text(value).strip().lower()
+    if text and text not in _TRUTHS:
+        raise row.error(
+            f"the label {text[:40]!r} is neither true nor false. Mend it, or set "
+            'trajectories.label to another column or to "".'
+        )
+    return _TRUTHS.get(text)
+
+
+def _reward(value: Any, row: Row) -> float | None:
+    text = as_text(value).strip().lower()
+    if text in ("", "nan", "null", "none"):
+        return None
+    written = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+    try:
+        number = float(_TRUTHS.get(text, written))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise row.error(
+            f"the reward {text[:40]!r} is not a plain number. Mend it, or set trajectories.reward "
+            'to another column or to "".'
+        )
+    return number
