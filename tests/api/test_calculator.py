@@ -8,7 +8,7 @@ import pytest
 
 import driftline
 from driftline import BadInputError
-from driftline.sources.word_problems import word_problems
+from driftline.sources.generators import word_problems
 from support.models import save_tiny, trl_template
 from support.workspace import Workspace, sums
 

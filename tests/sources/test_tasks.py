@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from driftline import BadInputError, DriftlineError
-from driftline.sources.arithmetic import arithmetic_tasks
+from driftline.sources.generators import arithmetic_tasks
 from support.workspace import sums
 
 ROWS = [("Café, or tea?", "007"), ("Half?", "1/2"), ("Version?", "3.10")]

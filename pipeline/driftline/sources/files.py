@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from driftline.core.errors import BadInputError, one_line
 from driftline.sources.delimited_rows import delimited_rows
 from driftline.sources.json_rows import json_rows
-from driftline.sources.rows import Row
+from driftline.sources.rows import Row, numbered
 from driftline.sources.text import read_text
 
 _JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
@@ -25,7 +25,8 @@ def read_file(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         if suffix == ".parquet":
-            yield from _parquet_rows(path)
+            batches = pq.ParquetFile(path).iter_batches()
+            yield from numbered(path, (row for one in batches for row in one.to_pylist()), "table")
         elif suffix in _JSON:
             yield from json_rows(path, read_text(path), known_columns)
         elif suffix in _DELIMITED:
@@ -36,9 +37,3 @@ def read_file(path: Path, known_columns: Collection[str] = ()) -> Iterator[Row]:
             )
     except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
         raise BadInputError(f"{path} cannot be read ({one_line(error)}). Save it again.") from error
-
-
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    rows = (row for batch in pq.ParquetFile(path).iter_batches() for row in batch.to_pylist())
-    for number, values in enumerate(rows, start=1):
-        yield Row(f"{path}, row {number}", values, form="table")

@@ -15,10 +15,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 from driftline.core.errors import BadInputError, one_line, suggest
 from driftline.core.records import Split, Task
 from driftline.core.spec import Spec, locate
-from driftline.sources.arithmetic import Operation, arithmetic_tasks
 from driftline.sources.files import SUFFIXES, read_file
-from driftline.sources.rows import Row
-from driftline.sources.word_problems import word_problems
+from driftline.sources.generators import Operation, arithmetic_tasks, word_problems
+from driftline.sources.rows import Row, numbered
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 from driftline.store.releases import is_model, release_from_setting, release_in
@@ -96,8 +95,7 @@ class HubDataset(Source):
             rows = datasets.load_dataset(self.hub, self.config, split=self.split, revision=revision)
         except Exception as error:
             raise self._unavailable(error) from error
-        for number, values in enumerate(rows, start=1):
-            yield Row(f"{self.hub}, row {number}", values, form="table")
+        yield from numbered(self.hub, rows, "table")
 
     def refresh(self, lookups: Lookups) -> None:
         lookups.refresh(self._commit_key, self._fetch_commit)
@@ -147,8 +145,7 @@ class Arithmetic(Source):
 
     def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         tasks = arithmetic_tasks(self.count, self.largest, self.operations, self.seed)
-        for number, values in enumerate(tasks, start=1):
-            yield Row(f"arithmetic, row {number}", values)
+        return numbered(self.generator, tasks)
 
 
 class WordProblems(Source):
@@ -157,8 +154,7 @@ class WordProblems(Source):
     seed: int = 0
 
     def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
-        for number, values in enumerate(word_problems(self.count, self.seed), start=1):
-            yield Row(f"word_problems, row {number}", values)
+        return numbered(self.generator, word_problems(self.count, self.seed))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,3 +226,17 @@ def parse_source(given: Any, info: ValidationInfo) -> Source:
 
 
 AnySource = Annotated[SerializeAsAny[Source], BeforeValidator(parse_source)]
+
+
+class SourceSection(Spec):
+    """A section of a recipe that reads rows: `tasks` or `trajectories`."""
+
+    source: AnySource
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The sources, keyed by the setting that names each."""
+        return {name: value for name, value in self if isinstance(value, Source)}
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        return self.identity() | {name: s.contents(lookups) for name, s in self.sources.items()}

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from driftline.core.spec import RUNTIME, Spec
+from driftline.core.spec import RUNTIME
 from driftline.sources import column_names
-from driftline.sources.kinds import AnySource, Released, Source
+from driftline.sources.kinds import Released, SourceSection
 from driftline.sources.rows import Row
 from driftline.sources.templates import (
     as_template,
@@ -22,7 +22,6 @@ from driftline.sources.templates import (
     usual_template,
 )
 from driftline.store.artifacts import Artifact
-from driftline.store.lookups import Lookups
 
 _USUAL_COLUMNS = {
     "id": ("trajectory_id", "id"),
@@ -42,10 +41,9 @@ _USUAL_COLUMNS = {
 _DIALOGUE_ROLES = ("messages", "response", "chosen", "rejected")
 
 
-class LogsSpec(Spec):
+class LogsSpec(SourceSection):
     shorthand = "source"
 
-    source: AnySource
     id: str | None = None
     task_id: str | None = None
     messages: str | None = None
@@ -81,15 +79,8 @@ class LogsSpec(Spec):
         return self
 
     @property
-    def sources(self) -> dict[str, Source]:
-        return {"source": self.source}
-
-    @property
     def release(self) -> Artifact | None:
         return self.source.artifact if isinstance(self.source, Released) else None
-
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return self.identity() | {"source": self.source.contents(lookups)}
 
     def templates(self, role: str) -> list[str]:
         """The templates that the recipe gives for a role. `""` says that no column has it."""

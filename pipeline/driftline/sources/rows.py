@@ -14,6 +14,7 @@ TOO_LARGE = f"the row has over {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested over {MAX_NESTING} levels deep"
 
 T = TypeVar("T")
+Form = Literal["json", "cells", "table"]
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,16 @@ class Row:
     values: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
     """Why the row could not be parsed. The rows after it can still be read."""
-    form: Literal["json", "cells", "table"] = "json"
+    form: Form = "json"
     """`cells` (CSV) hold even a list as text. A `table` (Arrow) pads objects with null fields."""
 
     def error(self, message: str) -> BadInputError:
         return BadInputError(f"{self.place}: {message}")
+
+
+def numbered(name: object, rows: Iterable[Mapping[str, Any]], form: Form = "json") -> Iterator[Row]:
+    for number, values in enumerate(rows, start=1):
+        yield Row(f"{name}, row {number}", values, form=form)
 
 
 @dataclass

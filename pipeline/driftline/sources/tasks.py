@@ -1,9 +1,10 @@
 """The `tasks` section of a recipe, and the conversion of its sources' rows into tasks."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
@@ -12,10 +13,10 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.logs import as_message
 from driftline.core.records import Message, Split, Task
-from driftline.core.spec import RUNTIME, Spec
+from driftline.core.spec import RUNTIME
 from driftline.sources import column_names
-from driftline.sources.demonstrations import read_demonstration
-from driftline.sources.kinds import AnySource, Released, ReleasedRow, Source, parse_source
+from driftline.sources.kinds import Released, ReleasedRow, Source, SourceSection, parse_source
+from driftline.sources.messages import read_messages
 from driftline.sources.rows import Row, RowValidator
 from driftline.sources.splits import normalise_prompt, split_of
 from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
@@ -23,6 +24,7 @@ from driftline.store.lookups import Lookups
 
 _ANSWER = (*column_names.GOLD, "solution", "response", "output")
 _ID = ("task_id", "id", "unique_id")
+_DIALOGUE = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def _share_or_source(given: Any, info: ValidationInfo) -> float | Source:
@@ -38,8 +40,7 @@ def _share_or_source(given: Any, info: ValidationInfo) -> float | Source:
 ShareOrSource = Annotated[float | Source, PlainValidator(_share_or_source)]
 
 
-class TasksSpec(Spec):
-    source: AnySource
+class TasksSpec(SourceSection):
     prompt: str | None = None
     answer: str | None = None
     system: str | None = None
@@ -60,14 +61,6 @@ class TasksSpec(Spec):
             if (template := getattr(self, setting)) and not columns_in(template):
                 raise ValueError(f'{setting} names no column. Write "{{{template}}}", with braces')
         return self
-
-    @property
-    def sources(self) -> dict[str, Source]:
-        """The sources, keyed by the setting that names each."""
-        return {name: value for name, value in self if isinstance(value, Source)}
-
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return self.identity() | {name: s.contents(lookups) for name, s in self.sources.items()}
 
 
 @dataclass(frozen=True)
@@ -118,7 +111,7 @@ def _read(spec: TasksSpec, section: str, has_answer: bool, is_holdout: bool, row
     else:
         task = _new_task(spec, section, has_answer, row)
     template = None if is_holdout else spec.demonstration
-    return ReadTask(task, row.place, read_demonstration(template, row) if template else [])
+    return ReadTask(task, row.place, _demonstration(template, row) if template else [])
 
 
 def _new_task(spec: TasksSpec, section: str, has_answer: bool, row: Row) -> Task:
@@ -163,6 +156,33 @@ def _system_and_prompt(template: str, row: Row, section: str) -> tuple[str | Non
         "a task's prompt is one user message, with at most a system message before it. Name one "
         f"in {section}.prompt, as in {{prompt.0.content}}, or import dialogues with `trajectories`."
     )
+
+
+def _demonstration(template: str, row: Row) -> list[Message]:
+    """The demonstration from its first reply to its last, or no messages if its columns are empty.
+
+    The environment supplies the opening, so that expert and policy start from the same prompt.
+    """
+    setting = "tasks.demonstration"
+    if column_names.is_blank(template, row, setting):
+        return []
+    value = pick(template, row, setting)
+    if not (isinstance(value, list) or (isinstance(value, str) and _DIALOGUE.match(value))):
+        return [Message(role="assistant", content=fill(template, row, setting))]
+    messages = read_messages(value, row, "the demonstration")
+    if any("tool_calls" in message for message in messages):
+        raise row.error(
+            "the demonstration has `tool_calls`. Write each call in its message's text, as the "
+            "environment reads it, or import the dialogues with `trajectories`."
+        )
+    if number := next((n for n, m in enumerate(messages, start=1) if m["content"] is None), None):
+        raise row.error(f"message {number} of the demonstration has no content. Mend or empty it.")
+    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies or any(second == first + 1 for first, second in pairwise(replies)):
+        raise row.error(
+            "a demonstration needs an assistant message, and never two in a row. Mend or empty it."
+        )
+    return list(map(as_message, messages[replies[0] : replies[-1] + 1]))
 
 
 def _missing(name: str, section: str, row: Row) -> str:

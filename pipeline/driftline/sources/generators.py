@@ -1,14 +1,19 @@
-"""Word problems whose numbers are too large to work out unaided, for learning to use a tool."""
+"""Generates tasks without any data: small sums, and word problems for learning to use a tool."""
 
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
+
+from driftline.core.errors import BadInputError
 
 T = TypeVar("T")
+Operation = Literal["+", "-", "*"]
+_APPLY = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 _PLACES = ("depot", "market", "harbour", "farm", "factory", "shop", "school", "museum")
 _THINGS = ("bolts", "tickets", "apples", "bricks", "candles", "stamps", "bottles", "pencils")
-_SMALLEST, _LARGEST = 10_000, 999_999
+_SMALLEST, _LARGEST = 10_000, 999_999  # too large to work out unaided
 
 # In each, a < b < c. Most mention a number that the question does not need.
 _STORIES: dict[str, Callable[[int, int, int], int]] = {
@@ -62,6 +67,28 @@ _STORIES: dict[str, Callable[[int, int, int], int]] = {
     "A {place} paid ${a} for {x} and ${c} for {y}, and has ${b} left. How much did it start "
     "with?": lambda a, b, c: a + b + c,
 }
+
+
+def arithmetic_tasks(
+    count: int, largest: int, operations: Sequence[Operation], seed: int
+) -> Iterator[dict[str, str]]:
+    """Distinct questions with operands from 1 to `largest`. A larger `count` only appends."""
+    signs = sorted(set(operations))
+    possible = sum(largest * (largest + 1) // 2 if sign == "-" else largest**2 for sign in signs)
+    if count > possible:
+        raise BadInputError(
+            f"The arithmetic generator has only {possible} questions with operands up to "
+            f"{largest}, and count is {count}. Lower count or raise largest."
+        )
+    draw = random.Random(seed).random  # the one method whose stream Python keeps stable
+    asked: set[str] = set()
+    while len(asked) < count:
+        left, right = (1 + int(draw() * largest) for _ in range(2))
+        sign = signs[int(draw() * len(signs))]
+        question = f"What is {left} {sign} {right}?"
+        if question not in asked and (sign != "-" or left >= right):
+            asked.add(question)
+            yield {"question": question, "answer": str(_APPLY[sign](left, right))}
 
 
 def word_problems(count: int, seed: int) -> Iterator[dict[str, str]]:
