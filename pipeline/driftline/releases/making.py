@@ -1,7 +1,6 @@
 """Makes a release: a name for a recipe's data set or model that always means the same files."""
 
 import shutil
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -88,7 +87,6 @@ def publish(
 def _write(
     project: Project, draft: Draft, key: str, spec: dict[str, Any], inputs: Mapping[str, Artifact]
 ) -> None:
-    started = time.monotonic()
     for artifact in inputs.values():
         artifact.require_intact()
     if spec["kind"] == "model":
@@ -103,7 +101,7 @@ def _write(
     write_text(draft.path / CARD, str(Card(key, spec, draft.details, manifests, lineage)))
     write_text(draft.path / LINEAGE, lineage.as_json())
     write_text(draft.path / "recipe.yaml", rebuilding.recipe(project))
-    complete(draft, RELEASE, key, spec, inputs, started)
+    complete(draft, RELEASE, key, spec, inputs)
 
 
 def _last_model(inputs: Mapping[str, Artifact]) -> Artifact:

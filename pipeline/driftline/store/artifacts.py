@@ -1,6 +1,7 @@
 """An artifact while it is being written (a draft) and once it is complete."""
 
 import shutil
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -141,6 +142,7 @@ class Draft:
         self, path: Path, relatives: Iterable[Path] = (), service: Starter | None = None
     ) -> None:
         self.path = path
+        self.started = time.monotonic()
         self.service = service
         """The job's `service`, in a form that can be sent to another process."""
         self.relatives = list(relatives)

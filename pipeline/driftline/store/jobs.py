@@ -93,11 +93,10 @@ class Store:
                 return finished
             for artifact in job.inputs.values():
                 artifact.require_intact()
-            started = time.monotonic()
             draft = Draft(self.folder(job), self._join_family(job), service)
             job.build(draft)
             spec = {"version": job.version, **job.spec}
-            return complete(draft, job.stage, job.key, spec, job.inputs, started)
+            return complete(draft, job.stage, job.key, spec, job.inputs)
 
     def _join_family(self, job: Job) -> list[Path]:
         if (members := self.family(job)) is None:
@@ -109,15 +108,10 @@ class Store:
 
 
 def complete(
-    draft: Draft,
-    stage: str,
-    key: str,
-    spec: Mapping[str, Any],
-    inputs: Mapping[str, Artifact],
-    started: float,
+    draft: Draft, stage: str, key: str, spec: Mapping[str, Any], inputs: Mapping[str, Artifact]
 ) -> Artifact:
     """Turns a draft into an artifact by writing its manifest."""
-    seconds, files = time.monotonic() - started, sync_and_digest(draft.path, draft.scratch)
+    seconds, files = time.monotonic() - draft.started, sync_and_digest(draft.path, draft.scratch)
     manifest = Manifest(
         format_version=FORMAT_VERSION,
         stage=stage,
