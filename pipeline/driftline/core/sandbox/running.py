@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import select
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -18,10 +20,10 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from driftline.core.errors import BadInputError, one_line
 from driftline.core.sandbox import bubblewrap, launcher
-from driftline.core.sandbox.output import Output
 from driftline.core.spec import Spec, locate
 
 _MIB = 2**20
+_START_SECONDS = 60
 _ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "PYTHONHASHSEED": "0",  # the preference losses assume that equal calls get equal answers
@@ -70,7 +72,7 @@ class Sandbox(Spec):
                 process, first = self._start(request, files, stack)
             except OSError as error:
                 raise self._start_error(one_line(error)) from error
-            output = Output(self.max_output_bytes)
+            output = _Output(self.max_output_bytes)
             with process:
                 try:
                     in_time = output.read_until_exit(process, self.timeout)
@@ -128,6 +130,65 @@ class Sandbox(Spec):
             "bubblewrap`), and allow user namespaces. To run the model's code with your own files "
             "and network open to it, set its sandbox.isolation=process."
         )
+
+
+class _Output:
+    """Keeps the start and the end of a process's output, up to `limit` bytes in all.
+
+    No limit on file size covers a pipe, so memory is bounded here.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.is_ready = False
+        self._half = limit // 2
+        self._head = self._tail = b""
+        self._is_cut = False
+
+    def read_until_exit(self, process: "subprocess.Popen[bytes]", timeout: float) -> bool:
+        """Returns False on a timeout. The interpreter's start-up does not count towards it."""
+        assert process.stdout
+        pipe = select.poll()
+        pipe.register(process.stdout)
+        deadline, is_open = time.monotonic() + _START_SECONDS, True
+        # Wait for exit, not EOF: the code may close the pipe, or leave a child holding it open.
+        while not os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if time.monotonic() > deadline:
+                return False
+            was_ready = self.is_ready
+            if not is_open:
+                time.sleep(0.002)
+            elif pipe.poll(20):
+                is_open = self._add(process.stdout.read(2**16))
+            if self.is_ready and not was_ready:
+                deadline = time.monotonic() + timeout
+        return True
+
+    def read_the_rest(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout
+        os.set_blocking(process.stdout.fileno(), False)
+        self._add(process.stdout.read(2**20) or b"")  # as much as a pipe can hold
+
+    def text(self, *, whole: bool) -> str:
+        """The output. Unless `whole`, a cut one omits its end, which depends on machine speed."""
+        parts = [self._head + self._tail]
+        if self._is_cut:
+            parts = [self._head, b"[output cut]", self._tail if whole else b""]
+        return b"\n".join(parts).decode(errors="replace").rstrip()
+
+    def _add(self, chunk: bytes) -> bool:
+        if not self.is_ready and launcher.READY in chunk:  # what came before is not the code's
+            self.is_ready, self._is_cut, self._head, self._tail = True, False, b"", b""
+            self._keep(chunk.partition(launcher.READY)[2])
+        else:
+            self._keep(chunk)
+        return bool(chunk)
+
+    def _keep(self, chunk: bytes) -> None:
+        room = self._half - len(self._head)
+        self._head += chunk[:room]
+        rest = self._tail + chunk[room:]
+        self._is_cut |= len(rest) > self._half
+        self._tail = rest[-self._half :]
 
 
 @cache
