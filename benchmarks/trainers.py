@@ -21,9 +21,8 @@ from benchmarks.subjects import Subject, padding_tokenizer
 from driftline.distributed.process import keep_freed_memory
 from driftline.training.batches import Batch, PairBatch
 from driftline.training.examples import Example, TokenRow, as_dataset
-from driftline.training.model import RowModel
+from driftline.training.model import RowModel, reference_logprobs
 from driftline.training.objective import Objective, TrlTrainer
-from driftline.training.reference import reference_logprobs
 from driftline.training.trainers import TRAINERS
 
 

@@ -13,7 +13,7 @@ from driftline.core.plugins import load_member
 from driftline.core.spec import Spec
 from driftline.derive import credit
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest
 from driftline.models import samplers
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe

@@ -22,7 +22,7 @@ from driftline import Completion, Engine, Sampler
 from driftline.api import releasing, running
 from driftline.cli import app
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest
 from driftline.models.chat import Chat
 from support.models import save_tiny, trl_template
 

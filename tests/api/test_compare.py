@@ -7,7 +7,7 @@ import driftline
 from driftline import BadInputError
 from driftline.api import comparing
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest
 
 QUICK = {"evaluate.greedy": False}
 

@@ -13,7 +13,6 @@ from driftline.core.records import token_sequences
 from driftline.stages import reference as reference_stage
 from driftline.store.rows import stream_groups
 from driftline.training import model as training_model
-from driftline.training import reference
 from support.models import reference_logprobs, tiny_chat, tiny_model, trl_template
 from support.training import logged
 from support.workspace import sums
@@ -26,9 +25,9 @@ SHOWN = {"tasks.demonstration": "{solution}"}
 @pytest.fixture
 def scored_rows(monkeypatch):
     """Grows by each row that the reference model is run on."""
-    rows, compute = [], reference.reference_logprobs
+    rows, compute = [], training_model.reference_logprobs
     monkeypatch.setattr(
-        reference,
+        training_model,
         "reference_logprobs",
         lambda m, new, **how: rows.extend(new) or compute(m, new, **how),
     )
@@ -183,7 +182,7 @@ def test_reference_values_resume_and_are_reused_only_for_the_same_rows_and_round
     workspace, scored_rows, monkeypatch
 ):
     monkeypatch.setattr(reference_stage, "_ROWS_PER_SHARD", 4)
-    counting = reference.reference_logprobs
+    counting = training_model.reference_logprobs
 
     def fails_after_two_shards(model, rows, **how):
         if len(scored_rows) == 8:
@@ -191,7 +190,7 @@ def test_reference_values_resume_and_are_reused_only_for_the_same_rows_and_round
         return counting(model, rows, **how)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(reference, "reference_logprobs", fails_after_two_shards)
+        patch.setattr(training_model, "reference_logprobs", fails_after_two_shards)
         workspace.run("reference", MDPO)
     assert workspace.states(MDPO)["reference"] == "partial"
     assert workspace.run("reference", MDPO).manifest.counts["rows"] == len(scored_rows) > 8

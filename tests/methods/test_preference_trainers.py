@@ -13,7 +13,7 @@ from driftline.methods.sft import Sft
 from driftline.recipe.training import TrainSection
 from driftline.training.examples import Example, as_row
 from driftline.training.model import RowModel
-from driftline.training.reference import reference_logprobs as stored_logprobs
+from driftline.training.model import reference_logprobs as stored_logprobs
 from driftline.training.settings import TrainSpec
 from support.models import (
     EOS,

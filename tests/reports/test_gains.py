@@ -15,7 +15,7 @@ from driftline.derive.cut_offs import gain_parts, gains_by_cut_offs
 from driftline.derive.gains import SUCCESS, gain_lines, loss_warning
 from driftline.derive.metrics import paired_gain, tool_use
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest
 from driftline.models.chat import Chat
 from driftline.store.manifests import Manifest
 from support.models import save_tiny

@@ -11,7 +11,7 @@ import yaml
 import driftline
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest
 from driftline.recipe.loading import RecipeText
 from driftline.releases import making
 from driftline.releases.retraining.cycle import Cycle

@@ -23,9 +23,10 @@ from driftline.training.forward import (
     FlexTreeForward,
     PaddedForward,
     TreeForward,
+    choose_forward,
+    expected_path,
     pad,
 )
-from driftline.training.forward_choice import choose_forward, expected_path
 from driftline.training.tree import PrefixTree
 from support.checkpoints import MULTIMODAL, save_checkpoint
 from support.models import (

@@ -169,12 +169,10 @@ class Project:
             if step.is_preparation:
                 prepared |= started
                 continue
-            state: State = (
-                "done" if step.artifact else "partial" if started or prepared else "missing"
-            )
-            entries.append(
-                StageStatus(step.stage, state, folder.name if folder else None, folder, step.round)
-            )
+            unfinished: State = "partial" if started or prepared else "missing"
+            state: State = "done" if step.artifact else unfinished
+            key = folder.name if folder else None
+            entries.append(StageStatus(step.stage, state, key, folder, step.round))
             prepared = False
         return entries
 

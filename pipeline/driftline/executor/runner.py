@@ -11,8 +11,7 @@ from driftline.distributed.cluster import check_cluster
 from driftline.executor.checks import data as checks
 from driftline.executor.gc_roots import folders_used, record_latest_run
 from driftline.executor.plan import Project
-from driftline.executor.worker import reusing_workers, run_in_worker
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest, reusing_workers, run_in_worker
 from driftline.scorers.cases import CaseReader
 from driftline.stages import LAST, STAGES
 from driftline.stages.shared.planning import Step

@@ -17,10 +17,10 @@ from driftline.executor.worker import (
     PARENT,
     POLL_SECONDS,
     REQUEST,
+    WorkerRequest,
     storage_failure,
     write_message,
 )
-from driftline.executor.worker_request import WorkerRequest
 
 
 def serve(folder: Path, *, is_a_rank: bool) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from driftline.core.errors import BadInputError, one_line
 from driftline.methods.base import Method
 from driftline.training.batches import batch_of
-from driftline.training.examples import Example, TokenRow
+from driftline.training.examples import Example, TokenRow, rows_of
 from driftline.training.forward import pad
 
 _TURNS = ([0, 1, 1, 0, 2, 2, 2], [0, 1], [0, 0, 1, 1, 1, 1])
@@ -49,7 +49,7 @@ def _example(method: Method, number: int) -> Example:
 
 
 def _losses(method: Method, examples: list[Example]) -> Tensor:
-    rows, cpu = [row for example in examples for row in example["rows"]], torch.device("cpu")
+    rows, cpu = rows_of(examples), torch.device("cpu")
     logprobs = (-0.1 - 0.2 * pad([row["ids"][0] for row in rows], 0, cpu)).requires_grad_()
     turn = pad([row["turn"][0] for row in rows], -1, cpu)
     try:

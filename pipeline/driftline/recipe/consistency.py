@@ -108,7 +108,7 @@ def _of_credit(recipe: Recipe) -> Iterator[str]:
 
 
 def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
-    curriculum, outcome = recipe.curriculum, recipe.scorers[recipe.reward_scorer]
+    curriculum, outcome = recipe.curriculum, recipe.outcome_scorer
     if not (curriculum.pilot or curriculum.derives_tasks):
         return
     if recipe.trajectories or recipe.dataset.is_online:

@@ -16,7 +16,7 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
             train = recipe.train.with_method(recipe.train.method.without_scores())
             recipe = recipe.model_copy(update={"train": train})
 
-    outcome = recipe.scorers[recipe.reward_scorer]
+    outcome = recipe.outcome_scorer
     is_combined = bool(recipe.reward.terms or recipe.reward.length_penalty)
     rule = "best_worst" if outcome.is_graded or is_combined else "random"
     if outcome.compares and not is_combined:

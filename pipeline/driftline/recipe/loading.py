@@ -62,13 +62,11 @@ class RecipeText:
             ) from error
         if not isinstance(settings, dict):
             raise BadInputError(f"{path} holds no settings. `driftline init` writes an example.")
-        for key, value in overrides.items():
-            _assign(settings, key.split("."), value)
-        if own := _settings_of_the_method(settings, path):
-            _amend(settings, [], own)
-            for key, value in overrides.items():  # again, since they beat the method's settings
-                _assign(settings, key.split("."), value)
-        return cls(path.absolute(), settings, dict(overrides))
+        text = cls(path.absolute(), settings).amended(overrides)
+        if own := _settings_of_the_method(text.settings, path):
+            _amend(text.settings, [], own)
+            text = text.amended(overrides)  # again, since they beat the method's settings
+        return text
 
     def amended(self, overrides: Mapping[str, Any]) -> "RecipeText":
         settings = dict(self.settings)
@@ -93,10 +91,9 @@ class RecipeText:
     def _validated(
         self, kind: type[Settings], settings: dict[str, Any], store: Path | None
     ) -> Settings:
+        context = {"folder": self.path.parent, "store": store}
         try:
-            return kind.model_validate(
-                settings, context={"folder": self.path.parent, "store": store}
-            )
+            return kind.model_validate(settings, context=context)
         except ValidationError as error:
             problems = "\n".join(f"{self.path.name}: {_explain(e)}" for e in error.errors())
             raise BadInputError(problems) from error

@@ -104,7 +104,7 @@ class Recipe(Spec):
     @property
     def dataset(self) -> Dataset:
         """What its method trains on."""
-        outcome = self.scorers[self.reward_scorer]
+        outcome = self.outcome_scorer
         setup = Setup(
             method=self.train.method.name,
             seed=self.seed,
@@ -150,6 +150,11 @@ class Recipe(Spec):
     def reward_scorer(self) -> str:
         """The one that decides success."""
         return self.resolved_reward.outcome
+
+    @property
+    def outcome_scorer(self) -> Scorer:
+        """The scorer that `reward_scorer` names."""
+        return self.scorers[self.reward_scorer]
 
     @property
     def pairwise_judge(self) -> str | None:

@@ -68,7 +68,7 @@ class GoldProbe(Scorer):
         yield lambda cases: Scored(self._verdicts(load(), chat, cases) if cases else [])
 
     def _verdicts(self, model: "RowModel", chat: Chat, cases: Sequence[Case]) -> list[Verdicts]:
-        from driftline.training.reference import reference_logprobs
+        from driftline.training.model import reference_logprobs
 
         probes = [self._rows(chat, case) for case in cases]
         rows = [row for by_turn in probes for probe in by_turn for row in probe]

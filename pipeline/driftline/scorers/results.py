@@ -1,10 +1,11 @@
 """Converts verdicts to stored rows, and turns scoring failures into a warning or an error."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from driftline.core.errors import DriftlineError
-from driftline.scorers.base import Scorer, Verdicts
+from driftline.scorers.base import Scorer, Scoring, Verdicts
 from driftline.scorers.cases import Case
 from driftline.store.artifacts import Rows
 
@@ -25,9 +26,28 @@ def storable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def causes_of_failure(verdicts: Sequence[Verdicts]) -> list[str | None]:
-    failures = ([one.detail for one in each.values() if one.value is None] for each in verdicts)
-    return [details[0] for details in failures if details]
+def judge_counts(usage: Mapping[str, int]) -> dict[str, int]:
+    """A scorer's usage, as it is named in the counts of a stage that does more than score."""
+    return {f"judge_{name}": count for name, count in usage.items()}
+
+
+@contextmanager
+def limiting_failures(
+    scoring: Scoring, name: str, limit: float
+) -> Iterator[Callable[[Sequence[Case]], list[Verdicts]]]:
+    """Yields a function that scores cases. On exit, raises if over `limit` of all cases failed."""
+    causes, total = list[str | None](), 0
+
+    def score(cases: Sequence[Case]) -> list[Verdicts]:
+        nonlocal total
+        total += len(cases)
+        verdicts = scoring(cases).verdicts
+        failures = ([v.detail for v in each.values() if v.value is None] for each in verdicts)
+        causes.extend(details[0] for details in failures if details)
+        return verdicts
+
+    yield score
+    summary_of_failures(name, causes, total, limit)
 
 
 def summary_of_failures(

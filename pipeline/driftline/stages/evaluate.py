@@ -28,29 +28,28 @@ from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.shards import Rollouts
 from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.results import causes_of_failure, storable, summary_of_failures
+from driftline.scorers.results import judge_counts, limiting_failures, storable
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.shared.translation import readable
 from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
+from driftline.store.lineage import linked_in
 from driftline.store.rows import read_tasks, scan
 
 _MODELS = ("reference", "trained")
-_TURN = pl.Schema(
-    {
-        "model": pl.String,
-        "task_id": pl.String,
-        "trajectory_id": pl.String,
-        "turn": pl.Int32,
-        "value": pl.Float64,
-        "passes": pl.Boolean,
-        "answer": pl.String,
-        "tokens": pl.Int32,
-        "cut_off": pl.Boolean,
-        "is_call": pl.Boolean,
-    }
-)
+_TURN = {
+    "model": pl.String,
+    "task_id": pl.String,
+    "trajectory_id": pl.String,
+    "turn": pl.Int32,
+    "value": pl.Float64,
+    "passes": pl.Boolean,
+    "answer": pl.String,
+    "tokens": pl.Int32,
+    "cut_off": pl.Boolean,
+    "is_call": pl.Boolean,
+}
 
 
 def plan(this: Round) -> Planned:
@@ -60,9 +59,9 @@ def plan(this: Round) -> Planned:
     if own := evaluation_tasks(this.recipe, this.store):
         inputs["tasks"] = this.prepare("tasks", own)
     if context := this.context(inputs, this.start):
-        for name, attempts in attempt_jobs(context, is_last=this.is_last).items():
+        for name, attempts in _attempt_jobs(context).items():
             inputs[name] = readable(this, name, this.prepare(name, attempts), this.start)
-    return {"evaluate": this.add(partial(job, is_last=this.is_last), inputs, policy=this.start)}
+    return {"evaluate": this.add(job, inputs, policy=this.start)}
 
 
 def sampler(recipe: Recipe) -> Sampler:
@@ -84,21 +83,21 @@ def decodings(recipe: Recipe) -> dict[str, RolloutSpec]:
     return specs
 
 
-def attempt_jobs(context: Context, *, is_last: bool) -> dict[str, Job]:
+def _attempt_jobs(context: Context) -> dict[str, Job]:
     """The sampling jobs that `job` needs, by "table/model". The policy is the starting one."""
     reference = _rival(context) or context.policy
     trained = context.policy.trained_in(context.inputs["train"])
-    runs = {run.name: run.spec for run in _budget_runs(context.recipe, is_last)}
+    runs = {run.name: run.spec for run in _budget_runs(context)}
     return {
         f"{table}/{model}": _attempts(context, model, policy, spec)
-        for table, spec in (_played(context.recipe, is_last) | runs).items()
+        for table, spec in (_played(context) | runs).items()
         for model, policy in (("reference", reference), ("trained", trained))
     }
 
 
-def job(context: Context, *, is_last: bool) -> Job:
+def job(context: Context) -> Job:
     """Its inputs are the tasks, one round's model and the attempts."""
-    recipe = context.recipe
+    recipe, is_last = context.recipe, context.is_last
     spec: dict[str, Any] = {
         "split": recipe.evaluate.split,
         "metric": recipe.metric.contents(context.store.lookups),
@@ -106,7 +105,7 @@ def job(context: Context, *, is_last: bool) -> Job:
         "is_graded": recipe.metric.is_graded,
         "tables": {
             table: {"temperature": spec.temperature, "max_turns": spec.environment.max_turns}
-            for table, spec in _played(recipe, is_last).items()
+            for table, spec in _played(context).items()
         },
         "round": context.round,
         "is_last": is_last,
@@ -116,7 +115,7 @@ def job(context: Context, *, is_last: bool) -> Job:
     if rival := _rival(context):
         release = rival.inputs.get("policy")
         spec["against"] = rival.contents | ({"release": release.manifest.key} if release else {})
-    build = partial(_build, context, is_last)
+    build = partial(_build, context)
     return Job("evaluate", 2, spec, build, context.inputs, holds_model=recipe.metric.holds_model)
 
 
@@ -131,13 +130,8 @@ def with_all_figures(artifact: Artifact, recipe: Recipe) -> Artifact:
     if all("gain_parts" in figures for figures in manifest.details.values()):
         return artifact
     details = deepcopy(manifest.details)
-    inputs = {
-        role: found
-        for role, link in manifest.inputs.items()
-        if link["stage"] == "attempts"
-        and (found := Artifact.open(store / "attempts" / link["key"]))
-        if found.manifest.digest == link["digest"]
-    }
+    links = {role: link for role, link in manifest.inputs.items() if link["stage"] == "attempts"}
+    inputs = {role: found for role, link in links.items() if (found := linked_in(store, link))}
     for one in (artifact, *inputs.values()):
         one.require_intact(quick=True)
     for table, figures in details.items():
@@ -173,12 +167,13 @@ def _rival(context: Context) -> Policy | None:
     return Policy.pin(spec, context.store.lookups, "evaluate.against")
 
 
-def _played(recipe: Recipe, is_last: bool) -> dict[str, RolloutSpec]:
+def _played(context: Context) -> dict[str, RolloutSpec]:
     """Only the last round is also played greedily."""
-    return dict(islice(decodings(recipe).items(), None if is_last else 1))
+    return dict(islice(decodings(context.recipe).items(), None if context.is_last else 1))
 
 
-def _budget_runs(recipe: Recipe, is_last: bool) -> list[BudgetRun]:
+def _budget_runs(context: Context) -> list[BudgetRun]:
+    recipe, is_last = context.recipe, context.is_last
     spec, metric = next(iter(decodings(recipe).values())), recipe.metric
     can_cut = isinstance(metric, Verifier) and metric.scores_turns
     return list(budget_runs(spec, recipe.evaluate.budgets if is_last else (), can_cut=can_cut))
@@ -204,27 +199,24 @@ def _attempts(context: Context, model: str, policy: Policy, spec: RolloutSpec) -
     )
 
 
-def _build(context: Context, is_last: bool, draft: Draft) -> None:
-    recipe, usage = context.recipe, Counter[str]()
+def _build(context: Context, draft: Draft) -> None:
+    recipe, is_last, usage = context.recipe, context.is_last, Counter[str]()
     tasks = read_tasks(context.inputs["tasks"], recipe.evaluate.split)
     draft.counts["tasks"] = len(tasks)
     with recipe.metric.scoring(context.store, usage) as scoring:
-        scored = {
-            table: _by_attempt(_turns(context, table, scoring))
-            for table in _played(recipe, is_last)
-        }
+        scored = {table: _by_attempt(_turns(context, table, scoring)) for table in _played(context)}
         budgeted = [
             _by_attempt(turns.filter(pl.col("turn") <= budget)).with_columns(
                 budget=budget, feedback=run.has_feedback
             )
-            for run in _budget_runs(recipe, is_last)
+            for run in _budget_runs(context)
             for turns in [_turns(context, run.name, scoring)]
             for budget in run.budgets
         ]
-    draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
+    draft.counts |= judge_counts(usage)
     if recipe.evaluate.tasks and is_last:
         draft.write_shard(0, {"evaluation_tasks": list(map(vars, tasks))})
-    for place, (table, spec) in enumerate(_played(recipe, is_last).items()):
+    for place, (table, spec) in enumerate(_played(context).items()):
         evaluations = scored[table]
         if is_last:
             draft.write_shard(0, {table: evaluations.to_arrow()})
@@ -247,16 +239,14 @@ def _turns(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
     """Both models' attempts are scored together, so a pairwise judge plays them off."""
     recipe, reader = context.recipe, CaseReader(context.inputs["tasks"])
     shards = (context.inputs[f"{table}/{model}"].shards("trajectories") for model in _MODELS)
-    rows, causes, total = [], list[str | None](), 0
-    for both in zip(*shards, strict=True):
-        attempts = [
-            (m, case) for m, s in zip(_MODELS, both, strict=True) for case in reader.sampled(s)
-        ]
-        verdicts = scoring([case for _, case in attempts]).verdicts
-        causes, total = causes + causes_of_failure(verdicts), total + len(attempts)
-        for (model, case), own in zip(attempts, verdicts, strict=True):
-            rows += [row | {"model": model} for row in _turn_rows(recipe.metric, case, own)]
-    summary_of_failures("of evaluate.metric", causes, total, recipe.score.max_failure_rate)
+    rows = []
+    with limiting_failures(scoring, "of evaluate.metric", recipe.score.max_failure_rate) as score:
+        for reference, trained in zip(*shards, strict=True):
+            attempts = [("reference", case) for case in reader.sampled(reference)]
+            attempts += [("trained", case) for case in reader.sampled(trained)]
+            verdicts = score([case for _, case in attempts])
+            for (model, case), own in zip(attempts, verdicts, strict=True):
+                rows += [row | {"model": model} for row in _turn_rows(recipe.metric, case, own)]
     return pl.DataFrame(rows, schema=_TURN)
 
 

@@ -6,7 +6,7 @@ from driftline.derive.groups import GroupSpec, grouped
 from driftline.derive.reward import worst_values
 from driftline.methods.datasets.groups import Outcomes
 from driftline.stages.shared.planning import Context, Planned, Round
-from driftline.stages.shared.rewards import rewarded
+from driftline.stages.shared.selection import rewarded, write_choice
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import scan
@@ -32,10 +32,8 @@ def job(context: Context) -> Job:
             rows = rows.with_columns(reward=pl.when("truncated").then(worst).otherwise("reward"))
         rows = grouped(rows, spec, passing)
         kept, dropped = rows.filter(pl.col("reason").is_null()), rows.drop_nulls("reason")
-        draft.write_shard(0, {"groups": kept.to_arrow()})
-        draft.write_dropped("group", dropped.select("trajectory_id", "reason").to_arrow())
         draft.counts["grouped"] = kept.height
-        draft.count_dropped()
+        write_choice(draft, "groups", kept, "group", dropped)
         training = scan("tasks", inputs).filter(split="train").select("task_id").collect()
         unequal = training.join(kept.filter(~pl.col("is_uniform")), on="task_id", how="semi")
         draft.details["tasks_with_unequal_rewards"] = unequal.height

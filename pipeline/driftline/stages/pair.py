@@ -1,6 +1,5 @@
 """The pair stage: scores become preference pairs, and KTO's labels."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
@@ -15,15 +14,14 @@ from driftline.derive.labels import (
 )
 from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
 from driftline.derive.turn_pairs import branch_pairs, sibling_pairs
+from driftline.methods.datasets.base import Inputs
 from driftline.recipe.sections import Recipe
 from driftline.stages.shared import released
 from driftline.stages.shared.planning import Context, Planned, Round
-from driftline.stages.shared.rewards import rewarded
-from driftline.store.artifacts import Artifact, Draft
+from driftline.stages.shared.selection import rewarded, write_choice
+from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import scan
-
-Inputs = Mapping[str, Artifact]
 
 _FIXES = {
     "failed_score": "The `detail` column of `scores` says why they failed.",
@@ -60,9 +58,8 @@ def plan(this: Round) -> Planned:
         make = released.table_or(job, recipe.release, "pairs", spec.rule == "given")
         made["pair"] = this.add(make, inputs, needed="pair" in needs)
     if "labels" in needs:
-        inputs = {"pairs": dict(made), "given": {}, "credit": this["credit"]}.get(
-            spec.labels, ranked
-        )
+        sources = {"pairs": dict(made), "given": {}, "credit": this["credit"]}
+        inputs = sources.get(spec.labels, ranked)
         make = released.table_or(label_job, recipe.release, "labels", spec.labels == "given")
         made["labels"] = this.add(make, inputs, "labels")
     return made
@@ -95,7 +92,7 @@ def job(context: Context) -> Job:
         draft.details["tasks_with_pairs"] = training["task_id"].n_unique()
         if recipe.pair.rule == "expert":
             _report_experts(pairs, rows, draft)
-        _write(draft, "pairs", pairs, dropped, "pair")
+        write_choice(draft, "pairs", pairs, "pair", dropped)
 
     used = PairSpec.model_fields.keys() - {"labels"}
     spec = {"rule": "given"} if recipe.pair.rule == "given" else _spec(recipe, *used)
@@ -134,7 +131,7 @@ def label_job(context: Context) -> Job:
         _report_balance(training, draft)
         unlabelled = rows.join(labels, on="trajectory_id", how="anti", maintain_order="left")
         dropped = unlabelled.unique("trajectory_id", keep="last", maintain_order=True)
-        _write(draft, "labels", labels, dropped, "label")
+        write_choice(draft, "labels", labels, "label", dropped)
 
     used = ("threshold", "max_length", "capped_losers")
     spec = _spec(recipe, *used) if recipe.pair.labels == "threshold" else {}
@@ -175,12 +172,6 @@ def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
     """Equal prompts have equal numbers in `prompt`."""
     tasks = scan("tasks", inputs).select("task_id", "split", pl.col("prompt").hash())
     return rows.join(tasks.collect(engine="streaming"), on="task_id", maintain_order="left")
-
-
-def _write(draft: Draft, table: str, rows: pl.DataFrame, dropped: pl.DataFrame, stage: str) -> None:
-    draft.write_shard(0, {table: rows.to_arrow()})
-    draft.write_dropped(stage, dropped.select("trajectory_id", "reason").to_arrow())
-    draft.count_dropped()
 
 
 def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:

@@ -11,14 +11,15 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from driftline.core import progress
+from driftline.core.concurrency import batched
 from driftline.core.hashing import digest
 from driftline.core.records import Piece
 from driftline.methods.datasets.base import Dataset
 from driftline.stages.shared.planning import Context, Planned, Round
-from driftline.store.artifacts import Draft, Rows, shard_path
+from driftline.store.artifacts import Draft, shard_path
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
-from driftline.store.rows import TrajectoryIndex
+from driftline.store.rows import TrajectoryIndex, read_rows
 from driftline.training.examples import TokenRow, as_row, length
 from driftline.training.stored_rows import reference_table
 
@@ -55,8 +56,7 @@ def job(context: Context, part: str, data: Dataset) -> Job:
         scoring["by_token"] = True
 
     def build(draft: Draft) -> None:
-        from driftline.training.model import RowModel, uses_bf16
-        from driftline.training.reference import reference_logprobs
+        from driftline.training.model import RowModel, reference_logprobs, uses_bf16
 
         model = cache(partial(RowModel.load, policy, settings, temperature))
 
@@ -73,8 +73,7 @@ def job(context: Context, part: str, data: Dataset) -> Job:
         trajectories = TrajectoryIndex(inputs)
         earlier = Reusable(draft.relatives, table, "row_digest", _read_values)
         with progress.bar(f"reference {part}", len(wanted), "row") as bar:
-            for index, start in enumerate(range(0, len(wanted), _ROWS_PER_SHARD)):
-                keys = wanted[start : start + _ROWS_PER_SHARD]
+            for index, keys in enumerate(batched(wanted, _ROWS_PER_SHARD)):
                 if not draft.has_shard(index, table):
                     rows = {key: as_row(trajectories.sequences(key)) for key in keys}
                     rows = {key: row for key, row in rows.items() if 0 < length(row) <= limit}
@@ -106,5 +105,4 @@ def _values(
 
 
 def _read_values(shard: Path) -> dict[str, list[float]]:
-    rows: Rows = pq.ParquetFile(shard).read().to_pylist()
-    return {row["row_digest"]: row["logprobs"] for row in rows}
+    return {row["row_digest"]: row["logprobs"] for row in read_rows(shard)}

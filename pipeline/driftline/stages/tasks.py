@@ -50,19 +50,16 @@ def job(spec: TasksSpec, lookups: Lookups, only: Split | None = None) -> Job:
             rows = [replace(row, task=replace(row.task, split=only)) for row in rows]
         if spec.contents(lookups) != contents:  # the key would stand for other rows
             raise DriftlineError("A task file changed while it was being read. Run again.")
-        _write(spec, rows, validator.report(draft), only or "train", draft)
+        _write(spec, rows, validator, only or "train", draft)
 
     releases = {name: s.artifact for name, s in spec.sources.items() if isinstance(s, Released)}
     return Job("tasks", 2, contents | ({"only": only} if only else {}), build, releases)
 
 
 def _write(
-    spec: TasksSpec,
-    rows: list[ReadTask],
-    skipped: list[tuple[str, str]],
-    needed: Split,
-    draft: Draft,
+    spec: TasksSpec, rows: list[ReadTask], validator: RowValidator, needed: Split, draft: Draft
 ) -> None:
+    skipped = validator.report(draft)
     places = {id(row.task): row.place for row in rows}
     tasks, dropped = separate(row.task for row in rows)
     if limit := spec.max_prompt_chars:

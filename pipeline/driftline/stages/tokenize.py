@@ -5,7 +5,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import polars as pl
 
@@ -83,13 +82,10 @@ def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
 def _with_ids(chat: Chat, case: Case, skips: bool, repairs: Counter[str]) -> Trajectory:
     """With `skips`, one that the template refuses stays without ids."""
     assert case.log
-    blank: dict[str, Any] = {
-        "token_ids": [],
-        "logprobs": [],
-        "context_kept": 0,
-        "context_added": [],
-    }
-    turns = [replace(turn, **blank) for turn in case.trajectory.turns]
+    turns = [
+        replace(turn, token_ids=[], logprobs=[], context_kept=0, context_added=[])
+        for turn in case.trajectory.turns
+    ]
     try:
         turns, made = tokenize_log(chat, case.log, turns)
         repairs.update(made)

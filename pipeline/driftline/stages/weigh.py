@@ -11,6 +11,7 @@ from driftline.derive.reward import Reward, returns, worst_values
 from driftline.derive.weights import BETA_RANGE, WeighSpec, beta_for, effective_share, with_weights
 from driftline.stages.shared import released
 from driftline.stages.shared.planning import Context, Planned, Round
+from driftline.stages.shared.selection import write_choice
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.batches import in_batches
 from driftline.store.jobs import Job
@@ -50,13 +51,10 @@ def _build(spec: WeighSpec, reward: Reward, inputs: Mapping[str, Artifact], draf
     is_train = pl.col("split") == "train"
     beta = _choose_beta(spec, kept.filter(is_train), draft)
     weighted = with_weights(kept, beta)
-    draft.write_shard(0, {"weights": weighted.to_arrow()})
-    draft.write_dropped("weigh", dropped.select("trajectory_id", "reason").to_arrow())
     draft.counts["weighted"] = weighted.height
-    draft.count_dropped()
-    draft.details |= {"beta": beta} | _describe(
-        rows.filter(is_train & ~failed), weighted.filter(is_train)
-    )
+    write_choice(draft, "weights", weighted, "weigh", dropped)
+    figures = _describe(rows.filter(is_train & ~failed), weighted.filter(is_train))
+    draft.details |= {"beta": beta} | figures
 
 
 def _choose_beta(spec: WeighSpec, train: pl.DataFrame, draft: Draft) -> float:

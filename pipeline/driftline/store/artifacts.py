@@ -177,6 +177,10 @@ class Draft:
             with atomic_write(shard_path(self.path, table, index)) as aside:
                 pq.write_table(rows.select(schema.names).cast(schema), aside, **PARQUET)
 
+    def copy_shard(self, index: int, table: str, source: Path) -> None:
+        with atomic_write(shard_path(self.path, table, index)) as aside:
+            shutil.copyfile(source, aside)
+
     def write_dropped(
         self, stage: str, reasons: Iterable[tuple[str, str]] | pa.Table, index: int = 0
     ) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,8 +21,8 @@ _SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}
 def trl_arguments(
     spec: TrainSpec,
     objective: Objective,
+    folder: str,
     *,
-    folder: Path,
     seed: int,
     tasks_per_step: int,
     validating: bool,
@@ -44,7 +43,7 @@ def trl_arguments(
         n for n in ("activation_checkpointing", "gradient_checkpointing") if n in known
     )
     arguments = {
-        "output_dir": str(folder),
+        "output_dir": folder,
         "seed": seed % 2**32,
         "learning_rate": spec.learning_rate,
         "lr_scheduler_type": "constant_with_warmup",
@@ -102,13 +101,7 @@ def check_arguments(spec: TrainSpec, objective: Objective) -> None:
     spec.launch.check(torch.cuda.device_count())
     with tempfile.TemporaryDirectory() as folder:
         config = trl_arguments(
-            spec,
-            objective,
-            folder=Path(folder),
-            seed=0,
-            tasks_per_step=1,
-            validating=True,
-            recompute=False,
+            spec, objective, folder, seed=0, tasks_per_step=1, validating=True, recompute=False
         )
     try:
         for logger in get_reporting_integration_callbacks(config.report_to):

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from driftline.core.errors import BadInputError
-from driftline.training.examples import Example, TokenRow, trained_tokens
+from driftline.training.examples import Example, TokenRow, rows_of, trained_tokens
 
 if TYPE_CHECKING:
     from torch import Tensor as Tensor
@@ -149,7 +149,7 @@ def batch_of(
     logprobs: Tensor, turn: Tensor, examples: Sequence[Example], reference: Reference
 ) -> Batch | PairBatch:
     """From a forward pass over the examples' rows. Examples of two rows are pairs."""
-    rows = [row for example in examples for row in example["rows"]]
+    rows = rows_of(examples)
     logprobs, turn = trained_only(logprobs, turn, rows)
     count = len(examples[0]["rows"])
     sides = [

@@ -61,6 +61,10 @@ def as_row(sequences: Sequence[TokenSequence], reference: Sequence[float] = ()) 
     )
 
 
+def rows_of(examples: Iterable[Example]) -> list[TokenRow]:
+    return [row for example in examples for row in example["rows"]]
+
+
 def length(row: TokenRow) -> int:
     return max(map(len, row["ids"]))
 

@@ -59,7 +59,7 @@ class Fit:
             args=trl_arguments(
                 spec,
                 objective,
-                folder=folder,
+                str(folder),
                 seed=self.seed,
                 tasks_per_step=self.tasks_per_step,
                 validating=len(validation) > 0,

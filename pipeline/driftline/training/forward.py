@@ -1,4 +1,4 @@
-"""Forward passes that compute tokens' log-probabilities, on a prefix tree or on padded rows."""
+"""Forward passes on a prefix tree or on padded rows, and the choice of one for a model."""
 
 import bisect
 import inspect
@@ -11,15 +11,27 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from driftline.core import progress
+from driftline.core.errors import one_line
 from driftline.core.records import shared_prefix
 from driftline.models.attention import additive
-from driftline.models.packing import decoder_of
+from driftline.models.packing import (
+    decoder_of,
+    disagreement,
+    packing_obstacle,
+    plain_logprobs,
+    probe_sequences,
+    short_windows,
+    special_layers,
+)
+from driftline.models.recurrence import follow_layouts
 from driftline.training.head import head_logprobs, log_softmax
 from driftline.training.layouts import FLEX_BLOCK, ChunkedTreeLayout, FlexTreeLayout
 from driftline.training.tree import PrefixTree
 
 _IMBALANCE = 0.01
 """How far the busiest rank's tokens may exceed those of the best split, as a fraction."""
+_SLOWER = {"tree": "without FlexAttention", "dense_tree": "with a dense tree mask"}
 
 Unit = Sequence[list[int]]
 """Sequences that must go through the model together, such as both sides of a pair."""
@@ -167,6 +179,56 @@ class PaddedForward(Forward):
             parts[lightest].append(number)
             loads[lightest] += costs[number]
         return parts
+
+
+def expected_path(model: Any) -> str:
+    """Describes what `choose_forward` is likely to pick and why, without needing weights."""
+    if obstacle := packing_obstacle(model):
+        return f"padded rows, not a prefix tree, because {obstacle}"
+    layers = ", ".join(special_layers(model)) or "full attention"
+    return (
+        f"a prefix tree, which suits its layers ({layers}), provided that the tree agrees with "
+        "plain forward passes at start-up"
+    )
+
+
+def choose_forward(model: Any) -> Forward:
+    """The first candidate that matches the model's own forward pass. A fallback is announced."""
+    if (problem := packing_obstacle(model)) is None:
+        follow_layouts(model)
+        for forward in _candidates(model):
+            if (mismatch := _mismatch(model, forward)) is None:
+                if problem:
+                    slower = _SLOWER[forward.name]
+                    progress.say(f"Training {slower}, which is slower, because {problem}.")
+                return forward
+            problem = problem or mismatch
+    progress.say(f"Training on padded rows, not a prefix tree, because {problem}.")
+    return PaddedForward()
+
+
+def _candidates(model: Any) -> list[TreeForward]:
+    on_gpu = model.device.type == "cuda"
+    candidates: list[TreeForward] = [FlexTreeForward(8192)] if on_gpu else []
+    candidates.append(TreeForward(8192 if on_gpu else 2048))
+    if not special_layers(model):  # one shared mask cannot express windows or recurrent state
+        candidates.append(DenseTreeForward(4096 if on_gpu else 1024))
+    return candidates
+
+
+def _mismatch(model: Any, forward: TreeForward) -> str | None:
+    probes, is_compiled = probe_sequences(model), isinstance(forward, FlexTreeForward)
+    scored = pad([[0] + [1] * (len(ids) - 1) for ids in probes], 0, model.device).bool()
+    with short_windows(model):
+        plain = torch.cat([plain_logprobs(model, ids) for ids in probes])
+        try:
+            with torch.set_grad_enabled(is_compiled):
+                packed = forward.logprobs(model, probes, scored)[scored]
+            if is_compiled:  # such a kernel can work forwards and still fail backwards
+                torch.autograd.grad(packed.sum(), model.get_input_embeddings().weight)
+        except Exception as error:
+            return f"the model cannot run that way ({one_line(error)})"
+    return disagreement(model, packed.detach(), plain)
 
 
 def _insert(inserted: list[list[int]], unit: Unit) -> int:

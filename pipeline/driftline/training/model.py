@@ -19,8 +19,7 @@ from driftline.models.multimodal import tower_parameters
 from driftline.models.saving import write_model
 from driftline.training.batches import Batch, Reference, trained_only
 from driftline.training.examples import TokenRow
-from driftline.training.forward import Forward, PaddedForward, pad
-from driftline.training.forward_choice import choose_forward
+from driftline.training.forward import Forward, PaddedForward, choose_forward, pad
 from driftline.training.parallel import ParallelModel
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
@@ -121,6 +120,27 @@ def explaining_shortages() -> Iterator[None]:
         if isinstance(error, DriftlineError | OSError) or not _FAILED_WRITE.search(str(error)):
             raise
         raise OSError(one_line(error)) from error
+
+
+@explaining_shortages()
+@torch.no_grad()
+def reference_logprobs(
+    reference: RowModel, rows: Sequence[TokenRow], *, by_token: bool = False
+) -> list[list[float]]:
+    """For each row, the log-probability of each trained turn, or of each trained token."""
+    values: list[list[float]] = [[] for _ in rows]
+    for numbers, _ in reference.split([[row] for row in rows]):
+        batch = reference.batch([rows[i] for i in numbers])
+        if not batch.token_logprobs.isfinite().all():
+            raise DriftlineError(
+                "The policy's log-probabilities are not finite. Check its weights, or set "
+                "train.precision=float32."
+            )
+        logprobs = batch.token_logprobs if by_token else batch.turn_logprobs
+        exists = batch.mask if by_token else batch.turn_tokens > 0
+        for i, own, kept in zip(numbers, logprobs, exists, strict=True):
+            values[i] = own[kept].tolist()
+    return values
 
 
 def require_finite(model: Any) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
 from driftline.core.errors import DivergedError
-from driftline.training.examples import Example, TokenRow
+from driftline.training.examples import Example, rows_of
 from driftline.training.model import RowModel
 
 
@@ -35,10 +35,6 @@ class MicroBatch:
     """That of the whole step."""
     tokens: int
 
-    @property
-    def rows(self) -> list[TokenRow]:
-        return [row for example in self.examples for row in example["rows"]]
-
 
 @dataclass(frozen=True)
 class OptimiserStep:
@@ -52,12 +48,9 @@ class OptimiserStep:
     def of(cls, examples: Sequence[Example], row_model: RowModel) -> "OptimiserStep":
         denominator = step_denominator(examples)
         trained = [example for example in examples if example["rows"]]
-        batches = row_model.split([example["rows"] for example in trained])
-        return cls(
-            trained,
-            [MicroBatch([trained[i] for i in batch], denominator, size) for batch, size in batches],
-            denominator,
-        )
+        parts = row_model.split([example["rows"] for example in trained])
+        batches = [MicroBatch([trained[i] for i in own], denominator, size) for own, size in parts]
+        return cls(trained, batches, denominator)
 
 
 class TreeSteps:
@@ -111,7 +104,7 @@ class TreeSteps:
                 "is saved. Lower train.learning_rate, or set train.precision=float32."
             )
         loads = parallel.ranks.gather(sum(batch.tokens for batch in step.micro_batches))
-        rows = [row for example in step.examples for row in example["rows"]]
+        rows = rows_of(step.examples)
         self.record("computed_tokens", sum(loads))
         self.record("plain_tokens", sum(len(ids) for row in rows for ids in row["ids"]))
         if len(loads) > 1 and any(loads):

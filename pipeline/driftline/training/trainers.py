@@ -9,6 +9,7 @@ from trl import DPOTrainer, KTOTrainer, SFTTrainer
 
 from driftline.training.batches import Batch, PairBatch, batch_of
 from driftline.training.collapse import ChosenReply, CollapseWatch
+from driftline.training.examples import rows_of
 from driftline.training.objective import Objective, TrlTrainer
 from driftline.training.ranks import Ranks
 from driftline.training.steps import MicroBatch, OptimiserStep, TreeSteps
@@ -47,7 +48,7 @@ class ObjectiveSteps(TreeSteps):
 
     def loss(self, micro_batch: MicroBatch) -> Tensor:
         examples, reference = micro_batch.examples, self.objective.needs_reference
-        batch = batch_of(*self.row_model.tokens(micro_batch.rows), examples, reference)
+        batch = batch_of(*self.row_model.tokens(rows_of(examples)), examples, reference)
         loss = self.objective.loss(batch).sum() / micro_batch.denominator
         if examples[0].get("desirable") is not None:
             self._observe(batch)
@@ -79,16 +80,10 @@ class ObjectiveSteps(TreeSteps):
             is_chosen = is_rejected = torch.ones_like(chosen.desirable)
             self.record("rewards/accuracies", *(reward(chosen) > reward(rejected)).float().tolist())
         else:
-            chosen, rejected, is_chosen, is_rejected = (
-                batch,
-                batch,
-                batch.desirable,
-                ~batch.desirable,
-            )
-        for side, rows, which in (
-            ("chosen", chosen, is_chosen),
-            ("rejected", rejected, is_rejected),
-        ):
+            chosen = rejected = batch
+            is_chosen, is_rejected = batch.desirable, ~batch.desirable
+        sides = {"chosen": (chosen, is_chosen), "rejected": (rejected, is_rejected)}
+        for side, (rows, which) in sides.items():
             self.record(f"rewards/{side}", *reward(rows)[which].tolist())
             self.record(f"logps/{side}", *rows.logprob[which].tolist())
         if self.objective.needs_reference:

@@ -1,18 +1,24 @@
 """Checks that need the policy's tokenizer or torch, and so run in a worker."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
 from driftline.core import progress
+from driftline.core.errors import BadInputError
+from driftline.core.logs import Log
 from driftline.core.records import Task
-from driftline.executor.checks.dialects import check_dialect
+from driftline.environments.base import Environment
 from driftline.models.chat import Chat
+from driftline.models.dialects.probes import said
+from driftline.models.dialects.rendering import Repair
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
+from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.sources.templates import columns_in
 from driftline.stages import evaluate
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import read_tasks
+from driftline.store.rows import read_tasks, stream_logs, stream_tasks
 
 
 def check_models(
@@ -29,7 +35,7 @@ def check_models(
     chat = Chat.load(policy)
     if "sample" in stages or not recipe.trajectories:
         _check_prompts(recipe.sample, chat, read_tasks(task_set))
-    check_dialect(recipe, chat, task_set, stages)
+    _check_dialect(recipe, chat, task_set, stages)
     if "train" in stages:
         from driftline.methods.loss_check import check_loss
         from driftline.training.arguments import check_arguments
@@ -49,7 +55,7 @@ def check_models(
 
 def _training_path(recipe: Recipe, policy: Policy) -> str:
     from driftline.models.loading import model_without_weights
-    from driftline.training.forward_choice import expected_path
+    from driftline.training.forward import expected_path
 
     if recipe.train.forward == "padded":
         return "padded rows, as train.forward says"
@@ -105,3 +111,55 @@ def _check_sampling(recipe: Recipe) -> None:
             f"The prompt shows the gold answer's column '{min(leaked)}' to the policy. If the "
             "braces are meant literally, write each of them twice."
         )
+
+
+def _check_dialect(recipe: Recipe, chat: Chat, task_set: Artifact, stages: Collection[str]) -> None:
+    """Reports the policy's chat dialect, and warns of each workaround that its template needs."""
+    progress.say(f"dialect: {chat.dialect}")
+    repairs: set[Repair] = set()
+    if "sample" in stages or not recipe.trajectories:
+        task, environment = next(stream_tasks(task_set)), recipe.sample.environment
+        repairs |= _environment_repairs(chat, environment, task)
+        if "evaluate" in stages and recipe.evaluate.environment:
+            repairs |= _environment_repairs(chat, recipe.evaluate.environment, task)
+        if recipe.has_demonstrations and task_set.shards("demonstrations"):
+            rows = task_set.read("demonstrations").to_pylist()
+            shown = (environment.opening(task) + row["messages"] for row in rows)
+            tools = environment.tools()
+            repairs |= _log_repairs(
+                chat, (Log("", "", list(map(dict, one)), tools) for one in shown)
+            )
+    elif "tokenize" in stages:
+        repairs |= _log_repairs(chat, stream_logs(task_set))
+    for repair in Repair:
+        if repair in repairs:
+            progress.warn(repair)
+    if chat.has_date:
+        progress.say("The chat template asks for today's date, and gets policy.template_date.")
+    if not chat.dialect.endings.stop_token:
+        progress.warn(
+            "The chat template shows no token that ends a turn, so the end-of-text token is "
+            "taken for it. If the model has another, set policy.chat_template."
+        )
+
+
+def _environment_repairs(chat: Chat, environment: Environment, task: Task) -> set[Repair]:
+    """Renders a dummy turn with feedback, and with a tool call if there are tools."""
+    tools, role = environment.tools(), environment.feedback_role
+    roles = [message["role"] for message in environment.opening(task)]
+    has_feedback = environment.max_turns > 1
+    chat.require_rendered([*roles, "assistant", role] if has_feedback else roles, tools)
+    conversation = open_conversation(chat, environment, task)
+    if has_feedback:
+        calls = [{"function": {"name": tool["function"]["name"]}} for tool in tools[:1]]
+        conversation.write(said("assistant", "" if calls else "?") | {"tool_calls": calls}, role)
+        conversation.add_feedback([said(role, "?")])
+    return conversation.repairs
+
+
+def _log_repairs(chat: Chat, logs: Iterable[Log]) -> set[Repair]:
+    repairs: set[Repair] = set()
+    for log in with_new_features(logs):
+        with suppress(BadInputError):  # the stage names such a log, or skips it
+            repairs |= tokenize_log(chat, log)[1]
+    return repairs

@@ -13,7 +13,7 @@ from driftline.core.records import Piece, Split, Trajectory
 from driftline.derive.pairs import PairSpec
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import scan
+from driftline.store.rows import has_table, scan
 from driftline.training.examples import Example, Examples
 from driftline.training.objective import Objective, TrlTrainer
 from driftline.training.settings import TrainSpec
@@ -136,7 +136,7 @@ class Dataset(ABC):
 
     def trained_turns(self, inputs: Inputs, trajectory: Trajectory) -> list[int]:
         """Those that carry loss if it is trained on, as far as the finished stages tell."""
-        if any(artifact.shards(self.table) for artifact in inputs.values()):
+        if has_table(self.table, inputs):
             pieces = self.pieces(inputs).select("trajectory_id", pl.col("^turn$"))
             if all(first.get("turn") for first in pieces.head(1).collect().to_dicts()):
                 own = pieces.filter(trajectory_id=trajectory.trajectory_id)

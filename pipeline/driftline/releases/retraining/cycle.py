@@ -10,8 +10,7 @@ from pathlib import Path
 from driftline.core.errors import BadInputError, DivergedError, DriftlineError, one_line
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
-from driftline.executor.worker import run_in_worker, storage_failure
-from driftline.executor.worker_request import WorkerRequest
+from driftline.executor.worker import WorkerRequest, run_in_worker, storage_failure
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.retraining import Schedule
 from driftline.releases.retraining import fingerprints

@@ -11,7 +11,7 @@ from driftline.core.errors import BadInputError
 from driftline.derive.curriculum import allocate_rollouts
 from driftline.rollouts.collection import collect
 from driftline.scorers.cases import CaseReader
-from driftline.scorers.results import causes_of_failure, summary_of_failures
+from driftline.scorers.results import judge_counts, limiting_failures
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
@@ -30,8 +30,7 @@ def attempts_job(context: Context) -> Job:
 
 def job(context: Context) -> Job:
     """Its inputs are the round's tasks and the `attempts`."""
-    recipe = context.recipe
-    scorer = recipe.scorers[recipe.reward_scorer]
+    recipe, scorer = context.recipe, context.recipe.outcome_scorer
     spec = recipe.curriculum.model_dump(include={"pilot", "min_success", "max_success"}) | {
         "rollouts": recipe.sample.per_task,
         "metric": scorer.contents(context.store.lookups),
@@ -59,21 +58,20 @@ def _build(context: Context, draft: Draft) -> None:
     ]
     draft.write_shard(0, {"pilot": rows})
     draft.counts |= {"selected": selected, "not_selected": len(counts) - selected}
-    draft.counts |= {"rollouts": sum(counts.values())}
-    draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
+    draft.counts |= {"rollouts": sum(counts.values())} | judge_counts(usage)
 
 
 def _successes(context: Context, usage: Counter[str]) -> dict[str, float | None]:
-    recipe, reader = context.recipe, CaseReader.among(context.inputs.values())
-    scorer = recipe.scorers[recipe.reward_scorer]
+    """Each task's share of passing attempts, or None if all of its scores failed."""
+    scorer, limit = context.recipe.outcome_scorer, context.recipe.score.max_failure_rate
+    reader = CaseReader.among(context.inputs.values())
     passes: dict[str, list[bool]] = defaultdict(list)
-    causes, total = list[str | None](), 0
-    with scorer.scoring(context.store, usage) as scoring:
+    with (
+        scorer.scoring(context.store, usage) as scoring,
+        limiting_failures(scoring, "of the pilot", limit) as score,
+    ):
         for cases in map(reader.sampled, context.inputs["attempts"].shards("trajectories")):
-            verdicts = scoring(cases).verdicts
-            causes, total = causes + causes_of_failure(verdicts), total + len(cases)
-            for case, own in zip(cases, verdicts, strict=True):
+            for case, own in zip(cases, score(cases), strict=True):
                 is_known = own[None].value is not None
                 passes[case.task.task_id] += [scorer.passes(own[None])] if is_known else []
-    summary_of_failures("of the pilot", causes, total, recipe.score.max_failure_rate)
     return {task: fmean(known) if known else None for task, known in passes.items()}

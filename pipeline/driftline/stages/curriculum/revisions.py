@@ -21,7 +21,7 @@ def job(context: Context) -> Job:
     spec = {
         "revise": recipe.curriculum.revise,
         "verify": recipe.curriculum.verify,
-        "passing": recipe.scorers[recipe.reward_scorer].passing,
+        "passing": recipe.outcome_scorer.passing,
         "policy": context.policy.identity(),
         "round": context.round,
     }
@@ -51,7 +51,7 @@ def _build(context: Context, draft: Draft) -> None:
 
 def _drafts(context: Context) -> Iterator[Task]:
     recipe, inputs = context.recipe, context.inputs
-    reader, scorer = CaseReader.among(inputs.values()), recipe.scorers[recipe.reward_scorer]
+    reader, scorer = CaseReader.among(inputs.values()), recipe.outcome_scorer
     shards = inputs["sample"].shards("trajectories"), inputs["scores"].shards("scores")
     for played, scored in zip(*shards, strict=True):
         verdicts: dict[str, dict[int | None, Verdict]] = defaultdict(dict)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from driftline.core.concurrency import batched
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.logs import Log
@@ -37,9 +38,9 @@ def _build(context: Context, draft: Draft) -> None:
     if not any(task.split == "train" for task in shown):
         raise BadInputError("No training task has a demonstration. Check tasks.demonstration.")
     dropped = []
-    for index, start in enumerate(range(0, len(shown), settings.tasks_per_shard)):
+    for index, shard in enumerate(batched(shown, settings.tasks_per_shard)):
         groups = []
-        for task in shown[start : start + settings.tasks_per_shard]:
+        for task in shard:
             conversation = open_conversation(chat, settings.environment, task)
             played = _tokenize(conversation, task, given[task.task_id], context.round)
             if max(map(_length, played.turns)) > chat.context_limit:

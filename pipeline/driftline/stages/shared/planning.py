@@ -30,6 +30,7 @@ class Context:
     recipe: Recipe
     store: Store
     round: int
+    is_last: bool
     inputs: Mapping[str, Artifact]
     """The `tasks`, and the other artifacts that it reads."""
     given_policy: Policy | None = None
@@ -69,10 +70,8 @@ class Context:
     def sampling_job(self, stage: str, rollouts: Rollouts, build: Callable[[Draft], None]) -> Job:
         """A job that samples the round's tasks. It can copy rows from any that sampled alike."""
         size, family = self.recipe.sample.tasks_per_shard, digest(rollouts.identity())
-        spec = rollouts.identity() | {
-            "tasks": self.recipe.rounds.selection(),
-            "tasks_per_shard": size,
-        }
+        selection = self.recipe.rounds.selection()
+        spec = rollouts.identity() | {"tasks": selection, "tasks_per_shard": size}
         inputs, service = self.inputs_and_policy, rollouts.service
         return Job(stage, 2, spec, build, inputs, family, holds_model=True, service=service)
 
@@ -177,4 +176,4 @@ class Round:
         done = {name: artifact for name, artifact in wanted.items() if artifact}
         if len(done) < len(wanted) or policy is None:
             return None
-        return Context(self.recipe, self.store, self.number, done, policy or None)
+        return Context(self.recipe, self.store, self.number, self.is_last, done, policy or None)

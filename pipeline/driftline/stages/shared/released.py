@@ -1,6 +1,5 @@
 """The stages of a recipe whose trajectories come from a release. They copy what it holds."""
 
-import shutil
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -11,8 +10,7 @@ import polars as pl
 from driftline.core.logs import Log
 from driftline.scorers.cases import CaseReader
 from driftline.stages.shared.planning import Context, MakeJob
-from driftline.store.artifacts import Artifact, Draft, shard_path
-from driftline.store.files import atomic_write
+from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.store.lineage import steps_of
 from driftline.store.rows import log_row, scan
@@ -97,5 +95,4 @@ def _rewards(release: Artifact) -> dict[str, float | None]:
 def _copy(release: Artifact, draft: Draft, *tables: str) -> None:
     for table in tables:
         for index, shard in enumerate(release.shards(table)):
-            with atomic_write(shard_path(draft.path, table, index)) as aside:
-                shutil.copyfile(shard, aside)
+            draft.copy_shard(index, table, shard)

@@ -4,7 +4,6 @@ Version 0.1 knew only `<think>`, and stored any other reasoning as part of the a
 ids are right all the same, so they are read again, and nothing is sampled.
 """
 
-import shutil
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,6 @@ from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.stages.shared.planning import Round
 from driftline.store.artifacts import Artifact, Draft, shard_path
-from driftline.store.files import atomic_write
 from driftline.store.jobs import Job, Store
 from driftline.store.rows import SPARSE, read_groups, scan, trajectory_tables
 
@@ -71,8 +69,7 @@ def _build(played: Artifact, policy: Policy, draft: Draft) -> None:
         draft.write_shard(index, {"trajectories": rows})
         for table in ("turns", *SPARSE):
             if (source := shard_path(played.path, table, index)).exists():
-                with atomic_write(shard_path(draft.path, table, index)) as aside:
-                    shutil.copyfile(source, aside)
+                draft.copy_shard(index, table, source)
     draft.counts |= played.manifest.counts
     draft.details |= played.manifest.details | {"dialect": str(chat.dialect)}
 

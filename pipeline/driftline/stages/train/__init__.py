@@ -18,23 +18,23 @@ from driftline.training.examples import Examples, as_dataset, warn_of_long_rows
 def plan(this: Round) -> Planned:
     data = this.recipe.dataset
     if data.is_online:
-        return {"train": this.add(on_policy.job, {}, policy=this.policy)}
+        return {"train": this.add(job, {}, policy=this.policy)}
     inputs = data.inputs(this["tokenize"], this.inputs) | this["reference"]
     return {"train": this.add(job, inputs, policy=this.policy)}
 
 
 def job(context: Context) -> Job:
     """Its inputs are the tasks, the samples, and what the method has derived from them."""
-    recipe = context.recipe
-    spec = recipe.train.identity() | {
-        "policy": context.policy.identity(),
-        "seed": recipe.seed,
-        "round": context.round,
-    }
-    if isinstance(recipe.dataset, Successes):
-        spec["passing"] = recipe.scorers[recipe.reward_scorer].passing
-    spec |= corrections(context.policy, recipe.train, context.store.lookups)
-    build = partial(_build, context)
+    recipe, is_online = context.recipe, context.recipe.dataset.is_online
+    spec = recipe.train.identity() | {"policy": context.policy.identity(), "seed": recipe.seed}
+    if is_online:
+        spec |= on_policy.sampling_spec(context)
+    else:
+        spec["round"] = context.round
+        if isinstance(recipe.dataset, Successes):
+            spec["passing"] = recipe.outcome_scorer.passing
+        spec |= corrections(context.policy, recipe.train, context.store.lookups)
+    build = partial(on_policy.build if is_online else _build, context)
     inputs, launch = context.inputs_and_policy, recipe.train.launch
     return Job("train", 2, spec, build, inputs, holds_model=True, launch=launch)
 

@@ -6,8 +6,9 @@ that follow its checkpoint, which leads to the weights that sampled the next one
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -22,10 +23,9 @@ from driftline.rollouts.health import count_trajectories
 from driftline.rollouts.live_sampling import LiveSampler
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
-from driftline.scorers.results import causes_of_failure, score_rows, summary_of_failures
+from driftline.scorers.results import judge_counts, limiting_failures, score_rows
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, shard_path
-from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks, read_trajectories, scan_shards
 from driftline.training.examples import Examples, as_row, warn_of_long_rows
 
@@ -33,21 +33,16 @@ if TYPE_CHECKING:
     from driftline.training.on_policy import Round
 
 
-def job(context: Context) -> Job:
-    recipe, policy = context.recipe, context.policy
-    scorer = recipe.scorers[recipe.reward_scorer]
-    spec = recipe.train.identity() | {
-        "policy": policy.identity(),
-        "seed": recipe.seed,
+def sampling_spec(context: Context) -> dict[str, Any]:
+    """What the train stage's key must also cover, since the stage samples and scores."""
+    recipe, lookups = context.recipe, context.store.lookups
+    return {
         "rounds": recipe.rounds.identity(),
-        "sample": recipe.sample.rollout_spec().contents(context.store.lookups),
+        "sample": recipe.sample.rollout_spec().contents(lookups),
         "sampler": recipe.sample.sampler.identity(),
-        "scorer": {recipe.reward_scorer: scorer.contents(context.store.lookups)},
-        "passing": _passing(scorer),
+        "scorer": {recipe.reward_scorer: recipe.outcome_scorer.contents(lookups)},
+        "passing": _passing(recipe.outcome_scorer),
     }
-    build = partial(_build, context)
-    inputs, launch = context.inputs_and_policy, recipe.train.launch
-    return Job("train", 2, spec, build, inputs, holds_model=True, launch=launch)
 
 
 def _passing(scorer: Scorer) -> float | None:
@@ -55,7 +50,7 @@ def _passing(scorer: Scorer) -> float | None:
     return scorer.passing if scorer.is_graded else scorer.pass_at
 
 
-def _build(context: Context, draft: Draft) -> None:
+def build(context: Context, draft: Draft) -> None:
     from driftline.training.fit import Fit
     from driftline.training.on_policy import LiveModel, empty_steps
 
@@ -69,44 +64,35 @@ def _build(context: Context, draft: Draft) -> None:
     trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
     model = LiveModel(trainer, settings, policy, draft.scratch / "snapshot")
     usage: Counter[str] = Counter()
-    stream, lookups = (recipe.seed, "sample"), context.store.lookups
+    validation = read_tasks(tasks, "validation")
+    spec, stream, store = sample.rollout_spec(), (recipe.seed, "sample"), context.store
     with (
-        LiveSampler(
-            sample.rollout_spec(), sample.sampler, policy, model, stream, lookups
-        ) as live_sampler,
-        recipe.scorers[recipe.reward_scorer].scoring(context.store, usage) as scoring,
+        LiveSampler(spec, sample.sampler, policy, model, stream, store.lookups) as live_sampler,
+        recipe.outcome_scorer.scoring(store, usage) as scoring,
     ):
-        rounds = _Rounds(
-            recipe, training, read_tasks(tasks, "validation"), live_sampler, scoring, draft
-        )
+        rounds = _Rounds(recipe, training, validation, live_sampler, scoring, draft)
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
         trainer.batch_size = settings.batch_size
         fit.run(trainer, draft)
     rounds.account()
-    draft.counts |= {f"judge_{name}": count for name, count in usage.items()}
+    draft.counts |= judge_counts(usage)
     draft.details["sampling_seconds"] = round(live_sampler.seconds, 3)
     draft.details["engines_started"] = live_sampler.engines_started
 
 
+@dataclass(frozen=True)
 class _Rounds:
-    def __init__(
-        self,
-        recipe: Recipe,
-        training: list[Task],
-        validation: list[Task],
-        live_sampler: LiveSampler,
-        scoring: Scoring,
-        draft: Draft,
-    ) -> None:
-        self._recipe, self._live_sampler, self._draft = recipe, live_sampler, draft
-        self._scorer, self._scoring = recipe.scorers[recipe.reward_scorer], scoring
-        self._training, self._validation = training, validation
-        self._tasks = {task.task_id: task for task in (*training, *validation)}
+    recipe: Recipe
+    training: list[Task]
+    validation: list[Task]
+    live_sampler: LiveSampler
+    scoring: Scoring
+    draft: Draft
 
     def play(self, number: int) -> "Round":
         from driftline.training.on_policy import Round
 
-        recipe = self._recipe
+        recipe = self.recipe
         trajectories = self._sample(number)
         self._score(number, trajectories)
         rows = self._outcomes(number)
@@ -118,7 +104,7 @@ class _Rounds:
         kept.sort(key=lambda t: uniform_from("step", recipe.seed, number, t.task_id))
         whole = ({one.trajectory_id: as_row(token_sequences(one.turns))} for one in kept)
         made = list(filter(None, map(examples.add, whole)))
-        self._draft.write_dropped("train", examples.dropped.items(), number - 1)
+        self.draft.write_dropped("train", examples.dropped.items(), number - 1)
 
         figures = _figures(rows)
         rate = f"{figures['solved']:.1%}" if "solved" in figures else "an unknown share"
@@ -130,12 +116,12 @@ class _Rounds:
 
     def account(self) -> None:
         """From the stored shards, since a resumed run has not seen every round."""
-        draft = self._draft
+        draft = self.draft
         dropped = scan_shards(draft.path, "dropped").collect()
         kept: Counter[str] = Counter()
         validated = 0
         draft.details["rounds"] = []
-        for number in range(1, self._recipe.rounds.count + 1):
+        for number in range(1, self.recipe.rounds.count + 1):
             rows = self._outcomes(number)
             trained = rows.filter(~pl.col("is_validation")).join(
                 dropped, left_on="trajectory_id", right_on="id", how="anti"
@@ -143,7 +129,7 @@ class _Rounds:
             kept.update(rows=trained.height, trained_tokens=int(trained["tokens"].sum()))
             validated += int(rows["is_validation"].sum())
             draft.details["rounds"].append(_figures(rows) | {"kept": trained.height})
-        if not kept["rows"] and not self._recipe.train.allow_no_signal:
+        if not kept["rows"] and not self.recipe.train.allow_no_signal:
             raise BadInputError(
                 "There is no signal: no round kept a trajectory, so the model did not change. "
                 "Check tasks.answer, raise sample.max_tokens or sample.per_task, or choose a "
@@ -157,35 +143,36 @@ class _Rounds:
         warn_of_long_rows(draft)
 
     def _sample(self, number: int) -> list[Trajectory]:
-        recipe, index = self._recipe, number - 1
-        if not self._draft.has_shard(index, "turns", "trajectories"):
+        recipe, index = self.recipe, number - 1
+        if not self.draft.has_shard(index, "turns", "trajectories"):
             is_validated = index % (recipe.train.validate_every or 1) == 0
-            rollouts = dict.fromkeys(self._validation if is_validated else (), 1)
-            training = recipe.rounds.tasks_of(number, self._training)
+            rollouts = dict.fromkeys(self.validation if is_validated else (), 1)
+            training = recipe.rounds.tasks_of(number, self.training)
             rollouts |= dict.fromkeys(training, recipe.sample.per_task)
-            self._live_sampler.sample(rollouts, number, self._draft)
-        return read_trajectories(shard_path(self._draft.path, "trajectories", index))
+            self.live_sampler.sample(rollouts, number, self.draft)
+        return read_trajectories(shard_path(self.draft.path, "trajectories", index))
 
     def _score(self, number: int, trajectories: list[Trajectory]) -> None:
-        if self._draft.has_shard(number - 1, "scores"):
+        if self.draft.has_shard(number - 1, "scores"):
             return
-        name, limit = self._recipe.reward_scorer, self._recipe.score.max_failure_rate
-        cases = [Case(self._tasks[one.task_id], one) for one in trajectories]
-        verdicts = self._scoring(cases).verdicts
-        summary_of_failures(name, causes_of_failure(verdicts), len(cases), limit)
-        scores = map(partial(score_rows, self._scorer), cases, verdicts)
+        name, limit = self.recipe.reward_scorer, self.recipe.score.max_failure_rate
+        tasks = {task.task_id: task for task in (*self.training, *self.validation)}
+        cases = [Case(tasks[one.task_id], one) for one in trajectories]
+        with limiting_failures(self.scoring, name, limit) as score:
+            verdicts = score(cases)
+        scores = map(partial(score_rows, self.recipe.outcome_scorer), cases, verdicts)
         table = [row | {"scorer": name} for rows in scores for row in rows]
-        self._draft.write_shard(number - 1, {"scores": table})
+        self.draft.write_shard(number - 1, {"scores": table})
 
     def _outcomes(self, number: int) -> pl.DataFrame:
         tables = (
-            pl.scan_parquet(shard_path(self._draft.path, table, number - 1), glob=False)
+            pl.scan_parquet(shard_path(self.draft.path, table, number - 1), glob=False)
             for table in ("trajectories", "turns", "scores")
         )
-        validation = [task.task_id for task in self._validation]
+        scorer, validation = self.recipe.outcome_scorer, [task.task_id for task in self.validation]
         rows = outcomes(*tables).with_columns(
-            reason=sft_drop_reason(_passing(self._scorer)),
-            passes=(pl.col("score") >= self._scorer.passing) & ~pl.col("truncated"),
+            reason=sft_drop_reason(_passing(scorer)),
+            passes=(pl.col("score") >= scorer.passing) & ~pl.col("truncated"),
             is_validation=pl.col("task_id").is_in(validation),
         )
         return rows.collect()

@@ -1,4 +1,4 @@
-"""One row for each trajectory, with the reward that pairs and groups go by."""
+"""For the stages that choose among trajectories: reads their rewards, and writes the choice."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,7 @@ import polars as pl
 
 from driftline.derive.outcomes import outcomes
 from driftline.derive.reward import Reward, returns, worst_values
-from driftline.store.artifacts import Artifact
+from driftline.store.artifacts import Artifact, Draft
 from driftline.store.batches import in_batches
 from driftline.store.rows import scan
 
@@ -30,3 +30,12 @@ def rewarded(
         return with_totals.with_columns(reward="total_return")
 
     return in_batches(rows_of, inputs)
+
+
+def write_choice(
+    draft: Draft, table: str, kept: pl.DataFrame, stage: str, dropped: pl.DataFrame
+) -> None:
+    """Writes the `kept` rows to `table`, and lists and counts the `dropped` ones by reason."""
+    draft.write_shard(0, {table: kept.to_arrow()})
+    draft.write_dropped(stage, dropped.select("trajectory_id", "reason").to_arrow())
+    draft.count_dropped()
