@@ -7,7 +7,7 @@ from driftline.recipe.sections import Recipe
 
 
 def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
-    """`counts` are those of the tasks artifact, or none before it is built."""
+    """Fills in those defaults. `counts` are the tasks artifact's, and empty before it is built."""
     if recipe.trajectories and not recipe.score.scorers and counts and not counts["given_rewards"]:
         if counts["given_answers"]:
             score = recipe.score.model_copy(update={"scorers": {"correct": USUAL_VERIFIER}})

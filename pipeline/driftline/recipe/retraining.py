@@ -8,7 +8,7 @@ from driftline.core.spec import Spec
 
 
 class ExtraEvaluation(BaseModel):
-    """Its other keys replace those of `evaluate`, and are validated there."""
+    """An entry of `retrain.sets`. Its other keys replace `evaluate`'s, and are validated there."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
@@ -36,7 +36,7 @@ class RetrainSpec(HookSpec):
 
 
 class Schedule(Spec):
-    """Read before the rest of the recipe, so that a mistake in that is logged and told too."""
+    """A recipe's name and hook. They are read first, so that the hook hears of a bad recipe too."""
 
     name: str = Field(min_length=1)
     retrain: HookSpec = HookSpec()

@@ -35,7 +35,7 @@ class RoundsSpec(Spec):
         return [tasks[i % total] for i in range((number - 1) * size, number * size)]
 
     def selection(self) -> str:
-        """All that `tasks_of` depends on, so that adding rounds repeats as little as it can."""
+        """Only what `tasks_of` depends on, for keys: adding rounds then reruns the least."""
         if self.tasks == "disjoint":
             return "same" if self.count == 1 else f"{self.count} slices"
         return str(self.tasks)

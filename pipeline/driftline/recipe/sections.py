@@ -79,12 +79,12 @@ class Recipe(Spec):
 
     @property
     def release(self) -> Artifact | None:
-        """The one that its trajectories come from, if any."""
+        """The release that the recipe's trajectories come from, if any."""
         return self.trajectories.release if self.trajectories else None
 
     @property
     def scorers(self) -> dict[str, Scorer]:
-        """Without any, one named `correct`: the logs' rewards, or the environment's verifier."""
+        """By default one scorer, `correct`: the logs' rewards, or the environment's verifier."""
         own = getattr(self.sample.environment, "verifier", None)
         passing = self.release.manifest.spec["passing"] if self.release else None
         usual = Given(kind="given", pass_at=passing) if self.trajectories else own
@@ -103,7 +103,7 @@ class Recipe(Spec):
 
     @property
     def dataset(self) -> Dataset:
-        """What its method trains on."""
+        """The data set that the recipe's method trains on."""
         outcome = self.outcome_scorer
         setup = Setup(
             method=self.train.method.name,
@@ -138,7 +138,7 @@ class Recipe(Spec):
         return kind
 
     def released_spec(self, stage: str) -> Mapping[str, Any]:
-        """How the release that its trajectories come from, if any, ran this stage."""
+        """The settings with which `release` ran this stage, or none without a release."""
         steps = steps_of(self.release) if self.release else ()
         return next((step.spec for step in steps if step.stage == stage), {})
 
@@ -148,7 +148,7 @@ class Recipe(Spec):
 
     @property
     def reward_scorer(self) -> str:
-        """The one that decides success."""
+        """The name of the scorer that decides success."""
         return self.resolved_reward.outcome
 
     @property
@@ -163,12 +163,12 @@ class Recipe(Spec):
 
     @property
     def pair_scorer(self) -> str:
-        """The one whose scores pairs and labels are drawn by."""
+        """The name of the scorer that pairs and labels are made from."""
         return (self.pair.rule == "judge" and self.pairwise_judge) or self.reward_scorer
 
     @property
     def metric(self) -> Scorer:
-        """New attempts come with no rewards, so a verifier stands in for `given`."""
+        """The evaluation's scorer. New attempts have no rewards, so a verifier replaces `given`."""
         metric = self.evaluate.metric or self.reward_scorer
         named = self.scorers[metric] if isinstance(metric, str) else metric
         if not isinstance(named, Given):

@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 class Stage:
     name: str
     inputs: tuple[str, ...]
-    """The earlier stages of its round whose artifacts it may read. All may read the tasks."""
+    """The round's earlier stages whose artifacts this stage may read. All may read the tasks."""
     tables: tuple[str, ...]
-    """Those that it writes. store/schemas.py has their columns."""
+    """The tables that the stage writes. store/schemas.py has their columns."""
     is_data: bool = True
-    """It belongs in a released data set, and `--until` runs it even if the method does without."""
+    """True for a stage of a released data set. `--until` runs it even if the method needs none."""
     keeps: tuple[str, ...] = ()
-    """If it chooses among trajectories, the counts in its manifest of those that go on."""
+    """For a stage that filters trajectories, the names of its manifest's counts of kept ones."""
     replaces: str | None = None
-    """A stage whose tables it repeats, with more in them."""
+    """An earlier stage whose tables this stage writes again, with more in them."""
 
 
 _SAMPLED = ("trajectories", "turns", "branches", "events")
@@ -73,7 +73,7 @@ def upstream(name: str) -> set[str]:
 
 
 def without_replaced(artifacts: Iterable["Artifact"]) -> list["Artifact"]:
-    """Leaves out those whose rows another of them repeats."""
+    """Leaves out the artifacts whose rows a later stage's artifact repeats."""
     finished = list(artifacts)
     stages = {artifact.manifest.stage for artifact in finished}
     replaced = {stage.replaces for stage in _ROWS if stage.name in stages}

@@ -32,7 +32,7 @@ def plan(this: Round) -> Planned:
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the tasks, and the sample with all its scores."""
+    """The job's inputs are the tasks, and the sample with all its scores."""
     recipe = context.recipe
     spec = recipe.resolved_credit.identity() | {"reward": recipe.resolved_reward.identity()}
     return Job("credit", 1, spec, partial(_build, context), context.inputs)

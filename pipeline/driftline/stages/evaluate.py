@@ -65,13 +65,13 @@ def plan(this: Round) -> Planned:
 
 
 def sampler(recipe: Recipe) -> Sampler:
-    """One sampler for both models, so that it cannot be what sets them apart."""
+    """One sampler for both models, so that a difference between them is not the sampler's."""
     usual = recipe.sample.sampler
     return recipe.evaluate.sampler or (usual if usual.loads_weights else AutoSampler(kind="auto"))
 
 
 def decodings(recipe: Recipe) -> dict[str, RolloutSpec]:
-    """The ways in which each model is played, by the table that they fill."""
+    """The sampling settings that each model is evaluated with, by the table that they fill."""
     settings = recipe.evaluate
     names = ("per_task", "temperature", "max_tokens", "environment")
     changes = {name: value for name in names if (value := getattr(settings, name)) is not None}
@@ -96,7 +96,7 @@ def _attempt_jobs(context: Context) -> dict[str, Job]:
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the tasks, one round's model and the attempts."""
+    """The job's inputs are the tasks, one round's model and the attempts."""
     recipe, is_last = context.recipe, context.is_last
     spec: dict[str, Any] = {
         "split": recipe.evaluate.split,
@@ -122,7 +122,7 @@ def job(context: Context) -> Job:
 def with_all_figures(artifact: Artifact, recipe: Recipe) -> Artifact:
     """Adds, in memory, the figures that an evaluation stored by an earlier version lacks.
 
-    They come from its rows and its attempts. Any other artifact is returned as it is.
+    They are computed from its rows and attempts. Any other artifact is returned as it is.
     """
     manifest, store = artifact.manifest, artifact.path.parents[1]
     if manifest.stage != "evaluate" or not manifest.spec["is_last"]:
@@ -143,7 +143,7 @@ def with_all_figures(artifact: Artifact, recipe: Recipe) -> Artifact:
 def _add_tool_use(
     figures: dict[str, Any], recipe: Recipe, table: str, inputs: Mapping[str, Artifact]
 ) -> None:
-    """Only where there are tools. A plug-in may have them without declaring any."""
+    """Adds figures on tool use if there are tools, which a plug-in may have without declaring."""
     environment, status = decodings(recipe)[table].environment, pl.col("tool_status")
     if isinstance(environment, Search):  # whose one error is a reply that does not search at all
         status = status.replace("error", None)
@@ -159,7 +159,7 @@ def _add_tool_use(
 
 
 def _rival(context: Context) -> Policy | None:
-    """It keeps its own template, and shares only the settings for loading."""
+    """The model in `evaluate.against`. It shares only the policy's settings for loading."""
     if not (model := context.recipe.evaluate.against):
         return None
     shared = context.policy.spec.model_dump(include={"dtype", "trust_remote_code"})
@@ -168,7 +168,7 @@ def _rival(context: Context) -> Policy | None:
 
 
 def _played(context: Context) -> dict[str, RolloutSpec]:
-    """Only the last round is also played greedily."""
+    """The `decodings` of this round. Only the last round is also evaluated greedily."""
     return dict(islice(decodings(context.recipe).items(), None if context.is_last else 1))
 
 
@@ -257,7 +257,7 @@ def _by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
 
 
 def _turn_rows(metric: Scorer, case: Case, verdicts: Verdicts) -> Iterator[dict[str, Any]]:
-    """The last turn stands for the whole. Before it, only a verifier's verdicts count."""
+    """The last turn gets the trajectory's verdict. Earlier turns get only a verifier's."""
     is_verifier, turns = isinstance(metric, Verifier), case.trajectory.turns
     for turn in turns:
         earlier = verdicts.get(turn.turn, NO_ANSWER) if is_verifier else NO_ANSWER

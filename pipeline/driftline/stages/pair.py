@@ -66,7 +66,7 @@ def plan(this: Round) -> Planned:
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the tasks, and each sample with its scores or its advantages."""
+    """The job's inputs are the tasks, and each sample with its scores or its advantages."""
     recipe, inputs = context.recipe, context.inputs
     keeps_ties = recipe.dataset.keeps_ties and recipe.pair.rule == "branches"
 
@@ -100,7 +100,7 @@ def job(context: Context) -> Job:
 
 
 def label_job(context: Context) -> Job:
-    """Its inputs are the tasks and the pairs, or where it needs none, those of `job`."""
+    """The job's inputs are the tasks and the pairs, or if labels need no pairs, those of `job`."""
     recipe, inputs = context.recipe, context.inputs
 
     def build(draft: Draft) -> None:
@@ -169,7 +169,7 @@ def _comparisons(recipe: Recipe, inputs: Inputs) -> pl.DataFrame | None:
 
 
 def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
-    """Equal prompts have equal numbers in `prompt`."""
+    """Adds each row's `split`, and a hash of its task's prompt as `prompt`."""
     tasks = scan("tasks", inputs).select("task_id", "split", pl.col("prompt").hash())
     return rows.join(tasks.collect(engine="streaming"), on="task_id", maintain_order="left")
 

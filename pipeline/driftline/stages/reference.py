@@ -39,7 +39,7 @@ def plan(this: Round) -> Planned:
 
 
 def job(context: Context, part: str, data: Dataset) -> Job:
-    """Its inputs are those of `data`, whose pieces it scores."""
+    """Scores the trajectories or turns that `data` trains on, and has the same inputs as `data`."""
     settings, policy, inputs = context.recipe.train, context.policy, context.inputs
     # Rounding must match training's. With LoRA the frozen weights are in its precision too.
     frozen = settings.lora is not None and settings.precision != "float32"

@@ -30,7 +30,7 @@ from driftline.store.reuse import Reusable
 from driftline.store.rows import read_rows, scan, scan_shards
 
 _OUTAGE = 512
-"""After so many failures in a row, a stage that is over its limit does not go on."""
+"""After this many failures in a row, the stage stops early if it is over its failure limit."""
 
 
 def plan(this: Round) -> Planned:
@@ -71,7 +71,7 @@ def _scorer(context: Context, name: str) -> Scorer:
 
 
 def _failure_limit(context: Context, name: str) -> float:
-    """No rerun can supply the rewards that some of the logs lack."""
+    """Rewards given in logs have no limit, since no rerun can supply the missing ones."""
     is_given = isinstance(context.recipe.scorers[name], Given)
     return 1.0 if is_given else context.recipe.score.max_failure_rate
 
@@ -127,7 +127,7 @@ def _scored(
 
 @contextmanager
 def _service(context: Context, name: str, folders: list[Path]) -> Iterator[Service]:
-    """With each shard's rows, it gives what they cost."""
+    """Scores shards in a replica, and returns each shard's rows with the usage that they cost."""
     usage: Counter[str] = Counter()
     with _shard_scorer(context, name, folders, usage) as score:
 
@@ -174,7 +174,7 @@ def _score(
 
 @contextmanager
 def _usage_of_all_runs(draft: Draft) -> Iterator[Counter[str]]:
-    """A run that failed was paid for too."""
+    """Counts the scorer's usage across resumed runs, since a run that failed was paid for too."""
     note, usage = draft.scratch / "usage.json", Counter[str]()
     with suppress(OSError, ValueError):
         usage.update(json.loads(note.read_bytes()))

@@ -25,7 +25,7 @@ _EXPLANATIONS = {
 
 
 def first_job(recipe: Recipe, store: Store) -> Job:
-    """The one that reads the recipe's source. It precedes the rounds, so this has no `plan`."""
+    """The job that reads the recipe's source. It precedes the rounds, so this has no `plan`."""
     if recipe.release:
         return released.tasks_job(recipe.release)
     if recipe.trajectories:

@@ -23,14 +23,14 @@ from driftline.store.rows import TrajectoryIndex, scan_shards, stream_logs, traj
 
 
 def plan(this: Round) -> Planned:
-    """The samples with token ids, which sampled ones have already."""
+    """The samples with token ids. Only imported logs need a job for that."""
     if not this.recipe.trajectories:
         return this["sample"]
     return {"sample": this.add(job, this["sample"], policy=this.policy)}
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the tasks, which hold the logs, and the sample."""
+    """The job's inputs are the tasks, which hold the logs, and the sample."""
     policy = context.policy.identity()
     keeps_ids = policy in context.inputs["sample"].manifest.spec.get("sampled_by", ())
     spec, build = {"policy": policy, "keeps_ids": keeps_ids}, partial(_build, context, keeps_ids)
@@ -40,7 +40,7 @@ def job(context: Context) -> Job:
 
 
 def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
-    """A release that this very policy sampled `keeps_ids`."""
+    """`keeps_ids` is for a release that this very policy sampled, whose ids are already right."""
     chat, reader = Chat.load(context.policy), CaseReader(context.inputs["tasks"])
     skips = bool(context.recipe.trajectories and context.recipe.trajectories.skip_bad_rows)
     shards = context.inputs["sample"].shards("trajectories")
@@ -80,7 +80,7 @@ def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
 
 
 def _with_ids(chat: Chat, case: Case, skips: bool, repairs: Counter[str]) -> Trajectory:
-    """With `skips`, one that the template refuses stays without ids."""
+    """With `skips`, a dialogue that the template refuses stays without ids, and raises no error."""
     assert case.log
     turns = [
         replace(turn, token_ids=[], logprobs=[], context_kept=0, context_added=[])

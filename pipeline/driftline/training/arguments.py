@@ -97,7 +97,7 @@ def _trainer_arguments(objective: Objective) -> tuple[Any, dict[str, Any]]:
 
 
 def check_arguments(spec: TrainSpec, objective: Objective) -> None:
-    """Finds now what would otherwise stop training, after the sampling has been paid for."""
+    """Checks TRL's arguments early, so that a mistake does not show only after sampling."""
     spec.launch.check(torch.cuda.device_count())
     with tempfile.TemporaryDirectory() as folder:
         config = trl_arguments(

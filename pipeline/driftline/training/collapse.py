@@ -1,6 +1,6 @@
-"""Noticing when a preference method makes the chosen replies unlikely too.
+"""Detects when a preference method makes the chosen replies unlikely too.
 
-Its loss sees only how they fare against the rejected ones, so it can fall while the model
+Such a loss only compares them with the rejected ones, so it can fall while the model
 unlearns both. docs/methods.md has the rule, and the runs that its limits come from.
 """
 
@@ -19,7 +19,7 @@ _FEWEST = 4
 
 
 class ChosenReply(NamedTuple):
-    """Its log-probabilities, summed over its turns with equal weights."""
+    """A chosen reply's log-probabilities, summed over its turns with equal weights."""
 
     policy: float
     reference: float
@@ -57,7 +57,7 @@ class CollapseWatch(TrainerCallback):  # type: ignore[misc]
             self._judge(state, recent, f"in step {state.global_step + 1}")
 
     def after_validation(self, state: Any, replies: Sequence[ChosenReply]) -> None:
-        """A step measures before it updates, so only this can see what the last one did."""
+        """A step is measured before its update, so only validation sees the last step's effect."""
         self._judge(state, replies, f"on the validation rows after step {state.global_step}")
 
     def _judge(self, state: Any, replies: Sequence[ChosenReply], when: str) -> None:

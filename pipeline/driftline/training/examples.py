@@ -1,4 +1,4 @@
-"""The examples that a trainer gets, and the accounts of those that were left out."""
+"""The examples that a trainer gets, and the counts of those that were left out."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -30,7 +30,7 @@ class Example(TypedDict):
 
     rows: list[TokenRow]
     share: float
-    """What it adds to its step's denominator."""
+    """What the example adds to its step's denominator."""
     weight: NotRequired[float]
     margin: NotRequired[float]
     reward: NotRequired[float]
@@ -84,11 +84,11 @@ class Examples:
     dropped: dict[str, str] = field(default_factory=dict)
     """The reason for each trajectory that is not trained on."""
     kept: dict[str, None] = field(default_factory=dict)
-    """The others, each once. Python's collector would walk a set of them again and again."""
+    """The trained trajectories. A dict, since Python's collector would keep scanning a set."""
     longest: int = 0
 
     def add(self, rows: dict[str, TokenRow], unit: str = "", **values: Any) -> Example | None:
-        """From rows by trajectory id. If one is too long, gives None and counts a lost `unit`."""
+        """An example of rows by trajectory id. If one is too long, None, and a `unit` is lost."""
         if not self.fits(rows):
             self.counts.update([f"{unit}_too_long"] if unit else [])
             return None
@@ -102,7 +102,7 @@ class Examples:
         return cast(Example, {"rows": list(rows.values()), **values})
 
     def leave_out(self, name: str, reason: str) -> None:
-        """Unless another of its turns is trained on, or it has a reason already."""
+        """Lists a trajectory as dropped, unless a turn of it is trained or it is listed already."""
         if name not in self.kept:
             self.dropped.setdefault(name, reason)
 

@@ -1,4 +1,4 @@
-"""The policy as training holds it. The reference's values come from the same code."""
+"""Loads, runs and saves the model in training. The reference's values come from this too."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -43,10 +43,10 @@ def uses_bf16(spec: "TrainSpec") -> bool:
 
 @dataclass(frozen=True)
 class RowModel:
-    """A model, and the way that it gives the log-probabilities of rows."""
+    """A model, with the forward pass that computes its log-probabilities of rows."""
 
     model: Any
-    """PEFT puts an adapter's layers inside it, so it stays the one to call."""
+    """Still the module to call with LoRA, since PEFT puts the adapter's layers inside it."""
     forward: Forward
     budget: int
     bf16: bool
@@ -86,12 +86,12 @@ class RowModel:
             yield [own[i] for i in batch], tokens
 
     def in_lockstep(self, batches: Sequence[T]) -> list[T | None]:
-        """Fills up to the most that any rank has. For each None, a rank must call `idle`."""
+        """Pads the batches with None to the most on any rank. For each None, call `idle`."""
         most = max(self.parallel.ranks.gather(len(batches)))
         return [*batches, *[None] * (most - len(batches))]
 
     def idle(self) -> Tensor:
-        """A loss of 0, from a pass in which this rank lends its weights and joins the mean."""
+        """A loss of 0 from a dummy pass, so that this rank joins the others' collective calls."""
         return 0 * self.tokens([TokenRow(ids=[[0, 0]], turn=[[0, 1]], reference=[])])[0].sum()
 
     def tokens(self, rows: Sequence[TokenRow]) -> tuple[Tensor, Tensor]:

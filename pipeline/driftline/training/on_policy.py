@@ -40,7 +40,7 @@ class OnPolicyTrainer(SftTrainer):
     steps_per_round: int
     batch_size: int
     play: Callable[[int], Round]
-    """Gives a round, by its number from 1, sampled with the weights as they are now."""
+    """Samples the round of this number, counted from 1, with the weights as they are now."""
     _round: tuple[int, Round] | None = None
 
     def training_step(self, model: Any, inputs: dict[str, OptimiserStep], *_: Any) -> Tensor:

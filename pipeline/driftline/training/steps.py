@@ -32,16 +32,16 @@ def step_denominator(examples: Sequence[Example]) -> float:
 class MicroBatch:
     examples: list[Example]
     denominator: float
-    """That of the whole step."""
+    """The denominator of the whole step."""
     tokens: int
 
 
 @dataclass(frozen=True)
 class OptimiserStep:
     examples: list[Example]
-    """Those that have rows, on any rank."""
+    """The step's examples that have rows, on all ranks."""
     micro_batches: list[MicroBatch]
-    """This rank's."""
+    """This rank's micro-batches."""
     denominator: float
 
     @classmethod
@@ -54,7 +54,7 @@ class OptimiserStep:
 
 
 class TreeSteps:
-    """Goes before a TRL trainer among a class's bases. That class defines `loss`."""
+    """A mixin that replaces a TRL trainer's steps. It goes first, and a subclass defines `loss`."""
 
     args: Any
     state: Any
@@ -140,7 +140,7 @@ class TreeSteps:
 
     @contextmanager
     def _pooling_records(self, mode: str) -> Iterator[None]:
-        """Every rank gets what any of them records meanwhile."""
+        """Shares the metrics that any rank records in this block with all ranks."""
         earlier, self._metrics[mode] = self._metrics[mode], defaultdict(list)
         yield
         for own in self.row_model.parallel.ranks.gather(self._metrics[mode]):

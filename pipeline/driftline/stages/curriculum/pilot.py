@@ -1,6 +1,6 @@
-"""A curriculum step: a few rollouts of each training task decide how many it gets in earnest.
+"""A curriculum step: a few rollouts of each training task decide how many it gets later.
 
-They are not trained on. A task is chosen by their luck, which would bias its weights.
+These rollouts are not trained on: tasks are chosen by their luck, which would bias the weights.
 """
 
 from collections import Counter, defaultdict
@@ -29,7 +29,7 @@ def attempts_job(context: Context) -> Job:
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the round's tasks and the `attempts`."""
+    """The job's inputs are the round's tasks and the `attempts`."""
     recipe, scorer = context.recipe, context.recipe.outcome_scorer
     spec = recipe.curriculum.model_dump(include={"pilot", "min_success", "max_success"}) | {
         "rollouts": recipe.sample.per_task,

@@ -16,7 +16,7 @@ from driftline.store.rows import read_rows, task_tables
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the earlier round's tasks, sample and outcome scores."""
+    """The job's inputs are the earlier round's tasks, sample and outcome scores."""
     recipe = context.recipe
     spec = {
         "revise": recipe.curriculum.revise,

@@ -65,7 +65,7 @@ def _given(context: Context) -> dict[str, list[Message]]:
 
 
 def _has_other_ids(context: Context, done: Artifact) -> bool:
-    """Tokenises one of each kind again, to see if an older version knew the model's dialect."""
+    """Tokenises a dialogue of each kind again, to see if an older version got the ids wrong."""
     chat, given = Chat.load(context.policy), _given(context)
     tasks = {task.task_id: task for task in context.tasks_of_the_round()}
     stored = (one for group in stream_groups(done) for one in group)

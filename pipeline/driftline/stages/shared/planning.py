@@ -20,7 +20,7 @@ from driftline.store.rows import read_tasks
 Planned = dict[str, Artifact | None]
 """Artifacts by their names as inputs. None stands for one that is not done yet."""
 PolicyToRun = Policy | Literal[False] | None
-"""None if it is not known yet, and False for a job that runs none."""
+"""None if the policy is not known yet, and False for a job that runs no policy."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Context:
     round: int
     is_last: bool
     inputs: Mapping[str, Artifact]
-    """The `tasks`, and the other artifacts that it reads."""
+    """The `tasks`, and the other artifacts that the job reads."""
     given_policy: Policy | None = None
 
     @property
@@ -76,9 +76,9 @@ class Context:
         return Job(stage, 2, spec, build, inputs, family, holds_model=True, service=service)
 
     def tasks_of_the_round(self) -> list[Task]:
-        """Its training tasks and all validation tasks, in sampling order.
+        """The round's training tasks and all validation tasks, in sampling order.
 
-        Any that were derived from the round before come on top.
+        Tasks that were derived from the round before are added to them.
         """
         tasks = self.inputs["tasks"]
         training = in_sampling_order(read_tasks(tasks, "train"))
@@ -102,7 +102,7 @@ class Step:
     is_preparation: bool = False
     """True for an artifact that the stage's own is made from."""
     is_needed: bool = True
-    """False where the recipe's method does without it, so that it runs only when asked for."""
+    """False if the recipe's method does not need the step, which then runs only when asked for."""
 
     def label(self, rounds: int) -> str:
         own = f"{self.stage} {self.name}" if self.name else self.stage
@@ -125,7 +125,7 @@ class Round:
     before: "Round | None"
     steps: list[Step]
     stage: Stage = STAGES["tasks"]
-    """The one that is being planned."""
+    """The stage that is being planned."""
     outputs: dict[str, Planned] = field(default_factory=dict)
     derived_tasks: Planned = field(default_factory=dict)
     """The round's own tasks, if it has any. Its jobs read them beside the recipe's."""
@@ -141,7 +141,7 @@ class Round:
 
     @property
     def samples(self) -> Planned:
-        """What weights and pairs are derived from. Logs have token ids here only if need be."""
+        """The samples to derive weights and pairs from. Logs are tokenized only if need be."""
         return self["tokenize" if self.recipe.derives_from_tokens else "sample"]
 
     def scores(self, scorers: Collection[str], samples: Collection[str] = ("sample",)) -> Planned:
@@ -171,7 +171,7 @@ class Round:
         return found
 
     def context(self, inputs: Planned, policy: PolicyToRun) -> Context | None:
-        """None until all the inputs are done, and the policy is known."""
+        """A job's context, or None until all its inputs are done and the policy is known."""
         wanted = {"tasks": self.tasks} | self.derived_tasks | inputs
         done = {name: artifact for name, artifact in wanted.items() if artifact}
         if len(done) < len(wanted) or policy is None:

@@ -20,7 +20,7 @@ _DROPPED_IN = {"weights": "weigh", "advantages": "credit", "pairs": "pair", "lab
 
 
 def tasks_job(release: Artifact) -> Job:
-    """Its trajectories become logs, each with the score that decided success as its reward."""
+    """The release's trajectories become logs, whose rewards are the scores that decided success."""
 
     def build(draft: Draft) -> None:
         _copy(release, draft, "tasks", "task_columns")

@@ -14,7 +14,7 @@ from driftline.store.rows import scan
 def rewarded(
     inputs: Mapping[str, Artifact], scorer: str, reward: Reward | None, *, with_length: bool = False
 ) -> pl.DataFrame:
-    """Their `outcomes` by that scorer. `reward` is the return if one is given, else the score."""
+    """The trajectories' `outcomes`, with a `reward` column: the return if given, else the score."""
     worst = worst_values(scan("scores", inputs), reward) if reward else None
 
     def rows_of(

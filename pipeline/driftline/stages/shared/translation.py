@@ -25,7 +25,7 @@ _FOREIGN_TAG = r"<[^<>\s]*[|:][^<>\s]*>|\[/?[A-Z_]+\]|<[^<>\s]*(?:think|thought|
 def readable(
     this: Round, name: str, played: Artifact | None, policy: Policy | None
 ) -> Artifact | None:
-    """What scorers are to read of it, which is the artifact itself unless it is an old one."""
+    """The sample for scorers to read: `played` itself, or for an old one, a translated copy."""
     job = _job(played, policy, this.store) if played and policy else None
     return this.prepare(f"{name}, translated", job) if job else played
 

@@ -24,7 +24,7 @@ def plan(this: Round) -> Planned:
 
 
 def job(context: Context) -> Job:
-    """Its inputs are the tasks, the samples, and what the method has derived from them."""
+    """The job's inputs are the tasks, the samples, and what the method has derived from them."""
     recipe, is_online = context.recipe, context.recipe.dataset.is_online
     spec = recipe.train.identity() | {"policy": context.policy.identity(), "seed": recipe.seed}
     if is_online:

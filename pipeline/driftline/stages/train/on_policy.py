@@ -115,7 +115,7 @@ class _Rounds:
         return Round(made, {f"sample/{name}": value for name, value in figures.items()})
 
     def account(self) -> None:
-        """From the stored shards, since a resumed run has not seen every round."""
+        """Counts the rounds from their stored shards, since a resumed run has not seen them all."""
         draft = self.draft
         dropped = scan_shards(draft.path, "dropped").collect()
         kept: Counter[str] = Counter()
@@ -179,7 +179,7 @@ class _Rounds:
 
 
 def _figures(rows: pl.DataFrame) -> dict[str, float]:
-    """Of the model that sampled the round. A rate is left out if none of its scores is known."""
+    """A round's success rates and mean lengths. A rate is left out if no score of it is known."""
     figures: dict[str, float] = {}
     for prefix, is_validation in (("", False), ("validation_", True)):
         part = rows.filter(pl.col("is_validation") == is_validation)
