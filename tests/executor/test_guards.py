@@ -128,15 +128,11 @@ def test_doubtful_settings_get_a_warning(workspace, capsys, overrides, warning):
     assert warning in capsys.readouterr().err
 
 
-class FailsOnFives(Verifier):
-    def verify(self, task, reply):
-        if "5" in reply:
-            raise RuntimeError("the judge is down")
-        return Verdict(float(reply == task.answer))
-
-
 def test_failed_scores_stay_null_and_their_rows_are_counted_out(workspace):
-    overrides = {"score.scorers.correct": "test_guards:FailsOnFives", "score.max_failure_rate": 1}
+    overrides = {
+        "score.scorers.correct": "support.scripted:FailsOnFives",
+        "score.max_failure_rate": 1,
+    }
     counts = workspace.run("weigh", overrides).manifest.counts
 
     def column(query):

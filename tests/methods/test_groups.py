@@ -92,6 +92,18 @@ def test_a_groups_reward_can_be_the_return_and_is_exported(workspace, tmp_path):
     assert len(set(returns.values())) > 2
 
 
+def test_a_release_keeps_its_groups_rewards_for_the_recipe_that_reads_it(workspace):
+    workspace.release("sums", OAPL | {"reward.length_penalty": 0.01})
+    query = "SELECT trajectory_id, reward FROM groups ORDER BY ALL"
+    released = workspace.sql(query, OAPL | {"reward.length_penalty": 0.01})
+    reader = {"tasks": None, "trajectories": "sums@1"}
+    workspace.run("group", OAPL | reader)
+    workspace.run("group", NFT | reader)
+    assert workspace.sql(query, OAPL | reader) == released
+    assert len({row["reward"] for row in released}) > 2
+    assert {row["reward"] for row in workspace.sql(query, NFT | reader)} == {0, 1}
+
+
 def test_a_failed_score_is_no_failure_and_no_part_of_its_group():
     scores = [1.0, None, 1.0, 0.9, 0.2, 1.0]
     rows = pl.DataFrame(

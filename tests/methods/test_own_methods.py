@@ -77,6 +77,28 @@ def test_its_code_and_settings_are_in_the_key_and_its_place_is_not(place):
     assert key() not in (first, None)
 
 
+def test_its_entry_under_methods_is_found_however_its_file_is_spelt(workspace):
+    (workspace.folder / "simpo.py").write_text(SIMPO)
+    own = yaml.safe_load(blocks("writing-a-method.md", "yaml")[1])
+    betas = [
+        workspace.project(own | {"train.method": name}).recipe.train.method.beta
+        for name in ("./simpo.py:SimPO", f"{workspace.folder}/simpo.py:SimPO", "mdpo")
+    ]
+    assert betas == [2.5, 2.5, 0.1]
+
+
+def test_a_step_baseline_may_be_a_tensor_and_a_broken_hook_shows_before_sampling(place, workspace):
+    loss = "def loss(self, batch): return (batch.log_ratio - batch.baseline).square()"
+    hook = "def step_baseline(self, ratios): return ratios.sum() + 2"
+    write_method(place, "dataset = Labels", "needs_reference = True", hook, loss)
+    model = place.run("train", MINE | {"train.max_steps": 1})
+    assert [logged(model, m)[1] for m in ("kl", "loss")] == pytest.approx([2, 4], abs=1e-2)
+    hook = "def group_baseline(self, rewards): return rewards.mean()"
+    write_method(workspace, "dataset = Groups", hook, LOSS)
+    with pytest.raises(BadInputError, match=r"a hook fails.*no attribute 'mean'"):
+        workspace.check(MINE)
+
+
 def test_another_rank_gets_it_from_its_file(workspace):
     write_method(workspace, "dataset = Pairs", "scale: int = 1", "def loss(self, b): return 7")
     train = workspace.project(MINE | {"train.scale": 3}).recipe.train
@@ -91,8 +113,11 @@ def test_another_rank_gets_it_from_its_file(workspace):
     ("loss", "message"),
     [
         ("-batch.logprob.mean()", "one value for each example"),
-        ("batch.logprob - batch.logprob.mean()", "depend on how a step is split"),
+        ("batch.logprob * batch.reward.mean()", "depend on how a step is split"),
         ("batch.token_logprobs.exp().sum(1)", "leave out padding"),
+        ("batch.reward.mean() * (batch.logprob - batch.logprob.detach())", "how a step is split"),
+        ("batch.logprob.sign()", "has no gradient"),
+        ("(batch.logprob + 1).square().sqrt()", "gradient is not finite"),
         ("batch.logprob.detach()", "has no gradient"),
         ("batch.logprob.log()", "not finite"),
         ("batch.log_ratio", "Set `needs_reference = True`"),
@@ -119,6 +144,7 @@ LOSS = "def loss(self, batch): return -batch.logprob"
         (["dataset = Groups", "epochs: int = 2", LOSS], {}, "`epochs` is a setting of every"),
         (["dataset = Groups", "scale: int = 2", LOSS], {"train.scale": "x"}, "train.scale: Input"),
         (["dataset = Groups", "scale: int = 2", LOSS], {"train.scal": 1}, "Did you mean 'scale'"),
+        (["dataset = Groups", "source: str = 'a'", LOSS], {}, "cannot be named `source`"),
         (["dataset = Groups", "scale: int", LOSS], {}, "train.scale: this setting is required"),
         (["dataset = Labels", "def step_baseline(self, x): return 0", LOSS], {}, "needs_reference"),
     ],

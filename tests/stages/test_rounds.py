@@ -217,7 +217,7 @@ def test_the_loop_resumes_mid_round_and_samples_nothing_twice(
 
 
 def test_failed_scores_stop_the_loop_and_are_never_trained_on(workspace):
-    overrides = ON_POLICY | {"score.scorers.correct": "test_guards:FailsOnFives"}
+    overrides = ON_POLICY | {"score.scorers.correct": "support.scripted:FailsOnFives"}
     with pytest.raises(DriftlineError, match=r"trajectories, first with: .*the judge is down"):
         workspace.run("train", overrides)
     overrides["score.max_failure_rate"] = 1

@@ -1,4 +1,4 @@
-"""Scripted samplers, for faults and for determinism."""
+"""Scripted samplers and verifiers, for faults and for determinism."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ import signal
 from pathlib import Path
 from typing import Annotated
 
-from driftline import Completion, Engine, Sampler, Task
+from driftline import Completion, Engine, Sampler, Task, Verdict, Verifier
 from driftline.core.spec import RUNTIME
 from driftline.models.chat import Chat
 from driftline.models.samplers.embedded import EmbeddedSampler
@@ -114,3 +114,10 @@ class ScriptEngine(Engine):
         reply = chance.choice(self.replies[min(turn, len(self.replies)) - 1])
         ids = [*self.chat.encode(reply), request.stop_ids[0]][: request.max_tokens]
         return Completion(ids, [-chance.random() for _ in ids])
+
+
+class FailsOnFives(Verifier):
+    def verify(self, task, reply):
+        if "5" in reply:
+            raise RuntimeError("the judge is down")
+        return Verdict(float(reply == task.answer))

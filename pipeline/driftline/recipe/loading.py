@@ -125,7 +125,10 @@ def _settings_of_the_method(settings: dict[str, Any], path: Path) -> dict[str, A
     """The `methods` entry of the chosen method. A malformed one is left to validation."""
     train, methods = settings.get("train"), settings.get("methods")
     method = train.get("method") if isinstance(train, dict) else None
-    own = methods.get(str(method or DEFAULT_METHOD)) if isinstance(methods, dict) else None
+    # A method's file may be spelt in several ways, such as ./mine.py and mine.py.
+    entries = methods.items() if isinstance(methods, dict) else ()
+    by_place = {(path.parent / str(name)).resolve(): entry for name, entry in entries}
+    own = by_place.get((path.parent / str(method or DEFAULT_METHOD)).resolve())
     match own:
         case {"methods": _} | {"train": {"method": _}}:
             raise BadInputError(f"{path.name}: methods: a method's settings cannot choose a method")

@@ -34,16 +34,15 @@ class TrainSection(TrainSpec):
         if not isinstance(given := {} if given is None else given, dict):
             return validate(given)
         kind, found = method_of(given, info)
-        if others := given.keys() - cls.model_fields.keys() - _settings_of(found):
+        given, own_names = found.defaults | given, _settings_of(found)
+        if others := given.keys() - cls.model_fields.keys() - own_names:
             # Those of other methods are allowed, so that one recipe can serve several.
-            known = _settings_of(found).union(
-                *map(_settings_of, map(load_member, BUILT_IN.values()))
-            )
+            known = own_names.union(*(_settings_of(load_member(one)) for one in BUILT_IN.values()))
             refuse_unknown(sorted(others, key=str), [*cls.model_fields, *sorted(known)])
-        own = {name: given[name] for name in given.keys() & _settings_of(found)}
+        own = {name: given[name] for name in given.keys() & own_names}
         method = load_plugin(Method, BUILT_IN, own | {"kind": kind}, info.context)
         shared = {name: given[name] for name in given.keys() & cls.model_fields.keys()}
-        section = validate(method.defaults | shared | {"method": method})
+        section = validate(shared | {"method": method})
         unwatched = set() if method.needs_reference else given.keys() & {"stop_on_collapse"}
         section._unused = frozenset(others | unwatched)
         return section
@@ -76,6 +75,8 @@ def method_of(section: dict[str, Any], info: ValidationInfo) -> tuple[str, type[
             raise ValueError(f"{found.__name__} must name a `dataset`, such as driftline.Pairs")
         for name in sorted(_settings_of(found) & TrainSection.model_fields.keys()):
             raise ValueError(f"`{name}` is a setting of every method. Put its value in `defaults`")
+        for name in sorted(_settings_of(found) & {"source", *dir(Method)}):
+            raise ValueError(f"a setting cannot be named `{name}`, which Method uses. Rename it")
     except ValueError as error:
         raise problem_at("method", str(error)) from error
     return kind, found

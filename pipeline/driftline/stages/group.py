@@ -5,6 +5,7 @@ import polars as pl
 from driftline.derive.groups import GroupSpec, grouped
 from driftline.derive.reward import worst_values
 from driftline.methods.datasets.groups import Outcomes
+from driftline.stages.shared import released
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.shared.selection import rewarded, write_choice
 from driftline.store.artifacts import Draft
@@ -15,7 +16,10 @@ from driftline.store.rows import scan
 def plan(this: Round) -> Planned:
     recipe = this.recipe
     inputs = {"sample": this.samples["sample"]} | this.scores(recipe.resolved_reward.passing)
-    return {"group": this.add(job, inputs, needed="group" in recipe.dataset.needs)}
+    is_usual = recipe.group.identity() == GroupSpec().identity() and not recipe.has_its_own_weighing
+    is_given = is_usual and not isinstance(recipe.dataset, Outcomes)
+    make = released.table_or(job, recipe.release, "groups", is_given)
+    return {"group": this.add(make, inputs, needed="group" in recipe.dataset.needs)}
 
 
 def job(context: Context) -> Job:

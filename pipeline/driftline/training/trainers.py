@@ -41,7 +41,7 @@ class ObjectiveSteps(TreeSteps):
             else:
                 model.idle()
         of_all_ranks = torch.stack(model.parallel.ranks.gather(log_ratios)).sum(0)
-        baseline = self.objective.step_baseline(of_all_ranks)
+        baseline = float(self.objective.step_baseline(of_all_ranks))
         for example in step.examples:
             example["baseline"] = baseline
         self.record("kl", baseline)

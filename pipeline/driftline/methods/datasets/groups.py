@@ -16,7 +16,7 @@ class Groups(Dataset):
     needs_plain_samples, assuming_plain_samples = True, "A group's baselines"
 
     def examples(self, task: Sequence[Record], rows: StoredRows, made: Examples) -> Made:
-        baseline = self.objective.group_baseline([record["reward"] for record in task])
+        baseline = float(self.objective.group_baseline([record["reward"] for record in task]))
         for record in task:
             row = {record["trajectory_id"]: rows[piece_of(record)]}
             values = {"reward": record["reward"], "desirable": record["solved"]}

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import polars as pl
 
@@ -15,8 +14,13 @@ from driftline.store.jobs import Job
 from driftline.store.lineage import steps_of
 from driftline.store.rows import log_row, scan
 
-Derived = Literal["weights", "advantages", "pairs", "labels"]
-_DROPPED_IN = {"weights": "weigh", "advantages": "credit", "pairs": "pair", "labels": "label"}
+_DROPPED_IN = {
+    "weights": "weigh",
+    "advantages": "credit",
+    "pairs": "pair",
+    "labels": "label",
+    "groups": "group",
+}
 
 
 def tasks_job(release: Artifact) -> Job:
@@ -62,14 +66,14 @@ def sample_job(release: Artifact, context: Context) -> Job:
     return Job("sample", 1, spec, build, {**context.inputs, "release": release})
 
 
-def table_or(make: MakeJob, release: Artifact | None, table: Derived, is_wanted: bool) -> MakeJob:
+def table_or(make: MakeJob, release: Artifact | None, table: str, is_wanted: bool) -> MakeJob:
     """Takes a release's own table instead of making one, where it is wanted and there is one."""
     if release and is_wanted and release.shards(table):
         return partial(_table_job, release, table)
     return make
 
 
-def _table_job(release: Artifact, table: Derived, context: Context) -> Job:
+def _table_job(release: Artifact, table: str, context: Context) -> Job:
     origin = next(m for m in steps_of(release) if f"{table}/000000.parquet" in m.files)
 
     def build(draft: Draft) -> None:
