@@ -6,8 +6,8 @@ import pytest
 
 from driftline import BadInputError, DriftlineError, Task
 from driftline.core.records import replay
-from driftline.environments.corpus import Corpus, Index
 from driftline.environments.partners.teacher import Teacher
+from driftline.environments.search import Corpus, Index
 from support.judges import Raw, completion, fenced
 from support.models import tiny_chat
 from support.sandboxes import needs_bubblewrap

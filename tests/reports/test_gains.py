@@ -11,9 +11,8 @@ import pytest
 import driftline
 from driftline import Completion, Engine, Sampler
 from driftline.api import comparing
-from driftline.derive.cut_offs import gain_parts, gains_by_cut_offs
 from driftline.derive.gains import SUCCESS, gain_lines, loss_warning
-from driftline.derive.metrics import paired_gain, tool_use
+from driftline.derive.metrics import gain_parts, gains_by_cut_offs, paired_gain, tool_use
 from driftline.executor.runner import Runner
 from driftline.executor.worker import WorkerRequest
 from driftline.models.chat import Chat

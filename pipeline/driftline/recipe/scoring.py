@@ -10,7 +10,7 @@ from driftline.core.spec import RUNTIME, Spec
 from driftline.derive.reward import Aggregation, Reward, RewardSpec, Term
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer, Verifier
-from driftline.scorers.judges.settings import JudgeModel
+from driftline.scorers.judges.base import Judge
 from driftline.scorers.math.verifier import MathVerifier
 
 USUAL_VERIFIER = MathVerifier(kind="math")
@@ -30,7 +30,7 @@ class ScoreSpec(Spec):
         """Replies are cached by the model's name, so one server would answer for the other."""
         places: dict[tuple[str, str | None], str] = {}
         for judge in self.scorers.values():
-            if not (isinstance(judge, JudgeModel) and (url := judge.base_url)):
+            if not (isinstance(judge, Judge) and (url := judge.base_url)):
                 continue
             if places.setdefault((judge.model, judge.revision), url) != url:
                 raise ValueError(

@@ -16,13 +16,13 @@ from driftline.core.concurrency import in_threads
 from driftline.core.errors import one_line
 from driftline.core.hashing import digest
 from driftline.core.plugins import Plugin
-from driftline.core.records import Task, Turn, Verdict
+from driftline.core.records import Task, Turn, Verdict, without_reasoning
 from driftline.core.spec import RUNTIME
 from driftline.models.policy import Policy
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import problem_in
-from driftline.scorers.words import mentions
-from driftline.scorers.yes_or_no import verify_yes_or_no
+from driftline.scorers.marks import marked_text
+from driftline.scorers.words import mentions, words
 from driftline.store.artifacts import Rows
 from driftline.store.jobs import Store
 from driftline.store.lookups import Lookups
@@ -165,8 +165,18 @@ class Verifier(DirectScorer):
 
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
-    verify = verify_yes_or_no if task.derived_as == "verify" else verifier.verify
+    """Verifies a turn. The curriculum's verify tasks take a yes or no, whatever the verifier."""
+    verify = _verify_yes_or_no if task.derived_as == "verify" else verifier.verify
     return safe_verdict(turn, lambda: verify(task, turn.reply))
+
+
+def _verify_yes_or_no(task: Task, reply: str) -> Verdict:
+    """The marked answer, or else the reply, must start or end with "yes" or "no", but not both."""
+    visible = without_reasoning(reply)
+    said = words(marked_text(visible) or visible)
+    if len(given := {"yes", "no"} & {*said[:1], *said[-1:]}) != 1:
+        return NO_ANSWER
+    return Verdict(float(task.answer in given), answer=given.pop())
 
 
 def safe_verdict(turn: Turn, verify: Callable[[], Verdict]) -> Verdict:

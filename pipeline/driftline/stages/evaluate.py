@@ -14,8 +14,7 @@ from typing import Any
 import polars as pl
 
 from driftline.core.hashing import digest
-from driftline.derive.cut_offs import gains_by_cut_offs
-from driftline.derive.metrics import by_attempt, by_budget, summarise, tool_use
+from driftline.derive.metrics import by_attempt, by_budget, gains_by_cut_offs, summarise, tool_use
 from driftline.environments.calling import ToolEnvironment
 from driftline.environments.search import Search
 from driftline.models.policy import Policy, PolicySpec

@@ -16,7 +16,7 @@ from driftline.scorers.base import Scored, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.asking import ChatClient, NoVerdictError, Question, Reply
 from driftline.scorers.judges.hosted import Hosted
-from driftline.scorers.judges.settings import ChatModel, JudgeModel
+from driftline.scorers.judges.settings import ChatModel, ModelScorer
 from driftline.scorers.judges.verdicts import VerdictParser
 from driftline.store.files import write_text
 from driftline.store.jobs import Store
@@ -27,8 +27,16 @@ T = TypeVar("T")
 _CACHE_KEY_SETTINGS = ("temperature", "max_tokens", "request", "sampler", "max_context")
 
 
-class Judge(JudgeModel):
+class Judge(ChatModel, ModelScorer):
     explain: bool = True
+
+    @property
+    def holds_model(self) -> bool:
+        return self.base_url is None
+
+    @property
+    def gpus_per_replica(self) -> int:
+        return self.sampler.gpus_per_replica if self.holds_model else 0
 
     @abstractmethod
     async def judge(self, session: "JudgeSession", cases: Sequence[Case]) -> Scored: ...

@@ -87,13 +87,3 @@ class ModelScorer(NamedModel, Scorer):
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return super().contents(lookups) | {"model": self.model_identity(lookups)}
-
-
-class JudgeModel(ChatModel, ModelScorer):
-    @property
-    def holds_model(self) -> bool:
-        return self.base_url is None
-
-    @property
-    def gpus_per_replica(self) -> int:
-        return self.sampler.gpus_per_replica if self.holds_model else 0

@@ -6,9 +6,8 @@ from itertools import pairwise
 from string import ascii_lowercase
 
 from driftline.scorers.marks import without_text_commands
-from driftline.scorers.math.numbers import SCALES, plain_number
+from driftline.scorers.math.numbers import SCALES, Quantity, plain_number
 from driftline.scorers.math.pool import POOL
-from driftline.scorers.math.units import Quantity
 
 _LAYOUT = re.compile(r"\\(?:left|right)\b|\\[!,; ]|\$|(?<!\w)\s+|\s+(?!\w)")
 _FACTORS = {"%": "0.01", **{scale: str(factor) for scale, factor in SCALES.items()}}

@@ -6,8 +6,7 @@ from typing import Literal
 
 from driftline.core.records import without_reasoning
 from driftline.scorers.marks import after_statement, last_box, last_tag
-from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number
-from driftline.scorers.math.units import UNIT
+from driftline.scorers.math.numbers import DIGITS, IN_WORDS, UNIT, plain_number
 from driftline.sources.splits import normalise_prompt
 
 Rule = Literal["box", "tag", "hashes", "stated", "number"]

@@ -9,9 +9,8 @@ from driftline.core.records import Task, Verdict
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.math.comparison import is_a_word, is_evaluated, same
 from driftline.scorers.math.extraction import Rule, extract
-from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number
+from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number, quantity
 from driftline.scorers.math.pool import POOL, WorkerError
-from driftline.scorers.math.units import quantity
 
 _MAX_ANSWER_LENGTH = 1000
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
