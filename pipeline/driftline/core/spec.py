@@ -81,3 +81,9 @@ def locate(written: str, info: ValidationInfo) -> Path | None:
         if path.exists() or glob.glob(pattern, root_dir=folder, recursive=True):  # noqa: PTH207
             return path
     return None
+
+
+def locate_file(written: str, info: ValidationInfo) -> Path:
+    if (file := locate(written, info)) is None or not file.is_file():
+        raise ValueError(f"there is no file at '{written}'")
+    return file

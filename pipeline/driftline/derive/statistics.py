@@ -1,6 +1,6 @@
 """Summary statistics of a data set: lengths, and overlap between held-out and training prompts."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 
 import polars as pl
@@ -59,6 +59,9 @@ def overlap(held_out: Collection[str], trained: Iterable[str]) -> dict[str, int]
     }
 
 
+def ngrams(words: Sequence[str], size: int) -> Iterator[tuple[str, ...]]:
+    return (tuple(words[start : start + size]) for start in range(len(words) - size + 1))
+
+
 def _runs(prompt: str) -> Iterator[tuple[str, ...]]:
-    words = prompt.split()
-    return (tuple(words[i : i + RUN_OF_WORDS]) for i in range(len(words) - RUN_OF_WORDS + 1))
+    return ngrams(prompt.split(), RUN_OF_WORDS)

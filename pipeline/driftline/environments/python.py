@@ -4,7 +4,6 @@ import re
 import textwrap
 from typing import Literal
 
-from driftline.core.errors import BadInputError
 from driftline.core.records import Message, Task, ToolSchema, with_preface, without_reasoning
 from driftline.core.sandbox.running import Execution
 from driftline.environments.calling import ToolEnvironment
@@ -39,12 +38,7 @@ class Python(ToolEnvironment):
         return [_TOOL] if self.calls == "native" else []
 
     def check(self) -> None:
-        outcome = self.sandbox.run("pass")
-        if outcome.status != "ok":
-            raise BadInputError(
-                f"An empty program fails in the sandbox ({outcome.output}). Raise the limits in "
-                "sample.environment.sandbox."
-            )
+        self.sandbox.check("the limits in sample.environment.sandbox")
 
     def opening(self, task: Task) -> list[Message]:
         usual = _INSTRUCTIONS if self.calls == "fenced" else ""

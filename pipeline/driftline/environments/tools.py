@@ -12,7 +12,7 @@ from driftline.core.hashing import file_digest
 from driftline.core.records import ToolSchema
 from driftline.core.sandbox import functions
 from driftline.core.sandbox.running import Execution, Sandbox, source_of
-from driftline.core.spec import locate
+from driftline.core.spec import locate_file
 from driftline.environments.calling import ToolEnvironment
 from driftline.models.tool_calls import ToolCall
 
@@ -28,8 +28,7 @@ class Tools(ToolEnvironment):
             place, _, name = entry.rpartition(":")
             if not place.endswith(".py") or not name.isidentifier():
                 raise ValueError(f"expected file.py:function, not '{entry}'")
-            if (file := locate(place, info)) is None or not file.is_file():
-                raise ValueError(f"there is no file at '{place}'")
+            file = locate_file(place, info)
             if name in found:
                 raise ValueError(f"two functions are named {name}. Rename or remove one")
             found[name] = f"{file.resolve()}:{name}"

@@ -199,9 +199,12 @@ def _checked(verify: Callable[[], Verdict], reply: str) -> Verdict:
         return Verdict(None, "error", detail=one_line(error))
 
 
-def mean_of_turns(case: Case, by_turn: Mapping[int, Verdict]) -> Verdicts:
-    """Adds the trajectory's verdict: the mean of the turns', or a failure if any turn failed."""
+def mean_of_turns(case: Case, rated: Mapping[int, Verdict]) -> Verdicts:
+    """Adds the trajectory's verdict: the mean of the turns', or a failure if any turn failed.
+
+    The turns that `rated` lacks were cut off.
+    """
+    by_turn: Verdicts = {t.turn: rated.get(t.turn, TRUNCATED) for t in case.trajectory.turns}
     failure = next((verdict for verdict in by_turn.values() if verdict.value is None), None)
     whole = failure or Verdict(fmean(verdict.value or 0.0 for verdict in by_turn.values()))
-    verdicts: Verdicts = dict(by_turn.items())
-    return verdicts | {None: TRUNCATED if case.is_unfinished else whole}
+    return by_turn | {None: TRUNCATED if case.is_unfinished else whole}

@@ -6,7 +6,6 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.core.errors import BadInputError
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.core.sandbox import testing
 from driftline.core.sandbox.running import Sandbox, source_of
@@ -57,10 +56,7 @@ class CodeTests(Verifier):
         return Verdict(0.0, answer=code, detail=outcome.output.strip())
 
     def check_setup(self, lookups: Lookups) -> None:
-        if (outcome := self.sandbox.run("pass")).status != "ok":
-            raise BadInputError(
-                f"An empty program fails in the sandbox ({outcome.output}). Raise its limits."
-            )
+        self.sandbox.check()
 
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: _require_runnable(self._exercise(task)))

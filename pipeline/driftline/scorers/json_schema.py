@@ -11,7 +11,7 @@ import regex
 from pydantic import Field, JsonValue, ValidationInfo, field_validator
 
 from driftline.core.records import Task, Verdict, without_reasoning
-from driftline.core.spec import locate
+from driftline.core.spec import locate_file
 from driftline.scorers.base import Verifier
 from driftline.scorers.columns import column
 from driftline.scorers.marks import fenced_blocks
@@ -29,9 +29,7 @@ class JsonSchema(Verifier):
     @classmethod
     def _read_and_check(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, str) and given.endswith(".json") and not columns_in(given):
-            if (file := locate(given, info)) is None or not file.is_file():
-                raise ValueError(f"there is no file at '{given}'")
-            given = json.loads(file.read_bytes())
+            given = json.loads(locate_file(given, info).read_bytes())
         if not isinstance(given := parse_cell(given), str):
             _validator(json.dumps(given))
         return given

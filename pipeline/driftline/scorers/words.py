@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import regex
 
+from driftline.derive.statistics import ngrams
+
 # A number keeps its sign and inner marks: -5 is not 5, and 3.10 is not 310. O+ and O- differ.
 _WORD = regex.compile(
     r"(?<!\w)(?:-?\.|-)?\d+(?:[.,:/]\d+)*\w*|\w+(?:-(?!\w))?|[<>=+#\u2260\u2264\u2265]"
@@ -38,5 +40,4 @@ def mentions(text: str, answer: str) -> bool:
     if _WITHOUT_SPACES.search(answer):
         return answer in text
     said, wanted = (words(_POSSESSIVE.sub("", one)) for one in (text, answer))
-    starts = range(len(said) - len(wanted) + 1)
-    return bool(wanted) and any(said[start : start + len(wanted)] == wanted for start in starts)
+    return bool(wanted) and tuple(wanted) in ngrams(said, len(wanted))

@@ -89,6 +89,13 @@ class Sandbox(Spec):
             text = f"The code ended with exit status {process.returncode}."
         return Execution("error" if process.returncode else "ok", text)
 
+    def check(self, limits: str = "its limits") -> None:
+        """Raises BadInputError if no program can run. `limits` says what the user should raise."""
+        if (outcome := self.run("pass")).status != "ok":
+            raise BadInputError(
+                f"An empty program fails in the sandbox ({outcome.output}). Raise {limits}."
+            )
+
     def _request(self, code: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         confined = self.isolation == "bubblewrap"
         limits = {

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from pydantic import Field
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, without_reasoning
+from driftline.derive.statistics import ngrams
 from driftline.environments.base import FeedbackRequest, Response
 from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.environments.retry import Retry
@@ -51,8 +51,8 @@ class Teacher(PartnerEnvironment, Retry):
     def leaks(self, task: Task, hint: str) -> bool:
         solution = words(self._solution(task))
         size = min(_QUOTE_WORDS, len(solution))
-        private = set(_ngrams(solution, size)) - set(_ngrams(words(task.prompt), size))
-        is_quoted = bool(solution) and not private.isdisjoint(_ngrams(words(hint), size))
+        private = set(ngrams(solution, size)) - set(ngrams(words(task.prompt), size))
+        is_quoted = bool(solution) and not private.isdisjoint(ngrams(words(hint), size))
         return is_quoted or self.verifier.reveals(task, hint)
 
     def without_feedback(self) -> Retry:
@@ -78,7 +78,3 @@ class Teacher(PartnerEnvironment, Retry):
         task = request.task
         private = {"answer": reference(task.answer), "solution": reference(self._solution(task))}
         return f"{FencedTexts((), dialogue=seen, **private)}\n\n{self.instructions}"
-
-
-def _ngrams(text: list[str], size: int) -> Iterator[tuple[str, ...]]:
-    return (tuple(text[start : start + size]) for start in range(len(text) - size + 1))

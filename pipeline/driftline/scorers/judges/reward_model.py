@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
+from driftline.core.records import Turn
 from driftline.core.spec import RUNTIME
 from driftline.scorers.base import TRUNCATED, Scored, Scoring, Verdicts, mean_of_turns
 from driftline.scorers.cases import Case
@@ -35,19 +36,16 @@ class RewardModel(ModelScorer):
         return 0.0
 
     def _verdicts(self, classifier: "Classifier", cases: Sequence[Case]) -> list[Verdicts]:
-        shown = {}
-        for place, case in enumerate(cases):
-            turns = case.trajectory.turns
-            for turn in turns if self.scores_turns else () if case.is_unfinished else turns[-1:]:
-                if not turn.cut_off:
-                    shown[place, turn.turn] = (case.up_to(turn), case.tools)
-        verdicts = classifier.rate(list(shown.values()), self.batch_tokens)
-        rated = dict(zip(shown, verdicts, strict=True))
-        results: list[Verdicts] = []
-        for place, case in enumerate(cases):
-            turns = case.trajectory.turns
-            by_turn = {turn.turn: rated.get((place, turn.turn), TRUNCATED) for turn in turns}
-            results.append(
-                mean_of_turns(case, by_turn) if self.scores_turns else {None: by_turn[len(turns)]}
-            )
-        return results
+        shown = [(case.up_to(turn), case.tools) for case in cases for turn in self._to_rate(case)]
+        verdicts = iter(classifier.rate(shown, self.batch_tokens))
+        if not self.scores_turns:
+            return [{None: TRUNCATED if case.is_unfinished else next(verdicts)} for case in cases]
+        return [
+            mean_of_turns(case, {turn.turn: next(verdicts) for turn in self._to_rate(case)})
+            for case in cases
+        ]
+
+    def _to_rate(self, case: Case) -> Sequence[Turn]:
+        if self.scores_turns:
+            return [turn for turn in case.trajectory.turns if not turn.cut_off]
+        return [] if case.is_unfinished else case.trajectory.turns[-1:]

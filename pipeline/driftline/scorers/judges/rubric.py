@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from driftline.core.concurrency import together
 from driftline.core.records import Message, Task, Verdict
-from driftline.core.spec import locate
+from driftline.core.spec import locate_file
 from driftline.scorers.base import TRUNCATED, Scored, Verdicts, mean_of_turns
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
@@ -33,9 +33,7 @@ _MIN_MASS = 0.5
 def _read_if_a_file(written: str, info: ValidationInfo) -> str:
     if not re.fullmatch(r"\S+\.(?:txt|md)", written):
         return written
-    if (file := locate(written, info)) is None or not file.is_file():
-        raise ValueError(f"there is no file at '{written}'")
-    return "".join(read_text(file)).strip()
+    return "".join(read_text(locate_file(written, info))).strip()
 
 
 TextOrFile = Annotated[str, Field(min_length=1), AfterValidator(_read_if_a_file)]
@@ -78,8 +76,7 @@ class Rubric(Judge):
         turns = case.trajectory.turns
         finished = {turn.turn: case.up_to(turn) for turn in turns if not turn.cut_off}
         rated = await together(self._rate(session, case, seen, _LAST) for seen in finished.values())
-        by_turn = dict.fromkeys((turn.turn for turn in turns), TRUNCATED)
-        return mean_of_turns(case, by_turn | dict(zip(finished, rated, strict=True)))
+        return mean_of_turns(case, dict(zip(finished, rated, strict=True)))
 
     async def _rate(
         self, session: JudgeSession, case: Case, shown: Sequence[Message], part: str
