@@ -53,9 +53,8 @@ def allocate_rollouts(
     exact = {task: budget * value / total for task, value in worth.items()}
     spare = budget - sum(map(int, exact.values()))
     for place, task in enumerate(sorted(exact, key=lambda task: (-(exact[task] % 1), task))):
-        counts[task] = max(
-            _MIN_ROLLOUTS, min(_MAX_MULTIPLE * per_task, int(exact[task]) + (place < spare))
-        )
+        rounded = int(exact[task]) + (place < spare)
+        counts[task] = max(_MIN_ROLLOUTS, min(_MAX_MULTIPLE * per_task, rounded))
     return counts
 
 
@@ -93,9 +92,8 @@ def surplus(tasks: Iterable[Task]) -> list[Task]:
     for task in sorted(tasks, key=lambda task: uniform_from("balance", task.task_id)):
         if task.derived_as == "verify":
             sides[task.split][task.answer].append(task)
-    return [
-        task
-        for split in sides.values()
-        for side in split.values()
-        for task in side[min(map(len, split.values())) :]
-    ]
+    dropped = []
+    for split in sides.values():
+        kept = min(len(split["yes"]), len(split["no"]))
+        dropped += split["yes"][kept:] + split["no"][kept:]
+    return dropped

@@ -64,16 +64,10 @@ def paired_interval(gains: np.ndarray) -> dict[str, float] | None:
     # Resampling counts of the few distinct values costs the same for any number of tasks.
     values, counts = np.unique(gains, return_counts=True)
     draw, shares = np.random.default_rng(0).multinomial, counts / len(gains)
-    sums = [
-        draw(len(gains), shares, _BATCH_SIZE) @ values for _ in range(_RESAMPLES // _BATCH_SIZE)
-    ]
-    low, high = np.quantile(np.concatenate(sums) / len(gains), [0.025, 0.975])
-    return {
-        "mean": float(gains.mean()),
-        "low": float(low),
-        "high": float(high),
-        "tasks": len(gains),
-    }
+    batches = range(_RESAMPLES // _BATCH_SIZE)
+    sums = [draw(len(gains), shares, _BATCH_SIZE) @ values for _ in batches]
+    low, high = np.quantile(np.concatenate(sums) / len(gains), [0.025, 0.975]).tolist()
+    return {"mean": float(gains.mean()), "low": low, "high": high, "tasks": len(gains)}
 
 
 def gains_by_cut_offs(evaluations: pl.DataFrame) -> dict[str, Any]:
@@ -107,9 +101,8 @@ def gain_parts(evaluations: pl.DataFrame, column: str) -> dict[str, float] | Non
     )
     cut_offs = answers = 0.0
     for group in attempts.partition_by("cut_off"):
-        (old_share, old_mean), (new_share, new_mean) = (
-            _share_and_mean(group, model) for model in ("reference", "trained")
-        )
+        old_share, old_mean = _share_and_mean(group, "reference")
+        new_share, new_mean = _share_and_mean(group, "trained")
         cut_offs += (new_share - old_share) * (old_mean + new_mean) / 2
         answers += (new_mean - old_mean) * (old_share + new_share) / 2
     return {"cut_offs": round(cut_offs, _DIGITS), "answers": round(answers, _DIGITS)}

@@ -107,13 +107,12 @@ def returns(
     )
     # Not sum_horizontal, which reads null as zero.
     total = sum((_term(name, term, spec.gamma) for name, term in spec.terms.items()), pl.lit(0.0))
+    if reward.answers:
+        solved = _by_turn(reward.answers, "passes").any()
+    else:
+        solved = _whole(reward.outcome, "passes")
     totals = rows.group_by("trajectory_id").agg(
-        total_return=total - _penalties(reward),
-        solved=(
-            _by_turn(reward.answers, "passes").any()
-            if reward.answers
-            else _whole(reward.outcome, "passes")
-        ).fill_null(False),
+        total_return=total - _penalties(reward), solved=solved.fill_null(False)
     )
     if not spec.length_penalty:
         return totals

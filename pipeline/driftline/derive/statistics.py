@@ -40,9 +40,8 @@ def with_length_gaps(pairs: pl.DataFrame, lengths: pl.DataFrame) -> pl.DataFrame
     """Adds `gap`: the chosen side's length minus the rejected side's."""
     for side in ("chosen", "rejected"):
         names = {"trajectory_id": f"{side}_id", "length": side}
-        pairs = pairs.join(
-            lengths.select(*names).rename(names), on=f"{side}_id", maintain_order="left"
-        )
+        side_lengths = lengths.select(*names).rename(names)
+        pairs = pairs.join(side_lengths, on=f"{side}_id", maintain_order="left")
     return pairs.with_columns(gap=pl.col("chosen") - pl.col("rejected"))
 
 

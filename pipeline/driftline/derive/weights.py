@@ -45,14 +45,10 @@ def tilted(trajectories: pl.DataFrame, beta: float) -> dict[str, float]:
     Each task counts once. `kl` is from the reference, in nats, and cannot exceed the logarithm
     of a task's number of rollouts.
     """
-    weight = pl.col("weight")
-    by_task = (
-        with_weights(trajectories, beta)
-        .group_by("task_id")
-        .agg(
-            success=(weight * pl.col("solved")).mean(),
-            kl=pl.when(weight > 0).then(weight * weight.log()).otherwise(0.0).mean(),
-        )
+    weight, weighted = pl.col("weight"), with_weights(trajectories, beta)
+    by_task = weighted.group_by("task_id").agg(
+        success=(weight * pl.col("solved")).mean(),
+        kl=pl.when(weight > 0).then(weight * weight.log()).otherwise(0.0).mean(),
     )
     return by_task.drop("task_id").mean().row(0, named=True)
 

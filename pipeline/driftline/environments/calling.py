@@ -78,7 +78,6 @@ class ToolEnvironment(Environment):
     def _try_call(self, call: ToolCall) -> Execution:
         names = [tool["function"]["name"] for tool in self.tools()]
         if names and call.name not in names:
-            return Execution(
-                "error", f"There is no tool named {call.name!r}. {suggest(call.name, names)}"
-            )
+            hint = suggest(call.name, names)
+            return Execution("error", f"There is no tool named {call.name!r}. {hint}")
         return self.run(call)

@@ -50,10 +50,8 @@ class JsonSchema(Verifier):
         return column(task, "schema", self.form) if isinstance(self.form, str) else None
 
     def _read_gold(self, task: Task) -> Any:
-        is_column = isinstance(self.form, str)
-        return _validator(
-            json.dumps(parse_cell(self.columns_read(task)) if is_column else self.form)
-        )
+        schema = parse_cell(self.columns_read(task)) if isinstance(self.form, str) else self.form
+        return _validator(json.dumps(schema))
 
 
 @lru_cache(maxsize=256)

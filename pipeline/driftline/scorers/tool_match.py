@@ -87,9 +87,8 @@ def similarity(call: ToolCall, gold: ToolCall) -> float:
 
 def _equal(given: Any, wanted: Any, is_untyped: bool) -> bool:
     if is_untyped and not isinstance(wanted, str):
-        return given.strip().lower() == as_text(wanted) or bool(
-            parse_cell(f"[{given}]") == [wanted]
-        )
+        is_same_text = given.strip().lower() == as_text(wanted)
+        return is_same_text or bool(parse_cell(f"[{given}]") == [wanted])
     return isinstance(given, bool) == isinstance(wanted, bool) and bool(given == wanted)
 
 

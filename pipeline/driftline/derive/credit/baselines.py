@@ -38,13 +38,12 @@ class MtGrpo(CreditRule):
         steps = [one.rewards(self.scorer) for one in group]
         outcomes = standardised([one.outcome for one in group])
         totals = standardised([one.outcome + sum(one.rewards(self.scorer)) for one in group])
+        turns = _turn_by_turn(standardised, steps)
         return [
             [*(outcome + self.weight * step for step in own[:-1]), outcome]
             if len(own) > 1
             else [total]  # it took no step before its answer
-            for own, outcome, total in zip(
-                _turn_by_turn(standardised, steps), outcomes, totals, strict=True
-            )
+            for own, outcome, total in zip(turns, outcomes, totals, strict=True)
         ]
 
     def reads(self) -> list[str]:

@@ -63,12 +63,8 @@ def advantage_rows(
                 advantage = round(fmean(values), _DIGITS) if values else None
                 weight, reason = spec.weigh(turn, advantage)
                 place = {"trajectory_id": name, "task_id": task_id, "turn": turn.turn}
-                yield place | {
-                    "history": history,
-                    "advantage": advantage,
-                    "weight": weight,
-                    "reason": reason,
-                }
+                credit = {"advantage": advantage, "weight": weight, "reason": reason}
+                yield place | {"history": history} | credit
 
 
 def _by_node(

@@ -13,14 +13,8 @@ from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, columns_in, fill, normalise_name, pick
 
 _END = "[END]"
-_PRIVATE = {
-    *map(normalise_name, column_names.GOLD),
-    "aliases",
-    "solution",
-    "rationale",
-    "checklist",
-    "rubric",
-}
+_GOLD = set(map(normalise_name, column_names.GOLD))
+_PRIVATE = _GOLD | {"aliases", "solution", "rationale", "checklist", "rubric"}
 
 
 class SimulatedUser(PartnerEnvironment):

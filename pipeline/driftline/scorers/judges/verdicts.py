@@ -86,10 +86,9 @@ class VerdictParser:
             is_quoted = before.endswith(('"', "'", "`"))
             starts_a_line = _LINE_START.search(f"x{before}" if start > _LOOK_BACK else before)
             is_last = len(text) - end < _LOOK_BACK and _ENDING.fullmatch(text, end)
-            is_deliberate = match["quote"] if is_quoted else starts_a_line or is_last
-            yield self._found(
-                match, offset, is_marked=bool(match["mark"]), is_deliberate=bool(is_deliberate)
-            )
+            is_deliberate = bool(match["quote"] if is_quoted else starts_a_line or is_last)
+            is_marked = bool(match["mark"])
+            yield self._found(match, offset, is_marked=is_marked, is_deliberate=is_deliberate)
         last_line = text.rstrip().rfind("\n") + 1
         is_unlabelled = len(text) - last_line <= _LOOK_BACK and not self._labelled.search(text)
         if is_unlabelled and (bare := self._bare.fullmatch(text, last_line)):

@@ -57,11 +57,8 @@ def extract(
     """The answer found by the first rule that finds one, outside any reasoning block."""
     visible = without_reasoning(reply).replace("\u2212", "-")
     visible = _DASH_AS_A_SIGN.sub("-", visible)
-    if (
-        "?" in visible
-        and _WORD.search(visible)
-        and normalise_prompt(visible) in normalise_prompt(question)
-    ):
+    is_a_question = "?" in visible and _WORD.search(visible)
+    if is_a_question and normalise_prompt(visible) in normalise_prompt(question):
         return None  # it only repeats the question
     visible = _SPACED_GROUPS.sub(lambda number: ",".join(number[0].split()), visible)
     for rule in rules:
