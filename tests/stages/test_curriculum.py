@@ -4,7 +4,7 @@ import pytest
 
 from driftline import BadInputError, Task, Turn
 from driftline.derive.curriculum import CurriculumSpec, allocate_rollouts, revisions
-from driftline.scorers.yes_or_no import verify_yes_or_no
+from driftline.scorers.base import verify_yes_or_no
 from support.whole_way import train_and_read
 
 DERIVING = {"rounds": {"count": 3, "tasks": "same"}, "curriculum": {"revise": True, "verify": True}}

@@ -166,11 +166,11 @@ class Verifier(DirectScorer):
 
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
     """Verifies a turn. The curriculum's verify tasks take a yes or no, whatever the verifier."""
-    verify = _verify_yes_or_no if task.derived_as == "verify" else verifier.verify
+    verify = verify_yes_or_no if task.derived_as == "verify" else verifier.verify
     return safe_verdict(turn, lambda: verify(task, turn.reply))
 
 
-def _verify_yes_or_no(task: Task, reply: str) -> Verdict:
+def verify_yes_or_no(task: Task, reply: str) -> Verdict:
     """The marked answer, or else the reply, must start or end with "yes" or "no", but not both."""
     visible = without_reasoning(reply)
     said = words(marked_text(visible) or visible)
