@@ -21,7 +21,7 @@ from driftline.environments.base import Environment, Response
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
 from driftline.models.policy import Policy
-from driftline.models.samplers.base import Distribution, Engine, Request
+from driftline.models.samplers import Distribution, Engine, Request
 from driftline.models.samplers.vllm import VllmEngine, VllmSampler
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from driftline.methods.datasets.imitation import Demonstrations, Successes
     from driftline.methods.datasets.preferences import Labels, Pairs
     from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTurns
-    from driftline.models.samplers.base import Completion, Engine, Request, Sampler
+    from driftline.models.samplers import Completion, Engine, Request, Sampler
     from driftline.scorers.base import Verifier
     from driftline.training.batches import Batch, PairBatch
 
@@ -71,7 +71,7 @@ __all__ = [
 
 _HOMES = (
     *("core.errors", "core.records", "scorers.base", "environments.base"),
-    *("models.samplers.base", "derive.credit.base", "training.batches", "methods.base"),
+    *("models.samplers", "derive.credit.base", "training.batches", "methods.base"),
     *(f"methods.datasets.{name}" for name in ("groups", "imitation", "preferences", "weighted")),
     *("api.running", "api.reading", "api.releasing"),
 )

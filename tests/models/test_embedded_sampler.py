@@ -8,10 +8,9 @@ from transformers import GenerationConfig
 from driftline import DriftlineError, Request, Task
 from driftline.core.records import replay
 from driftline.models.policy import Policy, PolicySpec
-from driftline.models.samplers.base import Distribution
+from driftline.models.samplers import Distribution
 from driftline.models.samplers.embedded import EmbeddedSampler
-from driftline.models.samplers.embedded.drawing import draw
-from driftline.models.samplers.embedded.engine import EmbeddedEngine
+from driftline.models.samplers.embedded.engine import EmbeddedEngine, draw
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from support.models import (
     EOS,

@@ -12,8 +12,8 @@ from torch.testing import assert_close
 from transformers.masking_utils import sliding_window_causal_mask_function
 
 from driftline.core.records import replay
-from driftline.models.attention import AttentionScores, Visibility
 from driftline.models.cpu import pack_weights, speed_up_linear_layers
+from driftline.models.layout import AttentionScores, Visibility
 from driftline.models.loading import load_model, model_without_weights
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.samplers.embedded.decoders import SlotDecoder, choose_decoder

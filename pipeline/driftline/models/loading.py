@@ -1,6 +1,8 @@
-"""Loads a policy's weights with transformers."""
+"""Loads a policy's weights with transformers, and merges any LoRA adapter into them."""
 
-from contextlib import suppress
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,8 @@ from transformers import (
 from transformers.quantizers import AutoQuantizationConfig
 
 from driftline.core.errors import BadInputError, one_line
+from driftline.models.multimodal import is_multimodal
+from driftline.models.packing import decoder_of
 from driftline.models.rounding import declare_dtype, rounded_tensors
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
@@ -60,10 +64,8 @@ def load_in_float32(policy: "Policy", further_adapter: Path | None = None) -> An
     """Loads the policy on the CPU, and merges its adapter and `further_adapter` in float32."""
     model = _load_base(policy, torch.float32)
     for adapter in filter(None, (policy.spec.adapter, further_adapter)):
-        from driftline.models.adapters import merge_adapter
-
         try:
-            merge_adapter(model, str(adapter))
+            _merge_adapter(model, str(adapter))
         except (ValueError, RuntimeError) as error:
             raise BadInputError(
                 f"The adapter {adapter} does not fit {policy.spec.model} ({one_line(error)}). Set "
@@ -98,8 +100,8 @@ def _auto_class(config: Any) -> Any:
     has_own_code = AutoModelForCausalLM.__name__ in getattr(config, "auto_map", {})
     if has_own_code or config.is_encoder_decoder:
         return AutoModelForCausalLM
-    is_multimodal = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
-    return AutoModelForMultimodalLM if is_multimodal else AutoModelForCausalLM
+    has_towers = type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    return AutoModelForMultimodalLM if has_towers else AutoModelForCausalLM
 
 
 def _load_base(policy: "Policy", dtype: torch.dtype, dequantise: bool = True) -> Any:
@@ -146,3 +148,56 @@ def _finish_dequantising(model: Any, dtype: torch.dtype) -> None:
     for parameter in model.parameters():
         if parameter.dtype == torch.bfloat16:
             parameter.data = parameter.data.to(dtype)
+
+
+def _merge_adapter(model: Any, adapter: str) -> None:
+    """Changes the model in place. Raises ValueError or RuntimeError if the adapter does not fit."""
+    from peft import PeftModel
+
+    with _head_untied(model):
+        target = _language_model_alone(model) if _is_for_text_alone(model, adapter) else model
+        merged = PeftModel.from_pretrained(target, adapter).merge_and_unload()
+        model.set_output_embeddings(merged.get_output_embeddings())  # an adapter may replace it
+
+
+@contextmanager
+def _head_untied(model: Any) -> Iterator[None]:
+    """Unties the LM head during a merge, or an adapter on the embeddings would change it too."""
+    head = model.get_output_embeddings()
+    if head.weight is not model.get_input_embeddings().weight:
+        yield
+        return
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    yield
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    stays_tied = torch.equal(head.weight, embeddings.weight)
+    if stays_tied:
+        head.weight = embeddings.weight
+    for config in (model.config, model.config.get_text_config()):
+        if hasattr(config, "tie_word_embeddings"):
+            config.tie_word_embeddings = stays_tied
+
+
+def _is_for_text_alone(model: Any, adapter: str) -> bool:
+    """Whether the adapter was trained on only the language model of a multimodal checkpoint."""
+    from peft import load_peft_weights
+
+    if not is_multimodal(model.config) or (path := _path_of_decoder(model)) == "model":
+        return False
+    parts = model.get_submodule(path).named_children()
+    starts = tuple(f"base_model.model.model.{name}." for name, _ in parts)
+    return any(key.startswith(starts) for key in load_peft_weights(adapter, device="cpu"))
+
+
+def _language_model_alone(model: Any) -> Any:
+    """A causal LM that shares the model's modules, under the names that the adapter uses."""
+    with torch.device("meta"):
+        alone = AutoModelForCausalLM.from_config(copy.deepcopy(model.config.get_text_config()))
+    alone.set_submodule(_path_of_decoder(alone), decoder_of(model))
+    alone.set_output_embeddings(model.get_output_embeddings())
+    return alone
+
+
+def _path_of_decoder(model: Any) -> str:
+    decoder = decoder_of(model)
+    return str(next(path for path, module in model.named_modules() if module is decoder))

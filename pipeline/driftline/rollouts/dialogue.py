@@ -26,7 +26,7 @@ from driftline.environments.base import Environment, FeedbackModel, FeedbackRequ
 from driftline.environments.retry import Retry
 from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.conversation import Conversation
-from driftline.models.samplers.base import Distribution, Engine, Request
+from driftline.models.samplers import Distribution, Engine, Request
 from driftline.rollouts.replies import cut_at_stop_text, has_stopped
 from driftline.store.lookups import Lookups
 

@@ -9,7 +9,7 @@ from typing import Self
 from driftline.core.records import Task
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
-from driftline.models.samplers.base import Engine, Learner, Sampler
+from driftline.models.samplers import Engine, Learner, Sampler
 from driftline.rollouts.collection import group_digest
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from driftline.rollouts.health import early_warnings, require_working_verifier

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from driftline.core.errors import DriftlineError
 from driftline.core.records import without_reasoning
 from driftline.models.conversation import Conversation
-from driftline.models.samplers.base import Completion, Request
+from driftline.models.samplers import Completion, Request
 
 
 def has_stopped(request: Request, completion: Completion) -> bool:

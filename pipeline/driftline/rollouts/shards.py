@@ -13,8 +13,8 @@ from driftline.core.records import Task, Trajectory, Verdict
 from driftline.distributed.placement import Replicas, Service
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
-from driftline.models.samplers.base import Sampler
-from driftline.rollouts.branching.base import Branching
+from driftline.models.samplers import Sampler
+from driftline.rollouts.branching import Branching
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from driftline.store.lookups import Lookups
 

@@ -18,8 +18,8 @@ from driftline.derive.metrics import by_attempt, by_budget, gains_by_cut_offs, s
 from driftline.environments.calling import ToolEnvironment
 from driftline.environments.search import Search
 from driftline.models.policy import Policy, PolicySpec
+from driftline.models.samplers import Sampler
 from driftline.models.samplers.auto import AutoSampler
-from driftline.models.samplers.base import Sampler
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.budgets import BudgetRun, budget_runs
 from driftline.rollouts.collection import collect

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from driftline.core import progress
 from driftline.core.errors import one_line
 from driftline.core.records import shared_prefix
-from driftline.models.attention import additive
+from driftline.models.layout import additive
 from driftline.models.packing import (
     decoder_of,
     disagreement,

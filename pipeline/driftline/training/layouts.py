@@ -10,8 +10,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
-from driftline.models.attention import AttentionScores, Visibility, additive
-from driftline.models.layout import Layout, Recurrence
+from driftline.models.layout import AttentionScores, Layout, Recurrence, Visibility, additive
 from driftline.training.tree import PrefixTree
 
 FLEX_BLOCK = 128

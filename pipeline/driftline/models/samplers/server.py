@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field
 
 from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.models.policy import Policy
-from driftline.models.samplers.base import Completion, Engine, ExactSampler, Request
+from driftline.models.samplers import Completion, Engine, ExactSampler, Request
 
 _CONNECT_SECONDS = 15
 

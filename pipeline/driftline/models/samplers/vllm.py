@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue, field_validator
 from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.models.chat import NO_LIMIT
 from driftline.models.policy import Policy
-from driftline.models.samplers.base import Completion, Engine, ExactSampler, Learner, Request
+from driftline.models.samplers import Completion, Engine, ExactSampler, Learner, Request
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MEMORY_BESIDE_TRAINING = 0.3

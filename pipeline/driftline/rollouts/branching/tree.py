@@ -8,7 +8,7 @@ from pydantic import Field
 
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
-from driftline.rollouts.branching.base import Branching
+from driftline.rollouts.branching import Branching
 from driftline.rollouts.dialogue import DialogueState, RolloutRunner
 
 

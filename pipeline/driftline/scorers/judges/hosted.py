@@ -5,7 +5,7 @@ from collections import Counter
 
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.models.samplers.base import Distribution, Engine, Request
+from driftline.models.samplers import Distribution, Engine, Request
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
 from driftline.scorers.judges.settings import ChatModel
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from driftline.models.policy import Policy
-from driftline.models.samplers.base import Engine, ExactSampler, Learner
+from driftline.models.samplers import Engine, ExactSampler, Learner
 
 
 class EmbeddedSampler(ExactSampler):

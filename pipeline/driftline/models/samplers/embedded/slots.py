@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from driftline.models.attention import AttentionScores, Visibility, additive
-from driftline.models.layout import Layout, Recurrence
+from driftline.models.layout import AttentionScores, Layout, Recurrence, Visibility, additive
 
 _GROWTH = 64
 _FIRST_SLOTS = 16
