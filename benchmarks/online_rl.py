@@ -101,7 +101,7 @@ def _first_attempts(model: Path | None, tasks: list[Task]) -> float:
 
     async def play() -> float:
         async with rollouts.started() as runner:
-            groups = (await runner.play(dict.fromkeys(tasks, _ATTEMPTS))).groups
+            groups = (await rollouts.play(runner, dict.fromkeys(tasks, _ATTEMPTS))).groups
         return fmean(one.end_reason == "solved" for group in groups for one in group)
 
     return asyncio.run(play())

@@ -5,11 +5,19 @@ the context is what deployment would render.
 """
 
 import copy
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from driftline.core.logs import LogMessage, as_message, reasoning_and_content
-from driftline.core.records import THINK, THINK_END, Message, ToolSchema, shared_prefix
+from driftline.core.records import (
+    THINK,
+    THINK_END,
+    Message,
+    ToolSchema,
+    shared_prefix,
+    without_reasoning,
+)
 from driftline.models.chat import Chat
 from driftline.models.dialects.rendering import Repair
 
@@ -72,6 +80,23 @@ class Conversation:
         reasoning = self.chat.dialect.reasoning
         is_closed = reasoning.closer in self.chat.decode(ids)
         return self.chat.read(ids, self._rendered if is_closed else "").text
+
+    def length_to_stop_text(self, ids: Sequence[int], texts: Sequence[str]) -> int | None:
+        """How many sampled ids reach the first stop text outside the reasoning. None if none does.
+
+        Cutting there after sampling gives the same distribution on every engine. A stop token that
+        follows the stop text directly is counted.
+        """
+        visible = without_reasoning(self.read(ids)) if texts else ""
+        if not (ends := [visible.find(text) + len(text) for text in texts if text in visible]):
+            return None
+        decode = self.chat.decode
+        reply = decode(ids)
+        if (start := reply.rfind(visible)) < 0:  # an answer in several sections
+            return None
+        wanted = reply[: start + min(ends)]
+        size = bisect_left(range(len(ids)), True, key=lambda n: decode(ids[:n]).startswith(wanted))
+        return size + (size < len(ids) and ids[size] in self.chat.stop_ids)
 
     def add_reply(self, ids: Sequence[int], *, is_cut_off: bool = False) -> str:
         """Adds a sampled reply, and returns its text without the stop token."""

@@ -1,7 +1,7 @@
 """Writes a job's shards of trajectories, sampling only those that no earlier run has stored."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from driftline.core.records import Task
 from driftline.distributed.pool import spread
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
-from driftline.rollouts.shards import Rollouts, SampledShard
+from driftline.rollouts.shards import OnDone, Rollouts, SampledShard
 from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, write_groups
@@ -88,17 +88,15 @@ class _Collector:
             else:
                 asyncio.run(self._sample_here(missing, size, bar.update))
 
-    async def _sample_here(
-        self, missing: list[_Shard], size: float, on_done: Callable[[int], object]
-    ) -> None:
+    async def _sample_here(self, missing: list[_Shard], size: float, on_done: OnDone) -> None:
         waiting = iter(missing)
         async with self._rollouts.started() as runner:
 
             async def worker() -> None:
                 for shard in waiting:
-                    self._store(shard, await runner.play(shard.new, on_done))
+                    self._store(shard, await self._rollouts.play(runner, shard.new, on_done))
 
-            await together([worker() for _ in range(runner.concurrency(size))])
+            await together([worker() for _ in range(self._rollouts.concurrency(runner, size))])
 
     def _store(self, shard: _Shard, sampled: SampledShard) -> None:
         require_working_verifier(sampled.groups, sampled.verdicts)

@@ -27,7 +27,6 @@ from driftline.environments.retry import Retry
 from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.conversation import Conversation
 from driftline.models.samplers import Distribution, Engine, Request
-from driftline.rollouts.replies import cut_at_stop_text, has_stopped
 from driftline.store.lookups import Lookups
 
 
@@ -119,7 +118,7 @@ class RolloutRunner:
                 if state.pending:
                     state = await self.add_feedback(state)
                 else:
-                    state = await self._advance(state, name, sample)
+                    state = await self._advance(state, sample)
             self.engine.forget(name)
         return state
 
@@ -149,11 +148,10 @@ class RolloutRunner:
         stream = self.stream if self.round == 1 else (*self.stream, self.round, self.origin)
         return seed_from(*stream, task.task_id, *parts)
 
-    async def _advance(self, state: DialogueState, name: str, sample: int | str) -> DialogueState:
+    async def _advance(self, state: DialogueState, sample: int | str) -> DialogueState:
         task, conversation = state.task, state.conversation.copy()
-        environment, number = self.spec.environment_for(task), len(state.turns) + 1
-        seed = self.seed(task, sample, number)
-        turn = await self._take_turn(name, conversation, state.turns, seed, environment)
+        environment = self.spec.environment_for(task)
+        turn = await self._take_turn(state, sample, conversation)
         response = await self._respond(environment, task, (*state.turns, turn))
         turns = (*state.turns, replace(turn, tool_status=response.tool_status))
         end_reason = response.end_reason or self._cap_reached(environment, turns)
@@ -162,31 +160,29 @@ class RolloutRunner:
         return new.with_events(response.events) if end_reason else replace(new, pending=response)
 
     async def _take_turn(
-        self,
-        name: str,
-        conversation: Conversation,
-        earlier: Sequence[Turn],
-        seed: int,
-        environment: Environment,
+        self, state: DialogueState, sample: int | str, conversation: Conversation
     ) -> Turn:
+        task, number = state.task, len(state.turns) + 1
+        name, seed = self.name(task, sample), self.seed(task, sample, number)
         caps: dict[StopReason, int] = {}
         if self.spec.max_total_tokens is not None:
-            caps["max_total_tokens"] = self.spec.max_total_tokens - _sampled_tokens(earlier)
+            caps["max_total_tokens"] = self.spec.max_total_tokens - _sampled_tokens(state.turns)
         caps["context_limit"] = self.context_limit - len(conversation.context)
         caps["max_tokens"] = self.spec.max_tokens
         tightest = min(caps, key=caps.__getitem__)
         context, stop_ids = conversation.context, self.chat.stop_ids
         request = Request(name, context, caps[tightest], stop_ids, seed, self._distribution)
         completion = await self.engine.generate(request)
-        stopped = has_stopped(request, completion)
-        if shorter := cut_at_stop_text(completion, environment.stop_texts, conversation):
-            completion, stopped = shorter, True
+        ids, stopped = completion.token_ids, completion.has_stopped(request)
+        size = conversation.length_to_stop_text(ids, self.spec.environment_for(task).stop_texts)
+        if size is not None:
+            ids, stopped = ids[:size], True
         turn = Turn(
-            turn=len(earlier) + 1,
+            turn=number,
             stop_reason="stop" if stopped else tightest,
-            text=conversation.add_reply(completion.token_ids, is_cut_off=not stopped),
-            token_ids=completion.token_ids,
-            logprobs=completion.logprobs,
+            text=conversation.add_reply(ids, is_cut_off=not stopped),
+            token_ids=ids,
+            logprobs=completion.logprobs[:size],
             context_kept=conversation.kept,
             context_added=context[conversation.kept :],
             seed=seed,

@@ -18,6 +18,25 @@ from driftline.rollouts.branching import Branching
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
 from driftline.store.lookups import Lookups
 
+OnDone = Callable[[int], object]
+"""Is told how many rollouts have just ended."""
+
+
+@dataclass(frozen=True)
+class SampledShard:
+    groups: list[list[Trajectory]]
+    verdicts: list[Verdict]
+    """The verdicts on all turns that the engine has sampled since the previous shard finished."""
+    engine: str
+    stop_ids: list[int]
+    context_limit: int
+    policy_limit: int
+    dialect: str
+
+    @property
+    def has_short_context(self) -> bool:
+        return self.context_limit < self.policy_limit
+
 
 @dataclass(frozen=True)
 class Rollouts:
@@ -47,14 +66,13 @@ class Rollouts:
         }
 
     @asynccontextmanager
-    async def started(self) -> AsyncIterator["ShardRunner"]:
+    async def started(self) -> AsyncIterator[RolloutRunner]:
         chat = Chat.load(self.policy)
         engine = await self.sampler.start(self.policy, chat.context_limit)
         try:
             async with self.spec.environment.started(self.lookups) as feedback_model:
                 seeds = self.stream, self.round, self.origin
-                runner = RolloutRunner(self.spec, chat, engine, *seeds, feedback_model)
-                yield ShardRunner(runner, self.branching)
+                yield RolloutRunner(self.spec, chat, engine, *seeds, feedback_model)
         finally:
             await engine.close()
 
@@ -69,44 +87,20 @@ class Rollouts:
 
         try:
             runner = run(stack.enter_async_context(self.started()))
-            concurrency = runner.concurrency(tasks_per_shard)
-            yield Service(lambda tasks: run(runner.play(tasks)), concurrency)
+            concurrency = self.concurrency(runner, tasks_per_shard)
+            yield Service(lambda tasks: run(self.play(runner, tasks)), concurrency)
         finally:
             run(stack.aclose())
             loop.call_soon_threadsafe(loop.stop)
 
-
-@dataclass(frozen=True)
-class SampledShard:
-    groups: list[list[Trajectory]]
-    verdicts: list[Verdict]
-    """The verdicts on all turns that the engine has sampled since the previous shard finished."""
-    engine: str
-    stop_ids: list[int]
-    context_limit: int
-    policy_limit: int
-    dialect: str
-
-    @property
-    def has_short_context(self) -> bool:
-        return self.context_limit < self.policy_limit
-
-
-@dataclass(frozen=True)
-class ShardRunner:
-    runner: RolloutRunner
-    branching: Branching | None = None
-
-    def concurrency(self, tasks_per_shard: float) -> int:
+    def concurrency(self, runner: RolloutRunner, tasks_per_shard: float) -> int:
         """How many shards to run at once: twice what fills the engine, to cover stragglers."""
-        per_shard = self.runner.spec.per_task * tasks_per_shard
-        return 2 * math.ceil(self.runner.engine.concurrency / per_shard)
+        return 2 * math.ceil(runner.engine.concurrency / (self.spec.per_task * tasks_per_shard))
 
     async def play(
-        self, tasks: Mapping[Task, int], on_done: Callable[[int], object] = lambda _: None
+        self, runner: RolloutRunner, tasks: Mapping[Task, int], on_done: OnDone = lambda _: None
     ) -> SampledShard:
-        """Samples the given number of rollouts of each task. `on_done` gets counts as they end."""
-        runner, chat = self.runner, self.runner.chat
+        """Samples the given number of rollouts of each task."""
 
         async def rollout(task: Task, sample: int) -> Trajectory:
             trajectory = await runner.play(task, sample)
@@ -122,7 +116,6 @@ class ShardRunner:
 
         groups = await together(map(group, tasks))
         verdicts, runner.verdicts = runner.verdicts, []
-        engine, limits = type(runner.engine).__name__, (runner.context_limit, chat.context_limit)
-        return SampledShard(
-            groups, verdicts, engine, list(chat.stop_ids), *limits, str(chat.dialect)
-        )
+        chat, engine = runner.chat, type(runner.engine).__name__
+        limits = runner.context_limit, chat.context_limit
+        return SampledShard(groups, verdicts, engine, [*chat.stop_ids], *limits, str(chat.dialect))

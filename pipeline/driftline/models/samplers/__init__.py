@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Protocol
 
 from pydantic import Field, SerializeAsAny
 
+from driftline.core.errors import DriftlineError
 from driftline.core.plugins import Plugin, by_kind
 from driftline.core.spec import Spec
 from driftline.models.policy import Policy
@@ -49,6 +50,21 @@ class Completion:
     logprobs: list[float]
     alternatives: list[dict[int, float]] = field(default_factory=list)
     """For each step, log-probabilities by token id. An engine may leave them out."""
+
+    def has_stopped(self, request: Request) -> bool:
+        """Whether the reply ends on a stop token. Goes by the ids, not a finish reason."""
+        ids = self.token_ids
+        if 0 < len(ids) == len(self.logprobs) <= request.max_tokens:
+            if ids[-1] in request.stop_ids:
+                return True
+            if len(ids) == request.max_tokens:
+                return False
+        raise DriftlineError(
+            f"The sampler returned {len(ids)} tokens and {len(self.logprobs)} log-probabilities "
+            f"for {request.trajectory_id}. A reply must end on one of the stop ids "
+            f"{request.stop_ids} or at its cap of {request.max_tokens}. Check that the sampler "
+            "runs the policy's model and sets no limit of its own."
+        )
 
 
 class Engine(ABC):

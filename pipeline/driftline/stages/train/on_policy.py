@@ -65,10 +65,10 @@ def build(context: Context, draft: Draft) -> None:
     model = LiveModel(trainer, settings, policy, draft.scratch / "snapshot")
     usage: Counter[str] = Counter()
     validation = read_tasks(tasks, "validation")
-    spec, stream, store = sample.rollout_spec(), (recipe.seed, "sample"), context.store
+
     with (
-        LiveSampler(spec, sample.sampler, policy, model, stream, store.lookups) as live_sampler,
-        recipe.outcome_scorer.scoring(store, usage) as scoring,
+        LiveSampler(context.rollouts("train", "sample", sample.per_task), model) as live_sampler,
+        recipe.outcome_scorer.scoring(context.store, usage) as scoring,
     ):
         rounds = _Rounds(recipe, training, validation, live_sampler, scoring, draft)
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
