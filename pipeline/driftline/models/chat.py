@@ -166,12 +166,9 @@ class Chat:
         return self.encode(next(iter(self.tokens.ids)) + rendered)[1:]
 
     def _apply_template(
-        self,
-        messages: Sequence[LogMessage],
-        tools: Sequence[ToolSchema] = (),
-        add_generation_prompt: bool = True,
+        self, messages: Sequence[LogMessage], tools: Sequence[ToolSchema], prompt: bool
     ) -> str:
-        options = {"tokenize": False, "add_generation_prompt": add_generation_prompt}
+        options = {"tokenize": False, "add_generation_prompt": prompt}
         own: dict[str, Any] = {"chat_template": self._source}
         if tools:
             own = {"chat_template": self._source_for_tools, "tools": list(tools)}

@@ -83,16 +83,9 @@ def _delta_rule(
     return layout.scan(recurrence, [*projections, g, beta]), None
 
 
-def _mamba2_scan(
-    layout: Layout,
-    kernel: Kernel,
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    **options: Any,
-) -> Any:
+def _mamba2_scan(layout: Layout, kernel: Kernel, *tensors: Tensor, **options: Any) -> Any:
+    x, dt, a, b, c = tensors
+
     def recurrence(inputs: list[Tensor], state: Tensor | None) -> Any:
         x, dt, b, c = inputs
         own = {"initial_states": state, "return_final_states": True}
@@ -102,19 +95,9 @@ def _mamba2_scan(
     return (output, None) if options.get("return_final_states") else output
 
 
-def _mamba_scan(
-    layout: Layout,
-    kernel: Kernel,
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    *,
-    z: Tensor,
-    **options: Any,
-) -> Any:
+def _mamba_scan(layout: Layout, kernel: Kernel, *tensors: Tensor, z: Tensor, **options: Any) -> Any:
     """Mamba's selective scan, on tensors of [batch, channel, token]."""
+    x, dt, a, b, c = tensors
 
     def recurrence(inputs: list[Tensor], state: Tensor | None) -> Any:
         x, dt, b, c, z = (tensor.mT for tensor in inputs)

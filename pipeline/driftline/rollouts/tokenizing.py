@@ -36,11 +36,8 @@ def tokenize_dialogue(
         if turn := turns.get(place):
             kept, text = shared_prefix(before, context), conversation.chat.decode(ids[:-1])
             ids = ids[:-1] or ids if turn.cut_off else ids  # it never wrote its stop token
-            tokenized.append(
-                replace(
-                    turn, text=text, token_ids=ids, context_kept=kept, context_added=context[kept:]
-                )
-            )
+            turn = replace(turn, text=text, token_ids=ids)
+            tokenized.append(replace(turn, context_kept=kept, context_added=context[kept:]))
             before = context + ids
         if len(tokenized) == len(turns):
             break

@@ -4,16 +4,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from driftline.models.dialects import probes
 from driftline.models.dialects.control_tokens import any_of
-from driftline.models.dialects.probes import (
-    ANSWER,
-    FOLLOW_UP,
-    RESULT,
-    VALUE,
-    Template,
-    after_question,
-    said,
-)
+from driftline.models.dialects.probes import ANSWER, VALUE, Template, after_question, said
 from driftline.models.dialects.reasoning import Reasoning
 
 
@@ -40,7 +33,7 @@ class Endings:
         # A token that also closes a thought would stop the reply before its answer.
         found = [token for token in tokens.findall(text) if token != reasoning.closer]
         if not text.strip():  # as in GLM, where the model writes the next role's marker
-            followed = after_question(template, reply, said("user", FOLLOW_UP))
+            followed = after_question(template, reply, said("user", probes.FOLLOW_UP))
             marker = tokens.match(followed.partition(ANSWER)[2].lstrip())
             found = [marker[0]] if marker else []
         return cls(text, next(iter(found), ""), listed, tokens)
@@ -54,7 +47,7 @@ class Endings:
     def after_calls(self, finished: str, answered: str) -> str:
         """The stop token after tool calls, from a call rendered without and with its result."""
         ending = finished.rpartition(VALUE)[2]
-        between = answered.partition(RESULT)[0].rpartition(VALUE)[2]
+        between = answered.partition(probes.RESULT)[0].rpartition(VALUE)[2]
         stops = {*self.listed, self.stop_token}
         if known := [token for token in self.tokens.findall(between) if token in stops]:
             is_next_role = not self.text.strip() and known[0] == self.stop_token

@@ -9,8 +9,8 @@ from driftline.core.errors import BadInputError
 from driftline.core.logs import LogMessage
 from driftline.core.records import ToolSchema, shared_prefix
 
-Template = Callable[..., str]
-"""A chat template. Takes messages, `tools` and `add_generation_prompt`; raises BadInputError."""
+Template = Callable[[Sequence[LogMessage], Sequence[ToolSchema], bool], str]
+"""A chat template. Takes messages, tools and whether to add the prompt; raises BadInputError."""
 
 QUESTION, THOUGHT, ANSWER = "probe-question", "probe-thought", "probe-answer"
 FOLLOW_UP, RESULT, PURPOSE, VALUE = "probe-more", "probe-result", "probe-purpose", "probe-value"
@@ -48,8 +48,7 @@ def try_render(
 ) -> str:
     """Renders the probe question and then `messages`. Returns "" if the template refuses."""
     try:
-        dialogue = [said("user", QUESTION), *messages]
-        return template(dialogue, tools=tools, add_generation_prompt=prompt)
+        return template([said("user", QUESTION), *messages], tools, prompt)
     except BadInputError:
         return ""
 

@@ -106,7 +106,7 @@ class Reasoning:
 
     def to_common(self, reply: str, is_call: Callable[[str], object]) -> str:
         """Rewrites a reply's reasoning markers as `<think>` tags. Tool calls are left alone."""
-        if self.is_common or not any(marker in reply for marker in self.markers):
+        if not any(marker in reply for marker in self.markers):
             return reply
         reply = with_tags_escaped(reply, THOUGHT_TAGS)
         if not self.answer_start:

@@ -140,11 +140,7 @@ def _lora_request(policy: Policy, number: int) -> Any:
 
 class VllmEngine(Engine):
     def __init__(
-        self,
-        llm: Any,
-        policy: Policy,
-        concurrency: int,
-        files: TemporaryDirectory[str] | None = None,
+        self, llm: Any, policy: Policy, concurrency: int, files: TemporaryDirectory[str] | None
     ) -> None:
         self._llm, self._files = llm, files
         self.concurrency = concurrency
@@ -184,12 +180,8 @@ class VllmEngine(Engine):
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        stream = self._llm.generate(
-            tokens_input(request.prompt_ids),
-            parameters,
-            uuid.uuid4().hex,
-            lora_request=self._adapter,
-        )
+        prompt, name = tokens_input(request.prompt_ids), uuid.uuid4().hex
+        stream = self._llm.generate(prompt, parameters, name, lora_request=self._adapter)
         try:
             output = [result async for result in stream][-1].outputs[0]
             if output.finish_reason not in ("stop", "length"):
