@@ -20,6 +20,7 @@ from driftline.recipe.sections import Recipe
 from driftline.releases.retraining.fingerprints import extra_evaluations
 from driftline.rollouts import branching
 from driftline.store.schemas import SCHEMAS
+from support.manual import blocks
 from support.models import save_tiny
 from support.sandboxes import needs_bubblewrap
 from support.workspace import sums
@@ -28,13 +29,6 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 CODE_BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 SETTINGS_PAGES = ("recipes.md", "scorers.md", "logs.md", "environments.md", "turns.md")
-
-
-def blocks(page, language):
-    found = CODE_BLOCK.findall((DOCS / page).read_text())
-    examples = [text for written, text in found if written == language]
-    assert examples, f"{page} has no {language} example"
-    return examples
 
 
 def block(page, language):

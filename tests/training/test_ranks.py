@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from driftline import BadInputError
 from driftline.distributed.placement import LaunchSpec
 from driftline.store.artifacts import Draft
+from support.manual import blocks
 from support.models import save_tiny
 from support.training import logged
 from support.workspace import TESTS, Workspace
@@ -32,6 +33,9 @@ CASES = {
         m: PLAIN | SMALL_PASSES | {"train.method": m, "train.max_steps": 2}
         for m in ("awr", "refuel")
     },
+    "own": PLAIN
+    | SMALL_PASSES
+    | {"train.method": "own.py:AnchoredReinforce", "train.max_steps": 2},
     "sft": PLAIN | {"train.method": "sft", "train.forward": "padded"},
     "on_policy_sft": PLAIN | {"train.method": "on_policy_sft", "rounds": 2},
     "thinned": PLAIN | {"train.thinning": 1, "train.batch_size": 4, "weigh.beta": 0.01},
@@ -65,6 +69,8 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     start = save_tiny(folder / "model", tie_word_embeddings=True)
     places = {name: Workspace(folder / name, start) for name in ("alone", "ddp", "fsdp")}
+    for place in places.values():
+        (place.folder / "own.py").write_text(blocks("writing-a-method.md", "python")[1])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Draft, "clear_scratch", lambda draft: None)
         alone = {name: places["alone"].run("train", case) for name, case in CASES.items()}
