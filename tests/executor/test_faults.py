@@ -58,6 +58,7 @@ KILLS = {
         QUICK | {"train.method": "awr", "train.max_steps": 1, "curriculum.pilot": 4},
         {"curriculum": (3, 12), "credit": (3, 12)},
     ),
+    "nft": (QUICK | {"train.method": "nft", "train.max_steps": 1}, {"group": (3, 12)}),
     "logs": (IMPORT, {"tokenize": (3, 12)}),
 }
 
