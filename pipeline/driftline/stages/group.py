@@ -5,6 +5,7 @@ import polars as pl
 from driftline.derive.groups import GroupSpec, grouped
 from driftline.derive.reward import worst_values
 from driftline.methods.datasets.groups import Outcomes
+from driftline.recipe.sections import Recipe
 from driftline.stages.shared import released
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.shared.selection import rewarded, write_choice
@@ -16,16 +17,20 @@ from driftline.store.rows import scan
 def plan(this: Round) -> Planned:
     recipe = this.recipe
     inputs = {"sample": this.samples["sample"]} | this.scores(recipe.resolved_reward.passing)
-    is_usual = recipe.group.identity() == GroupSpec().identity() and not recipe.has_its_own_weighing
-    is_given = is_usual and not isinstance(recipe.dataset, Outcomes)
+    is_usual = _spec(recipe).identity() == GroupSpec().identity()
+    is_given = is_usual and not recipe.has_its_own_weighing
     make = released.table_or(job, recipe.release, "groups", is_given)
     return {"group": this.add(make, inputs, needed="group" in recipe.dataset.needs)}
 
 
-def job(context: Context) -> Job:
-    recipe, inputs = context.recipe, context.inputs
+def _spec(recipe: Recipe) -> GroupSpec:
+    """`Outcomes` are the same whatever the recipe's `group` section says."""
     is_binary = isinstance(recipe.dataset, Outcomes)
-    spec = GroupSpec(reward="success", drop_uniform=True) if is_binary else recipe.group
+    return GroupSpec(reward="success", drop_uniform=True) if is_binary else recipe.group
+
+
+def job(context: Context) -> Job:
+    recipe, inputs, spec = context.recipe, context.inputs, _spec(context.recipe)
     reward, scorer = recipe.resolved_reward, recipe.reward_scorer
     passing, by_return = reward.passing[scorer], spec.reward == "return"
 
