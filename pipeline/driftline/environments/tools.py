@@ -1,5 +1,6 @@
 """The `tools` environment: the policy calls the user's own functions, in the sandbox."""
 
+import inspect
 import json
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import file_digest
 from driftline.core.records import ToolSchema
 from driftline.core.sandbox import functions
-from driftline.core.sandbox.running import Execution, Sandbox, source_of
+from driftline.core.sandbox.running import Execution, Sandbox
 from driftline.core.spec import locate_file
 from driftline.environments.calling import ToolEnvironment
 from driftline.models.tool_calls import ToolCall
@@ -71,4 +72,4 @@ class Tools(ToolEnvironment):
     def _in_sandbox(self, sandbox: Sandbox, name: str, call: dict[str, Any] | None) -> Execution:
         file = self._files[name]
         inputs = {"REQUEST": {"file": file, "name": name, "call": call}}
-        return sandbox.run(source_of(functions), inputs, files=[file])
+        return sandbox.run(inspect.getsource(functions), inputs, files=[file])

@@ -1,6 +1,7 @@
 """The `code_tests` verifier: runs a reply's Python against the task's tests, in the sandbox."""
 
 import ast
+import inspect
 import re
 import secrets
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.core.sandbox import testing
-from driftline.core.sandbox.running import Sandbox, source_of
+from driftline.core.sandbox.running import Sandbox
 from driftline.scorers.base import NO_ANSWER, Verifier
 from driftline.scorers.columns import column, problem_in
 from driftline.scorers.marks import fenced_blocks
@@ -46,7 +47,8 @@ class CodeTests(Verifier):
         request = {"programs": programs, "tests": exercise.tests, "receipt": receipt}
         request["entry_point"] = exercise.entry_point
         room = {"max_output_bytes": max(self.sandbox.max_output_bytes, _MIN_OUTPUT_BYTES)}
-        outcome = self.sandbox.model_copy(update=room).run(source_of(testing), {"REQUEST": request})
+        sandbox = self.sandbox.model_copy(update=room)
+        outcome = sandbox.run(inspect.getsource(testing), {"REQUEST": request})
         if outcome.status == "ok" and outcome.output.endswith(receipt):
             return Verdict(1.0, answer=code)
         if receipt in outcome.output:  # the tests are faulty, which says nothing of the reply

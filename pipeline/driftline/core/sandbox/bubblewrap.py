@@ -13,14 +13,11 @@ from typing import Any
 
 SCRATCH = "/tmp"
 NOBODY = 65534
+PYTHON = str(Path(sys.executable).resolve())
+"""The real path, since a virtual environment's links may pass through unbound folders."""
 # Not all of /usr, since containers keep their application in /usr/src.
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/share", "/bin", "/lib", "/lib64")
 _LINKER = ("/etc/ld.so.cache", "/etc/alternatives")
-
-
-def interpreter() -> Path:
-    """Python's real path, since a virtual environment's links may pass through unbound folders."""
-    return Path(sys.executable).resolve()
 
 
 def package_folders() -> list[str]:
@@ -69,7 +66,7 @@ def _confinement(readable: Iterable[str], scratch_bytes: int) -> list[str]:
     for folder in (SCRATCH, "/dev/shm"):
         arguments += ["--perms", "1777", "--size", str(scratch_bytes), "--tmpfs", folder]
     libraries = [Path(sys.base_prefix).resolve() / name for name in ("lib", "lib64")]
-    python: list[str | Path] = [interpreter(), *libraries, *package_folders()]
+    python: list[str | Path] = [PYTHON, *libraries, *package_folders()]
     for path in map(Path, (*_SYSTEM, *_LINKER, *python, *readable)):
         if path.exists():
             # Left to bubblewrap, the folders above would be closed to the unprivileged user.

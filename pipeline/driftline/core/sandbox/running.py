@@ -1,5 +1,6 @@
 """The `sandbox` settings, and the method that runs a program under them."""
 
+import inspect
 import json
 import math
 import os
@@ -11,9 +12,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from types import ModuleType
 from typing import IO, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -116,7 +114,7 @@ class Sandbox(Spec):
     def _start(
         self, request: IO[bytes], files: Sequence[str], stack: ExitStack
     ) -> tuple["subprocess.Popen[bytes]", int | None]:
-        command = [str(bubblewrap.interpreter()), "-sPBu", "-Xutf8", "-c", source_of(launcher)]
+        command = [bubblewrap.PYTHON, "-sPBu", "-Xutf8", "-c", inspect.getsource(launcher)]
         environment = _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(bubblewrap.package_folders())}
         environment |= {name: os.environ[name] for name in self.variables if name in os.environ}
         options: dict[str, Any] = {"stdin": request, "stdout": subprocess.PIPE, "bufsize": 0}
@@ -165,7 +163,8 @@ class _Output:
             if not is_open:
                 time.sleep(0.002)
             elif pipe.poll(20):
-                is_open = self._add(process.stdout.read(2**16))
+                self._add(chunk := process.stdout.read(2**16))
+                is_open = bool(chunk)
             if self.is_ready and not was_ready:
                 deadline = time.monotonic() + timeout
         return True
@@ -182,26 +181,15 @@ class _Output:
             parts = [self._head, b"[output cut]", self._tail if whole else b""]
         return b"\n".join(parts).decode(errors="replace").rstrip()
 
-    def _add(self, chunk: bytes) -> bool:
+    def _add(self, chunk: bytes) -> None:
         if not self.is_ready and launcher.READY in chunk:  # what came before is not the code's
             self.is_ready, self._is_cut, self._head, self._tail = True, False, b"", b""
-            self._keep(chunk.partition(launcher.READY)[2])
-        else:
-            self._keep(chunk)
-        return bool(chunk)
-
-    def _keep(self, chunk: bytes) -> None:
+            chunk = chunk.partition(launcher.READY)[2]
         room = self._half - len(self._head)
         self._head += chunk[:room]
         rest = self._tail + chunk[room:]
         self._is_cut |= len(rest) > self._half
         self._tail = rest[-self._half :]
-
-
-@cache
-def source_of(module: ModuleType) -> str:
-    """The text of a module that runs inside a sandbox, where this package need not be readable."""
-    return Path(str(module.__file__)).read_text()
 
 
 def _kill(process: "subprocess.Popen[bytes]", first: int | None) -> None:
