@@ -11,7 +11,7 @@ from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.core.sandbox import testing
 from driftline.core.sandbox.running import Sandbox
 from driftline.scorers.base import NO_ANSWER, Verifier
-from driftline.scorers.columns import column, problem_in
+from driftline.scorers.columns import column
 from driftline.scorers.marks import fenced_blocks
 from driftline.sources.templates import as_text, parse_cell
 from driftline.store.lookups import Lookups
@@ -60,11 +60,18 @@ class CodeTests(Verifier):
     def check_setup(self, lookups: Lookups) -> None:
         self.sandbox.check()
 
-    def gold_problem(self, task: Task) -> str | None:
-        return problem_in(lambda: _require_runnable(self._exercise(task)))
-
     def columns_read(self, task: Task) -> Any:
         return vars(self._exercise(task))
+
+    def _read_gold(self, task: Task) -> None:
+        exercise = self._exercise(task)
+        if not re.search(r"assert|\braises?\b", exercise.tests):
+            raise ValueError("it has no test that asserts anything. Name their column in `tests`")
+        if len(exercise.tests) < _MAX_PARSED and not _statements(exercise.tests):
+            raise ValueError("its tests are not valid Python")
+        is_uncalled = len(re.findall(r"\bcheck\(", exercise.tests)) == 1
+        if "def check(" in exercise.tests and is_uncalled and not exercise.entry_point:
+            raise ValueError("nothing calls its `check`. Name the function for it in `entry_point`")
 
     def _exercise(self, task: Task) -> _Exercise:
         tests = column(task, "tests", self.tests, "test", "tests", "test_list")
@@ -100,13 +107,3 @@ def _statements(code: str) -> list[ast.stmt]:
         return ast.parse(code).body if len(code) < _MAX_PARSED else []
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
-
-
-def _require_runnable(exercise: _Exercise) -> None:
-    if not re.search(r"assert|\braises?\b", exercise.tests):
-        raise ValueError("it has no test that asserts anything. Name their column in `tests`")
-    if len(exercise.tests) < _MAX_PARSED and not _statements(exercise.tests):
-        raise ValueError("its tests are not valid Python")
-    is_uncalled = len(re.findall(r"\bcheck\(", exercise.tests)) == 1
-    if "def check(" in exercise.tests and is_uncalled and not exercise.entry_point:
-        raise ValueError("nothing calls its `check`. Name the function for it in `entry_point`")

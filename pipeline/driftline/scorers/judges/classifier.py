@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -13,6 +12,7 @@ from driftline.core.records import Message, ToolSchema, Verdict
 from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.loading import sampling_dtype
 from driftline.models.policy import Policy
+from driftline.training.forward import pad
 
 Dialogue = tuple[Sequence[Message], Sequence[ToolSchema]]
 _Inputs = dict[str, list[int]]
@@ -69,14 +69,8 @@ class Classifier:
     def _forward(self, rows: list[_Inputs]) -> list[float]:
         """Each row's logit, or if the model has several classes, the log-odds of the label."""
         rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
-        batch: dict[str, Any] = {
-            name: torch.nn.utils.rnn.pad_sequence(
-                [torch.tensor(row[name]) for row in rows],
-                batch_first=True,
-                padding_value=(self._padding or 0) if name == "input_ids" else 0,
-            ).to(self._model.device)
-            for name in rows[0]
-        }
+        fill, device = {"input_ids": self._padding or 0}, self._model.device
+        batch = {key: pad([row[key] for row in rows], fill.get(key, 0), device) for key in rows[0]}
         logits = self._model(**batch).logits.float()
         values = logits[:, self._label].clone()
         if logits.shape[1] > 1:
