@@ -43,7 +43,7 @@ def evaluations(model, *dialogues):
     turns = pl.DataFrame(rows, schema=names, orient="row").with_columns(
         is_call=False, passes=pl.col("value") >= 1
     )
-    return by_attempt(turns).with_columns(model=pl.lit(model))
+    return by_attempt(turns.with_columns(model=pl.lit(model)))
 
 
 def test_the_metrics_of_an_evaluation():

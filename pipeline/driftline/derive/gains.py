@@ -57,6 +57,11 @@ def main_measure(evaluation: Manifest) -> Measure:
     return SCORE if evaluation.spec["is_graded"] else SUCCESS
 
 
+def main_results(evaluation: Manifest) -> dict[str, Any]:
+    """The figures at the evaluation's own temperature, which come before any greedy ones."""
+    return dict(next(iter(evaluation.details.values())))
+
+
 def decoding_text(evaluation: Manifest, table: str) -> str:
     temperature = evaluation.spec["tables"][table]["temperature"]
     return f"temperature {temperature:g}" if temperature else "greedy"

@@ -19,14 +19,14 @@ _DIGITS = 12
 
 
 def by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
-    """Aggregates a row for each turn into a row for each trajectory.
+    """Aggregates a row for each turn into a row for each `model`'s trajectory.
 
     `turns` has `value`, `passes`, `answer`, `tokens`, `cut_off` and `is_call`. The results
     `solved` and `reward` are those of the last turn, and null where its score failed.
     """
     passes, answer = pl.col("passes"), normalised_answer().drop_nulls()
     tries = passes.filter(~pl.col("is_call"))
-    return turns.group_by("task_id", "trajectory_id", maintain_order=True).agg(
+    return turns.group_by("model", "task_id", "trajectory_id", maintain_order=True).agg(
         solved=passes.last(),
         turns_used=pl.len(),
         reward=pl.col("value").last(),
@@ -118,15 +118,11 @@ def _share_and_mean(group: pl.DataFrame, model: str) -> tuple[float, float]:
 def _metrics(rows: pl.DataFrame, max_turns: int) -> dict[str, Any]:
     scored = rows.drop_nulls("solved")
 
-    def solved_by(turn: int) -> pl.Expr:
-        return pl.col("solved") & (pl.col("solved_at") <= turn)
-
     def ratio(part: str, whole: str) -> float | None:
         return float(rows[part].sum()) / float(total) if (total := rows[whole].sum()) else None
 
-    turns = range(1, max_turns + 1)
     return {
-        "solved_by_turn": [scored.select(solved_by(turn).mean()).item() for turn in turns],
+        "solved_by_turn": solved_by_turn(scored, max_turns),
         "score": scored["reward"].mean(),
         "recovery": scored.filter("was_retried")["solved"].mean(),
         "repeated": ratio("repeats", "answers"),
@@ -134,6 +130,11 @@ def _metrics(rows: pl.DataFrame, max_turns: int) -> dict[str, Any]:
         "tokens": rows["tokens"].mean(),
         "unscored": rows.height - scored.height,
     } | ({"pass_at": found} if len(found := pass_at(scored)) > 1 else {})
+
+
+def solved_by_turn(rows: pl.DataFrame, max_turns: int) -> list[float]:
+    solved, at = pl.col("solved"), pl.col("solved_at")
+    return [rows.select((solved & (at <= turn)).mean()).item() for turn in range(1, max_turns + 1)]
 
 
 def tool_use(turns: pl.LazyFrame) -> dict[str, float | None]:

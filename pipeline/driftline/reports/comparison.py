@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from driftline.core.tables import aligned, percent
-from driftline.derive.gains import SUCCESS, loss_warning
+from driftline.derive.gains import SUCCESS, loss_warning, main_results
 from driftline.reports.provenance import repeats_rows, tokens_trained
 from driftline.stages import upstream
 from driftline.store.artifacts import Artifact
@@ -47,7 +47,7 @@ class MethodResult:
         return cls(
             method=method,
             model=models[-1].path,
-            evaluation=next(iter(manifests[-1].details.values())),
+            evaluation=main_results(manifests[-1]),
             tokens_trained=round(sum(map(tokens_trained, trained))),
             sampling_seconds=seconds({"attempts", *upstream("score")}) + in_the_loop,
             training_seconds=seconds(upstream("train") - upstream("score")) - in_the_loop,

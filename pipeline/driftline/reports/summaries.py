@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from driftline.core.tables import Table, aligned, percent
-from driftline.derive.gains import SUCCESS, decoding_text, gain_lines
+from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_results
 from driftline.store.manifests import Manifest
 
 
@@ -34,7 +34,7 @@ def before_and_after(manifest: Manifest, table: str) -> Table:
 def rounds_table(evaluations: Sequence[Manifest]) -> str:
     rows = [["round", "solved", "gain (95% interval)", "tokens/attempt"]]
     for manifest in evaluations:
-        results = next(iter(manifest.details.values()))
+        results = main_results(manifest)
         solved, tokens = results["trained"]["solved_by_turn"][-1], results["trained"]["tokens"]
         gain = SUCCESS.short(results["gain"])
         rows.append([str(manifest.spec["round"]), percent(solved), gain, f"{tokens:.1f}"])

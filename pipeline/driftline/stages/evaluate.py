@@ -203,9 +203,9 @@ def _build(context: Context, draft: Draft) -> None:
     tasks = read_tasks(context.inputs["tasks"], recipe.evaluate.split)
     draft.counts["tasks"] = len(tasks)
     with recipe.metric.scoring(context.store, usage) as scoring:
-        scored = {table: _by_attempt(_turns(context, table, scoring)) for table in _played(context)}
+        scored = {table: by_attempt(_turns(context, table, scoring)) for table in _played(context)}
         budgeted = [
-            _by_attempt(turns.filter(pl.col("turn") <= budget)).with_columns(
+            by_attempt(turns.filter(pl.col("turn") <= budget)).with_columns(
                 budget=budget, feedback=run.has_feedback
             )
             for run in _budget_runs(context)
@@ -246,13 +246,7 @@ def _turns(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
             verdicts = score([case for _, case in attempts])
             for (model, case), own in zip(attempts, verdicts, strict=True):
                 rows += [row | {"model": model} for row in _turn_rows(recipe.metric, case, own)]
-    return pl.DataFrame(rows, schema=_TURN)
-
-
-def _by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
-    return pl.concat(
-        by_attempt(turns.filter(model=m)).with_columns(model=pl.lit(m)) for m in _MODELS
-    )
+    return pl.DataFrame(rows, schema=_TURN).sort("model", maintain_order=True)  # reference first
 
 
 def _turn_rows(metric: Scorer, case: Case, verdicts: Verdicts) -> Iterator[dict[str, Any]]:

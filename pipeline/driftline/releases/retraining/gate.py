@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from driftline.derive.gains import SCORE, main_measure, main_results
 from driftline.recipe.retraining import RetrainSpec
 from driftline.store.manifests import Manifest
 
@@ -12,20 +13,19 @@ _ROUNDING = 1e-9
 
 def result_of(evaluation: Manifest) -> Result:
     """Both models' figures at the evaluation's own temperature. A graded metric uses its score."""
-    figures, is_graded = next(iter(evaluation.details.values())), evaluation.spec["is_graded"]
+    figures, measure = main_results(evaluation), main_measure(evaluation)
 
     def side(model: str) -> dict[str, float | None]:
         own = figures[model]
-        value = own["score"] if is_graded else own["solved_by_turn"][-1]
+        value = own["score"] if measure is SCORE else own["solved_by_turn"][-1]
         shown = (name for name in ("cut_off", "tokens", "tool_use") if name in own)
         return {"value": value} | {name: own[name] for name in shown}
 
-    gain = "score_gain" if is_graded else "gain"
     return {
-        "measure": "score" if is_graded else "success",
-        "gain": figures[gain],
-        "gain_parts": figures.get(f"{gain}_parts"),
-        "gain_without_cut_offs": figures.get(f"{gain}_without_cut_offs"),
+        "measure": measure.name,
+        "gain": figures[measure.key],
+        "gain_parts": figures.get(f"{measure.key}_parts"),
+        "gain_without_cut_offs": measure.without_cut_offs(figures),
         "champion": side("reference"),
         "candidate": side("trained"),
     }

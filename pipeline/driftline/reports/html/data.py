@@ -9,6 +9,7 @@ import polars as pl
 
 from driftline.core.records import DEMONSTRATION
 from driftline.core.tables import Table, number, percent
+from driftline.derive.metrics import solved_by_turn
 from driftline.derive.reward import returns
 from driftline.derive.statistics import lengths, with_length_gaps
 from driftline.derive.weights import WeighSpec, beta_for, effective_share, tilted, with_weights
@@ -80,8 +81,7 @@ def _outcomes(recipe: Recipe, rows: pl.DataFrame, scores: pl.LazyFrame) -> pl.Da
 
 def _sample(rows: pl.DataFrame, unit: str, *, is_branched: bool) -> Section:
     turns = range(1, max(rows["turns"]) + 1)
-    solved_by = (pl.col("solved") & (pl.col("solved_at") <= turn) for turn in turns)
-    by_turn = [rows.select(is_solved.mean()).item() for is_solved in solved_by]
+    by_turn = solved_by_turn(rows, len(turns))
     tasks = rows.group_by("task_id").agg(share=pl.col("solved").mean(), rollouts=pl.len())
     share, steps = tasks["share"], min(max(tasks["rollouts"]), 20)
     never, always = ((share == edge).sum() / len(share) for edge in (0, 1))

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from driftline.core.tables import Table, percent
-from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_measure
+from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_measure, main_results
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart, Section
 from driftline.reports.provenance import evaluation_text, repeats_rows, tokens_trained
@@ -55,7 +55,7 @@ def training(models: Sequence[Artifact]) -> Section:
 
 def before_and_after_section(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
     last = evaluations[-1]
-    main = next(iter(last.details.values()))
+    main = main_results(last)
     solved = {model: main[model]["solved_by_turn"] for model in ("reference", "trained")}
     cut_off = {model: main[model]["cut_off"] for model in solved}
     series = {model: (range(1, len(shares) + 1), shares) for model, shares in solved.items()}
