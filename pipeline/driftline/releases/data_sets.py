@@ -1,6 +1,5 @@
 """The files of a released data set: the stored tables, and rows in TRL's conversational formats."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -16,7 +15,7 @@ from driftline.derive.statistics import lengths, spread, with_length_gaps
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import Dialogues, records_of
 from driftline.releases.exports.formats import Trl
-from driftline.store.artifacts import PARQUET, Artifact, Draft, shard_path
+from driftline.store.artifacts import PARQUET, Artifact, Draft
 from driftline.store.rows import scan
 from driftline.store.schemas import SCHEMAS
 
@@ -26,14 +25,14 @@ _AT_ONCE = 2048
 _PLAIN_MESSAGES = SCHEMAS["trajectories"].field("messages").type
 
 
-def spec(project: Project, inputs: Artifacts) -> dict[str, Any]:
+def spec(project: Project) -> dict[str, Any]:
     recipe = project.settled()
     tools = recipe.sample.environment.tools()
     return {
         "kind": "data",
         "rows": recipe.dataset.name,
         "scorer": recipe.reward_scorer,
-        "passing": recipe.scorers[recipe.reward_scorer].passing,
+        "passing": recipe.outcome_scorer.passing,
         "tools": [] if recipe.trajectories else list(tools),
     }
 
@@ -43,8 +42,7 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
         shards = [shard for artifact in inputs.values() for shard in artifact.shards(table)]
         sizes = {shard: pq.read_metadata(shard).num_rows for shard in shards}
         for index, shard in enumerate(filter(sizes.get, shards)):  # `datasets` fails on empty ones
-            (draft.path / table).mkdir(exist_ok=True)
-            shutil.copyfile(shard, shard_path(draft.path, table, index))
+            draft.copy_shard(index, table, shard)
             draft.counts[table] = sum(sizes.values())
 
     table = "trajectories" if spec["rows"] == "weights" else spec["rows"]

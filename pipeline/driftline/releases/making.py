@@ -59,7 +59,7 @@ def publish(
     last, origin = steps[-1].round, project.recipe.origin
     data = [s for s in steps if s.stage == "tasks" or (s.round == last and STAGES[s.stage].is_data)]
     inputs = needed_artifacts(steps if model else data)
-    spec = _model_spec(project, inputs) if model else data_sets.spec(project, inputs)
+    spec = _model_spec(project, inputs) if model else data_sets.spec(project)
     spec["license"] = origin.license or origin.source.declared_license(project.store.lookups)
     spec["overlap"] = _overlap(project, inputs["tasks"])
     spec["contents"] = digest(spec, [artifact.manifest.digest for artifact in inputs.values()])

@@ -115,11 +115,27 @@ class Hub(Remote):
         self._api, self._repository, self._tag = HfApi(), match[2], key.partition("@")[2]
         self.place = f"{url.rstrip('/')}@{self._tag}"
 
-    def manifest(self) -> bytes | None:
-        return self._manifest_at(self._tag)
+    def manifest(self, branch: str | None = None) -> bytes | None:
+        from huggingface_hub import errors
 
-    def download(self, name: str, target: Path) -> None:
-        self._fetch(name, self._tag, target)
+        absent = (
+            errors.RepositoryNotFoundError,
+            errors.RevisionNotFoundError,
+            errors.RemoteEntryNotFoundError,
+        )
+        with tempfile.TemporaryDirectory() as folder, suppress(*absent):
+            self.download(MANIFEST, Path(folder, MANIFEST), branch)
+            return Path(folder, MANIFEST).read_bytes()
+        return None
+
+    def download(self, name: str, target: Path, branch: str | None = None) -> None:
+        """Downloads a file without the Hub's cache, which would hold a second copy."""
+        revision = branch or self._tag
+        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            fetched = self._api.hf_hub_download(
+                self._repository, name, repo_type=self._type, revision=revision, local_dir=folder
+            )
+            Path(str(fetched)).replace(target)
 
     def upload(self, release: Artifact, *, is_repair: bool) -> None:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
@@ -142,7 +158,7 @@ class Hub(Remote):
         """Refuses a repository that holds something else, which the commit would overwrite."""
         present = set(self._api.list_repo_files(self._repository, repo_type=self._type))
         with suppress(ValueError):
-            last = Manifest.parse(self._manifest_at("main") or b"", self._repository)
+            last = Manifest.parse(self.manifest("main") or b"", self._repository)
             if last.key.partition("@")[0] == key.partition("@")[0]:
                 return present & last.files.keys()
         if present - {".gitattributes", CARD}:
@@ -151,24 +167,3 @@ class Hub(Remote):
                 "new or empty repository."
             )
         return set()
-
-    def _manifest_at(self, revision: str) -> bytes | None:
-        from huggingface_hub import errors
-
-        absent = (
-            errors.RepositoryNotFoundError,
-            errors.RevisionNotFoundError,
-            errors.RemoteEntryNotFoundError,
-        )
-        with tempfile.TemporaryDirectory() as folder, suppress(*absent):
-            self._fetch(MANIFEST, revision, Path(folder, MANIFEST))
-            return Path(folder, MANIFEST).read_bytes()
-        return None
-
-    def _fetch(self, name: str, revision: str, target: Path) -> None:
-        """Downloads a file without the Hub's cache, which would hold a second copy."""
-        with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-            fetched = self._api.hf_hub_download(
-                self._repository, name, repo_type=self._type, revision=revision, local_dir=folder
-            )
-            Path(str(fetched)).replace(target)

@@ -1,5 +1,8 @@
 """`driftline retrain` and `rollback`: one retraining cycle, and undoing a promotion."""
 
+import os
+import signal
+import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,16 +10,16 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from driftline.core import progress
 from driftline.core.errors import BadInputError, DivergedError, DriftlineError, one_line
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
 from driftline.executor.worker import WorkerRequest, run_in_worker, storage_failure
 from driftline.recipe.loading import RecipeText
-from driftline.recipe.retraining import Schedule
+from driftline.recipe.retraining import HookSpec, Schedule
 from driftline.releases.retraining import fingerprints
 from driftline.releases.retraining.candidate import CandidateRun, GateDecision
-from driftline.releases.retraining.hook import notify
-from driftline.releases.retraining.ledger import Decision, Ledger, Record, State
+from driftline.releases.retraining.ledger import Decision, Ledger, Record, State, log_line
 from driftline.store.claims import Claim
 from driftline.store.locks import locked_if_free
 
@@ -88,7 +91,7 @@ class Cycle:
                     self._log("failed", _cause(error))
             raise
         finally:
-            notify(self._spec, self._record, self.text.path.parent)
+            _run_hook(self._spec, self._record, self.text.path.parent)
         return self._result()
 
     def roll_back(self) -> CycleResult:
@@ -105,7 +108,7 @@ class Cycle:
             with suppress(DriftlineError):  # damage may be the reason for the rollback
                 state.withdrawn.append(releases.find(withdrawn).manifest.spec["weights"])
             self._commit(state, "rolled_back")
-        notify(self._spec, self._record, self.text.path.parent)
+        _run_hook(self._spec, self._record, self.text.path.parent)
         return self._result()
 
     def _retrain(self, state: State) -> None:
@@ -179,3 +182,34 @@ def _cause(error: BaseException) -> str:
         return "A signal stopped the cycle. The next one resumes it."
     error = storage_failure(error) if isinstance(error, OSError) else error
     return str(error) if isinstance(error, DriftlineError) else one_line(error)
+
+
+def _run_hook(spec: HookSpec, record: Record, folder: Path) -> None:
+    """Passes the record on standard input, never in the command. A failing hook only warns."""
+    if spec.hook is None:
+        return
+    try:
+        with subprocess.Popen(
+            spec.hook,
+            shell=isinstance(spec.hook, str),
+            cwd=folder,
+            env=os.environ | {"DRIFTLINE_OUTCOME": record["outcome"]},
+            stdin=subprocess.PIPE,
+            stdout=2,
+            start_new_session=True,
+        ) as process:
+            try:
+                process.communicate(log_line(record), spec.hook_timeout)
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+    except subprocess.TimeoutExpired:
+        progress.warn(
+            f"retrain.hook was stopped after {spec.hook_timeout:g} s (retrain.hook_timeout)."
+        )
+    except OSError as error:
+        progress.warn(f"retrain.hook could not be started ({error.strerror}). Check its path.")
+    else:
+        if process.returncode:
+            progress.warn(f"retrain.hook failed with the status {process.returncode}.")

@@ -88,7 +88,7 @@ class Ledger:
         if state.champion:
             self._point_at(Path("..", self.releases.folder.name, state.champion))
         if state.unlogged:
-            if not self.log.exists() or _line(state.unlogged) not in self.log.read_bytes():
+            if not self.log.exists() or log_line(state.unlogged) not in self.log.read_bytes():
                 self._append(state.unlogged)
             state.unlogged = None
             write_text(self._file, state.model_dump_json(indent=1))
@@ -106,9 +106,9 @@ class Ledger:
         with self.log.open("a+b") as log:
             # A full disk may have left half a line, which must not spoil the next.
             is_torn = log.tell() and os.pread(log.fileno(), 1, log.tell() - 1) != b"\n"
-            log.write(b"\n" * is_torn + _line(record))
+            log.write(b"\n" * is_torn + log_line(record))
         sync(self.log)
 
 
-def _line(record: Record) -> bytes:
+def log_line(record: Record) -> bytes:
     return f"{json.dumps(record)}\n".encode()
