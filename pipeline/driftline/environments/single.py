@@ -6,10 +6,11 @@ from pydantic import Field
 
 from driftline.core.records import Task, Turn
 from driftline.environments.base import Environment, Response
+from driftline.environments.calling import final_answer
 
 
 class Single(Environment):
     max_turns: int = Field(default=1, ge=1, le=1)
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
-        return Response(end_reason=turns[-1].stop_reason if turns[-1].cut_off else "answered")
+        return final_answer(None, task, turns[-1])

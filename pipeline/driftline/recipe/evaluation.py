@@ -2,15 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    PlainValidator,
-    PositiveInt,
-    TypeAdapter,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-)
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationInfo, field_validator
 
 from driftline.core.spec import IF_SET, Spec
 from driftline.environments import AnyEnvironment
@@ -21,19 +13,12 @@ from driftline.scorers.base import Scorer
 from driftline.sources.tasks import TasksSpec
 
 
-def _a_name_or_a_scorer(given: Any, info: ValidationInfo) -> str | Scorer | None:
-    if given is None or isinstance(given, str):
-        return given
-    scorer: Scorer = TypeAdapter(AnyScorer).validate_python(given, context=info.context)
-    return scorer
-
-
 class EvaluateSpec(Spec):
     """Settings left as None are those of `sample`."""
 
     split: Literal["holdout", "validation"] = "holdout"
     tasks: TasksSpec | None = None
-    metric: Annotated[str | Scorer | None, PlainValidator(_a_name_or_a_scorer)] = None
+    metric: str | Scorer | None = None
     per_task: int = Field(default=1, ge=1)
     greedy: bool = True
     temperature: float | None = Field(default=None, ge=0, le=2)
@@ -43,11 +28,22 @@ class EvaluateSpec(Spec):
     against: str | None = None
     budgets: Annotated[tuple[PositiveInt, ...], IF_SET] = ()
 
-    @field_validator("budgets", mode="wrap")
+    @field_validator("metric", mode="plain")
     @classmethod
-    def _a_number_is_the_most(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        is_a_number = isinstance(given, int) and given > 0
-        return tuple(sorted(set(validate(list(range(1, given + 1)) if is_a_number else given))))
+    def _a_name_or_a_scorer(cls, given: Any, info: ValidationInfo) -> Any:
+        if given is None or isinstance(given, str):
+            return given
+        return TypeAdapter(AnyScorer).validate_python(given, context=info.context)
+
+    @field_validator("budgets", mode="before")
+    @classmethod
+    def _a_number_is_the_most(cls, given: Any) -> Any:
+        return list(range(1, given + 1)) if isinstance(given, int) and given > 0 else given
+
+    @field_validator("budgets")
+    @classmethod
+    def _in_order(cls, budgets: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted(set(budgets)))
 
     @field_validator("against")
     @classmethod

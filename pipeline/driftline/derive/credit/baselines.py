@@ -14,18 +14,21 @@ from driftline.derive.credit.base import (
 )
 
 
-class Trloo(CreditRule):
+class _RewardRule(CreditRule):
+    scorer: str | None = None
+
+    def reads(self) -> list[str]:
+        return [self.scorer] if self.scorer else []
+
+
+class Trloo(_RewardRule):
     """Turn-level leave-one-out: the return-to-go G_t, minus the other rollouts' mean G_t."""
 
-    scorer: str | None = None
     gamma: float = Field(default=1.0, ge=0, le=1)
 
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
         returns = [returns_to_go(one.rewards(self.scorer), self.gamma) for one in group]
         return _turn_by_turn(_leaving_one_out, returns)
-
-    def reads(self) -> list[str]:
-        return [self.scorer] if self.scorer else []
 
 
 class MtGrpo(CreditRule):
@@ -50,10 +53,9 @@ class MtGrpo(CreditRule):
         return [self.scorer]
 
 
-class MatchTir(CreditRule):
+class MatchTir(_RewardRule):
     """MatchTIR: A_t is the mean of two z-scores, of the total reward and of the return-to-go."""
 
-    scorer: str | None = None
     gamma: float = Field(default=0.9, ge=0, le=1)
 
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
@@ -61,9 +63,6 @@ class MatchTir(CreditRule):
         wholes = standardised(list(map(sum, rewards)))
         turns = _turn_by_turn(standardised, [returns_to_go(own, self.gamma) for own in rewards])
         return [[(whole + z) / 2 for z in row] for whole, row in zip(wholes, turns, strict=True)]
-
-    def reads(self) -> list[str]:
-        return [self.scorer] if self.scorer else []
 
 
 def _turn_by_turn(

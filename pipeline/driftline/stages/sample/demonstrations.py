@@ -9,7 +9,6 @@ from driftline.core.hashing import digest
 from driftline.core.logs import Log
 from driftline.core.records import DEMONSTRATION, Message, Task, Trajectory, Turn, token_sequences
 from driftline.models.chat import Chat
-from driftline.models.conversation import Conversation
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
 from driftline.rollouts.tokenizing import tokenize_dialogue, with_new_features
 from driftline.stages.shared.planning import Context
@@ -41,8 +40,7 @@ def _build(context: Context, draft: Draft) -> None:
     for index, shard in enumerate(batched(shown, settings.tasks_per_shard)):
         groups = []
         for task in shard:
-            conversation = open_conversation(chat, settings.environment, task)
-            played = _tokenize(conversation, task, given[task.task_id], context.round)
+            played = _tokenize(context, chat, task, given[task.task_id])
             if max(map(_length, played.turns)) > chat.context_limit:
                 dropped.append((played.trajectory_id, "too_long"))
             else:
@@ -72,17 +70,13 @@ def _has_other_ids(context: Context, done: Artifact) -> bool:
     logs = (Log(one.trajectory_id, one.task_id, list(map(dict, one.messages))) for one in stored)
     index = TrajectoryIndex({"": done})
     for log in with_new_features(logs):
-        task = tasks[log.task_id]
-        conversation = open_conversation(chat, context.recipe.sample.environment, task)
-        turns = _tokenize(conversation, task, given[task.task_id], context.round).turns
+        turns = _tokenize(context, chat, tasks[log.task_id], given[log.task_id]).turns
         if token_sequences(turns) != token_sequences(index[log.trajectory_id].turns):
             return True
     return False
 
 
-def _tokenize(
-    conversation: Conversation, task: Task, messages: Sequence[Message], number: int
-) -> Trajectory:
+def _tokenize(context: Context, chat: Chat, task: Task, messages: Sequence[Message]) -> Trajectory:
     """`messages` start and end with a reply, and no two replies are adjacent."""
     roles = [*(message["role"] for message in messages), None]
     places = [place for place, role in enumerate(roles) if role == "assistant"]
@@ -90,8 +84,9 @@ def _tokenize(
         place: Turn(n, "", [], [], "stop", 0, [], 0, "ok" if roles[place + 1] == "tool" else None)
         for n, place in enumerate(places, start=1)
     }
+    conversation = open_conversation(chat, context.recipe.sample.environment, task)
     turns = tokenize_dialogue(conversation, list(map(dict, messages)), without_ids)
-    name = trajectory_name(task, number, "expert")
+    name = trajectory_name(task, context.round, "expert")
     return Trajectory(name, task.task_id, conversation.messages, turns, DEMONSTRATION)
 
 
