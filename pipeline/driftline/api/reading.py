@@ -14,7 +14,7 @@ from driftline.store.releases import as_name
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from driftline.reports.transcript import Transcript
+    from driftline.reports.inspection import Transcript
 
 
 def sql(

@@ -1,18 +1,76 @@
-"""`driftline show`: gathers everything that the store knows about one trajectory."""
+"""`driftline show`: one trajectory as the trainer sees it, and all that the store knows of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
+from rich.text import Text
+
 from driftline.core.errors import BadInputError
-from driftline.core.records import Trajectory, Turn
-from driftline.core.tables import counted
+from driftline.core.records import Trajectory, Turn, replay, token_sequences
+from driftline.core.tables import counted, printable
 from driftline.executor.plan import Project, needed_artifacts
 from driftline.methods.datasets.weighted import WeightedTrajectories, WeightedTurns
 from driftline.models.chat import Chat
 from driftline.reports.queries import Tables
-from driftline.reports.transcript import Span, Transcript, spans_of
 from driftline.store.artifacts import Rows
+
+_OPEN, _CLOSE = "⟦", "⟧"
+_NEW_ROW = "\n\n[The template rewrites the history, so a new row begins.]\n\n"
+
+
+@dataclass(frozen=True)
+class Span:
+    """A run of tokens from one turn of the policy, or from its context (turn 0)."""
+
+    text: str
+    token_ids: list[int]
+    turn: int
+    trained: bool
+
+
+@dataclass(frozen=True)
+class Transcript:
+    trajectory_id: str
+    end_reason: str
+    spans: list[Span]
+    scores: Sequence[Mapping[str, Any]]
+    total_return: float | None
+    weight: float | None
+    note: str | None
+    """How training uses the trajectory, if there is more to say than that it is trained on."""
+    is_trained: bool = True
+    """If False, the spans show which tokens would have carried the loss."""
+
+    def score_lines(self) -> Iterator[str]:
+        for score in self.scores:
+            part = f"turn {score['turn']}" if score["turn"] is not None else "whole"
+            value = "null" if score["value"] is None else f"{score['value']:g}"
+            answer = "" if score["answer"] is None else f", answer {score['answer']!r}"
+            yield f"score {score['scorer']}, {part}: {value} ({score['status']}{answer})"
+
+    def __str__(self) -> str:
+        return self.__rich__().plain
+
+    def __rich__(self) -> Text:
+        text = Text()
+        text.append(f"{printable(self.trajectory_id)}, ended: {self.end_reason}\n", "bold")
+        text.append(f"Tokens between {_OPEN} and {_CLOSE} carry the loss.\n\n", "dim")
+        for span in self.spans:
+            if span.trained:
+                text.append(f"{_OPEN}{printable(span.text)}{_CLOSE}", "black on green")
+            else:
+                text.append(printable(span.text), "cyan" if span.turn else "")
+        text.append("\n\n")
+        for line in self.score_lines():
+            text.append(f"{line}\n")
+        if self.weight is not None:
+            text.append(f"return {self.total_return:.4g}, weight {self.weight:.4g}\n", "bold")
+        text.append(printable(self.note or ""))
+        text.rstrip()
+        return text
 
 
 def transcript(project: Project, wanted: str | None) -> Transcript:
@@ -65,8 +123,16 @@ class Inspector:
             return [
                 Span(f"{m['role']}: {m['content']}\n", [], 0, False) for m in trajectory.messages
             ]
-        trained = self._data.trained_turns(self._artifacts, trajectory)
-        return spans_of(trajectory, self._chat, trained)
+        turns, trained = trajectory.turns, self._data.trained_turns(self._artifacts, trajectory)
+        last_turn_only = set(trained) == {len(turns)}
+        spans: list[Span] = []
+        for place, row in enumerate([replay(turns)] if last_turn_only else token_sequences(turns)):
+            if place:
+                spans.append(Span(_NEW_ROW, [], 0, False))
+            for turn, pairs in groupby(zip(row.turn, row.ids, strict=True), lambda pair: pair[0]):
+                ids = [token for _, token in pairs]
+                spans.append(Span(self._chat.decode(ids), ids, turn, turn in trained))
+        return spans
 
     def _turn_notes(self, name: str) -> Iterator[str]:
         for branch in (branch for branch in self._rows("branches", name) if branch["parent_id"]):

@@ -12,8 +12,7 @@ from driftline.reports.funnel import funnel
 from driftline.reports.html import results
 from driftline.reports.html.charts import Section
 from driftline.reports.html.data import data_sections
-from driftline.reports.inspection import Inspector
-from driftline.reports.transcript import Transcript
+from driftline.reports.inspection import Inspector, Transcript
 from driftline.stages import without_replaced
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
