@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-from pydantic import SerializeAsAny
-
 from driftline.core.plugins import by_kind
 from driftline.environments.base import Environment
 
@@ -18,4 +16,4 @@ BUILT_IN = {
     "simulated_user": "driftline.environments.partners.user:SimulatedUser",
 }
 
-AnyEnvironment = Annotated[SerializeAsAny[Environment], by_kind(Environment, BUILT_IN)]
+AnyEnvironment = Annotated[Environment, by_kind(Environment, BUILT_IN)]

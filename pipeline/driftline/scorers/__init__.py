@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-from pydantic import SerializeAsAny
-
 from driftline.core.plugins import by_kind
 from driftline.scorers.base import Scorer, Verifier
 
@@ -26,5 +24,5 @@ SCORERS = VERIFIERS | {
     "gold_probe": "driftline.scorers.gold_probe:GoldProbe",
 }
 
-AnyVerifier = Annotated[SerializeAsAny[Verifier], by_kind(Verifier, VERIFIERS)]
-AnyScorer = Annotated[SerializeAsAny[Scorer], by_kind(Scorer, SCORERS)]
+AnyVerifier = Annotated[Verifier, by_kind(Verifier, VERIFIERS)]
+AnyScorer = Annotated[Scorer, by_kind(Scorer, SCORERS)]

@@ -2,8 +2,6 @@
 
 from typing import Annotated
 
-from pydantic import SerializeAsAny
-
 from driftline.core.plugins import by_kind
 from driftline.derive.credit.base import CreditRule
 
@@ -18,4 +16,4 @@ BUILT_IN = {
     "rise": "driftline.derive.credit.branched:Rise",
 }
 
-AnyCreditRule = Annotated[SerializeAsAny[CreditRule], by_kind(CreditRule, BUILT_IN)]
+AnyCreditRule = Annotated[CreditRule, by_kind(CreditRule, BUILT_IN)]

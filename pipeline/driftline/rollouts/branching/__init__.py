@@ -3,8 +3,6 @@
 from abc import abstractmethod
 from typing import Annotated
 
-from pydantic import SerializeAsAny
-
 from driftline.core.plugins import Plugin, by_kind
 from driftline.core.records import Task, Trajectory
 from driftline.environments.base import Environment
@@ -26,4 +24,4 @@ BUILT_IN = {
     "tree": "driftline.rollouts.branching.tree:Tree",
 }
 
-AnyBranching = Annotated[SerializeAsAny[Branching], by_kind(Branching, BUILT_IN)]
+AnyBranching = Annotated[Branching, by_kind(Branching, BUILT_IN)]

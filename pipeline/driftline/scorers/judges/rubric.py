@@ -85,7 +85,7 @@ class Rubric(Judge):
         gold = reference(self.columns_read(case.task))
         exhibits = FencedTexts(case.tools, the_conversation=shown, a_reference_answer=gold)
         choices = f"a whole number from {low} to {high}"
-        syntax = VerdictSyntax(("score", "rating"), _SCORE, _number, choices)
+        syntax = VerdictSyntax(("score", "rating"), _SCORE, lambda n: f"{float(n):g}", choices)
         parser = VerdictParser(syntax, exhibits)
         text = (
             f"Rate {part} a conversation, from {low} (worst) to {high} (best), by this rubric:\n\n"
@@ -105,10 +105,6 @@ class Rubric(Judge):
         expected = _expected(reply, found, range(low, high + 1)) if self._uses_logprobs else None
         value = float(found.meaning) if expected is None else expected
         return Verdict(value, answer=found.meaning, detail=reply.text)
-
-
-def _number(written: str) -> str:
-    return f"{float(written):g}"
 
 
 def _expected(reply: Reply, found: Parsed, labels: range) -> float | None:
