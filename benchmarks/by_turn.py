@@ -8,7 +8,7 @@ import torch
 
 from driftline.core.concurrency import in_threads
 from driftline.core.records import Task, Turn
-from driftline.environments.base import Response
+from driftline.environments import Response
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation

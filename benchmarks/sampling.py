@@ -17,7 +17,7 @@ from driftline.core.concurrency import together
 from driftline.core.hashing import seed_from, uniform_from
 from driftline.core.records import Message, Task, Trajectory, Turn
 from driftline.distributed.process import keep_freed_memory
-from driftline.environments.base import Environment, Response
+from driftline.environments import Environment, Response
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
 from driftline.models.policy import Policy

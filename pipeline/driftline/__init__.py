@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from driftline.api.running import check, compare, init, retrain, rollback, run, status
     from driftline.core.errors import BadInputError, DriftlineError
     from driftline.core.records import Task, Turn, Verdict
-    from driftline.derive.credit.base import CreditRule
-    from driftline.environments.base import Environment, Response
+    from driftline.derive.credit import CreditRule
+    from driftline.environments import Environment, Response
     from driftline.methods.base import Method
     from driftline.methods.datasets.groups import Groups, Outcomes
     from driftline.methods.datasets.imitation import Demonstrations, Successes
@@ -70,8 +70,8 @@ __all__ = [
 ]
 
 _HOMES = (
-    *("core.errors", "core.records", "scorers.base", "environments.base"),
-    *("models.samplers", "derive.credit.base", "training.batches", "methods.base"),
+    *("core.errors", "core.records", "scorers.base", "environments"),
+    *("models.samplers", "derive.credit", "training.batches", "methods.base"),
     *(f"methods.datasets.{name}" for name in ("groups", "imitation", "preferences", "weighted")),
     *("api.running", "api.reading", "api.releasing"),
 )

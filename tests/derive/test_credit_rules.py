@@ -7,8 +7,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from driftline import CreditRule, DriftlineError, Turn, Verdict
-from driftline.derive.credit import AnyCreditRule
-from driftline.derive.credit.base import Rollout
+from driftline.derive.credit import AnyCreditRule, Rollout
 from driftline.derive.credit.weights import CreditSpec, advantage_rows
 
 HALF_ROOT = 0.70711  # z of the higher of any two values

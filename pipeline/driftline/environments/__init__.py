@@ -1,9 +1,110 @@
 """Environments: they respond to each turn of the policy with feedback, or end the dialogue."""
 
-from typing import Annotated
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Self
 
-from driftline.core.plugins import by_kind
-from driftline.environments.base import Environment
+from pydantic import Field
+
+from driftline.core.plugins import Plugin, by_kind
+from driftline.core.records import Message, Task, ToolSchema, ToolStatus, Turn, Verdict
+from driftline.store.lookups import Lookups
+
+
+@dataclass(frozen=True)
+class Response:
+    """An environment's response to a turn: `feedback` for the policy, or an `end_reason`."""
+
+    feedback: Sequence[Message] = ()
+    end_reason: str | None = None
+    verdict: Verdict | None = None
+    """The verifier's verdict on the turn, if there is one. A run's early warnings use it."""
+    tool_status: ToolStatus | None = None
+    """Set where the turn called a tool instead of answering."""
+    events: Mapping[str, int] = field(default_factory=dict)
+    """Counts for the `events` table, by name."""
+
+    def __post_init__(self) -> None:
+        if bool(self.feedback) == bool(self.end_reason):
+            raise ValueError("a Response needs either feedback or an end_reason")
+
+
+@dataclass(frozen=True)
+class FeedbackRequest:
+    """A `FeedbackModel`'s input: the dialogue so far, and the environment's own `response`."""
+
+    task: Task
+    turns: Sequence[Turn]
+    messages: Sequence[Message]
+    response: Response
+    seed: int
+
+
+FeedbackModel = Callable[[FeedbackRequest], Awaitable[Response]]
+"""Rewrites an environment's feedback with a model. Skipped if the policy would not read it."""
+
+
+class Environment(Plugin):
+    """Responds to each turn of the policy. Its methods are called from several threads.
+
+    An environment holds no state, so a dialogue can be resumed from any turn.
+    """
+
+    feedback_role: ClassVar[str] = "user"
+    """The role of the feedback messages. `check` tests the chat template with it."""
+    stop_texts: ClassVar[tuple[str, ...]] = ()
+    """Stop strings: a reply is cut after the first one that is outside its reasoning."""
+    hides_budget: ClassVar[bool] = False
+    """True if no message depends on `max_turns`, so one run can measure all smaller budgets."""
+
+    max_turns: int = Field(default=3, ge=1)
+
+    def opening(self, task: Task) -> list[Message]:
+        """The messages that the first turn replies to."""
+        return task.opening
+
+    @abstractmethod
+    def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
+        """Responds to the last of `turns`. The caller enforces the caps on turns and tokens."""
+
+    def tools(self) -> list[ToolSchema]:
+        """The functions that the policy is told it can call."""
+        return []
+
+    def check(self) -> None:
+        """Raises BadInputError if `respond` is bound to fail. Called before sampling."""
+
+    def check_setup(self, lookups: Lookups) -> None:
+        """Like `check`, for any model that the environment runs. Loads no weights."""
+
+    def contents(self, lookups: Lookups) -> dict[str, Any]:
+        """Everything that affects the responses. It is hashed into the key of the samples."""
+        return self.identity()
+
+    def started(self, lookups: Lookups) -> AbstractAsyncContextManager[FeedbackModel | None]:
+        """A context that holds resources during sampling, and may give a feedback model."""
+        return nullcontext()
+
+    def with_budget(self, turns: int) -> Self:
+        return self.model_copy(update={"max_turns": turns})
+
+    def without_feedback(self) -> "Environment | None":
+        """A variant that only says that a turn was wrong. None if there are no hints to drop."""
+        return None
+
+    def gold_problem(self, task: Task) -> str | None:
+        """Why the task's gold answer is unusable, or None. Called before sampling."""
+        return None
+
+    def columns_read(self, task: Task) -> Any:
+        """The values read from the task's row. Editing other columns resamples nothing."""
+        if self.is_users_own:
+            return task.columns
+        verifier = getattr(self, "verifier", None)
+        return verifier.columns_read(task) if verifier else None
+
 
 BUILT_IN = {
     "retry": "driftline.environments.retry:Retry",

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn, with_preface
-from driftline.environments.base import Response
+from driftline.environments import Response
 from driftline.environments.retry import Retry
 
 

@@ -10,7 +10,7 @@ from driftline.core.errors import suggest
 from driftline.core.records import Message, Task, Turn
 from driftline.core.sandbox.running import Execution, Sandbox
 from driftline.core.spec import Spec
-from driftline.environments.base import Environment, Response
+from driftline.environments import Environment, Response
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import Verifier, judge

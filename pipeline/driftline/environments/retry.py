@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from driftline.core.records import Message, Task, Turn
-from driftline.environments.base import Environment, Response
+from driftline.environments import Environment, Response
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import judge
 

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from driftline.core.errors import BadInputError
 from driftline.core.records import Message, Task, ToolStatus, Turn, with_preface, without_reasoning
-from driftline.environments.base import Environment, Response
+from driftline.environments import Environment, Response
 from driftline.environments.calling import ExampleMessage, final_answer, with_examples
 from driftline.scorers import AnyVerifier
 from driftline.sources.kinds import Files

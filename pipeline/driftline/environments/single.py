@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from driftline.core.records import Task, Turn
-from driftline.environments.base import Environment, Response
+from driftline.environments import Environment, Response
 from driftline.environments.calling import final_answer
 
 

@@ -21,8 +21,13 @@ from driftline.core.records import (
     Verdict,
 )
 from driftline.core.spec import RUNTIME
-from driftline.environments import AnyEnvironment
-from driftline.environments.base import Environment, FeedbackModel, FeedbackRequest, Response
+from driftline.environments import (
+    AnyEnvironment,
+    Environment,
+    FeedbackModel,
+    FeedbackRequest,
+    Response,
+)
 from driftline.environments.retry import Retry
 from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.conversation import Conversation

@@ -9,7 +9,7 @@ import polars as pl
 
 from driftline.core.hashing import digest
 from driftline.core.records import Verdict
-from driftline.derive.credit.base import Rollout
+from driftline.derive.credit import Rollout
 from driftline.derive.credit.weights import advantage_rows, node_names
 from driftline.derive.reward import Reward, returns, worst_values
 from driftline.scorers.cases import Case, CaseReader

@@ -5,13 +5,7 @@ from statistics import fmean
 
 from pydantic import Field
 
-from driftline.derive.credit.base import (
-    Advantages,
-    CreditRule,
-    Rollout,
-    returns_to_go,
-    standardised,
-)
+from driftline.derive.credit import Advantages, CreditRule, Rollout, returns_to_go, standardised
 
 
 class _RewardRule(CreditRule):

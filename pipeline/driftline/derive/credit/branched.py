@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import ClassVar, Literal
 
-from driftline.derive.credit.base import Advantages, CreditRule, Rollout, standardised
+from driftline.derive.credit import Advantages, CreditRule, Rollout, standardised
 
 _ROOT = ""
 

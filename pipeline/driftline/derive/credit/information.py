@@ -14,13 +14,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from driftline.core.records import Verdict
-from driftline.derive.credit.base import (
-    Advantages,
-    CreditRule,
-    Rollout,
-    returns_to_go,
-    standardised,
-)
+from driftline.derive.credit import Advantages, CreditRule, Rollout, returns_to_go, standardised
 
 
 class _ProbeRule(CreditRule):

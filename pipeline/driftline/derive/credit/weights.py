@@ -11,8 +11,7 @@ from pydantic import Field
 from driftline.core.errors import DriftlineError, one_line
 from driftline.core.records import Trajectory, Turn
 from driftline.core.spec import Spec
-from driftline.derive.credit import AnyCreditRule
-from driftline.derive.credit.base import CreditRule, Rollout
+from driftline.derive.credit import AnyCreditRule, CreditRule, Rollout
 
 _DIGITS = 9
 """Advantages are rounded to this many decimals, so that floating-point noise counts as 0."""

@@ -10,7 +10,7 @@ from pydantic import Field
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, without_reasoning
 from driftline.derive.statistics import ngrams
-from driftline.environments.base import FeedbackRequest, Response
+from driftline.environments import FeedbackRequest, Response
 from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.environments.retry import Retry
 from driftline.scorers.columns import column, problem_in

@@ -5,7 +5,7 @@ from typing import Any
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn, without_reasoning
-from driftline.environments.base import FeedbackRequest, Response
+from driftline.environments import FeedbackRequest, Response
 from driftline.environments.partners.base import AskPartner, PartnerEnvironment
 from driftline.scorers.columns import problem_in
 from driftline.sources import column_names

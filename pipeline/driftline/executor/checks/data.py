@@ -9,7 +9,7 @@ from driftline.core import progress
 from driftline.core.concurrency import batched, in_threads
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split, Task
-from driftline.environments.base import Environment
+from driftline.environments import Environment
 from driftline.recipe.sections import Recipe
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given

@@ -7,7 +7,7 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.core.logs import Log
 from driftline.core.records import Task
-from driftline.environments.base import Environment
+from driftline.environments import Environment
 from driftline.models.chat import Chat
 from driftline.models.dialects.probes import said
 from driftline.models.dialects.rendering import Repair

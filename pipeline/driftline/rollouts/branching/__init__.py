@@ -5,7 +5,7 @@ from typing import Annotated
 
 from driftline.core.plugins import Plugin, by_kind
 from driftline.core.records import Task, Trajectory
-from driftline.environments.base import Environment
+from driftline.environments import Environment
 from driftline.rollouts.dialogue import RolloutRunner
 
 

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
-from driftline.environments.base import Environment
+from driftline.environments import Environment
 from driftline.rollouts.branching import Branching
 from driftline.rollouts.dialogue import DialogueState, RolloutRunner
 
