@@ -22,8 +22,8 @@ from driftline.distributed.process import keep_freed_memory
 from driftline.training.batches import Batch, PairBatch
 from driftline.training.examples import Example, TokenRow, as_dataset
 from driftline.training.model import RowModel, reference_logprobs
-from driftline.training.objective import Objective, TrlTrainer
-from driftline.training.trainers import TRAINERS
+from driftline.training.objective import Objective
+from driftline.training.trainers import ObjectiveTrainer
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,6 @@ class WeightedNll(Objective):
 
 class Dpo(Objective):
     needs_reference = True
-    trl_trainer: TrlTrainer = "DPO"
 
     def loss(self, batch: PairBatch) -> torch.Tensor:
         gap = batch.chosen.log_ratio - batch.rejected.log_ratio
@@ -103,18 +102,17 @@ def ours(work: Workload, *, padded: bool = False) -> Figures:
         row_model = RowModel.of(model, bf16=work.subject.on_gpu, padded=padded)
         arguments |= {"per_device_train_batch_size": work.tasks_per_step}
         arguments |= {"remove_unused_columns": False}
+        config = SFTConfig(**arguments, dataset_kwargs={"skip_prepare_dataset": True})
         if work.is_paired:
             for row, values in zip(
                 work.rows, reference_logprobs(row_model, work.rows), strict=True
             ):
                 row["reference"] = values
-            objective, config = Dpo(), DPOConfig(**arguments, precompute_ref_log_probs=True)
-        else:
-            unprepared = {"skip_prepare_dataset": True}
-            objective, config = WeightedNll(), SFTConfig(**arguments, dataset_kwargs=unprepared)
+        objective = Dpo() if work.is_paired else WeightedNll()
         data = as_dataset(work.tasks, Path(config.output_dir, "train.arrow"))
-        kind = TRAINERS[objective.trl_trainer]
-        log = _train(kind, objective, row_model, model=model, args=config, train_dataset=data)
+        log = _train(
+            ObjectiveTrainer, objective, row_model, model=model, args=config, train_dataset=data
+        )
     computed = sum(entry.get("computed_tokens", 0) for entry in log)
     return figures | {"forward": row_model.forward.name, "packed_tokens": round(computed)}
 

@@ -18,7 +18,7 @@ from benchmarks.trainers import WeightedNll
 from driftline.training import head
 from driftline.training.examples import Example, TokenRow, as_dataset
 from driftline.training.model import RowModel
-from driftline.training.trainers import SftTrainer
+from driftline.training.trainers import ObjectiveTrainer
 
 _NEEDS_ONE = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_mixed_precision_learns_with_a_fused_optimiser_and_float32_weights(devic
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     arguments._n_gpu = min(1, arguments.n_gpu)
-    trainer = SftTrainer(
+    trainer = ObjectiveTrainer(
         WeightedNll(),
         row_model,
         model=row_model.model,

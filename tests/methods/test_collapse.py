@@ -10,7 +10,7 @@ import driftline
 from driftline import DriftlineError
 from driftline.recipe.training import TrainSection
 from driftline.training.collapse import ChosenReply, CollapseWatch, collapse_warning
-from driftline.training.trainers import DpoTrainer
+from driftline.training.trainers import ObjectiveTrainer
 from support.models import save_tiny
 from support.training import logged
 from support.workspace import Workspace
@@ -139,7 +139,7 @@ def test_a_stopped_run_leaves_no_model_and_stops_there_again(fluent, capsys):
 def test_a_resumed_run_has_the_same_warning(fluent, steps_done, monkeypatch, capsys):
     place, settings = fluent
     settings = ruinous(settings) | {"train.checkpoint_minutes": 0}
-    whole, loss = place.run("train", settings), DpoTrainer.loss
+    whole, loss = place.run("train", settings), ObjectiveTrainer.loss
     shutil.rmtree(whole.path)
 
     def interrupted(trainer, batch):
@@ -147,7 +147,7 @@ def test_a_resumed_run_has_the_same_warning(fluent, steps_done, monkeypatch, cap
             raise KeyboardInterrupt
         return loss(trainer, batch)
 
-    monkeypatch.setattr(DpoTrainer, "loss", interrupted)
+    monkeypatch.setattr(ObjectiveTrainer, "loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
         place.run("train", settings)
     monkeypatch.undo()

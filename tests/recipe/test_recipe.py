@@ -25,7 +25,7 @@ def test_shipped_recipes_are_written_out_and_load(shipped, tmp_path):
     assert recipe.name == shipped.stem
     for method in recipe.methods or [recipe.train.method.kind]:
         train = RecipeText.read(path, {"train.method": method}).validate().train
-        check_arguments(train, train.method)
+        check_arguments(train)
     with pytest.raises(BadInputError, match="already exists"):
         driftline.init(shipped.stem, folder=tmp_path)
 

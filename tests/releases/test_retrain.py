@@ -15,7 +15,7 @@ from driftline.recipe.retraining import RetrainSpec
 from driftline.releases.retraining.gate import objections
 from driftline.releases.retraining.ledger import Ledger
 from driftline.store.locks import locked
-from driftline.training.trainers import SftTrainer
+from driftline.training.trainers import ObjectiveTrainer
 from support.models import save_guesser
 from support.workspace import Workspace, flip_a_bit
 
@@ -151,12 +151,12 @@ def test_a_further_set_can_refuse_and_a_new_limit_judges_the_same_candidate(nigh
 def test_a_loss_that_turns_nan_is_never_promoted_nor_trained_again(nightly, monkeypatch):
     nightly.cycle().run()
     nightly.write_tasks(WEDNESDAY, "tasks-new.jsonl")
-    loss = SftTrainer.loss
+    loss = ObjectiveTrainer.loss
 
     def diverging(trainer, batch):
         return loss(trainer, batch) * (math.nan if trainer.state.global_step == 2 else 1)
 
-    monkeypatch.setattr(SftTrainer, "loss", diverging)
+    monkeypatch.setattr(ObjectiveTrainer, "loss", diverging)
     with pytest.raises(DriftlineError, match="loss became nan in step 3"):
         nightly.cycle().run()
     nightly.cycle().run()

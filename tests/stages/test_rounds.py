@@ -11,7 +11,7 @@ import driftline
 from driftline import BadInputError, DriftlineError
 from driftline.models import loading
 from driftline.recipe.rounds import RoundsSpec
-from driftline.training.trainers import DpoTrainer, SftTrainer
+from driftline.training.trainers import ObjectiveTrainer
 from support.models import save_adapter, tiny_model
 from support.on_policy import ONE_STEP_A_ROUND, largest_gap
 from support.training import logged
@@ -119,7 +119,7 @@ def test_rounds_resume_in_the_middle_of_one_and_more_can_follow(
     overrides["train.micro_batch_tokens"] = 10_000
     steps = workspace.run("train", overrides | {"rounds": 1}).manifest.counts["steps"]
     workspace.take_calls()
-    interrupt_at(monkeypatch, DpoTrainer, steps)
+    interrupt_at(monkeypatch, ObjectiveTrainer, steps)
     with pytest.raises(KeyboardInterrupt):
         workspace.run("train", overrides)
     assert {call["id"].partition("/")[2][:2] for call in workspace.take_calls()} == {"r2"}
@@ -201,7 +201,7 @@ def test_the_loop_resumes_mid_round_and_samples_nothing_twice(
     workspace, monkeypatch, tmp_path, capsys, minutes
 ):
     overrides = ON_POLICY | {"train.checkpoint_minutes": minutes, "train.micro_batch_tokens": 9999}
-    interrupt_at(monkeypatch, SftTrainer, 4)
+    interrupt_at(monkeypatch, ObjectiveTrainer, 4)
     with pytest.raises(KeyboardInterrupt):
         workspace.run("train", overrides)
     before = workspace.take_calls()

@@ -13,7 +13,7 @@ import driftline
 from driftline import DriftlineError
 from driftline.core.records import replay
 from driftline.store.rows import stream_groups
-from driftline.training.trainers import SftTrainer
+from driftline.training.trainers import ObjectiveTrainer
 from support.models import reference_logprobs, save_adapter, save_tiny, tiny_model
 from support.training import logged
 from support.workspace import flip_a_bit
@@ -184,7 +184,7 @@ def test_training_resumes_from_its_last_whole_checkpoint(
     workspace, monkeypatch, tmp_path, lora, stop
 ):
     overrides = {"train.checkpoint_minutes": 0, "train.lora": lora, "train.epochs": 2}
-    steps, real_step = [], SftTrainer.training_step
+    steps, real_step = [], ObjectiveTrainer.training_step
 
     def step_that_fails_once(self, *arguments):
         steps.append(self.state.global_step)
@@ -192,7 +192,7 @@ def test_training_resumes_from_its_last_whole_checkpoint(
             raise KeyboardInterrupt
         return real_step(self, *arguments)
 
-    monkeypatch.setattr(SftTrainer, "training_step", step_that_fails_once)
+    monkeypatch.setattr(ObjectiveTrainer, "training_step", step_that_fails_once)
     with pytest.raises(KeyboardInterrupt):
         workspace.run("train", overrides)
     entry = workspace.project(overrides).status("train")[-1]
@@ -210,14 +210,14 @@ def test_training_resumes_from_its_last_whole_checkpoint(
 def test_a_damaged_checkpoint_is_never_resumed_from(workspace, monkeypatch, tmp_path, keep_best):
     overrides = {"train.checkpoint_minutes": 0, "train.keep_best": keep_best}
     overrides |= {"train.validate_every": 1, "train.learning_rate": 1.0}
-    real_step = SftTrainer.training_step
+    real_step = ObjectiveTrainer.training_step
 
     def interrupted(self, *arguments):
         if self.state.global_step == 6:
             raise KeyboardInterrupt
         return real_step(self, *arguments)
 
-    monkeypatch.setattr(SftTrainer, "training_step", interrupted)
+    monkeypatch.setattr(ObjectiveTrainer, "training_step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         workspace.run("train", overrides)
     monkeypatch.undo()

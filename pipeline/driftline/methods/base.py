@@ -9,7 +9,7 @@ from driftline.methods import BUILT_IN
 from driftline.methods.datasets.base import Dataset, Setup
 from driftline.methods.datasets.preferences import Labels
 from driftline.training.batches import Reference
-from driftline.training.objective import Objective, TrlTrainer
+from driftline.training.objective import Objective
 
 
 class Method(Plugin, Objective):
@@ -42,10 +42,6 @@ class Method(Plugin, Objective):
     @property
     def name(self) -> str:
         return type(self).__name__ if self.is_users_own else self.kind
-
-    @property
-    def trl_trainer(self) -> TrlTrainer:
-        return self.dataset.trl_trainer
 
     def check(self) -> None:
         """Raises BadInputError if training is bound to fail. Asked before sampling."""

@@ -5,13 +5,12 @@ import tempfile
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers import Trainer, get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
-from trl import DPOConfig, KTOConfig, SFTConfig
+from trl import SFTConfig
 
 from driftline.core.errors import BadInputError, one_line, suggest
 from driftline.training.model import uses_bf16
-from driftline.training.objective import Objective
 from driftline.training.settings import TrainSpec
 
 _SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}
@@ -20,7 +19,6 @@ _SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}
 
 def trl_arguments(
     spec: TrainSpec,
-    objective: Objective,
     folder: str,
     *,
     seed: int,
@@ -29,13 +27,10 @@ def trl_arguments(
     recompute: bool,
     is_silent: bool = False,
 ) -> Any:
-    kind, own = _trainer_arguments(objective)
-    # What DPOConfig and KTOConfig add shapes their own losses, and would have no effect on ours.
-    passed = SFTConfig if kind is SFTConfig else TrainingArguments
-    known = [field.name for field in dataclasses.fields(passed) if field.init]
-    for name in sorted(spec.trl.keys() - {*known, "activation_offloading"}):
+    known = [field.name for field in dataclasses.fields(SFTConfig) if field.init]
+    for name in sorted(spec.trl.keys() - known):
         raise BadInputError(
-            f"train.trl.{name}: not an argument of {passed.__name__}. {suggest(name, known)}"
+            f"train.trl.{name}: not an argument of SFTConfig. {suggest(name, known)}"
         )
     validation = "no" if not validating else "steps" if spec.validate_every else "epoch"
     # transformers 5.23 renamed it.
@@ -69,9 +64,10 @@ def trl_arguments(
         "max_length": None,
         "remove_unused_columns": False,
         "dataloader_pin_memory": False,
+        "dataset_kwargs": {"skip_prepare_dataset": True},  # TRL would tokenise again, and cut
     }
     try:
-        config = kind(**arguments | own | spec.trl | (_SILENT if is_silent else {}))
+        config = SFTConfig(**arguments | spec.trl | (_SILENT if is_silent else {}))
     except (ValueError, TypeError, ImportError) as error:
         raise BadInputError(
             f"train.trl: TRL refuses these arguments ({one_line(error)})"
@@ -81,27 +77,12 @@ def trl_arguments(
     return config
 
 
-def _trainer_arguments(objective: Objective) -> tuple[Any, dict[str, Any]]:
-    """The config class, and the arguments that only it takes."""
-    # Told that the reference's values are precomputed, TRL loads no second model.
-    preference: dict[str, Any] = {"precompute_ref_log_probs": True}
-    if isinstance(beta := getattr(objective, "beta", None), float):  # for trackers to show
-        preference["beta"] = beta
-    if objective.trl_trainer == "DPO":
-        return DPOConfig, preference
-    if objective.trl_trainer == "KTO":
-        # Our loss replaces it. This type has no KL estimate, for which TRL would forbid shuffling.
-        unpaired = {"loss_type": "apo_zero_unpaired", "train_sampling_strategy": "random"}
-        return KTOConfig, preference | unpaired
-    return SFTConfig, {"dataset_kwargs": {"skip_prepare_dataset": True}}
-
-
-def check_arguments(spec: TrainSpec, objective: Objective) -> None:
+def check_arguments(spec: TrainSpec) -> None:
     """Checks TRL's arguments early, so that a mistake does not show only after sampling."""
     spec.launch.check(torch.cuda.device_count())
     with tempfile.TemporaryDirectory() as folder:
         config = trl_arguments(
-            spec, objective, folder, seed=0, tasks_per_step=1, validating=True, recompute=False
+            spec, folder, seed=0, tasks_per_step=1, validating=True, recompute=False
         )
     try:
         for logger in get_reporting_integration_callbacks(config.report_to):

@@ -24,7 +24,7 @@ from driftline.training.on_policy import OnPolicyTrainer
 from driftline.training.parallel import parallelise
 from driftline.training.ranks import Ranks
 from driftline.training.settings import TrainSpec
-from driftline.training.trainers import TRAINERS
+from driftline.training.trainers import ObjectiveTrainer
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Fit:
     objective: Objective
     seed: int
     tasks_per_step: int
-    longest_row: int
+    longest_example: int
     round: int = 1
     is_online: bool = False
     """Training samples its own examples, round after round."""
@@ -47,10 +47,9 @@ class Fit:
         row_model = RowModel.load(self.policy, spec, objective.scoring_temperature)
         recompute = spec.gradient_checkpointing
         if recompute is None:
-            sides = 2 if objective.trl_trainer == "DPO" else 1  # a pair is never split
-            tokens = max(row_model.budget, sides * self.longest_row)
+            tokens = max(row_model.budget, self.longest_example)
             recompute = _activations_are_large(row_model.model, tokens)
-        kind = OnPolicyTrainer if self.is_online else TRAINERS[objective.trl_trainer]
+        kind = OnPolicyTrainer if self.is_online else ObjectiveTrainer
         trainer: Any = kind(
             objective,
             row_model,
@@ -58,7 +57,6 @@ class Fit:
             model=row_model.model,
             args=trl_arguments(
                 spec,
-                objective,
                 str(folder),
                 seed=self.seed,
                 tasks_per_step=self.tasks_per_step,

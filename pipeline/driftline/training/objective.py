@@ -3,11 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from driftline.training.batches import Batch, Reference, Tensor
-
-TrlTrainer = Literal["SFT", "DPO", "KTO"]
 
 
 class Objective(ABC):
@@ -57,8 +55,3 @@ class Objective(ABC):
     def scoring_temperature(self) -> float:
         """Divides the logits of the policy and of the reference."""
         return 1.0
-
-    @property
-    def trl_trainer(self) -> TrlTrainer:
-        """The trainer of TRL's whose loop runs it."""
-        return "SFT"

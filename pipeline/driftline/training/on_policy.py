@@ -22,7 +22,7 @@ from driftline.training.examples import Example
 from driftline.training.model import save_adapter, save_model
 from driftline.training.settings import TrainSpec
 from driftline.training.steps import OptimiserStep
-from driftline.training.trainers import SftTrainer
+from driftline.training.trainers import ObjectiveTrainer
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def empty_steps(count: int) -> Any:
     return datasets.Dataset.from_dict({"examples": [[]] * count})
 
 
-class OnPolicyTrainer(SftTrainer):
+class OnPolicyTrainer(ObjectiveTrainer):
     steps_per_round: int
     batch_size: int
     play: Callable[[int], Round]

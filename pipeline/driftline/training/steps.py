@@ -1,4 +1,4 @@
-"""How every trainer takes a step.
+"""How the trainer takes a step.
 
 A data set item is one task's examples and a batch is one optimiser step. Each step is split into
 micro-batches by a token budget and divided once by its whole denominator, so the result does not
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
+from trl import SFTTrainer
 
 from driftline.core.errors import DivergedError
 from driftline.training.examples import Example, rows_of
@@ -53,14 +54,9 @@ class OptimiserStep:
         return cls(trained, batches, denominator)
 
 
-class TreeSteps:
-    """A mixin that replaces a TRL trainer's steps. It goes first, and a subclass defines `loss`."""
+class TreeTrainer(SFTTrainer):  # type: ignore[misc]
+    """TRL's trainer, with steps that are split by tokens. A subclass defines `loss`."""
 
-    args: Any
-    state: Any
-    model: Any
-    optimizer: Any
-    eval_dataset: Any
     _metrics: dict[str, dict[str, list[float]]]
 
     def __init__(self, row_model: RowModel, **arguments: Any) -> None:
@@ -69,7 +65,7 @@ class TreeSteps:
             return {"step": OptimiserStep.of(examples, self.row_model)}
 
         self.row_model = row_model
-        super().__init__(**arguments, data_collator=collate)  # type: ignore[call-arg]
+        super().__init__(**arguments, data_collator=collate)
         self.loss_is_scaled_for_ga = True  # the denominator already covers the whole step
 
     def loss(self, micro_batch: MicroBatch) -> Tensor:
@@ -96,7 +92,7 @@ class TreeSteps:
             batches = self.row_model.in_lockstep(step.micro_batches)
             for number, batch in enumerate(batches, start=1):
                 with parallel.accumulating() if number < len(batches) else nullcontext():
-                    loss += super().training_step(model, {"batch": batch})  # type: ignore[misc]
+                    loss += super().training_step(model, {"batch": batch})
         loss.fill_(sum(parallel.ranks.gather(loss.item())) / parallel.ranks.count)
         if not math.isfinite(loss):
             raise DivergedError(
@@ -136,7 +132,7 @@ class TreeSteps:
     def create_scheduler(self, num_training_steps: int, *others: Any, **named: Any) -> Any:
         if num_training_steps == 1:  # a warm-up starts at rate 0, so this run would learn nothing
             self.args.warmup_steps = 0
-        return super().create_scheduler(num_training_steps, *others, **named)  # type: ignore[misc]
+        return super().create_scheduler(num_training_steps, *others, **named)
 
     @contextmanager
     def _pooling_records(self, mode: str) -> Iterator[None]:
@@ -150,23 +146,17 @@ class TreeSteps:
 
     def _save_checkpoint(self, *arguments: Any) -> None:
         parallel, state = self.row_model.parallel, self.state
-        save = partial(super()._save_checkpoint, *arguments)  # type: ignore[misc]
+        save = partial(super()._save_checkpoint, *arguments)
         parallel.save(save, self.optimizer)
         state.best_model_checkpoint = parallel.ranks.from_first(lambda: state.best_model_checkpoint)
 
     def _load_from_checkpoint(self, *arguments: Any) -> None:
-        read = partial(super()._load_from_checkpoint, *arguments)  # type: ignore[misc]
+        read = partial(super()._load_from_checkpoint, *arguments)
         self.row_model.parallel.load(read)
 
     def _load_best_model(self) -> None:
-        self.row_model.parallel.load(super()._load_best_model)  # type: ignore[misc]
+        self.row_model.parallel.load(super()._load_best_model)
 
     def _load_optimizer_and_scheduler(self, *arguments: Any) -> None:
-        read = partial(super()._load_optimizer_and_scheduler, *arguments)  # type: ignore[misc]
+        read = partial(super()._load_optimizer_and_scheduler, *arguments)
         self.row_model.parallel.load_optimiser(read, self.optimizer.optimizer)
-
-    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
-        return dataset  # TRL would tokenise it again, and cut it
-
-    def _precompute_ref_logps(self, dataset: Any, *_: Any) -> Any:
-        return dataset  # its rows already hold them

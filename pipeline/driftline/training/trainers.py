@@ -1,21 +1,20 @@
-"""TRL's trainers, each with an `Objective` in place of its own loss."""
+"""The trainer: TRL's loop, with an `Objective` in place of its own loss."""
 
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
-from trl import DPOTrainer, KTOTrainer, SFTTrainer
 
 from driftline.training.batches import Batch, PairBatch, batch_of
 from driftline.training.collapse import ChosenReply, CollapseWatch
 from driftline.training.examples import rows_of
-from driftline.training.objective import Objective, TrlTrainer
+from driftline.training.objective import Objective
 from driftline.training.ranks import Ranks
-from driftline.training.steps import MicroBatch, OptimiserStep, TreeSteps
+from driftline.training.steps import MicroBatch, OptimiserStep, TreeTrainer
 
 
-class ObjectiveSteps(TreeSteps):
+class ObjectiveTrainer(TreeTrainer):
     """Computes the objective. Where examples are chosen or rejected, it logs both sides."""
 
     def __init__(
@@ -26,7 +25,7 @@ class ObjectiveSteps(TreeSteps):
         self._chosen: list[ChosenReply] = []
         is_silent = not Ranks.current().is_first
         self._watch = CollapseWatch(objective.collapse_remedy, stop_on_collapse, is_silent)
-        self.add_callback(self._watch)  # type: ignore[attr-defined]
+        self.add_callback(self._watch)
 
     @torch.no_grad()
     def begin(self, step: OptimiserStep) -> None:
@@ -70,7 +69,7 @@ class ObjectiveSteps(TreeSteps):
         chosen, rejected = (recorded.get(f"rewards/{side}") for side in ("chosen", "rejected"))
         if chosen and rejected:
             self.record("rewards/margins", fmean(chosen) - fmean(rejected))
-        super().log(logs, start_time)  # type: ignore[misc]
+        super().log(logs, start_time)
 
     def _observe(self, batch: Batch | PairBatch) -> None:
         """Records both sides' metrics, and keeps the chosen replies for the collapse watch."""
@@ -96,22 +95,3 @@ class ObjectiveSteps(TreeSteps):
         """Those of all ranks, since the last call."""
         own, self._chosen = self._chosen, []
         return [reply for some in self.row_model.parallel.ranks.gather(own) for reply in some]
-
-
-class SftTrainer(ObjectiveSteps, SFTTrainer):  # type: ignore[misc]
-    pass
-
-
-class DpoTrainer(ObjectiveSteps, DPOTrainer):  # type: ignore[misc]
-    pass
-
-
-class KtoTrainer(ObjectiveSteps, KTOTrainer):  # type: ignore[misc]
-    pass
-
-
-TRAINERS: dict[TrlTrainer, type[ObjectiveSteps]] = {
-    "SFT": SftTrainer,
-    "DPO": DpoTrainer,
-    "KTO": KtoTrainer,
-}

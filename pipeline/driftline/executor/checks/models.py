@@ -47,7 +47,7 @@ def check_models(
         _check_credit(recipe)
         method.check()
         check_loss(method)
-        check_arguments(recipe.train, method)
+        check_arguments(recipe.train)
         progress.say(f"Training will run on {_training_path(recipe, policy)}.")
         if recipe.train.lora:
             check_lora(policy, recipe.train)

@@ -15,7 +15,7 @@ from driftline.rollouts.dialogue import RolloutSpec
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import has_table, scan
 from driftline.training.examples import Example, Examples
-from driftline.training.objective import Objective, TrlTrainer
+from driftline.training.objective import Objective
 from driftline.training.settings import TrainSpec
 from driftline.training.stored_rows import StoredRows
 
@@ -69,7 +69,6 @@ class Dataset(ABC):
     """What a batch has for each example, beside log-probabilities."""
     sides: ClassVar[tuple[str, ...]] = ("trajectory_id",)
     """The columns of `records` that name an example's trajectories."""
-    trl_trainer: ClassVar[TrlTrainer] = "SFT"
     needs_plain_samples: ClassVar[bool] = False
     assuming_plain_samples: ClassVar[str] = "The method's formulas"
     """What it is that needs them, for warnings."""

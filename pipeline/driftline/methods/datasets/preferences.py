@@ -34,7 +34,6 @@ class Pairs(Preferences):
 
     name, table, made_by, columns = "pairs", "pairs", "pair", ("margin", "desirable")
     sides = ("chosen_id", "rejected_id")
-    trl_trainer = "DPO"
 
     @property
     def needs(self) -> set[str]:
@@ -71,7 +70,6 @@ class Labels(Preferences):
     """Trajectories or turns, each of which is `desirable` or not."""
 
     name, table, made_by, columns = "labels", "labels", "labels", ("desirable",)
-    trl_trainer = "KTO"
 
     @property
     def needs(self) -> set[str]:

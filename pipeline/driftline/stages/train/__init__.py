@@ -79,7 +79,7 @@ def _build(context: Context, draft: Draft) -> None:
     per_task = data.examples_per_task(training, len(train_set))
     tasks_per_step = max(1, int(settings.batch_size / per_task))
     policy = rounding_as_in(inputs.values(), context.policy)
-    seed, longest = recipe.seed, training.longest
+    seed, longest = recipe.seed, training.longest * len(data.sides)
     fit = Fit(policy, settings, settings.method, seed, tasks_per_step, longest, context.round)
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 
