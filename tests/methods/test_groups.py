@@ -104,6 +104,14 @@ def test_a_release_keeps_its_groups_rewards_for_the_recipe_that_reads_it(workspa
     assert {row["reward"] for row in workspace.sql(query, NFT | reader)} == {0, 1}
 
 
+def test_the_difference_of_two_releases_counts_the_rows_of_their_groups(workspace):
+    workspace.release("sums@1", OAPL)
+    workspace.release("sums@2", OAPL | {"reward.length_penalty": 0.01})
+    count = len(workspace.sql("FROM groups", OAPL))
+    rows = driftline.diff("sums@1", "sums@2", store=workspace.store).rows["groups"]
+    assert rows == {"added": 0, "removed": 0, "changed": count, "same": 0}
+
+
 def test_a_failed_score_is_no_failure_and_no_part_of_its_group():
     scores = [1.0, None, 1.0, 0.9, 0.2, 1.0]
     rows = pl.DataFrame(

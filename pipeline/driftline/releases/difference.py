@@ -24,6 +24,7 @@ _ROW_KEYS = {
     "advantages": ["trajectory_id", "turn"],
     "pairs": ["chosen_id", "rejected_id", "turn"],
     "labels": ["trajectory_id", "turn"],
+    "groups": ["trajectory_id"],
 }
 _BOOKKEEPING = ("group_digest", "scored_digest")
 _WIDEST = 100
