@@ -1,6 +1,6 @@
 """Plans a recipe's steps, and finds which of them the store already holds. Loads no model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
@@ -28,6 +28,11 @@ class StageStatus:
     key: str | None
     path: Path | None
     round: int = 1
+
+
+def artifacts_of(steps: Iterable[Step], stage: str | None = None) -> list[Artifact]:
+    """The finished artifacts of the steps, or only of those in one stage."""
+    return [step.artifact for step in steps if step.artifact and stage in (None, step.stage)]
 
 
 def needed_artifacts(steps: list[Step]) -> dict[str, Artifact]:
@@ -184,6 +189,4 @@ class Project:
 
     def artifacts(self, until: str = LAST) -> list[Artifact]:
         """The stages' finished artifacts, without the intermediate ones that they are made from."""
-        return [
-            step.artifact for step in self.steps(until) if step.artifact and not step.is_preparation
-        ]
+        return artifacts_of(step for step in self.steps(until) if not step.is_preparation)

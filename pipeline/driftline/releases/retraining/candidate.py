@@ -6,7 +6,7 @@ from typing import get_args
 from driftline.core import progress
 from driftline.core.records import Split
 from driftline.executor.checks.data import count_seen, tasks_behind
-from driftline.executor.plan import Project
+from driftline.executor.plan import Project, artifacts_of
 from driftline.executor.runner import Runner
 from driftline.releases.making import model_name, publish
 from driftline.releases.retraining import fingerprints, gate
@@ -50,7 +50,8 @@ class CandidateRun:
             replace(self.runner, project=further).check(["evaluate"])
 
         steps = self._run_stages(project, "candidate")
-        candidate, counts = _last(steps, "train"), _last(steps, "tasks").manifest.counts
+        candidate = artifacts_of(steps, "train")[-1]
+        counts = artifacts_of(steps, "tasks")[-1].manifest.counts
         self.record["candidate"] = candidate.manifest.name
         self.record["tasks"] = {split: counts[split] for split in get_args(Split)}
         if champion and champion.manifest.spec["weights"] == candidate.manifest.weights:
@@ -78,7 +79,7 @@ class CandidateRun:
         return runner.hold(project.steps)
 
     def _evaluate(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
-        stored = _last(self._run_stages(project, part), "evaluate")
+        stored = artifacts_of(self._run_stages(project, part), "evaluate")[-1]
         evaluation = with_all_figures(stored, project.recipe).manifest
         inputs = inputs_in(project.store.root, evaluation)
         task_sets = (artifact for artifact in inputs if artifact.manifest.stage == "tasks")
@@ -96,7 +97,3 @@ def _starting_from(project: Project, champion: Artifact) -> Project:
     stale = (name for name in ("revision", "adapter") if getattr(project.recipe.policy, name))
     overrides = {f"policy.{name}": None for name in stale}
     return project.amended({"policy.model": champion.manifest.key, **overrides})
-
-
-def _last(steps: list[Step], stage: str) -> Artifact:
-    return [step.artifact for step in steps if step.stage == stage and step.artifact][-1]

@@ -6,7 +6,7 @@ import jinja2
 
 from driftline.core.tables import number, printable
 from driftline.derive.gains import loss_warning
-from driftline.executor.plan import Project, needed_artifacts
+from driftline.executor.plan import Project, artifacts_of, needed_artifacts
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
 from driftline.reports.html import results
@@ -16,7 +16,6 @@ from driftline.reports.inspection import Inspector, Transcript
 from driftline.stages import without_replaced
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
-from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 
 _SHOWN = 24
@@ -26,7 +25,7 @@ def page(project: Project) -> str:
     inspector = Inspector(project)
     steps = [step for step in project.steps() if step.artifact]
     own = [step for step in steps if not step.is_preparation]
-    artifacts = _artifacts(own)
+    artifacts = artifacts_of(own)
     for artifact in artifacts:
         artifact.require_intact(quick=True)
     needed = {label: artifact.manifest for label, artifact in needed_artifacts(steps).items()}
@@ -41,7 +40,7 @@ def page(project: Project) -> str:
     }
     scorers = provenance.scorers_table(needed)
     sections += [Section("Scorers", tables=[scorers])] if scorers.rows else []
-    evaluations = _artifacts(own, "evaluate")
+    evaluations = artifacts_of(own, "evaluate")
     return _template().render(
         name=project.recipe.name,
         loss=loss_warning(evaluations[-1].manifest) if evaluations else None,
@@ -55,20 +54,16 @@ def page(project: Project) -> str:
 
 
 def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator[Section]:
-    if evaluations := _artifacts(steps, "evaluate"):
+    if evaluations := artifacts_of(steps, "evaluate"):
         manifests = [with_all_figures(one, project.recipe).manifest for one in evaluations]
         yield results.before_and_after_section(manifests, lineage)
         yield results.sources_of_gain(manifests[-1])
-    if models := _artifacts(steps, "train"):
+    if models := artifacts_of(steps, "train"):
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)
-    data = _artifacts([step for step in steps if step.stage == "tasks" or step.round == last])
+    data = artifacts_of([step for step in steps if step.stage == "tasks" or step.round == last])
     by_name = {artifact.manifest.name: artifact for artifact in without_replaced(data)}
     yield from data_sections(project.settled(), by_name)
-
-
-def _artifacts(steps: list[Step], stage: str | None = None) -> list[Artifact]:
-    return [step.artifact for step in steps if step.artifact and stage in (None, step.stage)]
 
 
 def _example_transcripts(inspector: Inspector) -> list[Transcript]:

@@ -1,6 +1,7 @@
 """One line on a finished stage."""
 
 from driftline.core.tables import counted, percent
+from driftline.derive.gains import main_results
 from driftline.store.manifests import Manifest
 
 
@@ -13,6 +14,6 @@ def stage_summary(manifest: Manifest) -> str:
             f"{percent(details['never_solved_share'])} of tasks never solved"
         )
     if manifest.stage == "evaluate":
-        solved = next(iter(details.values()))["trained"]["solved_by_turn"][-1]
+        solved = main_results(manifest)["trained"]["solved_by_turn"][-1]
         return f"{counted(manifest.counts)}, {percent(solved)} solved"
     return counted(manifest.counts)
