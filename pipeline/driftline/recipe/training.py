@@ -2,13 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import (
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    SerializeAsAny,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import ModelWrapValidatorHandler, PrivateAttr, ValidationInfo, model_validator
 
 from driftline.core.plugins import load_member, load_plugin, located, plugin_class
 from driftline.core.spec import problem_at, refuse_unknown
@@ -23,7 +17,7 @@ DEFAULT_METHOD = next(iter(BUILT_IN))
 class TrainSection(TrainSpec):
     """A method's settings are written beside `method`, and validated as that method's fields."""
 
-    method: SerializeAsAny[Method]
+    method: Method
     _unused: frozenset[str] = PrivateAttr(default=frozenset())
 
     @model_validator(mode="wrap")

@@ -1,6 +1,7 @@
 """Finds rows that a related artifact has already computed, so that they can be copied."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -33,23 +34,18 @@ class Reusable(Generic[T]):
         self._open, self._is_sound = cache(Artifact.open), cache(self._check)
         self._shards: dict[str, list[Path]] = {}
         for shard in (s for folder in folders for s in sorted((folder / table).glob("*.parquet"))):
-            try:
-                digests = pq.ParquetFile(shard).read([column])[column].unique().to_pylist()
-            except (OSError, ValueError, pa.ArrowException):
-                continue
-            for digest in digests:
-                self._shards.setdefault(digest, []).append(shard)
+            with suppress(OSError, ValueError, pa.ArrowException):
+                for digest in pq.ParquetFile(shard).read([column])[column].unique().to_pylist():
+                    self._shards.setdefault(digest, []).append(shard)
 
     def __bool__(self) -> bool:
         return bool(self._shards)
 
     def get(self, digest: str) -> T | None:
         for shard in filter(self._is_sound, self._shards.get(digest, ())):
-            try:
+            with suppress(OSError, pa.ArrowInvalid):
                 if (found := self._read(shard).get(digest)) is not None:
                     return found
-            except (OSError, pa.ArrowInvalid):
-                continue
         return None
 
     def _check(self, shard: Path) -> bool:
