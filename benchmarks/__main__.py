@@ -24,6 +24,7 @@ BENCHMARKS = {
     "train_shared_prompt": "long_rows:shared_prompt",
     "train_long_reply": "long_rows:long_reply",
     "train_dpo": "long_rows:dpo",
+    "train_agent": "long_rows:agent",
     "tree_granite": "families:granite",
     "tree_windowed": "families:windowed",
     "tree_hybrid": "families:hybrid",
@@ -31,11 +32,14 @@ BENCHMARKS = {
     "sample_vllm": "sampling:with_a_slow_tool",
     "derive": "derive:run",
     "round": "round:run",
+    "memory": "training_memory:on_a_cpu",
     "scale": "scale:run",
     "online_rl": "online_rl:run",
     "gpu_train_shared_prompt": "long_rows:shared_prompt_on_a_gpu",
     "gpu_train_long_reply": "long_rows:long_reply_on_a_gpu",
     "gpu_train_dpo": "long_rows:dpo_on_a_gpu",
+    "gpu_train_agent": "long_rows:agent_on_a_gpu",
+    "gpu_memory": "training_memory:on_a_gpu",
 }
 
 

@@ -11,23 +11,31 @@ from driftline.training.examples import Example, TokenRow
 
 
 def shared_prompt() -> Figures:
-    return _sft(Workload(FIFTH, _rollouts(1, prompt=1000, reply=100), 1), batches=(1, 2))
+    return _sft(Workload(FIFTH, rollouts(1, prompt=1000, reply=100), 1), batches=(1, 2))
 
 
 def long_reply() -> Figures:
-    return _sft(Workload(FIFTH, _rollouts(1, prompt=100, reply=800), 1), batches=(1, 2))
+    return _sft(Workload(FIFTH, rollouts(1, prompt=100, reply=800), 1), batches=(1, 2))
 
 
 def dpo() -> Figures:
     return _dpo(Workload(FIFTH, _pairs(4), 4), batches=(1, 2))
 
 
+def agent() -> Figures:
+    return _sft(Workload(FIFTH, [_agent_rollouts(0)], 1), batches=(1, 2))
+
+
+def agent_on_a_gpu() -> Figures:
+    return _sft(Workload(LARGE, list(map(_agent_rollouts, range(8))), 2), batches=(1, 2))
+
+
 def shared_prompt_on_a_gpu() -> Figures:
-    return _sft(Workload(LARGE, _rollouts(64, prompt=1000, reply=100), 8), batches=(4, 8))
+    return _sft(Workload(LARGE, rollouts(64, prompt=1000, reply=100), 8), batches=(4, 8))
 
 
 def long_reply_on_a_gpu() -> Figures:
-    return _sft(Workload(LARGE, _rollouts(64, prompt=100, reply=800), 8), batches=(4, 8))
+    return _sft(Workload(LARGE, rollouts(64, prompt=100, reply=800), 8), batches=(4, 8))
 
 
 def dpo_on_a_gpu() -> Figures:
@@ -49,9 +57,21 @@ def _dpo(work: Workload, batches: tuple[int, ...]) -> Figures:
     return against_stock(settings, ours=work)["ours"]
 
 
-def _rollouts(tasks: int, prompt: int, reply: int) -> list[list[Example]]:
+def rollouts(tasks: int, prompt: int, reply: int) -> list[list[Example]]:
     groups = (_rows(task, 8, prompt, reply) for task in range(tasks))
     return [[Example(rows=[row], share=1, weight=1) for row in rows] for rows in groups]
+
+
+def _agent_rollouts(seed: int) -> list[Example]:
+    """Eight rollouts of eight turns after 4,000 tokens. They branch in turns 1, 4 and 7."""
+    ids = partial(random.Random(seed).choices, range(100, 9000))
+    reply, result = 60, 40
+    rollouts, turn = [ids(k=4000)], [0] * 4000
+    for number in range(1, 9):
+        rollouts = [own + ids(k=reply + result) for own in rollouts * (1 + (number % 3 == 1))]
+        turn += [number] * reply + [0] * result
+    rows = (TokenRow(ids=[own[:-result]], turn=[turn[:-result]], reference=[]) for own in rollouts)
+    return [Example(rows=[row], share=1, weight=1) for row in rows]
 
 
 def _pairs(tasks: int) -> list[list[Example]]:

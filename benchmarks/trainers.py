@@ -21,6 +21,7 @@ from benchmarks.subjects import Subject, padding_tokenizer
 from driftline.distributed.process import keep_freed_memory
 from driftline.training.batches import Batch, PairBatch
 from driftline.training.examples import Example, TokenRow, as_dataset
+from driftline.training.lora import quantise, with_adapter
 from driftline.training.model import RowModel, reference_logprobs
 from driftline.training.objective import Objective
 from driftline.training.trainers import ObjectiveTrainer
@@ -31,6 +32,9 @@ class Workload:
     subject: Subject
     tasks: list[list[Example]]
     tasks_per_step: int
+    lora: Any = None
+    """As a recipe's `train.lora`, for our side alone."""
+    recompute: bool = False
 
     @property
     def examples(self) -> list[Example]:
@@ -99,6 +103,7 @@ def stock_dpo(work: Workload, batch: int, *, precompute: bool) -> Figures:
 def ours(work: Workload, *, padded: bool = False) -> Figures:
     keep_freed_memory()  # as the process of every stage does
     with _training(work) as (model, arguments, figures):
+        trained = with_adapter(model, work.lora) if work.lora else model
         row_model = RowModel.of(model, bf16=work.subject.on_gpu, padded=padded)
         arguments |= {"per_device_train_batch_size": work.tasks_per_step}
         arguments |= {"remove_unused_columns": False}
@@ -111,7 +116,7 @@ def ours(work: Workload, *, padded: bool = False) -> Figures:
         objective = Dpo() if work.is_paired else WeightedNll()
         data = as_dataset(work.tasks, Path(config.output_dir, "train.arrow"))
         log = _train(
-            ObjectiveTrainer, objective, row_model, model=model, args=config, train_dataset=data
+            ObjectiveTrainer, objective, row_model, model=trained, args=config, train_dataset=data
         )
     computed = sum(entry.get("computed_tokens", 0) for entry in log)
     return figures | {"forward": row_model.forward.name, "packed_tokens": round(computed)}
@@ -122,7 +127,12 @@ def _training(work: Workload) -> Iterator[tuple[Any, dict[str, Any], Figures]]:
     """A fresh model, the arguments that both sides share, and a running clock."""
     disable_progress_bars()
     gc.collect()  # the last run's trainer
-    model, on_gpu = work.subject.load(), work.subject.on_gpu
+    on_gpu = work.subject.on_gpu
+    model = work.subject.load(torch.bfloat16 if work.lora and on_gpu else torch.float32)
+    if work.lora and work.lora.quantize:
+        quantise(model, work.subject.device)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
     recompute = ("activation_checkpointing", "gradient_checkpointing")  # transformers renamed it
     with tempfile.TemporaryDirectory() as folder, timed() as figures:
         arguments = {
@@ -131,7 +141,9 @@ def _training(work: Workload) -> Iterator[tuple[Any, dict[str, Any], Figures]]:
             "learning_rate": 1e-6,
             "use_cpu": not on_gpu,
             "bf16": on_gpu,
-            next(name for name in recompute if name in SFTConfig.__dataclass_fields__): False,
+            next(
+                name for name in recompute if name in SFTConfig.__dataclass_fields__
+            ): work.recompute,
             "max_length": None,
             "logging_steps": 1,
             "save_strategy": "no",

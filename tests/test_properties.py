@@ -141,7 +141,7 @@ def model():
 @given(units=st.lists(sequences, min_size=1, max_size=4), budget=st.integers(1, 40))
 @torch.no_grad()
 def test_packing_under_any_budget_changes_no_log_probability(model, units, budget):
-    for forward in (TreeForward(budget), PaddedForward()):
+    for forward in (TreeForward(), PaddedForward()):
         batches = list(forward.split(units, budget))
         assert sorted(unit for batch, _ in batches for unit in batch) == list(range(len(units)))
         for batch, size in batches:

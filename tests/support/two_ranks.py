@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from driftline.store.artifacts import Draft
+from driftline.training import loading
 from driftline.training.ranks import Ranks
 
 if __name__ == "__main__":
@@ -14,5 +15,12 @@ if __name__ == "__main__":
         for workspace, settings in pickle.loads(Path(sys.argv[1]).read_bytes()):
             workspace.run("train", settings)
     else:
+        load_weights = loading.load_weights
+
+        def unless_sharded(policy, spec):
+            assert spec.launch.strategy != "fsdp", "only the first rank may load weights"
+            return load_weights(policy, spec)
+
+        loading.load_weights = unless_sharded
         ranks.follow()
     ranks.leave()

@@ -17,17 +17,19 @@ from driftline.models.layout import AttentionScores, Visibility
 from driftline.models.loading import load_model, model_without_weights
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.samplers.embedded.decoders import SlotDecoder, choose_decoder
-from driftline.training import head, layouts
+from driftline.training import flex, head, layouts
+from driftline.training.choosing import choose_forward, expected_path
+from driftline.training.flex import FlexTreeLayout
 from driftline.training.forward import (
+    NO_TRUNK,
     DenseTreeForward,
     FlexTreeForward,
     PaddedForward,
     TreeForward,
-    choose_forward,
-    expected_path,
     pad,
 )
 from driftline.training.tree import PrefixTree
+from driftline.training.trunk import Trunk
 from support.checkpoints import MULTIMODAL, save_checkpoint
 from support.models import (
     LAYER_KINDS,
@@ -40,7 +42,7 @@ from support.models import (
 from support.scripted import Replies, play
 
 CPU = torch.device("cpu")
-TREE = TreeForward(1024)
+TREE = TreeForward()
 
 
 def dialogue_rows(template):
@@ -154,7 +156,7 @@ def test_the_start_up_comparison_catches_a_wrong_window(architecture, shift, mon
 def test_the_dense_mask_holds_under_eager_attention():
     model = tiny_model()
     model.set_attn_implementation("eager")
-    assert_agrees_with_plain(DenseTreeForward(1), model, dialogue_rows("qwen3"))
+    assert_agrees_with_plain(DenseTreeForward(), model, dialogue_rows("qwen3"))
 
 
 @pytest.mark.parametrize("size", [1, 7, 50])
@@ -299,20 +301,21 @@ def test_ranks_get_every_row_once_and_like_numbers_of_tokens(forward, ranks):
     assert forward.shares(units[:1], ranks) == [[0]] + [[]] * (ranks - 1)
 
 
-def test_the_flex_mask_keeps_to_ancestors_within_the_window_and_its_filler_is_unseen():
-    sequences = [row.ids for row in dialogue_rows("qwen3")]
-    tree, padded = (PrefixTree.build(sequences, CPU, n) for n in (1, layouts.FLEX_BLOCK))
-    size, real = len(padded.ids), len(tree.ids)
-    window = Visibility(sliding_window_causal_mask_function(16))
-    blocks = layouts.FlexTreeLayout(padded).block_mask(window)
-    mask = create_mask(blocks.mask_mod, 1, 1, size, size, CPU)[0, 0]
-    nodes = torch.arange(real)
-    near = tree.sees(nodes[:, None], nodes) & (tree.depths[:, None] - tree.depths < 16)
-    expected = torch.block_diag(near, torch.ones(size - real, size - real).tril().triu(-15))
-    assert size > real
-    holds_any = expected.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).amax((1, 3))
-    assert torch.equal(blocks.to_dense()[0, 0].bool(), holds_any.bool())
-    assert torch.equal(mask, expected.bool())
+@pytest.mark.parametrize("trunk", [NO_TRUNK, Trunk(290)], ids=["whole", "after_a_trunk"])
+@pytest.mark.parametrize("window", [16, 10_000])
+def test_the_flex_mask_keeps_to_ancestors_within_the_window(trunk, window, monkeypatch):
+    monkeypatch.setattr(flex, "_QUERIES_AT_ONCE", 128)
+    tree = PrefixTree.build([[0] * 300 + [end] * 150 for end in (1, 2, 3)], CPU)
+    rule = Visibility(sliding_window_causal_mask_function(window))
+    blocks = FlexTreeLayout(tree, trunk).block_mask(rule)
+    nodes, (queries, keys) = torch.arange(750), blocks.seq_lengths
+    near = tree.sees(nodes[:, None], nodes) & (tree.depths[:, None] - tree.depths < window)
+    expected = torch.zeros(queries, keys, dtype=torch.bool)
+    expected[: 750 - trunk.length, :750] = near[trunk.length :]
+    assert torch.equal(create_mask(blocks.mask_mod, 1, 1, queries, keys, CPU)[0, 0], expected)
+    by_block = expected.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    assert torch.equal(blocks.to_dense()[0, 0].bool(), by_block.amax((1, 3)))
+    assert torch.equal(blocks.full_kv_num_blocks[0, 0], by_block.amin((1, 3)).sum(1).int())
 
 
 @pytest.mark.slow
@@ -322,4 +325,4 @@ def test_flex_attention_gives_the_chunked_trees_logprobs():
     model, rows = tiny_model("soft_caps", head_dim=64), dialogue_rows("qwen3")
     batch = [row.ids for row in rows], pad([row.turn for row in rows], -1, CPU) > 0
     chunked = TREE.logprobs(model, *batch)
-    assert_close(FlexTreeForward(1024).logprobs(model, *batch), chunked, atol=1e-4, rtol=0)
+    assert_close(FlexTreeForward().logprobs(model, *batch), chunked, atol=1e-4, rtol=0)

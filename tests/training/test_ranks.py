@@ -33,6 +33,7 @@ CASES = {
         m: PLAIN | SMALL_PASSES | {"train.method": m, "train.max_steps": 2}
         for m in ("awr", "refuel")
     },
+    "trunks": PLAIN | {"train.micro_batch_tokens": 8, "train.max_steps": 2},
     "own": PLAIN
     | SMALL_PASSES
     | {"train.method": "own.py:AnchoredReinforce", "train.max_steps": 2},
@@ -113,6 +114,15 @@ def test_the_cases_leave_a_rank_idle_and_go_back_to_an_earlier_checkpoint(traine
     assert min(thinned) == 0.5 and max(usual) > 0.8
     best = alone["best_adapter"].manifest
     assert best.details["kept_step"] < best.counts["steps"]
+
+
+def test_replicated_ranks_share_a_prefix_among_micro_batches_and_sharded_ones_do_not(trained):
+    _, places, _ = trained
+    runs = (
+        places[name].project(CASES["trunks"]).artifacts("train")[-1] for name in ("ddp", "fsdp")
+    )
+    replicated, sharded = (sum(logged(run, "computed_tokens").values()) for run in runs)
+    assert replicated < sharded
 
 
 def test_two_ranks_see_a_collapse_where_one_does(trained):

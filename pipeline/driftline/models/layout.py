@@ -20,6 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 _IMPLEMENTATION = "driftline_packed"
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 Recurrence = Callable[[list[Tensor], Tensor | None], tuple[Tensor, Tensor]]
 """Maps inputs [batch, token, ...] and an initial state to outputs and the final state."""
@@ -105,6 +106,12 @@ class Layout(ABC):
     ids: Tensor
     positions: Tensor
     """Each token's position within its own sequence."""
+    _calls = 0
+
+    def next_call(self) -> int:
+        """Numbers the layers' calls in a pass, since a model may call one module several times."""
+        self._calls += 1
+        return self._calls
 
     @abstractmethod
     def attend(
@@ -156,16 +163,26 @@ class Layout(ABC):
         """Also applies the layout when gradient checkpointing recomputes a layer after `run`."""
 
         def laid_out(checkpoint: Any, layer: Any, *arguments: Any, **options: Any) -> Any:
-            return checkpoint(self._applied(model.config)(layer), *arguments, **options)
+            earlier_calls = self._calls
 
-        name = "_gradient_checkpointing_func"
-        modules = model.modules() if torch.is_grad_enabled() else ()
+            def run_layer(*arguments: Any, **options: Any) -> Any:
+                self._calls = earlier_calls
+                with self._applied(model.config):
+                    return layer(*arguments, **options)
+
+            return checkpoint(run_layer, *arguments, **options)
+
         with ExitStack() as restore:
-            for module in modules:
-                if checkpoint := vars(module).get(name):
-                    restore.callback(setattr, module, name, checkpoint)
-                    setattr(module, name, partial(laid_out, checkpoint))
+            for module in checkpointed_layers(model) if torch.is_grad_enabled() else ():
+                checkpoint = getattr(module, _CHECKPOINT)
+                restore.callback(setattr, module, _CHECKPOINT, checkpoint)
+                setattr(module, _CHECKPOINT, partial(laid_out, checkpoint))
             yield
+
+
+def checkpointed_layers(model: Any) -> list[Any]:
+    """The modules on which gradient checkpointing is turned on."""
+    return [module for module in model.modules() if vars(module).get(_CHECKPOINT)]
 
 
 current_layout: ContextVar[Layout | None] = ContextVar("current_layout", default=None)

@@ -36,19 +36,26 @@ def sampling_dtype(policy: "Policy") -> str:
     return "bfloat16" if has_bf16_gpu() else "float32"
 
 
-def load_model(policy: "Policy", dtype: str, *, for_training: bool = False) -> Any:
-    """Loads the policy on a GPU if there is one, with any adapter merged in."""
-    device, wanted = "cuda" if torch.cuda.is_available() else "cpu", getattr(torch, dtype)
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def load_model(policy: "Policy", dtype: str) -> Any:
+    """Loads the policy for inference, on a GPU if there is one, with any adapter merged in."""
+    # Only a GPU has kernels that run quantised checkpoints.
+    return load_on_cpu(policy, dtype, dequantise=best_device() == "cpu").to(best_device())
+
+
+def load_on_cpu(policy: "Policy", dtype: str, *, dequantise: bool = True) -> Any:
+    wanted = getattr(torch, dtype)
     if not policy.spec.adapter and (policy.rounds_to_nearest or not needs_rounding(policy, dtype)):
-        # Quantised weights cannot be trained, and only a GPU has kernels that sample from them.
-        dequantise = for_training or device == "cpu"
-        return _load_base(policy, wanted, dequantise).to(device).eval()
+        return _load_base(policy, wanted, dequantise).eval()
     model = load_in_float32(policy)
     if wanted != torch.float32:
         for tensor, rounded in rounded_tensors(model, wanted):
             tensor.data = tensor.data.to(wanted) if policy.rounds_to_nearest else rounded
         declare_dtype(model.config, wanted)
-    return model.to(device).eval()
+    return model.eval()
 
 
 def needs_rounding(policy: "Policy", dtype: str) -> bool:

@@ -6,8 +6,8 @@ then from a comparison with plain forward passes.
 
 import inspect
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import product
 from typing import Any
 
@@ -28,6 +28,9 @@ _PACKABLE = {"full_attention", "attention", "mlp", "moe", *_LOCAL_ATTENTION, *_R
 _SPANS = ("sliding_window", "attention_chunk_size", "floor_scale")
 """Window sizes and the like, which have no effect on a sequence shorter than they are."""
 _SPAN_IN_A_PROBE = 3
+_TOLERANCE_IN_32_BITS = 5e-3
+_LEAST_TOLERANCE_IN_16_BITS = 0.15
+_TIMES_THE_NOISE = 3
 
 
 def decoder_of(model: Any) -> Any:
@@ -99,11 +102,37 @@ def plain_logprobs(model: Any, ids: Sequence[int]) -> Tensor:
     return logits.float().log_softmax(-1).gather(1, row[0, 1:, None])[:, 0]
 
 
-def disagreement(model: Any, packed: Tensor, plain: Tensor) -> str | None:
-    """Describes the gap between two sets of log-probabilities, or None if it is mere rounding."""
-    gaps = (packed - plain).abs()
-    exact = torch.finfo(model.dtype).bits >= 32
-    gap, tolerance = (gaps.max(), 5e-3) if exact else (gaps.mean(), 0.15)
+def disagreement(
+    model: Any, packed: Tensor, plain: Callable[[], Tensor], dtype: torch.dtype
+) -> str | None:
+    """Describes the gap to the log-probabilities of `plain`, or None if it is mere rounding."""
+    expected, precision = plain(), torch.finfo(dtype)
+    gaps = (packed - expected).abs()
+    if precision.bits >= 32:
+        gap, tolerance = gaps.max().item(), _TOLERANCE_IN_32_BITS
+    else:
+        gap, tolerance = gaps.mean().item(), _LEAST_TOLERANCE_IN_16_BITS
+        if gap > tolerance:  # a deep model amplifies rounding, so ask how much this one does
+            with _embeddings_jittered(model, precision.eps):
+                tolerance = _TIMES_THE_NOISE * (plain() - expected).abs().mean().item()
     if gap <= tolerance:
         return None
     return f"its packed log-probabilities differ from plain ones by {gap:.2g}"
+
+
+def _embeddings_jittered(model: Any, step: float) -> AbstractContextManager[Any]:
+    """Moves each embedding by about one step of rounding. Two plain passes would else be equal."""
+    draws = torch.Generator().manual_seed(0)
+
+    def jitter(_: Any, __: Any, embeddings: Tensor) -> Tensor:
+        noise = torch.randn(embeddings.shape, generator=draws).to(embeddings.device)
+        return (embeddings * (1 + step * noise)).to(embeddings.dtype)
+
+    hook: AbstractContextManager[Any] = model.get_input_embeddings().register_forward_hook(jitter)
+    return hook
+
+
+def rescales_positions(model: Any) -> bool:
+    """Whether its rotary embeddings change with the length of the input, as Phi-3's do."""
+    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)

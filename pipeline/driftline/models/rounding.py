@@ -43,10 +43,10 @@ def rounded_tensors(model: Any, dtype: torch.dtype) -> Iterator[tuple[Tensor, Te
     """
     with torch.device("meta"):
         pattern = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
-    dtypes = {name: tensor.dtype for name, tensor in _named_tensors(pattern)}
+    dtypes = {name: tensor.dtype for name, tensor in named_tensors(pattern)}
     kept_in_float32 = model._get_dtype_plan(dtype)
     trained = set(model.parameters()) - tower_parameters(model)
-    for name, tensor in _named_tensors(model):
+    for name, tensor in named_tensors(model):
         if dtypes.get(name) != dtype or any(part in name for part in kept_in_float32):
             continue
         if tensor in trained:
@@ -63,5 +63,5 @@ def declare_dtype(config: Any, dtype: torch.dtype) -> None:
             declare_dtype(part, dtype)
 
 
-def _named_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
     return chain(model.named_parameters(), model.named_buffers())

@@ -52,11 +52,14 @@ def job(context: Context, part: str, data: Dataset) -> Job:
     table, by_token = reference_table(needed), needed == "tokens"
     if temperature != 1:
         scoring["temperature"] = temperature
+    if settings.lora and settings.lora.quantize:
+        scoring["quantize"] = settings.lora.quantize
     if by_token:
         scoring["by_token"] = True
 
     def build(draft: Draft) -> None:
-        from driftline.training.model import RowModel, reference_logprobs, uses_bf16
+        from driftline.training.loading import uses_bf16
+        from driftline.training.model import RowModel, reference_logprobs
 
         model = cache(partial(RowModel.load, policy, settings, temperature))
 

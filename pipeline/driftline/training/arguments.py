@@ -10,7 +10,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from trl import SFTConfig
 
 from driftline.core.errors import BadInputError, one_line, suggest
-from driftline.training.model import uses_bf16
+from driftline.training.loading import uses_bf16
 from driftline.training.settings import TrainSpec
 
 _SILENT = {"report_to": "none", "push_to_hub": False, "save_total_limit": None}

@@ -2,22 +2,25 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PrinterCallback
+from transformers import PrinterCallback, set_seed
 
 from driftline.core import progress
 from driftline.models.chat import Chat
+from driftline.models.hardware import Hardware
 from driftline.models.policy import Policy
 from driftline.store.artifacts import Draft
 from driftline.training.arguments import trl_arguments
 from driftline.training.checkpoints import Checkpoints, last_whole_checkpoint
 from driftline.training.collapse import collapse_warning
+from driftline.training.loading import load_for_ranks
 from driftline.training.log import ProgressBar, log_rows
-from driftline.training.lora import lora_config
+from driftline.training.lora import with_adapter
+from driftline.training.memory import TrainingMemory
 from driftline.training.model import RowModel, explaining_shortages, save_model
 from driftline.training.objective import Objective
 from driftline.training.on_policy import OnPolicyTrainer
@@ -44,17 +47,22 @@ class Fit:
         spec, objective, ranks = self.spec, self.objective, Ranks.current()
         if ranks.is_first:
             ranks.hand_out(partial(self._assist, train, validation, folder))
-        row_model = RowModel.load(self.policy, spec, objective.scoring_temperature)
+        model = load_for_ranks(self.policy, spec, ranks)
+        set_seed(self.seed % 2**32)  # for the adapter's first values
+        trained = with_adapter(model, spec.lora) if spec.lora else model
+        parallel = parallelise(trained, spec.launch.strategy, ranks)
+        row_model = RowModel.set_up(model, spec, objective.scoring_temperature, parallel)
         recompute = spec.gradient_checkpointing
         if recompute is None:
+            memory = TrainingMemory.of(self.policy, spec, Hardware.here(), ranks.count)
             tokens = max(row_model.budget, self.longest_example)
-            recompute = _activations_are_large(row_model.model, tokens)
+            recompute = ranks.from_first(partial(memory.needs_recomputing, tokens))
         kind = OnPolicyTrainer if self.is_online else ObjectiveTrainer
         trainer: Any = kind(
             objective,
             row_model,
             stop_on_collapse=spec.stop_on_collapse,
-            model=row_model.model,
+            model=trained,
             args=trl_arguments(
                 spec,
                 str(folder),
@@ -67,15 +75,11 @@ class Fit:
             train_dataset=train,
             eval_dataset=validation if len(validation) else None,
             processing_class=Chat.load(self.policy).tokenizer,
-            peft_config=lora_config(spec, row_model.model),
             callbacks=[Checkpoints(spec.checkpoint_minutes, ranks)],
         )
         trainer.remove_callback(PrinterCallback)
         if ranks.is_first:
             trainer.add_callback(ProgressBar())
-        # Only now, since TRL has just added any adapter.
-        parallel = parallelise(trainer.model, spec.launch.strategy, ranks)
-        trainer.row_model = replace(row_model, parallel=parallel)
         return trainer
 
     @explaining_shortages()
@@ -114,11 +118,3 @@ class Fit:
             if bar := trainer.pop_callback(ProgressBar):
                 bar.close()
         parallel.save(save)
-
-
-def _activations_are_large(model: Any, tokens: int) -> bool:
-    """Whether recomputing activations, for a third more arithmetic, is worth the memory saved."""
-    config = model.config.get_text_config()
-    # A layer keeps roughly 32 numbers for each hidden unit of each token.
-    size: int = 32 * 4 * tokens * config.hidden_size * config.num_hidden_layers
-    return size > 8 * 2**30

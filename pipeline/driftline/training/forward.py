@@ -1,44 +1,34 @@
-"""Forward passes on a prefix tree or on padded rows, and the choice of one for a model."""
+"""Forward passes on a prefix tree or on padded rows, and how each splits its rows."""
 
-import bisect
 import inspect
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from driftline.core import progress
-from driftline.core.errors import one_line
-from driftline.core.records import shared_prefix
 from driftline.models.layout import additive
-from driftline.models.packing import (
-    decoder_of,
-    disagreement,
-    packing_obstacle,
-    plain_logprobs,
-    probe_sequences,
-    short_windows,
-    special_layers,
-)
-from driftline.models.recurrence import follow_layouts
+from driftline.models.packing import decoder_of
+from driftline.training.flex import FlexTreeLayout
 from driftline.training.head import head_logprobs, log_softmax
-from driftline.training.layouts import FLEX_BLOCK, ChunkedTreeLayout, FlexTreeLayout
+from driftline.training.layouts import ChunkedTreeLayout, TreeLayout
 from driftline.training.tree import PrefixTree
+from driftline.training.trunk import Trunk
+from driftline.training.walk import Branch, Part, Unit, plan_walk, split_tree
 
 _IMBALANCE = 0.01
 """How far the busiest rank's tokens may exceed those of the best split, as a fraction."""
-_SLOWER = {"tree": "without FlexAttention", "dense_tree": "with a dense tree mask"}
-
-Unit = Sequence[list[int]]
-"""Sequences that must go through the model together, such as both sides of a pair."""
+NO_TRUNK = Trunk()
 
 
 def pad(rows: Sequence[Sequence[int]], value: int, device: torch.device) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], True, value).to(device)
+    padded = np.full((len(rows), max(map(len, rows))), value)  # numpy reads lists faster
+    for row, own in zip(padded, rows, strict=True):
+        row[: len(own)] = own
+    return torch.from_numpy(padded).to(device)
 
 
 class Forward(ABC):
@@ -48,12 +38,18 @@ class Forward(ABC):
     temperature: float = 1.0
 
     @abstractmethod
-    def logprobs(self, model: Any, sequences: Sequence[list[int]], scored: Tensor) -> Tensor:
+    def logprobs(
+        self, model: Any, sequences: Sequence[list[int]], scored: Tensor, trunk: Trunk = NO_TRUNK
+    ) -> Tensor:
         """[row, token] in float32: each token's log-probability where `scored`, and 0 elsewhere."""
 
     @abstractmethod
-    def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
-        """Micro-batches as (unit numbers, tokens computed). A unit over the budget goes alone."""
+    def split(self, units: Sequence[Unit], budget: int) -> Iterator[Part]:
+        """Micro-batches that hold at most `budget` tokens. A unit over the budget goes alone."""
+
+    def walk(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
+        """The micro-batches of `split`, with any trunks that they can share."""
+        return (Branch(*part) for part in self.split(units, budget))
 
     @abstractmethod
     def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
@@ -67,64 +63,60 @@ class TreeForward(Forward):
     """
 
     name = "tree"
-    multiple_of = 1
-    """The packed row is padded to a multiple of this length."""
+    layout: ClassVar[type[TreeLayout]] = ChunkedTreeLayout
 
-    def __init__(self, default_budget: int) -> None:
-        self.default_budget = default_budget
+    def __init__(self, on_gpu: bool = False) -> None:
+        self.default_budget = 8192 if on_gpu else 2048
+        self._pass_cost = 1024 if on_gpu else 64  # tokens that take as long as starting a pass
 
-    def logprobs(self, model: Any, sequences: Sequence[list[int]], scored: Tensor) -> Tensor:
+    def logprobs(
+        self, model: Any, sequences: Sequence[list[int]], scored: Tensor, trunk: Trunk = NO_TRUNK
+    ) -> Tensor:
         inputs = [ids[:-1] for ids in sequences]  # last tokens predict nothing
-        tree = PrefixTree.build(inputs, model.device, self.multiple_of)
-        decoded = self.decode(decoder_of(model), tree)
+        tree = PrefixTree.build(inputs, model.device)
+        decoded = self.decode(decoder_of(model), tree, trunk)
         rows, columns = scored.nonzero(as_tuple=True)
         nodes = tree.paths[rows, columns - 1]
         targets = pad(sequences, 0, model.device)[rows, columns]
         values = head_logprobs(model, decoded, nodes, targets, self.temperature)
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
-    def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
-        batch: list[int] = []
-        inserted: list[list[int]] = []
-        tokens = 0
-        for number in sorted(range(len(units)), key=lambda number: min(units[number])):
-            new = _insert(inserted, units[number])
-            if batch and new and tokens + new > budget:
-                yield batch, tokens
-                batch, inserted, tokens = [], [], 0
-                new = _insert(inserted, units[number])
-            batch.append(number)
-            tokens += new
-        if batch:
-            yield batch, tokens
+    def split(self, units: Sequence[Unit], budget: int) -> Iterator[Part]:
+        return split_tree(units, budget, min(self._pass_cost, budget // 8))
+
+    def walk(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
+        return plan_walk(units, list(self.split(units, budget)), min(self._pass_cost, budget // 8))
+
+    def extend(self, model: Any, trunk: Trunk, prefix: list[int]) -> Trunk:
+        """Computes a longer trunk, on top of one that `prefix` begins with."""
+        longer, tree = Trunk(len(prefix)), PrefixTree.build([prefix], model.device)
+        self.layout(tree, trunk, longer).decode(decoder_of(model))
+        return longer
 
     def shares(self, units: Sequence[Unit], count: int) -> list[list[int]]:
         """Bisects for the smallest budget that gives `count` batches. Few prefixes are repeated."""
         if count == 1:
             return [list(range(len(units)))]
-        parts = list(self.split(units, sys.maxsize))
+        parts = list(split_tree(units, sys.maxsize, sys.maxsize))
         low, high = 0, sum(tokens for _, tokens in parts)
         while high - low > max(1, _IMBALANCE * high):
             middle = (low + high) // 2
-            if len(tried := list(self.split(units, middle))) <= count:
+            if len(tried := list(split_tree(units, middle, sys.maxsize))) <= count:
                 parts, high = tried, middle
             else:
                 low = middle
         return [numbers for numbers, _ in parts] + [[]] * (count - len(parts))
 
-    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
+    def decode(self, decoder: Any, tree: PrefixTree, trunk: Trunk) -> Any:
         """The decoder's output, with a hidden state for each node."""
-        return ChunkedTreeLayout(tree).run(decoder)
+        return self.layout(tree, trunk).decode(decoder)
 
 
 class FlexTreeForward(TreeForward):
     """Runs the tree with FlexAttention, which skips fully masked blocks."""
 
     name = "flex_tree"
-    multiple_of = FLEX_BLOCK
-
-    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
-        return FlexTreeLayout(tree).run(decoder)
+    layout = FlexTreeLayout
 
 
 class DenseTreeForward(TreeForward):
@@ -132,7 +124,14 @@ class DenseTreeForward(TreeForward):
 
     name = "dense_tree"
 
-    def decode(self, decoder: Any, tree: PrefixTree) -> Any:
+    def __init__(self, on_gpu: bool = False) -> None:
+        super().__init__(on_gpu)
+        self.default_budget //= 2
+
+    def walk(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
+        return Forward.walk(self, units, budget)  # such attention gives us no keys to hold
+
+    def decode(self, decoder: Any, tree: PrefixTree, trunk: Trunk) -> Any:
         nodes = torch.arange(len(tree.ids), device=tree.ids.device)
         mask = additive(tree.sees(nodes[:, None], nodes), decoder.dtype)[None, None]
         inputs = {"input_ids": tree.ids[None], "position_ids": tree.depths[None]}
@@ -145,7 +144,9 @@ class PaddedForward(Forward):
     name = "padded"
     default_budget = 2048
 
-    def logprobs(self, model: Any, sequences: Sequence[list[int]], scored: Tensor) -> Tensor:
+    def logprobs(
+        self, model: Any, sequences: Sequence[list[int]], scored: Tensor, trunk: Trunk = NO_TRUNK
+    ) -> Tensor:
         ids = pad(sequences, 0, model.device)
         attended = pad([[1] * len(row) for row in sequences], 0, model.device)
         rows, columns = scored.nonzero(as_tuple=True)
@@ -158,7 +159,7 @@ class PaddedForward(Forward):
         values: Tensor = logprobs.gather(1, ids[rows, columns, None])[:, 0]
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
-    def split(self, units: Sequence[Unit], budget: int) -> Iterator[tuple[list[int], int]]:
+    def split(self, units: Sequence[Unit], budget: int) -> Iterator[Part]:
         widths = [max(map(len, unit)) for unit in units]
         batch: list[int] = []
         height = 0
@@ -179,64 +180,3 @@ class PaddedForward(Forward):
             parts[lightest].append(number)
             loads[lightest] += costs[number]
         return parts
-
-
-def expected_path(model: Any) -> str:
-    """Describes what `choose_forward` is likely to pick and why, without needing weights."""
-    if obstacle := packing_obstacle(model):
-        return f"padded rows, not a prefix tree, because {obstacle}"
-    layers = ", ".join(special_layers(model)) or "full attention"
-    return (
-        f"a prefix tree, which suits its layers ({layers}), provided that the tree agrees with "
-        "plain forward passes at start-up"
-    )
-
-
-def choose_forward(model: Any) -> Forward:
-    """The first candidate that matches the model's own forward pass. A fallback is announced."""
-    if (problem := packing_obstacle(model)) is None:
-        follow_layouts(model)
-        for forward in _candidates(model):
-            if (mismatch := _mismatch(model, forward)) is None:
-                if problem:
-                    slower = _SLOWER[forward.name]
-                    progress.say(f"Training {slower}, which is slower, because {problem}.")
-                return forward
-            problem = problem or mismatch
-    progress.say(f"Training on padded rows, not a prefix tree, because {problem}.")
-    return PaddedForward()
-
-
-def _candidates(model: Any) -> list[TreeForward]:
-    on_gpu = model.device.type == "cuda"
-    candidates: list[TreeForward] = [FlexTreeForward(8192)] if on_gpu else []
-    candidates.append(TreeForward(8192 if on_gpu else 2048))
-    if not special_layers(model):  # one shared mask cannot express windows or recurrent state
-        candidates.append(DenseTreeForward(4096 if on_gpu else 1024))
-    return candidates
-
-
-def _mismatch(model: Any, forward: TreeForward) -> str | None:
-    probes, is_compiled = probe_sequences(model), isinstance(forward, FlexTreeForward)
-    scored = pad([[0] + [1] * (len(ids) - 1) for ids in probes], 0, model.device).bool()
-    with short_windows(model):
-        plain = torch.cat([plain_logprobs(model, ids) for ids in probes])
-        try:
-            with torch.set_grad_enabled(is_compiled):
-                packed = forward.logprobs(model, probes, scored)[scored]
-            if is_compiled:  # such a kernel can work forwards and still fail backwards
-                torch.autograd.grad(packed.sum(), model.get_input_embeddings().weight)
-        except Exception as error:
-            return f"the model cannot run that way ({one_line(error)})"
-    return disagreement(model, packed.detach(), plain)
-
-
-def _insert(inserted: list[list[int]], unit: Unit) -> int:
-    """Adds sequences to a sorted list, and returns how many nodes they add to its prefix tree."""
-    new = 0
-    for ids in (sequence[:-1] for sequence in unit):
-        place = bisect.bisect(inserted, ids)
-        neighbours = inserted[max(0, place - 1) : place + 1]
-        new += len(ids) - max((shared_prefix(ids, other) for other in neighbours), default=0)
-        inserted.insert(place, ids)
-    return new

@@ -17,6 +17,10 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
     return (logits.float() if temperature == 1 else logits.float() / temperature).log_softmax(-1)
 
 
+def tokens_per_chunk(vocabulary: int, on_gpu: bool) -> int:
+    return max(1, (_LOGITS_PER_CHUNK_ON_A_GPU if on_gpu else _LOGITS_PER_CHUNK) // vocabulary)
+
+
 def head_logprobs(
     model: Any, decoded: Any, nodes: Tensor, targets: Tensor, temperature: float
 ) -> Tensor:
@@ -31,8 +35,7 @@ def head_logprobs(
         logits = _logits(model, output_type(last_hidden_state=states[None]))
         return log_softmax(logits, temperature)[rows, tokens]
 
-    logits = _LOGITS_PER_CHUNK_ON_A_GPU if hidden.is_cuda else _LOGITS_PER_CHUNK
-    size = max(1, logits // model.get_output_embeddings().weight.shape[0])
+    size = tokens_per_chunk(model.get_output_embeddings().weight.shape[0], hidden.is_cuda)
     values: Tensor = hidden.new_zeros(len(targets), dtype=torch.float32)
     for start in range(0, len(hidden), size):
         inside = (slots >= start) & (slots < start + size)

@@ -1,19 +1,17 @@
 """Runs attention, convolutions and recurrences on a prefix tree: a node sees only its ancestors."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
-from transformers import AttentionInterface
 
 from driftline.models.layout import AttentionScores, Layout, Recurrence, Visibility, additive
 from driftline.training.tree import PrefixTree
+from driftline.training.trunk import Trunk
 
-FLEX_BLOCK = 128
 _MIN_CHUNK = 192
 """From this many queries on, torch's CPU kernel takes wider blocks."""
 _MAX_KEY_COPIES = 8
@@ -21,36 +19,79 @@ _MAX_KEY_COPIES = 8
 
 
 class TreeLayout(Layout):
-    def __init__(self, tree: PrefixTree) -> None:
-        self.ids, self.positions = tree.ids, tree.depths
-        self._tree = tree
+    """The row holds the tree's nodes after those of `trunk`, with which every path must begin.
+
+    If the tree is one path, it can fill `longer`, a trunk for later passes.
+    """
+
+    def __init__(self, tree: PrefixTree, trunk: Trunk, longer: Trunk | None = None) -> None:
+        self.ids, self.positions = tree.ids[trunk.length :], tree.depths[trunk.length :]
+        self._tree, self._trunk, self._longer = tree, trunk, longer
         self._nodes = torch.arange(len(tree.ids), device=tree.ids.device)
         self._masks: dict[Visibility, Any] = {}  # built once for each kind of layer
 
-    def sees(self, visibility: Visibility, query: Tensor, key: Tensor) -> Tensor:
-        """Whether node `query` attends to node `key`."""
-        return self._tree.sees(query, key) & visibility(self.positions[query], self.positions[key])
+    def decode(self, decoder: Any) -> Any:
+        """The decoder's output, with a hidden state for each of the tree's nodes."""
+        output = self.run(decoder)
+        output.last_hidden_state = self._after_the_trunk("hidden", output.last_hidden_state, 1)
+        return output
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visibility: Visibility,
+        scoring: AttentionScores,
+    ) -> Tensor:
+        key, value = (self._after_the_trunk(self.next_call(), t, 2) for t in (key, value))
+        return self.attend_to_all(query, key, value, visibility, scoring)
+
+    @abstractmethod
+    def attend_to_all(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        visibility: Visibility,
+        scoring: AttentionScores,
+    ) -> Tensor:
+        """As `attend`, with the trunk's keys and values before the row's."""
 
     def windows(self, inputs: Tensor, width: int) -> Tensor:
-        # A row of zeros is added as the parent of the roots, and of itself.
-        parents = pad(self._tree.parents, (0, 1), value=-1) % (len(inputs) + 1)
-        ancestors = [self._nodes]
+        call, start = self.next_call(), self._trunk.length
+        inputs = self._trunk.before(call, inputs, 0)
+        if self._longer:
+            self._longer.keep(call, inputs[-width:])
+        parents = pad(self._tree.parents, (0, 1), value=-1)  # -1 is its own parent
+        ancestors = [self._nodes[start:]]
         while len(ancestors) < width:
             ancestors.insert(0, parents[ancestors[0]])
-        padded = pad(inputs, (0, 0, 0, 1))
+        # Of the trunk, only the last inputs are here. A row of zeros after them all stands for -1.
         nodes = torch.stack(ancestors, dim=1).flatten()
-        return padded.index_select(0, nodes).view(len(inputs), width, -1)
+        rows = torch.where(nodes < 0, len(inputs), nodes - (len(self._nodes) - len(inputs)))
+        return pad(inputs, (0, 0, 0, 1)).index_select(0, rows).view(len(self.ids), width, -1)
 
     def scan(self, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
         """Each unbranched segment starts from the state in which its parent segment ended."""
-        lengths = [len(nodes) for nodes, _ in self._tree.segments]
+        call, segments = self.next_call(), self._tree.segments(self._trunk.length)
+        lengths = [len(nodes) for nodes, _ in segments]
         pieces = zip(*(tensor.split(lengths, 1) for tensor in inputs), strict=True)
         outputs: list[Tensor] = []
-        state_after: dict[int, Tensor] = {}
-        for (nodes, parent), piece in zip(self._tree.segments, pieces, strict=True):
-            output, state_after[nodes[-1]] = recurrence(list(piece), state_after.get(parent))
+        state_after = {self._trunk.length - 1: self._trunk.get(call)}
+        for (nodes, parent), piece in zip(segments, pieces, strict=True):
+            output, state = recurrence(list(piece), state_after.get(parent))
+            state_after[nodes[-1]] = state
             outputs.append(output)
+        if self._longer:
+            self._longer.keep(call, state)
         return torch.cat(outputs, dim=1)
+
+    def _after_the_trunk(self, name: object, tensor: Tensor, dim: int) -> Tensor:
+        whole = self._trunk.before(name, tensor, dim)
+        if self._longer:
+            self._longer.keep(name, whole)
+        return whole
 
 
 @dataclass(frozen=True)
@@ -64,7 +105,7 @@ class _Chunks:
 class ChunkedTreeLayout(TreeLayout):
     """Attends in chunks of queries, each of which reads only the keys that it can see."""
 
-    def attend(
+    def attend_to_all(
         self,
         query: Tensor,
         key: Tensor,
@@ -81,43 +122,15 @@ class ChunkedTreeLayout(TreeLayout):
         return torch.cat([scoring.attend(*part).transpose(1, 2) for part in parts], dim=1)
 
     def _chunks(self, visibility: Visibility, dtype: torch.dtype) -> _Chunks:
-        size = max(_MIN_CHUNK, int(self.positions.max()) // _MAX_KEY_COPIES)
+        tree, size = self._tree, max(_MIN_CHUNK, int(self.positions.max()) // _MAX_KEY_COPIES)
         keys, masks = [], []
-        for queries in self._nodes.split(size):
+        for queries in self._nodes[self._trunk.length :].split(size):
             # In depth-first order, a run of nodes sees only itself and its first node's ancestors.
-            ancestors = self._nodes[self._tree.sees(queries[0], self._nodes)]
+            ancestors = self._nodes[tree.sees(queries[0], self._nodes)]
             candidates = torch.cat([ancestors, queries[1:]])
-            visible = self.sees(visibility, queries[:, None], candidates)
+            visible = tree.sees(queries[:, None], candidates)
+            visible &= visibility(tree.depths[queries, None], tree.depths[candidates])
             is_read = visible.any(dim=0)
             keys.append(candidates[is_read])
             masks.append(additive(visible[:, is_read], dtype))
         return _Chunks(size, torch.cat(keys), masks)
-
-
-class FlexTreeLayout(TreeLayout):
-    """Attends with FlexAttention. The row's length must be a multiple of `FLEX_BLOCK`."""
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        visibility: Visibility,
-        scoring: AttentionScores,
-    ) -> Tensor:
-        if visibility not in self._masks:
-            self._masks[visibility] = self.block_mask(visibility)
-        layer = SimpleNamespace(training=torch.is_grad_enabled())  # the only attribute that is read
-        options = {"scaling": scoring.scale, "softcap": scoring.soft_cap, "s_aux": scoring.sinks}
-        flex_attention = AttentionInterface()["flex_attention"]
-        output: Tensor
-        output, _ = flex_attention(layer, query, key, value, self._masks[visibility], **options)
-        return output
-
-    def block_mask(self, visibility: Visibility) -> BlockMask:
-        size = len(self.ids)
-        return create_block_mask(
-            lambda _row, _head, query, key: self.sees(visibility, query, key),
-            *(None, None, size, size),
-            device=self.ids.device,
-        )

@@ -1,8 +1,9 @@
-"""Turns a recipe's LoRA settings into a PEFT config."""
+"""Adds a recipe's LoRA adapter to a model, and quantises the frozen weights for QLoRA."""
 
+import importlib.util
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -11,43 +12,80 @@ from torch import nn
 from driftline.core.errors import BadInputError, one_line
 from driftline.models.loading import model_without_weights
 from driftline.models.multimodal import towers
-from driftline.models.policy import Policy
-from driftline.training.settings import TrainSpec
+from driftline.models.shape import expert_weights
+
+if TYPE_CHECKING:  # the GPU checks run without pydantic
+    from driftline.models.policy import Policy
+    from driftline.training.settings import LoraSpec, TrainSpec
 
 _ALL_LINEAR = "all-linear"
 
 
-def check_lora(policy: Policy, spec: TrainSpec) -> None:
+def check_lora(policy: "Policy", spec: "TrainSpec") -> None:
     """Tries the adapter's settings on a model without weights."""
+    assert spec.lora
+    if spec.lora.quantize and importlib.util.find_spec("bitsandbytes") is None:
+        raise BadInputError(
+            "train.lora.quantize needs bitsandbytes. Install Driftline's [qlora] extra."
+        )
     model = model_without_weights(policy)
     with torch.device("meta"):
-        try:
-            adapted = get_peft_model(model, lora_config(spec, model))
-        except ValueError as error:
-            raise BadInputError(f"train.lora.target_modules: {one_line(error)}") from error
+        adapted = with_adapter(model, spec.lora)
     if hasattr(adapted.get_output_embeddings(), "base_layer"):
         raise BadInputError(
             "train.lora.target_modules: TRL cannot adapt the output head. Remove it."
         )
 
 
-def lora_config(spec: TrainSpec, model: Any) -> Any:
+def with_adapter(model: Any, lora: "LoraSpec") -> Any:
+    """PEFT's wrapper around the model, into which it puts the adapter's layers."""
+    try:
+        return get_peft_model(model, _lora_config(lora, model))
+    except ValueError as error:
+        raise BadInputError(f"train.lora.target_modules: {one_line(error)}") from error
+
+
+def quantisable_layers(model: Any) -> dict[str, nn.Linear]:
+    """The language model's linear layers by name, but the head and those that LoRA cannot take."""
+    left_out = (*towers(model), *_unadaptable_layers(model))
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if type(layer) is nn.Linear and layer is not model.get_output_embeddings()
+        if not f"{name}.".startswith(tuple(f"{other}." for other in left_out))
+    }
+
+
+def quantise(model: Any, device: str) -> None:
+    """Moves the quantisable layers to the device as 4-bit NormalFloat, one at a time.
+
+    transformers can do so only while it reads a checkpoint, which is before we merge or round.
+    """
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name, layer in quantisable_layers(model).items():
+        shape, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
+        small = Linear4bit(*shape, bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")
+        small.weight = Params4bit(layer.weight.detach(), quant_type="nf4", module=small)
+        small.bias = layer.bias
+        model.set_submodule(name, small.to(device))
+
+
+def _lora_config(lora: "LoraSpec", model: Any) -> Any:
     """A config that skips vision and audio towers, and also adapts MoE experts' stacked weights."""
-    if spec.lora is None:
-        return None
-    targets = spec.lora.target_modules
+    targets = lora.target_modules
     excluded = list(towers(model))
     if targets == _ALL_LINEAR:
         excluded += _unadaptable_layers(model)
     outside = rf"({'|'.join(map(re.escape, excluded))})(\..+)?" if excluded else None
     experts = [
         name
-        for name in _expert_weights(model)
+        for name, _ in expert_weights(model)
         if _is_target(name, targets) and not (outside and re.fullmatch(outside, name))
     ]
     return LoraConfig(
-        r=spec.lora.rank,
-        lora_alpha=spec.lora.alpha,
+        r=lora.rank,
+        lora_alpha=lora.alpha,
         target_modules=targets,
         target_parameters=experts or None,
         exclude_modules=outside,
@@ -60,14 +98,6 @@ def _is_target(name: str, targets: str | list[str]) -> bool:
     if isinstance(targets, str):
         return targets == _ALL_LINEAR or bool(re.fullmatch(targets, name))
     return any(f".{name}".endswith(f".{target}") for target in targets)
-
-
-def _expert_weights(model: Any) -> Iterator[str]:
-    """Names the MoE experts' weights: one stack of matrices per projection, in no linear layer."""
-    for path, module in model.named_modules():
-        for name, weight in module.named_parameters(prefix=path, recurse=False):
-            if weight.ndim == 3 and len(weight) == getattr(module, "num_experts", None):
-                yield name
 
 
 def _unadaptable_layers(model: Any) -> Iterator[str]:

@@ -5,8 +5,11 @@ Either way gradients are averaged over the ranks, and checkpoints have the singl
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -19,8 +22,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
 
+from driftline.models.loading import best_device
 from driftline.training.ranks import Ranks
 
+T = TypeVar("T")
 Action = Callable[[], object]
 _ON_FIRST_RANK = StateDictOptions(full_state_dict=True, cpu_offload=True)
 
@@ -32,7 +37,7 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(self, compute: Callable[[], T]) -> T:
         return compute()
 
 
@@ -40,10 +45,15 @@ class ParallelModel:
     """A model on one device. With a subclass, all ranks must make the same calls in order."""
 
     ranks = Ranks()
-    _root: Callable[[Callable[[], Tensor]], Tensor] = _Root(nn.Module())
+    _root: Callable[..., Any] = _Root(nn.Module())
 
-    def run(self, compute: Callable[[], Tensor]) -> Tensor:
-        return self._root(compute)
+    def run(self, compute: Callable[[], T]) -> T:
+        result: T = self._root(compute)
+        return result
+
+    def run_unsynced(self, compute: Callable[[], T]) -> T:
+        """Runs a pass after which the ranks need not average their gradients."""
+        return compute()
 
     def accumulating(self) -> AbstractContextManager[None]:
         """Defers syncing gradients. Wrap every micro-batch of a step in it but the last."""
@@ -77,16 +87,26 @@ class Replicated(ParallelModel):
 
 
 class Sharded(ParallelModel):
-    """FSDP without mixed precision, so that rounding matches the reference stage's."""
+    """FSDP without mixed precision, so that rounding matches the reference stage's.
+
+    Only the first rank's model needs weights. They are sent out a layer at a time, and sharded at
+    once, so that no device ever holds them all.
+    """
 
     def __init__(self, model: Any, ranks: Ranks) -> None:
         self.ranks, self._model = ranks, model
         self._root = root = _Root(model)
-        mesh = init_device_mesh(model.device.type, (ranks.count,))
+        mesh = init_device_mesh(best_device(), (ranks.count,))
         blocks = getattr(model, "_no_split_modules", None) or ()
         layers = [layer for layer in model.modules() if type(layer).__name__ in blocks]
         for module in (*reversed(layers), root):
+            for tensor in chain(module.parameters(), module.buffers()):
+                if not isinstance(tensor, DTensor):
+                    _broadcast(tensor)
             fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+    def run_unsynced(self, compute: Callable[[], T]) -> T:
+        return self.run(compute)  # the weights must still be gathered
 
     def save(self, write: Action, optimiser: Any = None) -> None:
         root = _Root(self._model)  # without FSDP's hooks, which would wait for the other ranks
@@ -129,6 +149,17 @@ class Sharded(ParallelModel):
 
         with optimiser.register_load_state_dict_pre_hook(shard):
             read()
+
+
+def _broadcast(tensor: Tensor) -> None:
+    """Gives the tensor the first rank's values, on this rank's device. Tied weights stay tied."""
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=best_device())
+    if not tensor.is_meta:
+        values.copy_(tensor.detach())
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, values)
+    dist.broadcast(tensor.detach(), src=0)
 
 
 def _shard_like(part: DTensor, whole: Tensor) -> DTensor:

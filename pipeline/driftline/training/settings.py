@@ -59,6 +59,7 @@ class LoraSpec(Spec):
     rank: int = Field(default=16, ge=1)
     alpha: float = Field(default=32, gt=0)
     target_modules: str | list[str] = "all-linear"
+    quantize: Annotated[Literal["4bit"] | None, IF_SET] = None
 
 
 class TrainSpec(Spec):

@@ -22,6 +22,8 @@ from trl import SFTTrainer
 from driftline.core.errors import DivergedError
 from driftline.training.examples import Example, rows_of
 from driftline.training.model import RowModel
+from driftline.training.trunk import Trunk
+from driftline.training.walk import Branch
 
 
 def step_denominator(examples: Sequence[Example]) -> float:
@@ -34,24 +36,30 @@ class MicroBatch:
     examples: list[Example]
     denominator: float
     """The denominator of the whole step."""
-    tokens: int
+    trunk: Trunk
 
 
 @dataclass(frozen=True)
 class OptimiserStep:
     examples: list[Example]
     """The step's examples that have rows, on all ranks."""
-    micro_batches: list[MicroBatch]
+    micro_batches: list[Branch]
     """This rank's micro-batches."""
     denominator: float
 
     @classmethod
     def of(cls, examples: Sequence[Example], row_model: RowModel) -> "OptimiserStep":
-        denominator = step_denominator(examples)
         trained = [example for example in examples if example["rows"]]
-        parts = row_model.split([example["rows"] for example in trained])
-        batches = [MicroBatch([trained[i] for i in own], denominator, size) for own, size in parts]
-        return cls(trained, batches, denominator)
+        branches = row_model.split([example["rows"] for example in trained])
+        return cls(trained, branches, step_denominator(examples))
+
+    def walk(self, row_model: RowModel) -> Iterator[tuple[MicroBatch | None, bool]]:
+        """Yields each micro-batch, or None where this rank is idle, and whether it is the last."""
+        branches = row_model.in_lockstep(self.micro_batches)
+        for number, (branch, trunk) in enumerate(row_model.walk(branches), start=1):
+            examples = [self.examples[i] for i in branch.units] if branch else []
+            batch = MicroBatch(examples, self.denominator, trunk) if examples else None
+            yield batch, number == len(branches)
 
 
 class TreeTrainer(SFTTrainer):  # type: ignore[misc]
@@ -89,10 +97,10 @@ class TreeTrainer(SFTTrainer):  # type: ignore[misc]
         loss = torch.zeros((), device=self.args.device)
         with self._pooling_records("train"):
             self.begin(step)
-            batches = self.row_model.in_lockstep(step.micro_batches)
-            for number, batch in enumerate(batches, start=1):
-                with parallel.accumulating() if number < len(batches) else nullcontext():
-                    loss += super().training_step(model, {"batch": batch})
+            with self.row_model.sharing_casts():
+                for batch, is_last in step.walk(self.row_model):
+                    with nullcontext() if is_last else parallel.accumulating():
+                        loss += super().training_step(model, {"batch": batch})
         loss.fill_(sum(parallel.ranks.gather(loss.item())) / parallel.ranks.count)
         if not math.isfinite(loss):
             raise DivergedError(
@@ -121,7 +129,7 @@ class TreeTrainer(SFTTrainer):  # type: ignore[misc]
         with self._pooling_records("eval"):
             for step in (inputs["step"] for inputs in dataloader):
                 self.begin(step)
-                batches = self.row_model.in_lockstep(step.micro_batches)
+                batches = (batch for batch, _ in step.walk(self.row_model))
                 losses = (self.loss(batch) if batch else self.row_model.idle() for batch in batches)
                 total += step.denominator * sum(loss.item() for loss in losses)
                 denominator += step.denominator

@@ -34,11 +34,8 @@ class ObjectiveTrainer(TreeTrainer):
         model, reference = self.row_model, self.objective.needs_reference
         rows = [row for example in step.examples if (row := example["mismatched"])]
         log_ratios = torch.zeros(len(rows), dtype=torch.float64)
-        for batch in model.in_lockstep([batch for batch, _ in model.split([[r] for r in rows])]):
-            if batch:
-                log_ratios[batch] = model.batch([rows[i] for i in batch], reference).log_ratio.cpu()
-            else:
-                model.idle()
+        for numbers, batch in model.batches(rows, reference):
+            log_ratios[numbers] = batch.log_ratio.cpu()
         of_all_ranks = torch.stack(model.parallel.ranks.gather(log_ratios)).sum(0)
         baseline = float(self.objective.step_baseline(of_all_ranks))
         for example in step.examples:
@@ -47,7 +44,8 @@ class ObjectiveTrainer(TreeTrainer):
 
     def loss(self, micro_batch: MicroBatch) -> Tensor:
         examples, reference = micro_batch.examples, self.objective.needs_reference
-        batch = batch_of(*self.row_model.tokens(rows_of(examples)), examples, reference)
+        tokens = self.row_model.tokens(rows_of(examples), micro_batch.trunk)
+        batch = batch_of(*tokens, examples, reference)
         loss = self.objective.loss(batch).sum() / micro_batch.denominator
         if examples[0].get("desirable") is not None:
             self._observe(batch)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -24,10 +23,7 @@ class PrefixTree:
     """[sequence, position]: the node that holds each token, and 0 past a sequence's end."""
 
     @classmethod
-    def build(
-        cls, sequences: Sequence[list[int]], device: torch.device, multiple_of: int = 1
-    ) -> "PrefixTree":
-        """Builds the tree. A last branch of filler nodes pads it to a multiple of `multiple_of`."""
+    def build(cls, sequences: Sequence[list[int]], device: torch.device) -> "PrefixTree":
         ids: list[int] = []
         depths: list[int] = []
         ends: list[int] = []
@@ -36,25 +32,22 @@ class PrefixTree:
         path: list[int] = []
         previous: list[int] = []
         # In sorted order, a sequence shares its longest prefix with the one before it.
-        for row in sorted(range(len(sequences)), key=sequences.__getitem__):
+        order = sorted(range(len(sequences)), key=sequences.__getitem__)
+        for before, row in pairwise([order[0], *order]):
             sequence = sequences[row]
-            shared = shared_prefix(previous, sequence)
+            shared, first = shared_prefix(previous, sequence), len(ids)
             for node in path[shared:]:
-                ends[node] = len(ids)
-            path[shared:] = range(len(ids), len(ids) + len(sequence) - shared)
+                ends[node] = first
             ids += sequence[shared:]
+            path[shared:] = range(first, len(ids))
             depths += range(shared, len(sequence))
             ends += [0] * (len(sequence) - shared)
             parents += [-1, *path][shared:-1]
-            paths[row, : len(path)] = torch.tensor(path)
+            paths[row, :shared] = paths[before, :shared]
+            paths[row, shared : len(path)] = torch.arange(first, len(ids))
             previous = sequence
         for node in path:
             ends[node] = len(ids)
-        if filler := -len(ids) % multiple_of:
-            parents += [-1, *range(len(ids), len(ids) + filler - 1)]
-            ids += [0] * filler
-            depths += range(filler)
-            ends += [len(ids)] * filler
         columns = ids, depths, ends, parents, paths
         return cls(*(torch.as_tensor(column, device=device) for column in columns))
 
@@ -62,10 +55,9 @@ class PrefixTree:
         """Whether node `query` attends to node `key`: itself and its ancestors."""
         return (key <= query) & (query < self.ends[key])
 
-    @cached_property
-    def segments(self) -> list[tuple[range, int]]:
-        """The nodes in order, cut into runs without a branch, each with its first node's parent."""
+    def segments(self, start: int) -> list[tuple[range, int]]:
+        """The nodes from `start` on, in unbranched runs, each with its first node's parent."""
         parents = self.parents.tolist()
         jumps = {node: up for node, up in enumerate(parents) if up != node - 1}
-        cuts = {0, *jumps, *(parent + 1 for parent in jumps.values()), len(self.ids)}
-        return [(range(start, end), parents[start]) for start, end in pairwise(sorted(cuts))]
+        cuts = {start, *jumps, *(parent + 1 for parent in jumps.values()), len(self.ids)}
+        return [(range(a, b), parents[a]) for a, b in pairwise(sorted(cuts)) if a >= start]

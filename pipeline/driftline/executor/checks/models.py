@@ -55,7 +55,7 @@ def check_models(
 
 def _training_path(recipe: Recipe, policy: Policy) -> str:
     from driftline.models.loading import model_without_weights
-    from driftline.training.forward import expected_path
+    from driftline.training.choosing import expected_path
 
     if recipe.train.forward == "padded":
         return "padded rows, as train.forward says"

@@ -68,7 +68,7 @@ def _build(context: Context, draft: Draft) -> None:
         raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")
 
     from driftline.training.fit import Fit
-    from driftline.training.model import uses_bf16
+    from driftline.training.loading import uses_bf16
 
     for artifact in inputs.values():
         if artifact.manifest.details.get("bf16") not in (None, uses_bf16(settings)):

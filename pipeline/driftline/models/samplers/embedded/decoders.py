@@ -157,13 +157,16 @@ def _mismatch(model: Any) -> str | None:
     prompts = [Chunk(slot, 0, ids[:-2]) for slot, ids in enumerate(probes)]
     tokens = [Chunk(slot, len(ids) - 2, ids[-2:-1]) for slot, ids in enumerate(probes)]
     follow_layouts(model)
+
+    def plain() -> Tensor:
+        return torch.cat([plain_logprobs(model, ids)[-2:] for ids in probes])
+
     with short_windows(model):
-        plain = torch.cat([plain_logprobs(model, ids)[-2:] for ids in probes])
         try:
             cache = SlotCache(len(probes))
             logits = torch.stack([cache.forward(model, chunks) for chunks in (prompts, tokens)], 1)
         except Exception as error:
             return f"the model cannot run packed ({one_line(error)})"
-    targets = torch.tensor([ids[-2:] for ids in probes], device=model.device)
-    packed = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
-    return disagreement(model, packed, plain)
+        targets = torch.tensor([ids[-2:] for ids in probes], device=model.device)
+        packed = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
+        return disagreement(model, packed, plain, model.dtype)

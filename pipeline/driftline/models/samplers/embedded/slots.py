@@ -6,7 +6,7 @@ row without padding. Only attention, convolutions and recurrences need to know e
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,7 @@ class Chunk:
 
 
 class SlotCache:
-    """Attention's keys and values, and the states of convolutions and recurrences.
-
-    Layers are numbered by call order within a forward pass, since a model may call one module
-    several times.
-    """
+    """Attention's keys and values, and the states of convolutions and recurrences, by layer."""
 
     def __init__(self, slots: int, is_recurrent: bool = False) -> None:
         self.ids = np.full((slots, _GROWTH), -1)
@@ -129,7 +125,7 @@ class _Step(Layout):
         def tensor(values: Sequence[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.long, device=device)
 
-        self._cache, self._layers = cache, count()
+        self._cache = cache
         self._masks: dict[Visibility, list[Tensor]] = {}  # built once for each kind of layer
         ends = list(accumulate(len(chunk.ids) for chunk in chunks))
         self.ids = tensor([token for chunk in chunks for token in chunk.ids])
@@ -158,7 +154,7 @@ class _Step(Layout):
         visibility: Visibility,
         scoring: AttentionScores,
     ) -> Tensor:
-        keys, values = self._cache.keys_and_values(next(self._layers), key, value)
+        keys, values = self._cache.keys_and_values(self.next_call(), key, value)
         keys[self._slots, :, self.positions] = key[0].transpose(0, 1)
         values[self._slots, :, self.positions] = value[0].transpose(0, 1)
         if visibility not in self._masks:
@@ -181,7 +177,7 @@ class _Step(Layout):
 
     def windows(self, inputs: Tensor, width: int) -> Tensor:
         kept, slots = width - 1, self._slots[self.last_tokens]
-        history = self._cache.states(next(self._layers), inputs.new_empty(0, kept, inputs.shape[1]))
+        history = self._cache.states(self.next_call(), inputs.new_empty(0, kept, inputs.shape[1]))
         # One row in which each chunk's tokens stand after what its slot has kept.
         places = torch.arange(len(inputs), device=inputs.device) + kept * (self._chunk_of + 1)
         row = inputs.new_empty(len(inputs) + kept * len(slots), inputs.shape[1])
@@ -192,7 +188,7 @@ class _Step(Layout):
         return windows
 
     def scan(self, recurrence: Recurrence, inputs: list[Tensor]) -> Tensor:
-        layer, places = next(self._layers), torch.arange(len(self.ids), device=self.ids.device)
+        layer, places = self.next_call(), torch.arange(len(self.ids), device=self.ids.device)
         batches = [places[None, span] for _, span in self._prefills]  # each is [chunk, token]
         batches += [self._decodes[:, None]] if len(self._decodes) else []
         outputs = []
