@@ -4,11 +4,23 @@ import hashlib
 import json
 from pathlib import Path
 
+from pydantic_core import to_json
+
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
+
 
 def digest(*parts: object) -> str:
     """96 bits of SHA-256 over JSON values, in hex. The order of mapping keys does not matter."""
-    encoded = json.dumps(parts, sort_keys=True, separators=(",", ":"), allow_nan=False)
-    return hashlib.sha256(encoded.encode()).hexdigest()[:24]
+    return hashlib.sha256(_ENCODER.encode(parts).encode()).hexdigest()[:24]
+
+
+def text_digest(*parts: object) -> str:
+    """Equals `digest` for parts without floats, whose mappings have their keys in order.
+
+    It is twice as quick on long texts, which the standard encoder escapes slowly.
+    """
+    encoded = to_json(parts, ensure_ascii=True).replace(b"\x7f", rb"\u007f")
+    return hashlib.sha256(encoded).hexdigest()[:24]
 
 
 def file_digest(path: Path) -> str:
@@ -17,8 +29,12 @@ def file_digest(path: Path) -> str:
 
 
 def seed_from(*parts: object) -> int:
-    """A 63-bit seed: vLLM takes signed 64-bit seeds and reads -1 as "unseeded"."""
-    return int(digest(*parts)[:16], 16) >> 1
+    return as_seed(digest(*parts))
+
+
+def as_seed(hexadecimal: str) -> int:
+    """A digest as a 63-bit seed: vLLM takes signed 64-bit seeds and reads -1 as "unseeded"."""
+    return int(hexadecimal[:16], 16) >> 1
 
 
 def uniform_from(*parts: object) -> float:

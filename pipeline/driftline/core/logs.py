@@ -36,8 +36,18 @@ class Log:
 
 def turn_indices(messages: Sequence[LogMessage]) -> list[int]:
     """The indices of the policy's turns. As in OpenAI's files, `weight: 0` marks mere context."""
-    replies = ((i, m) for i, m in enumerate(messages) if m["role"] == "assistant")
-    return [place for place, message in replies if message.get("weight") != 0]
+    return [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]
+
+
+def opening_of(messages: Sequence[LogMessage]) -> list[Message]:
+    """The messages before the first turn."""
+    return list(map(as_message, messages[: turn_indices(messages)[0]]))
+
+
+def prompt_and_system(opening: Sequence[Message]) -> tuple[str, str | None]:
+    """A dialogue's own wording of its task, which a simulated user changes each time."""
+    prompt = [message["content"] for message in opening if message["role"] == "user"][-1]
+    return prompt, opening[0]["content"] if opening[0]["role"] == "system" else None
 
 
 def reasoning_and_content(message: LogMessage) -> tuple[str, str]:
@@ -58,8 +68,8 @@ def in_call_order(messages: Sequence[LogMessage]) -> list[LogMessage]:
     """Sorts tool results into the order of their calls, since most templates ignore the ids."""
     ordered = list(messages)
     for place, message in enumerate(messages):
-        ids = [call.get("id") for call in message.get("tool_calls", ())]
-        if len(ids) > 1:
+        if len(message.get("tool_calls", ())) > 1:
+            ids = [call.get("id") for call in message["tool_calls"]]
             results = list(takewhile(lambda m: m["role"] == "tool", messages[place + 1 :]))
             if all(result.get("tool_call_id") in ids for result in results):
                 results.sort(key=lambda result: ids.index(result.get("tool_call_id")))
@@ -105,6 +115,12 @@ def tagged(call: Mapping[str, Any]) -> str:
 
 def as_message(message: LogMessage) -> Message:
     """Converts a logged message to the form of a sampled one, with tool calls in its text."""
-    parts = [text_of(message), *map(tagged, calls_of(message))]
-    role = "system" if message["role"] == "developer" else message["role"]
-    return Message(role=role, content="\n".join(filter(None, parts)))
+    role, content = message["role"], message.get("content")
+    if len(message) > 2 or not isinstance(content, str):  # otherwise its content is all it holds
+        content = "\n".join(filter(None, [text_of(message), *map(tagged, calls_of(message))]))
+    return {"role": "system" if role == "developer" else role, "content": content}
+
+
+def with_sorted_keys(messages: Sequence[Message]) -> list[Message]:
+    """The messages as `text_digest` needs them."""
+    return [{"content": message["content"], "role": message["role"]} for message in messages]

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
-from driftline.core.logs import Log, LogMessage, turn_indices
+from driftline.core.logs import Log, LogMessage, opening_of, prompt_and_system, turn_indices
 from driftline.core.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
 from driftline.models.tool_calls import read_calls, text_before_calls
-from driftline.sources.imports import task_of
 from driftline.store.artifacts import Artifact, shard_path
-from driftline.store.rows import read_logs, read_trajectories, scan, stream_tasks
+from driftline.store.columns import read_columns
+from driftline.store.rows import read_logs, read_trajectories, stream_tasks
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,16 @@ class CaseReader:
                     yield self._task_of(log)
 
     def _task_of(self, log: Log) -> Task:
-        split, answer = self._splits_and_answers[log.task_id]
-        return task_of(log, Task(log.task_id, split, "", answer))
+        split, answer = self.splits_and_answers[log.task_id]
+        prompt, system = prompt_and_system(opening_of(log.messages))
+        return Task(log.task_id, split, prompt, answer, system, log.columns)
 
     @cached_property
-    def _splits_and_answers(self) -> dict[str, tuple[Split, str]]:
+    def splits_and_answers(self) -> dict[str, tuple[Split, str]]:
         """Only the task fields that a log lacks, since there may be as many tasks as logs."""
-        rows = scan("tasks", {"": self.task_set}).select("task_id", "split", "answer").collect()
-        return {name: (split, answer) for name, split, answer in rows.iter_rows()}
+        found: dict[str, tuple[Split, str]] = {}
+        shared = cache(lambda split, answer: (split, answer))  # many tasks have the same
+        for shard in self.task_set.shards("tasks"):
+            names, splits, answers = read_columns(shard, "task_id", "split", "answer")
+            found.update(zip(names, map(shared, splits, answers), strict=True))
+        return found

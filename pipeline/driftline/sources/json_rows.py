@@ -7,29 +7,38 @@ refuse NaN, give no line numbers, and cannot go on after a broken row.
 import json
 import re
 from collections.abc import Collection, Iterator
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from driftline.core import exact_json
 from driftline.core.errors import BadInputError
-from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row
+from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, surely_passes
 from driftline.sources.templates import normalise_name
 from driftline.sources.text import CHUNK_CHARACTERS
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark each
 _WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "results", "tasks")
+_BETWEEN_ROWS = "}\n{"
+"""No valid JSON holds this, not even in a string, so a cut here never splits a row."""
+BLOCK_CHUNKS = 4
+_SMALLEST_BLOCK = 2**17
 
 
 class _Cursor:
     """A position in streamed text. It buffers little more than one row."""
 
-    def __init__(self, chunks: Iterator[str]) -> None:
+    def __init__(self, chunks: Iterator[str], line: int) -> None:
         self._chunks, self._text, self._at = chunks, "", 0
-        self.line = 1
+        self.line = line
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
+        if self._text.startswith("\n{", self._at):  # the usual case, which needs no search
+            self._at, self.line = self._at + 1, self.line + 1
+        if self._text.startswith("{", self._at):
+            return "{"
         while True:
             space = _SPACE.match(self._text, self._at)
             self._move_to(space.end() if space else self._at)
@@ -48,8 +57,8 @@ class _Cursor:
                 return
         self._move_to(end + 1)
 
-    def value(self) -> Any:
-        """Parses the next JSON value. On a fault, it raises ValueError and does not advance."""
+    def value(self) -> tuple[Any, str]:
+        """The next JSON value and its text. On a fault, it raises ValueError and stays put."""
         while True:
             try:
                 value, end = exact_json.DECODER.raw_decode(self._text, self._at)
@@ -66,8 +75,11 @@ class _Cursor:
                     cause = error.msg.removesuffix(" at").removesuffix(" starting")
                     raise ValueError(f"not valid JSON ({cause}{where})") from error
             else:
-                self._move_to(end)
-                return value
+                text = self._text[self._at : end]
+                self._at = end
+                if "\n" in text:  # far quicker than counting
+                    self.line += text.count("\n")
+                return value, text
 
     def _move_to(self, end: int) -> None:
         self.line += self._text.count("\n", self._at, end)
@@ -81,17 +93,54 @@ class _Cursor:
         return bool(added)
 
 
+@dataclass(frozen=True)
+class JsonBlock:
+    """Whole rows as text, which any process can parse."""
+
+    path: Path
+    lines: range
+    text: bytes
+    """With the brace that opens the next row, so that a broken last row has its usual error."""
+
+    def rows(self) -> Iterator[Row]:
+        cursor = _Cursor(iter([self.text.decode(errors="surrogatepass")]), self.lines.start)
+        return _rows(self.path, cursor, (), self.lines.stop)
+
+
 def json_rows(path: Path, chunks: Iterator[str], known_columns: Collection[str]) -> Iterator[Row]:
-    cursor, is_first = _Cursor(chunks), True
-    while cursor.peek():
-        place = f"{path}, line {cursor.line}"
-        if (is_array := cursor.take("[")) and cursor.peek() in ("{", "]"):
+    return _rows(path, _Cursor(chunks, 1), known_columns)
+
+
+def json_rows_or_blocks(
+    path: Path, chunks: Iterator[str], known_columns: Collection[str]
+) -> Iterator[Row | JsonBlock]:
+    """Yields blocks for as long as the text can be cut between rows, and then the rest's rows."""
+    text, line = "", 1
+    while True:
+        text = "".join([text, *islice(chunks, BLOCK_CHUNKS)])
+        if (cut := text.rfind(_BETWEEN_ROWS, _SMALLEST_BLOCK)) < 0:
+            break
+        end = cut + len(_BETWEEN_ROWS)
+        lines = range(line, line := line + text.count("\n", 0, end))
+        yield JsonBlock(path, lines, text[:end].encode(errors="surrogatepass"))
+        text = text[end - 1 :]
+    yield from _rows(path, _Cursor(chain([text], chunks), line), known_columns)
+
+
+def _rows(
+    path: Path, cursor: _Cursor, known_columns: Collection[str], stop: int | None = None
+) -> Iterator[Row]:
+    """Yields the rows that start before the line `stop`."""
+    is_first, name = cursor.line == 1, str(path)
+    while (opener := cursor.peek()) and cursor.line != stop:
+        place = f"{name}, line {cursor.line}"
+        if (is_array := opener == "[" and cursor.take("[")) and cursor.peek() in ("{", "]"):
             yield from _array(path, cursor)
             continue
         try:
             if is_array:
                 raise ValueError('expected an object, such as {"prompt": "..."}')
-            value = cursor.value()
+            value, text = cursor.value()
         except ValueError as error:
             yield Row(place, problem=f"{error}. Mend or remove that row.")
             cursor.skip_line()
@@ -100,7 +149,7 @@ def json_rows(path: Path, chunks: Iterator[str], known_columns: Collection[str])
         if is_first and not cursor.peek() and (inner := _wrapped_rows(value, known_columns)):
             yield from (_row(f"{path}, item {n}", item) for n, item in enumerate(inner, start=1))
         else:
-            yield _row(place, value)
+            yield _row(place, value, text)
         is_first = False
 
 
@@ -113,12 +162,12 @@ def _array(path: Path, cursor: _Cursor) -> Iterator[Row]:
         try:
             if not cursor.peek():
                 raise ValueError("the file ends inside the array")
-            value = cursor.value()
+            value, text = cursor.value()
             if not cursor.take(",") and cursor.peek() not in ("]", ""):
                 raise ValueError("not valid JSON (no comma follows this item)")
         except ValueError as error:
             raise BadInputError(f"{place}: {error}. Mend it, or save the file again.") from error
-        yield _row(place, value)
+        yield _row(place, value, text)
 
 
 def _wrapped_rows(value: Any, known_columns: Collection[str]) -> list[Any] | None:
@@ -130,7 +179,7 @@ def _wrapped_rows(value: Any, known_columns: Collection[str]) -> list[Any] | Non
     return inner if isinstance(inner, list) and all(isinstance(r, dict) for r in inner) else None
 
 
-def _row(place: str, value: Any) -> Row:
+def _row(place: str, value: Any, text: str | None = None) -> Row:
     if isinstance(value, dict):
-        return Row(place, value)
+        return Row(place, value, is_checked=text is not None and surely_passes(text))
     return Row(place, problem='expected an object, such as {"prompt": "..."}.')

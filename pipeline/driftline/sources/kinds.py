@@ -15,8 +15,9 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 from driftline.core.errors import BadInputError, one_line, suggest
 from driftline.core.records import Split, Task
 from driftline.core.spec import Spec, locate
-from driftline.sources.files import SUFFIXES, read_file
+from driftline.sources.files import SUFFIXES, read_file, read_rows_or_blocks
 from driftline.sources.generators import Operation, arithmetic_tasks, word_problems
+from driftline.sources.json_rows import JsonBlock
 from driftline.sources.rows import Row, numbered
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
@@ -34,6 +35,16 @@ class Source(Spec):
     @abstractmethod
     def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         """Yields the rows. `known_columns` helps to find a CSV header or wrapped JSON rows."""
+
+    def rows_or_blocks(
+        self, lookups: Lookups, known_columns: Collection[str]
+    ) -> Iterator[Row | JsonBlock]:
+        """The same rows, some of them in blocks that another process can parse."""
+        return self.rows(lookups, known_columns)
+
+    def stamp(self) -> object:
+        """Changes with any write to the source, even one that restores its `contents`."""
+        return None
 
     def refresh(self, lookups: Lookups) -> None:
         """Refreshes what the store has cached about this source, such as a Hub commit."""
@@ -63,6 +74,16 @@ class Files(Source):
 
     def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         return self.read(known_columns)
+
+    def rows_or_blocks(
+        self, lookups: Lookups, known_columns: Collection[str]
+    ) -> Iterator[Row | JsonBlock]:
+        for path in self._paths():
+            yield from read_rows_or_blocks(path, known_columns)
+
+    def stamp(self) -> object:
+        stats = ((str(path), path.stat()) for path in self._paths())
+        return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
     def read(self, known_columns: Collection[str]) -> Iterator[Row]:
         for path in self._paths():
@@ -157,7 +178,7 @@ class WordProblems(Source):
         return numbered(self.generator, word_problems(self.count, self.seed))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class ReleasedRow(Row):
     """A released task, with the columns of the row that it was first read from."""
 

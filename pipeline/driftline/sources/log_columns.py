@@ -11,11 +11,12 @@ from driftline.sources import column_names
 from driftline.sources.kinds import Released, SourceSection
 from driftline.sources.rows import Row
 from driftline.sources.templates import (
+    as_id,
     as_template,
     as_text,
     columns_in,
     fill,
-    fill_id,
+    key_of,
     normalise_name,
     parse_cell,
     pick,
@@ -39,6 +40,13 @@ _USUAL_COLUMNS = {
     "finish_reason": ("finish_reason", "finish_reasons"),
 }
 _DIALOGUE_ROLES = ("messages", "response", "chosen", "rejected")
+_MAY_BE_INSIDE = {"prompt": "input"} | {
+    role: name.partition(".")[0]
+    for role, names in _USUAL_COLUMNS.items()
+    for name in names
+    if "." in name
+}
+"""Roles whose usual column may be a field of this one, so that it can differ from row to row."""
 
 
 class LogsSpec(SourceSection):
@@ -96,18 +104,43 @@ class LogsSpec(SourceSection):
         return [*named, *(name for names in _USUAL_COLUMNS.values() for name in names)]
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Layout:
+    """What follows from a row's column names alone, and so holds for all rows that have them."""
+
+    templates: dict[str, str | None] = field(default_factory=dict)
+    absent: set[str] = field(default_factory=set)
+    keys: dict[str, str | None] = field(default_factory=dict)
+    """For a role that is one whole column, the row's name for it. None if no column has it."""
+    others: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
+
+
+Layouts = dict[tuple[str, ...], _Layout]
+
+
 class Columns:
     """Looks up a row's columns by their role, such as `prompt` or `reward`."""
 
-    spec: LogsSpec
-    row: Row
-    _templates: dict[str, str | None] = field(default_factory=dict)
+    def __init__(self, spec: LogsSpec, row: Row, layouts: Layouts) -> None:
+        """`layouts` is a cache, which the rows of one `spec` share."""
+        self.spec, self.row = spec, row
+        names = tuple(row.values)
+        self._layout = layouts.get(names) or layouts.setdefault(names, _Layout())
+        self._keys = self._layout.keys
 
     def template(self, role: str) -> str | None:
-        if role not in self._templates:
-            self._templates[role] = self._find_template(role)
-        return self._templates[role]
+        if role in self._layout.templates:
+            return self._layout.templates[role]
+        template = self._find_template(role)
+        outer = _MAY_BE_INSIDE.get(role)
+        if not (outer and normalise_name(outer) in map(normalise_name, self.row.values)):
+            self._layout.templates[role] = template
+            self._layout.absent |= set() if template else {role}
+        return template
+
+    def is_known_to_lack(self, roles: set[str]) -> bool:
+        """Whether an earlier row with the same column names had none of these roles."""
+        return roles <= self._layout.absent
 
     def _find_template(self, role: str) -> str | None:
         if getattr(self.spec, role) is not None:
@@ -121,26 +154,39 @@ class Columns:
 
     def value(self, role: str) -> Any:
         """The role's value: None if it has no column, and a list if it has several."""
+        if role in self._keys:
+            key = self._keys[role]
+            return None if key is None else self.row.values[key]
         setting = f"trajectories.{role}"
         if isinstance(getattr(self.spec, role), list):
             return [pick(template, self.row, setting) for template in self.spec.templates(role)]
         template = self.template(role)
+        key = key_of(template, self.row) if template else None
+        if role in self._layout.templates and (key or not template):
+            self._keys[role] = key
         return pick(template, self.row, setting) if template else None
 
     def has(self, role: str) -> bool:
-        value = self.value(role)
-        return bool(value) if isinstance(value, list) else bool(as_text(value).strip())
+        return _is_present(self.value(role))
 
     def text(self, role: str) -> str:
-        read = fill_id if role.endswith("id") else fill
-        return read(self.template(role) or "", self.row, f"trajectories.{role}")
+        value = self.value(role)
+        if value is None:
+            return ""
+        if not isinstance(value, (str, int)):  # `fill` refuses what is not text
+            value = fill(self.template(role) or "", self.row, f"trajectories.{role}")
+        text = as_text(value).strip()
+        return as_id(text) if role.endswith("id") else text
 
     def per_response(self, role: str, count: int) -> list[Any]:
         """One value for each of the row's `count` responses."""
-        if not self.has(role):
+        if not _is_present(given := self.value(role)):
             return [None] * count
-        values = parse_cell(self.value(role))
-        values = values if isinstance(values, list) else [values]
+        values = parse_cell(given)
+        if not isinstance(values, list):
+            if count == 1:
+                return [values]
+            values = [values]
         if len(values) != count:
             raise self.row.error(
                 f"{self.template(role)} has {len(values)} value(s) for {count} response(s). Mend "
@@ -150,6 +196,13 @@ class Columns:
 
     def other_columns(self, *used: str) -> dict[str, Any]:
         """The row without the columns of the `used` roles, whose text the messages hold."""
-        templates = (self.template(role) for role in used if role in _DIALOGUE_ROLES)
-        taken = {normalise_name(template[1:-1]) for template in templates if template}
-        return {k: value for k, value in self.row.values.items() if normalise_name(k) not in taken}
+        values, others = self.row.values, self._layout.others
+        if used not in others:
+            templates = (self.template(role) for role in used if role in _DIALOGUE_ROLES)
+            taken = {normalise_name(template[1:-1]) for template in templates if template}
+            others[used] = [name for name in values if normalise_name(name) not in taken]
+        return {name: values[name] for name in others[used]}
+
+
+def _is_present(value: Any) -> bool:
+    return value is not None and bool(value if isinstance(value, list) else as_text(value).strip())

@@ -2,18 +2,20 @@
 
 import math
 import re
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
-from driftline.core.logs import Log, LogMessage, text_of, turn_indices
+from driftline.core.logs import LogMessage, text_of, turn_indices
 from driftline.core.records import shared_prefix
 from driftline.sources.column_names import read_prompt
 from driftline.sources.log_columns import Columns
-from driftline.sources.messages import holds_messages, is_dialogue, read_messages
+from driftline.sources.messages import holds_messages, is_dialogue, is_plain, read_messages
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, has_column, normalise_name, parse_cell, pick
 
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
 _PER_RESPONSE = ("reward", "label", "finish_reason")
+_NOT_PLAIN = {"chosen", "rejected", "response", "system", "label", "finish_reason"}
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
@@ -22,18 +24,26 @@ _TRUTHS = {
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")  # 1,000 could be a thousand
 
 
-def read_dialogues(columns: Columns) -> dict[str, Log]:
-    """The row's logs, as yet without ids and tools.
+class Dialogue(NamedTuple):
+    """The fields of a `Log` that depend on the row's format."""
 
-    They are keyed by the suffix that each adds to the row's id: `chosen`, a number, or none.
-    """
+    messages: list[LogMessage]
+    reward: float | None
+    label: bool | None
+    columns: dict[str, Any]
+
+
+def read_dialogues(columns: Columns) -> dict[str, Dialogue]:
+    """The row's dialogues, by what each adds to the row's id: `chosen`, a number, or nothing."""
+    if plain := _plain_dialogue(columns):
+        return {"": plain}
     row = columns.row
     if columns.has("chosen") or columns.has("rejected"):
         chosen, rejected = _pair(columns)
         rest = columns.other_columns("messages", "chosen", "rejected")
         return {
-            "chosen": Log("", "", chosen, reward=1.0, columns=rest),
-            "rejected": Log("", "", rejected, reward=0.0, columns=rest),
+            "chosen": Dialogue(chosen, 1.0, None, rest),
+            "rejected": Dialogue(rejected, 0.0, None, rest),
         }
     whole = _messages(columns)
     ends_on_a_question = not whole or whole[-1]["role"] != "assistant"
@@ -52,7 +62,7 @@ def read_dialogues(columns: Columns) -> dict[str, Log]:
             "one in trajectories.messages or trajectories.response, or read a file of prompts "
             "alone with `tasks`."
         )
-    given = (columns.per_response(role, len(found)) for role in _PER_RESPONSE)
+    given = [columns.per_response(role, len(found)) for role in _PER_RESPONSE]
     logs = {}
     for number, (messages, reward, label, finish) in enumerate(zip(found, *given, strict=True)):
         messages = _finalise(columns, messages)
@@ -63,8 +73,26 @@ def read_dialogues(columns: Columns) -> dict[str, Log]:
         if label is not None and not columns.template("reward"):
             reward = float(label)
         suffix = str(number) if len(found) > 1 else ""
-        logs[suffix] = Log("", "", messages, reward=reward, label=label, columns=rest)
+        logs[suffix] = Dialogue(messages, reward, label, rest)
     return logs
+
+
+def _plain_dialogue(columns: Columns) -> Dialogue | None:
+    """A shortcut for the commonest row, which the rules below would leave as it is."""
+    if (
+        not columns.is_known_to_lack(_NOT_PLAIN)
+        or columns.spec.prompt
+        or columns.spec.turns != "all"
+    ):
+        return None
+    given = columns.value("messages")
+    if not (type(given) is list and len(given) > 1 and all(map(is_plain, given))):
+        return None
+    if given[given[0]["role"] == "system"]["role"] != "user" or given[-1]["role"] != "assistant":
+        return None
+    if not isinstance(reward := columns.value("reward"), (float, int, NoneType)):
+        return None
+    return Dialogue(given, _reward(reward, columns.row), None, columns.other_columns("messages"))
 
 
 def _messages(columns: Columns) -> list[LogMessage]:
@@ -191,17 +219,21 @@ def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
         messages = [{"role": "system", "content": system}, *messages]
     roles = [message["role"] for message in messages]
     start = roles.index("user") if "user" in roles else len(roles)  # a greeting answers nothing
-    turns = [place for place in turn_indices(messages) if place > start]
-    if not turns:
+    turns = turn_indices(messages)
+    if not turns or turns[-1] < start:
         raise columns.row.error(
             "the dialogue has no assistant message after a user message, so nothing in it can be "
             "scored or trained on. Mend or remove the row."
         )
     start = turns[-1] if columns.spec.turns == "last" else start
-    return [*_as_context(messages[:start]), *messages[start:]]
+    if "assistant" not in roles[:start]:
+        return messages
+    return _as_context(messages[:start]) + messages[start:]
 
 
 def _label(value: Any, row: Row) -> bool | None:
+    if value is None:
+        return None
     text = as_text(value).strip().lower()
     if text and text not in _TRUTHS:
         raise row.error(
@@ -212,10 +244,12 @@ def _label(value: Any, row: Row) -> bool | None:
 
 
 def _reward(value: Any, row: Row) -> float | None:
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
     text = as_text(value).strip().lower()
     if text in ("", "nan", "null", "none"):
         return None
-    written = text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
+    written = text.replace(",", ".") if "," in text and _DECIMAL_COMMA.fullmatch(text) else text
     try:
         number = float(_TRUTHS.get(text, written))
     except ValueError:

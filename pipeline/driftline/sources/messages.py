@@ -8,8 +8,9 @@ from driftline.core.records import ToolSchema
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, parse_cell, without_nulls
 
+_OWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in _OWN_ROLES},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
@@ -20,7 +21,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 def is_dialogue(value: Any) -> bool:
     """Whether a cell holds a message or a list of them, as opposed to text or several texts."""
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, Mapping) and bool({"role", "from"} & _lower_keys(first).keys())
+    return isinstance(first, (dict, Mapping)) and bool({"role", "from"} & _lower_keys(first).keys())
 
 
 def holds_messages(value: Any) -> bool:
@@ -39,16 +40,17 @@ def holds_messages(value: Any) -> bool:
 
 def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
     given = parse_cell(value)
-    given = [given] if is_dialogue(given) and isinstance(given, Mapping) else given
     if not isinstance(given, list):
-        raise row.error(
-            f"{column} must be a list of messages, in valid JSON, and it is "
-            f"{as_text(value)[:60]!r}. Mend or remove the row."
-        )
+        if not is_dialogue(given):
+            raise row.error(
+                f"{column} must be a list of messages, in valid JSON, and it is "
+                f"{as_text(value)[:60]!r}. Mend or remove the row."
+            )
+        given = [given]
     messages = []
     for number, message in enumerate(given, start=1):
         try:
-            messages.append(_message(_unpadded(message, row)))
+            messages.append(message if is_plain(message) else _message(_unpadded(message, row)))
         except ValueError as error:
             raise row.error(f"message {number} of {column} {error}.") from error
     return messages
@@ -56,7 +58,8 @@ def read_messages(value: Any, row: Row, column: str) -> list[LogMessage]:
 
 def read_tools(value: Any, row: Row) -> list[ToolSchema]:
     """The row's tool schemas, each in OpenAI's wrapper, which ShareGPT's files leave out."""
-    tools = _unpadded(parse_cell(value), row) or []
+    if not (tools := _unpadded(parse_cell(value), row)):
+        return []
     tools = [tools] if isinstance(tools, Mapping) else tools
     if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
         raise row.error(
@@ -79,10 +82,20 @@ def _lower_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {str(k).strip().lower(): value for k, value in fields.items() if value is not None}
 
 
+def is_plain(given: Any) -> bool:
+    """Whether the value is a role and a text that are already in OpenAI's format, as most are."""
+    return (
+        type(given) is dict
+        and tuple(given) == ("role", "content")
+        and given["role"] in _OWN_ROLES
+        and type(given["content"]) is str
+    )
+
+
 def _message(given: Any) -> LogMessage:
-    if not is_dialogue(given) or isinstance(given, list):
+    fields = _lower_keys(given) if isinstance(given, (dict, Mapping)) else {}
+    if "role" not in fields and "from" not in fields:
         raise ValueError("needs `role` and `content`, or `from` and `value`")
-    fields = _lower_keys(given)
     speaker = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
     if speaker not in _ROLES:
         raise ValueError(f"has the role '{speaker}'. Use system, user, assistant or tool")

@@ -1,6 +1,7 @@
 """A source's row, the limits on its size, and the handling of bad rows."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -12,12 +13,17 @@ MAX_ROW_CHARACTERS = 2**26
 MAX_NESTING = 100
 TOO_LARGE = f"the row has over {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested over {MAX_NESTING} levels deep"
+BROKEN_TEXT = (
+    "broken text (a stray byte, or half of a Unicode pair). Mend the row, and save the file as "
+    "UTF-8."
+)
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 T = TypeVar("T")
 Form = Literal["json", "cells", "table"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     place: str
     """The file and line, or the like, for error messages."""
@@ -26,6 +32,8 @@ class Row:
     """Why the row could not be parsed. The rows after it can still be read."""
     form: Form = "json"
     """`cells` (CSV) hold even a list as text. A `table` (Arrow) pads objects with null fields."""
+    is_checked: bool = False
+    """True if the row's JSON has already shown that it passes `validate_row`."""
 
     def error(self, message: str) -> BadInputError:
         return BadInputError(f"{self.place}: {message}")
@@ -46,23 +54,29 @@ class RowValidator:
     """The place and the error message of each skipped row."""
 
     def apply(self, make: Callable[[Row], T], rows: Iterable[Row]) -> Iterator[T]:
-        first: BadInputError | None = None
-        made = 0
+        earlier, made = len(self.skipped), 0
         for row in rows:
             try:
                 validate_row(row)
                 record = make(row)
             except BadInputError as error:
-                if not self.skips:
-                    hint = f"To leave such rows out, set {self.setting}.skip_bad_rows=true."
-                    raise BadInputError(f"{error} {hint}" if made else str(error)) from error
-                self.skipped.append((row.place, str(error)))
-                first = first or error
+                self.refuse(row.place, str(error), follows_a_good_row=made > 0)
             else:
                 made += 1
                 yield record
-        if first and not made:
-            raise BadInputError(f"No row can be used. The first: {first}") from first
+        if not made:
+            self.refuse_all(since=earlier)
+
+    def refuse(self, place: str, message: str, *, follows_a_good_row: bool) -> None:
+        if not self.skips:
+            hint = f"To leave such rows out, set {self.setting}.skip_bad_rows=true."
+            raise BadInputError(f"{message} {hint}" if follows_a_good_row else message)
+        self.skipped.append((place, message))
+
+    def refuse_all(self, since: int) -> None:
+        """For a source that gave no good row: raises if it gave bad ones, from number `since`."""
+        if len(self.skipped) > since:
+            raise BadInputError(f"No row can be used. The first: {self.skipped[since][1]}")
 
     def report(self, draft: Draft) -> list[tuple[str, str]]:
         """Warns of the skipped rows, and gives the id and reason of each for `dropped`."""
@@ -76,6 +90,8 @@ def validate_row(row: Row) -> None:
     """Refuses a row that did not parse, is over a limit, or holds text that did not decode."""
     if row.problem:
         raise row.error(row.problem)
+    if row.is_checked:
+        return
     level: list[Any] = [row.values]
     for _ in range(MAX_NESTING):
         inner = (v for part in level for v in (part.values() if isinstance(part, dict) else part))
@@ -89,7 +105,16 @@ def validate_row(row: Row) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise row.error(
-            "broken text (a stray byte, or half of a Unicode pair). Mend the row, and save the "
-            "file as UTF-8."
-        ) from error
+        raise row.error(BROKEN_TEXT) from error
+
+
+def surely_passes(text: str) -> bool:
+    """Whether a row's JSON is too short, flat and plain to fail `validate_row`, which is slower."""
+    # Written again, JSON grows by less than this: at worst, 1e15 becomes 18 characters.
+    if len(text) > MAX_ROW_CHARACTERS // 8 or text.count("{") + text.count("[") >= MAX_NESTING:
+        return False
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return not _ESCAPED_SURROGATE.search(text)

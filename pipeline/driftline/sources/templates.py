@@ -60,8 +60,12 @@ def fill(template: str, row: Row, setting: str) -> str:
 
 
 def fill_id(template: str, row: Row, setting: str) -> str:
-    """Fills an id's template. `1.0` becomes `1`, since pandas writes integers so beside a gap."""
-    return re.sub(r"^(\d+)\.0$", r"\1", fill(template, row, setting))
+    return as_id(fill(template, row, setting))
+
+
+def as_id(text: str) -> str:
+    """`1.0` becomes `1`, since pandas writes integers so beside a gap."""
+    return text[:-2] if text.endswith(".0") and text[:-2].isdecimal() else text
 
 
 def pick(template: str, row: Row, setting: str) -> Any:
@@ -72,9 +76,13 @@ def pick(template: str, row: Row, setting: str) -> Any:
 
 def as_text(value: Any) -> str:
     """A value as the text that was typed. A missing one is "", and a list or an object is JSON."""
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if isinstance(value, str):
+        return value
+    if value is None:
         return ""
-    return exact_json.dumps(value) if isinstance(value, bool | Mapping | list) else str(value)
+    if isinstance(value, float):
+        return "" if math.isnan(value) else str(value)
+    return exact_json.dumps(value) if isinstance(value, (bool, list, Mapping)) else str(value)
 
 
 def parse_cell(value: Any) -> Any:
@@ -101,6 +109,13 @@ def usual_template(row: Row, usual_names: Iterable[str]) -> str | None:
 
 def has_column(row: Row, column: str) -> bool:
     return _find(row, column) is not _MISSING
+
+
+def key_of(template: str, row: Row) -> str | None:
+    """The row's own name for the column that is the whole template, if it has that column."""
+    whole = _PART.fullmatch(template)
+    key = _member(row, {key: key for key in row.values}, whole[1]) if whole and whole[1] else None
+    return key if isinstance(key, str) else None
 
 
 def _value_at(row: Row, column: str, setting: str) -> Any:

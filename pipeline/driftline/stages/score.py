@@ -14,16 +14,18 @@ import pyarrow.parquet as pq
 
 from driftline.core import progress
 from driftline.core.hashing import digest
+from driftline.core.processes import in_processes
 from driftline.distributed.placement import Service
 from driftline.distributed.pool import spread
 from driftline.methods.datasets.base import score_input
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.given import Given
+from driftline.scorers.given import Given, given_scores
 from driftline.scorers.results import score_rows, summary_of_failures
 from driftline.stages.shared.planning import Context, Planned, PolicyToRun, Round
 from driftline.stages.shared.translation import readable
 from driftline.store.artifacts import Draft, Rows, shard_path
+from driftline.store.columns import largest_size
 from driftline.store.files import write_text
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
@@ -93,9 +95,8 @@ def _build(context: Context, name: str, draft: Draft) -> None:
         closing(_scored(context, name, draft, due, usage)) as results,
         progress.bar(f"score {name}", len(sources), "shard", len(sources) - len(due)) as bar,
     ):
-        for index, tables in results:
-            draft.write_shard(index, tables)
-            if failed := _causes(tables["scores"]):
+        for index, failed in results:
+            if failed:
                 failures[index] = failed
             is_outage = failed and len(failed) == pq.read_metadata(due[index]).num_rows
             in_a_row = in_a_row + len(failed) if is_outage else 0
@@ -111,18 +112,33 @@ def _build(context: Context, name: str, draft: Draft) -> None:
 
 def _scored(
     context: Context, name: str, draft: Draft, due: Mapping[int, Path], usage: Counter[str]
-) -> Generator[tuple[int, dict[str, Rows]]]:
+) -> Generator[tuple[int, list[str | None]]]:
+    """Scores and stores the shards that are due. Yields each one's number and `_causes`."""
     scorer = context.recipe.scorers[name]
     folders = [] if scorer.compares else [draft.path, *draft.relatives]
-    if due and (replicas := context.recipe.replicas.of("score", scorer.gpus_per_replica)):
+    if due and type(scorer) is Given and context.inputs["tasks"].has("logs"):
+        reader = CaseReader.among(context.inputs.values())
+
+        def copy(index: int) -> tuple[int, list[str | None]]:
+            rows = [row | {"scorer": name} for row in given_scores(reader, due[index])]
+            return index, _store(draft, index, {"scores": rows})
+
+        yield from in_processes(copy, due, largest_size(due.values()))
+    elif due and (replicas := context.recipe.replicas.of("score", scorer.gpus_per_replica)):
         assert draft.service
         with closing(spread(replicas, partial(draft.service, folders), due)) as results:
             for index, (tables, spent) in results:
                 usage.update(spent)
-                yield index, tables
+                yield index, _store(draft, index, tables)
     else:
         with _shard_scorer(context, name, folders, usage) as score:
-            yield from ((index, score(source)) for index, source in due.items())
+            for index, source in due.items():
+                yield index, _store(draft, index, score(source))
+
+
+def _store(draft: Draft, index: int, tables: dict[str, Rows]) -> list[str | None]:
+    draft.write_shard(index, tables)
+    return _causes(tables["scores"])
 
 
 @contextmanager

@@ -206,13 +206,15 @@ class Draft:
 
 def sync_and_digest(folder: Path, without: Path | None = None) -> dict[str, FileRecord]:
     """Flushes each file in a folder to disk, and returns their digests and sizes by path."""
-    records = {}
-    for file in sorted(folder.rglob("*")):
-        if file.is_file() and not (without and file.is_relative_to(without)):
-            sync(file)
-            record = FileRecord(sha256=file_digest(file), size=file.stat().st_size)
-            records[file.relative_to(folder).as_posix()] = record
-    return records
+
+    def record(file: Path) -> tuple[str, FileRecord]:
+        sync(file)
+        found = FileRecord(sha256=file_digest(file), size=file.stat().st_size)
+        return file.relative_to(folder).as_posix(), found
+
+    files = sorted(file for file in folder.rglob("*") if file.is_file())
+    kept = (file for file in files if not (without and file.is_relative_to(without)))
+    return dict(in_threads(_READERS, record, kept))
 
 
 def is_whole_shard(path: Path) -> bool:

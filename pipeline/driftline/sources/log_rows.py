@@ -1,0 +1,81 @@
+"""Turns a source's row into logs as they are stored: with their ids, and their fields as JSON."""
+
+import unicodedata
+from typing import NamedTuple, Self
+
+from driftline.core import exact_json
+from driftline.core.hashing import digest
+from driftline.core.logs import as_message, opening_of
+from driftline.sources.log_columns import Columns, Layouts, LogsSpec
+from driftline.sources.log_formats import read_dialogues
+from driftline.sources.messages import read_tools
+from driftline.sources.rows import BROKEN_TEXT, Row
+from driftline.sources.templates import as_text
+
+
+class Texts(NamedTuple):
+    """A log's long fields in UTF-8, which stay on disk while the logs are sorted.
+
+    There, NUL separates them: it is in neither JSON nor a file's name, and the answer comes last.
+    """
+
+    messages: bytes
+    tools: bytes
+    columns: bytes
+    place: bytes
+    answer: bytes
+
+    @classmethod
+    def unpacked(cls, packed: bytes) -> Self:
+        return cls._make(packed.split(b"\0", 4))
+
+
+class ReadRow(NamedTuple):
+    task_id: str
+    row_id: str
+    is_id_derived: bool
+    answer: str
+    has_equal_sides: bool
+    logs: list[tuple[str, float | None, bool | None, bytes]]
+    """For each, what it adds to the row's id, its reward, its label and its packed `Texts`."""
+
+
+class LogReader:
+    def __init__(self, spec: LogsSpec) -> None:
+        self._spec = spec
+        self._layouts: Layouts = {}
+
+    def read(self, row: Row) -> ReadRow:
+        try:
+            return self._read(row)
+        except UnicodeEncodeError as error:  # from JSON inside a cell, which was valid as text
+            raise row.error(BROKEN_TEXT) from error
+
+    def _read(self, row: Row) -> ReadRow:
+        columns = Columns(self._spec, row, self._layouts)
+        found = read_dialogues(columns)
+        tools = read_tools(columns.value("tools"), row)
+        answer = as_text(columns.value("answer")).strip()
+        if not (task_id := columns.text("task_id")):
+            opening = opening_of(next(iter(found.values())).messages)
+            content = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
+            task_id = digest(content)[:16]
+        row_id = given = columns.text("id")
+        if not given:
+            contents = [(list(map(as_message, one.messages)), one.reward) for one in found.values()]
+            row_id = f"{task_id}/{digest(contents)[:8]}"
+        (task_id + row_id).encode()  # raises if either is broken text
+
+        logs = []
+        place = row.place.encode(errors="backslashreplace")  # a file's name need not be valid text
+        for suffix, one in found.items():
+            texts = (
+                exact_json.encoded(one.messages),
+                exact_json.dumps(tools).encode() if tools else b"[]",
+                exact_json.dumps(one.columns).encode(),
+                place,
+                answer.encode(),
+            )
+            logs.append((suffix, one.reward, one.label, b"\0".join(texts)))
+        is_equal = "chosen" in found and found["chosen"].messages == found["rejected"].messages
+        return ReadRow(task_id, row_id, not given, answer, is_equal, logs)
