@@ -11,7 +11,8 @@ from statistics import median
 
 import driftline
 from benchmarks import synthetic
-from benchmarks.harness import REPEATS, Figures, apart, measured, timed
+from benchmarks.harness import REPEATS, Figures, apart, timed
+from benchmarks.memory import with_children
 from driftline.core import progress
 from driftline.training.examples import Examples, as_dataset
 
@@ -40,7 +41,7 @@ def _stages(size: int) -> Figures:
             "export": partial(driftline.export, recipe, folder / "export.jsonl", store=store),
             "trainer_input": partial(_trainer_input, folder, size),
         }.items():
-            figures[stage] = apart(partial(measured, partial(_timed, work)))
+            figures[stage] = apart(partial(with_children, partial(_timed, work)))
             progress.say(f"  {size:,}, {stage}: {figures[stage]}")
     return figures
 
