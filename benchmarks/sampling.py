@@ -16,7 +16,7 @@ from benchmarks.harness import Figures, compared, fastest, in_turn, timed
 from driftline.core.concurrency import together
 from driftline.core.hashing import seed_from, uniform_from
 from driftline.core.records import Message, Task, Trajectory, Turn
-from driftline.distributed.process import keep_freed_memory
+from driftline.distributed.process import keep_freed_memory, usable_cores
 from driftline.environments import Environment, Response
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
@@ -109,7 +109,7 @@ def _embedded() -> Figures:
 def _vllm() -> Iterator[tuple[asyncio.Runner, VllmEngine]]:
     for name, value in _VLLM_ON_CPU.items():
         os.environ.setdefault(name, value)
-    cores = ",".join(map(str, os.sched_getaffinity(0)))
+    cores = ",".join(map(str, usable_cores()))
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", cores)  # or it leaves one idle
     # On CPU, a seeded request that is chunked kills the engine.
     options = {"enforce_eager": True, "enable_chunked_prefill": False, "max_num_seqs": 128}

@@ -8,7 +8,7 @@ from multiprocessing.managers import BaseManager
 from typing import Any
 
 from driftline.core.errors import BadInputError
-from driftline.distributed.process import keep_freed_memory
+from driftline.distributed.process import keep_freed_memory, usable_cores
 from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
 
@@ -23,7 +23,7 @@ _Manager.register("ReplicaServer", ReplicaServer)
 
 class LocalBackend(Backend):
     def __init__(self, gpus_each: int) -> None:
-        self._cores, self._runs_a_model = len(os.sched_getaffinity(0)), gpus_each > 0
+        self._cores, self._runs_a_model = len(usable_cores()), gpus_each > 0
         gpus = visible_gpus() if gpus_each else []
         starts = range(0, len(gpus) - gpus_each + 1, gpus_each or 1)
         self._groups = [gpus[start : start + gpus_each] for start in starts] if gpus else None

@@ -1,6 +1,5 @@
 """The settings that spread a stage over several processes. None of them changes a key."""
 
-import os
 import shlex
 import shutil
 import socket
@@ -14,6 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from driftline.core.errors import BadInputError
 from driftline.core.spec import Spec
+from driftline.distributed.process import usable_cores
 
 DEFAULT_ENV = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forking a process with threads can deadlock
@@ -119,8 +119,9 @@ class LaunchSpec(Spec):
         """Environment variables with which one machine's ranks share its cores and loopback."""
         if self.is_alone or self.nodes > 1:
             return {}
-        threads = 1 if self.processes == "auto" else len(os.sched_getaffinity(0)) // self.processes
-        return {"OMP_NUM_THREADS": str(max(1, threads)), "GLOO_SOCKET_IFNAME": "lo"}
+        threads = 1 if self.processes == "auto" else len(usable_cores()) // self.processes
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        return {"OMP_NUM_THREADS": str(max(1, threads)), "GLOO_SOCKET_IFNAME": loopback}
 
     def torchrun(self) -> list[str]:
         """The torchrun command line, to be followed by the command that each rank runs."""
