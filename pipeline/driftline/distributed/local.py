@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.managers import BaseManager
 from typing import Any
@@ -55,13 +56,26 @@ def visible_gpus() -> list[str]:
     return named.split(",")[:count] if named else list(map(str, range(count)))
 
 
+def _prepare_process() -> None:
+    keep_freed_memory()
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    """A replica leads its own process group, which a signal to its parent's does not reach."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
 class _Process(Replica):
     death_errors = (EOFError, OSError)
 
     def __init__(self, variables: dict[str, str]) -> None:
         self._threads = ThreadPoolExecutor(MAX_CONCURRENCY)
         self._manager = _Manager(ctx=multiprocessing.get_context("spawn"))
-        self._manager.start(keep_freed_memory)
+        self._manager.start(_prepare_process)
         self._server = self._manager.ReplicaServer(sys.path, variables)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:

@@ -6,11 +6,13 @@ import gc
 import os
 import platform
 import sys
+from functools import cache
 from typing import NoReturn
 
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 """Makes a new process's heap use 2 MB pages, where the kernel allows it."""
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_WATCHDOG = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 
 
 def usable_cores() -> list[int]:
@@ -31,6 +33,22 @@ def return_freed_memory() -> None:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def take_children_along() -> None:
+    """Makes this process's descendants end when it does, even by SIGKILL.
+
+    vLLM's engine does not watch its parent, and would keep its GPU. So this process leads a group,
+    in which a shell waits for a pipe from it to close, and then kills the group.
+    """
+    if os.getpgrp() != os.getpid():
+        os.setsid()
+    read_end, write_end = os.pipe()
+    as_input = [(os.POSIX_SPAWN_DUP2, read_end, 0)]
+    os.posix_spawn("/bin/sh", ["sh", "-c", _WATCHDOG], {}, file_actions=as_input)
+    os.close(read_end)
+    # A forked child must not keep the pipe open. Cached, so that its own children close nothing.
+    os.register_at_fork(after_in_child=cache(lambda: os.close(write_end)))
 
 
 def fast_exit() -> NoReturn:

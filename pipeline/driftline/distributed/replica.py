@@ -12,6 +12,7 @@ from typing import Any
 from driftline.core.concurrency import Result
 from driftline.core.errors import DriftlineError
 from driftline.distributed.placement import Service
+from driftline.distributed.process import take_children_along
 
 MAX_CONCURRENCY = 64
 
@@ -50,6 +51,7 @@ class ReplicaServer:
     """
 
     def __init__(self, import_path: Sequence[str], variables: Mapping[str, str]) -> None:
+        take_children_along()  # or its replacement would find the GPU taken
         sys.path += [entry for entry in import_path if entry not in sys.path]
         os.environ.update(variables)
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to the thread that started it

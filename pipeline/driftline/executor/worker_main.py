@@ -10,7 +10,12 @@ import time
 from pathlib import Path
 
 from driftline.core.errors import DriftlineError
-from driftline.distributed.process import fast_exit, keep_freed_memory, return_freed_memory
+from driftline.distributed.process import (
+    fast_exit,
+    keep_freed_memory,
+    return_freed_memory,
+    take_children_along,
+)
 from driftline.executor.worker import (
     DONE,
     FAILURE,
@@ -24,6 +29,7 @@ from driftline.executor.worker import (
 
 
 def serve(folder: Path, *, is_a_rank: bool) -> None:
+    take_children_along()
     watch = threading.Thread(target=_die_with_parent, args=[folder], daemon=True)
     watch.start()
     keep_freed_memory()
