@@ -18,6 +18,14 @@ class Raw:
     headers: dict = field(default_factory=dict)
 
 
+@dataclass
+class Held:
+    """A reply that is sent once an event is set."""
+
+    text: str
+    until: threading.Event
+
+
 HANG, TRICKLE = object(), object()
 
 
@@ -37,13 +45,15 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            server.calls.append(
-                body | {"key": self.headers["Authorization"], "at": time.monotonic()}
-            )
+            keys = {"key": self.headers["Authorization"], "api-key": self.headers["api-key"]}
+            server.calls.append(body | keys | {"path": self.path, "at": time.monotonic()})
             reply = server.script("\n".join(message["content"] for message in body["messages"]))
         with suppress(OSError):
             if reply is HANG:
                 server.closing.wait()
+            elif isinstance(reply, Held):
+                reply.until.wait(60)
+                self._send(completion(reply.text))
             elif reply is TRICKLE:
                 self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\n")
                 while not server.closing.wait(0.02):

@@ -5,11 +5,12 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 
 from pydantic import Field
 
+from driftline.core import progress
 from driftline.core.errors import DriftlineError
 from driftline.core.records import Message, without_reasoning
 from driftline.environments import Environment, FeedbackModel, FeedbackRequest, Response
@@ -51,6 +52,7 @@ class PartnerEnvironment(Environment):
     @asynccontextmanager
     async def started(self, lookups: Lookups) -> AsyncIterator[FeedbackModel]:
         model = await start_model(self.partner, lookups, Counter())
+        warn_once = cache(progress.warn)
 
         async def ask(messages: Sequence[Message], seed: int) -> Reply:
             try:
@@ -61,6 +63,11 @@ class PartnerEnvironment(Environment):
                     "kept: mend it, or give it a longer context, and run again."
                 ) from failure
             text = without_reasoning(reply.text).strip()
+            if reply.is_cut_off and not text:
+                warn_once(
+                    "The partner said nothing within its max_tokens, which its reasoning counts "
+                    "towards. Raise sample.environment.partner.max_tokens."
+                )
             whole = _SENTENCES.match(text) if reply.is_cut_off else None
             return Reply(whole[0] if whole else text, reply.is_cut_off)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -12,6 +13,7 @@ import openai
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError, DriftlineError
+from driftline.models.samplers.server import openai_client
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
 from driftline.scorers.judges.settings import ChatModel
 
@@ -20,22 +22,27 @@ _LONGEST_PAUSE = 120
 _SHORTEST_SECRET = 8
 _TOP_LOGPROBS = 20
 _PING_SECONDS = 15
+_UNSUPPORTED = re.compile(r"unsupported (?:parameter|value): \W*(max_tokens|temperature)\b")
+"""How OpenAI's reasoning models refuse a parameter. On Azure, a name does not show the model."""
+_WITHOUT = {
+    "logprobs": "gives no log-probabilities, so its stated scores count",
+    "temperature": "takes no temperature, so it samples at its own",
+}
 
 
 class Endpoint:
     def __init__(self, settings: ChatModel, usage: Counter[str]) -> None:
+        assert settings.base_url
         self._settings, self._usage = settings, usage
         self._key = os.environ.get(settings.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise BadInputError(f"${settings.api_key_env} holds more than a key. Set it again.")
-        self._client = openai.AsyncOpenAI(
-            base_url=settings.base_url,
-            api_key=self._key or "none",
-            max_retries=settings.retries,
-            timeout=settings.timeout,
+        self._client = openai_client(
+            settings.base_url, self._key, settings.retries, settings.timeout
         )
         self._semaphore = asyncio.Semaphore(settings.concurrency)
-        self._gives_logprobs = True
+        self._refused: set[str] = set()
+        """The parameters that the server has refused, which are no longer sent."""
 
     async def answer(self, question: Question, seed: int) -> Reply:
         settings = self._settings
@@ -86,28 +93,28 @@ class Endpoint:
         await self._client.close()
 
     async def _post(self, question: Question) -> Any:
-        settings, with_logprobs = self._settings, question.wants_odds and self._gives_logprobs
-        body = {
-            "model": settings.model,
-            "messages": question.messages,
-            "temperature": settings.temperature,
-            "max_tokens": settings.max_tokens,
-            **({"logprobs": True, "top_logprobs": _TOP_LOGPROBS} if with_logprobs else {}),
-            **settings.request,
-        }
+        settings, own = self._settings, self._parameters(question)
+        body = {"model": settings.model, "messages": question.messages, **own, **settings.request}
         try:
             given = {name: value for name, value in body.items() if value is not None}
             return await self._client.post("/chat/completions", body=given, cast_to=object)
         except openai.APIStatusError as error:
-            is_about_logprobs = "logprob" in error.response.text.lower()
-            if not (with_logprobs and is_about_logprobs and error.status_code in (400, 403, 422)):
+            if (name := _refused_parameter(error)) is None or name not in own:
                 raise
-        if self._gives_logprobs:
-            progress.warn(
-                f"{settings.model} gives no log-probabilities, so its stated scores count."
-            )
-        self._gives_logprobs = False
+        if name in _WITHOUT and name not in self._refused:
+            progress.warn(f"{settings.model} {_WITHOUT[name]}.")
+        self._refused.add(name)
         return await self._post(question)
+
+    def _parameters(self, question: Question) -> dict[str, Any]:
+        # Not the newer name from the start: a server that lacks it would set no cap, silently.
+        cap = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
+        parameters: dict[str, Any] = {cap: self._settings.max_tokens}
+        if "temperature" not in self._refused:
+            parameters["temperature"] = self._settings.temperature
+        if question.wants_odds and "logprobs" not in self._refused:
+            parameters |= {"logprobs": True, "top_logprobs": _TOP_LOGPROBS}
+        return parameters
 
     def _stop_on_long_pause(self, retry_after: str) -> None:
         """Stops the stage on a long Retry-After, which the client would give up on or ignore."""
@@ -146,3 +153,12 @@ class Endpoint:
         """Hides the API key, which a server may echo. Short keys are placeholders, like EMPTY."""
         is_secret = len(self._key) >= _SHORTEST_SECRET
         return str(said).replace(self._key, "[key]") if is_secret else str(said)
+
+
+def _refused_parameter(error: openai.APIStatusError) -> str | None:
+    said = error.response.text.lower()
+    if error.status_code not in (400, 403, 422):
+        return None
+    if unsupported := _UNSUPPORTED.search(said):
+        return unsupported[1]
+    return "logprobs" if "logprob" in said else None
