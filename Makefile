@@ -8,7 +8,8 @@ VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
 SHIPPED := pipeline/driftline/recipes
 RECIPE ?= $(SHIPPED)/quickstart.yaml
-GPU ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),1,0)
+HAS_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),1,0)
+GPU ?= $(HAS_GPU)
 
 ifeq ($(GPU),1)
 CONSTRAINTS := constraints-gpu.txt
@@ -42,9 +43,22 @@ run check status compare retrain rollback: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# On Linux, torch's usual build brings 3 GB of CUDA libraries. Its CPU build comes from pip where
+# that is set up to find one, and else from PyTorch's own index, which uv knows.
+TORCH = $(shell grep '^torch==' constraints.txt)
+ifeq ($(shell uname -s) $(HAS_GPU) $(GPU),Linux 0 0)
+INSTALL_CPU_TORCH = $(BIN)/pip install --no-deps '$(TORCH)+cpu' >/dev/null 2>&1 \
+	|| { $(BIN)/pip install -c constraints.txt uv \
+	&& $(BIN)/uv pip install --python $(BIN)/python --no-deps --torch-backend cpu '$(TORCH)'; } >&2 \
+	|| echo "torch's CPU build is out of reach, so its usual one is installed." >&2
+else
+INSTALL_CPU_TORCH = true
+endif
+
 # pip writes to standard error here, so that standard output holds only a target's results.
 $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(INSTALL_CPU_TORCH)
 	@$(BIN)/pip install -c $(CONSTRAINTS) -e '.[$(EXTRAS)]' >&2
 	@rm -f $(VENV)/.installed-* && touch $@
 
@@ -86,8 +100,13 @@ $(VLLM_VENV)/.installed: pyproject.toml tests/vllm_engines/requirements.txt
 	$(VLLM_VENV)/bin/pip uninstall -y torchvision torchaudio torchcodec
 	touch $@
 
+PYTHONS := 3.11 3.12 3.13
 RESOLVE = $(BIN)/uv pip compile pyproject.toml --quiet --native-tls --no-header --no-annotate \
-	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
+	--python-platform x86_64-manylinux_2_35 --extra dev --extra qlora
 
 check-constraints: $(INSTALLED)
-	$(RESOLVE) --extra vllm -c constraints-gpu.txt | grep -E '^(vllm|torch|transformers|trl)=='
+	@set -e; for python in $(PYTHONS); do \
+		$(RESOLVE) --python-version $$python -c constraints.txt >/dev/null; \
+		$(RESOLVE) --python-version $$python --extra vllm -c constraints-gpu.txt >/dev/null; \
+		echo "Both sets of constraints resolve on Python $$python."; \
+	done
