@@ -76,6 +76,10 @@ class Scorer(Plugin):
     def gpus_per_replica(self) -> int:
         return int(self.holds_model)
 
+    def batches_at_once(self, cases_each: int) -> int:
+        """How many batches of this size keep the scorer busy. Each gets a thread of its own."""
+        return 1
+
     def passes(self, verdict: Verdict) -> bool:
         return verdict.status == "ok" and (verdict.value or 0) >= self.passing
 

@@ -81,6 +81,9 @@ class Engine(ABC):
     def forget(self, trajectory_id: str) -> None:  # noqa: B027
         """Called when a trajectory has ended, so that the engine can free its cache."""
 
+    async def free_gpu(self) -> None:  # noqa: B027
+        """Called when on-policy training needs the GPU. The sampler's `follow` wakes it again."""
+
     async def close(self) -> None:  # noqa: B027
         """Frees the engine's memory, processes and connections."""
 
@@ -94,6 +97,12 @@ class Learner(Protocol):
     def snapshot(self) -> Policy:
         """Saves the current weights, and deletes the previous snapshot."""
 
+    def offload(self) -> None:
+        """Frees the trainer's GPU memory. Nothing may read `module` until `restore`."""
+
+    def restore(self) -> None:
+        """Undoes `offload`, if that was called."""
+
 
 class Sampler(Plugin):
     loads_weights: ClassVar[bool] = True
@@ -102,6 +111,25 @@ class Sampler(Plugin):
     @property
     def gpus_per_replica(self) -> int:
         return int(self.loads_weights)
+
+    @property
+    def most_in_flight(self) -> int:
+        """The `concurrency` to expect of the engine, before it has started."""
+        return getattr(self, "concurrency", None) or Engine.concurrency
+
+    @property
+    def gpu_share(self) -> float | None:
+        """The share of a GPU's memory that the recipe sets for the engine, if any."""
+        return None
+
+    @property
+    def frees_gpu_to_train(self) -> bool:
+        """Whether the engine and an on-policy trainer use the same memory in turn."""
+        return True
+
+    def with_gpu_share(self, share: float) -> "Sampler":
+        """A sampler whose engine keeps to this share, if it is one that reserves memory."""
+        return self
 
     def check(self, policy: Policy) -> None:
         """Raises BadInputError if `start` is bound to fail. Loads no weights."""

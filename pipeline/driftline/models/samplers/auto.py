@@ -11,6 +11,13 @@ from driftline.models.samplers.vllm import VllmSampler
 class AutoSampler(ExactSampler):
     concurrency: int | None = Field(default=None, ge=1)
 
+    @property
+    def most_in_flight(self) -> int:
+        return self._chosen().most_in_flight
+
+    def with_gpu_share(self, share: float) -> Sampler:
+        return self._chosen().with_gpu_share(share)
+
     def check(self, policy: Policy) -> None:
         self._chosen().check(policy)
 

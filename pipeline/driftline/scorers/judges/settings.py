@@ -67,6 +67,14 @@ class ChatModel(NamedModel, _Address):
             raise ValueError(f"{name} is for a {self.role} {place} base_url")
         return self
 
+    @property
+    def gpus(self) -> int:
+        """How many GPUs the model takes in our process. 0 if it is served elsewhere."""
+        return 0 if self.base_url else self.sampler.gpus_per_replica
+
+    def with_gpu_share(self, share: float) -> Self:
+        return self.model_copy(update={"sampler": self.sampler.with_gpu_share(share)})
+
     def model_identity(self, lookups: Lookups) -> Any:
         """Identifies the weights. At an endpoint, only their name and revision are known."""
         return [self.model, self.revision] if self.base_url else super().model_identity(lookups)
