@@ -8,12 +8,14 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
+from threading import Lock
 
 import polars as pl
 import pyarrow.parquet as pq
 
 from driftline.core import progress
 from driftline.core.hashing import digest
+from driftline.core.overlap import overlapped
 from driftline.core.processes import in_processes
 from driftline.distributed.placement import Service
 from driftline.distributed.pool import spread
@@ -132,8 +134,9 @@ def _scored(
                 yield index, _store(draft, index, tables)
     else:
         with _shard_scorer(context, name, folders, usage) as score:
-            for index, source in due.items():
-                yield index, _store(draft, index, score(source))
+            at_once = _shards_at_once(context, name)
+            for index, tables in overlapped(at_once, lambda index: (index, score(due[index])), due):
+                yield index, _store(draft, index, tables)
 
 
 def _store(draft: Draft, index: int, tables: dict[str, Rows]) -> list[str | None]:
@@ -141,17 +144,24 @@ def _store(draft: Draft, index: int, tables: dict[str, Rows]) -> list[str | None
     return _causes(tables["scores"])
 
 
+def _shards_at_once(context: Context, name: str) -> int:
+    first = context.inputs["sample"].shards("trajectories")[0]
+    return context.recipe.scorers[name].batches_at_once(pq.read_metadata(first).num_rows)
+
+
 @contextmanager
 def _service(context: Context, name: str, folders: list[Path]) -> Iterator[Service]:
     """Scores shards in a replica, and returns each shard's rows with the usage that they cost."""
-    usage: Counter[str] = Counter()
+    usage, reported, lock = Counter[str](), Counter[str](), Lock()
     with _shard_scorer(context, name, folders, usage) as score:
 
         def work(source: Path) -> tuple[dict[str, Rows], Counter[str]]:
-            usage.clear()
-            return score(source), usage.copy()
+            tables = score(source)
+            with lock:  # shards overlap, so each reports all that no other has
+                reported.update(spent := usage.copy() - reported)
+            return tables, spent
 
-        yield Service(work)
+        yield Service(work, _shards_at_once(context, name))
 
 
 @contextmanager
