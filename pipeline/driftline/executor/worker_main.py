@@ -47,7 +47,7 @@ def _serve_alone(folder: Path) -> None:
     while request := _next_request(folder):
         request.execute()
         if _must_exit(request):
-            return
+            break
         return_freed_memory()
         sys.stdout.flush()
         (folder / DONE).touch()
