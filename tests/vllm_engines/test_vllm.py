@@ -4,6 +4,7 @@ An engine is slow to start, so the real model runs twice: in process with a LoRA
 server after training, with a generation config that would spoil the sample if it had a say.
 """
 
+import asyncio
 import importlib.util
 import json
 import os
@@ -18,16 +19,21 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from driftline import DriftlineError
 from driftline.core.records import replay
+from driftline.models.samplers.vllm import VllmSampler
 from driftline.store.rows import stream_groups
 from support.checkpoints import save_checkpoint
 from support.logs import Logs, attempts
 from support.models import reference_logprobs, save_adapter, save_tiny
 from support.on_policy import ONE_STEP_A_ROUND, largest_gap
+from support.processes import survivors
+from support.training import policy_in
 from support.workspace import Workspace, sums
 
 pytestmark = pytest.mark.vllm
@@ -46,6 +52,7 @@ ENGINE_ARGS = {
     "max_num_seqs": 16,
     "max_num_batched_tokens": 256,  # the warm-up runs a batch of this size
 }
+TURNS = ("fall asleep", "wake up")
 IN_PROCESS = {"kind": "vllm", "engine_args": ENGINE_ARGS}
 SETTINGS = {
     "policy.dtype": "float32" if torch.cuda.device_count() else "auto",
@@ -203,7 +210,8 @@ def test_the_rollouts_of_a_task_differ(run):
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["weight reload", "new adapter"])
-def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
+def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, monkeypatch, lora):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
     model = save_tiny(tmp_path / "model", head_dim=32)  # the smallest that vLLM's kernels take
     workspace = Workspace(tmp_path / "work", model)
     overrides = SETTINGS | ONE_STEP_A_ROUND | {"sample.sampler": IN_PROCESS, "train.lora": lora}
@@ -212,6 +220,9 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
     assert result.returncode == 0, result.stderr[-6000:]
     trained = workspace.project(overrides).artifacts("train")[-1]
     assert trained.manifest.details["engines_started"] == 1
+    assert "Traceback" not in result.stderr
+    # The CPU build pauses and resumes like any other, though it has no memory to free.
+    assert re.findall("fall asleep|wake up", result.stderr) == [*2 * TURNS, TURNS[0]]
 
     # Training again on the stored first two rounds gives the weights that sampled the third.
     shorter = overrides | {"rounds.count": 2}
@@ -222,6 +233,46 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, lora):
             shutil.copy(shard, folder / table)
     assert largest_gap(trained, 3, workspace.run("train", shorter).path) < 2e-3
     assert largest_gap(trained, 3, model) > 0.1
+
+
+def test_an_engine_gets_its_share_and_the_batch_sizes_for_offline_work(tmp_path, monkeypatch):
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    configs = []
+
+    def note(_, vllm_config, **__):
+        configs.append(vllm_config)
+        raise RuntimeError("it need not start")
+
+    monkeypatch.setattr(AsyncLLM, "__init__", note)
+    monkeypatch.setattr(AsyncLLM, "shutdown", lambda _: None)
+    policy = policy_in(save_tiny(tmp_path, head_dim=32))
+    with pytest.raises(DriftlineError, match="it need not start"):
+        asyncio.run(VllmSampler().with_gpu_share(0.4).start(policy, 256))
+    [config] = configs
+    assert config.cache_config.gpu_memory_utilization == 0.4
+    # Without a usage context they are 128 and 2,048 on any hardware.
+    assert config.scheduler_config.max_num_seqs >= 256
+    assert config.scheduler_config.max_num_batched_tokens >= 4096
+
+
+def test_an_engine_ends_when_every_process_above_it_is_killed_at_once(tmp_path):
+    workspace = Workspace(tmp_path / "work", save_tiny(tmp_path / "model", head_dim=32))
+    environment = {"kind": "support.processes:Stuck", "note": str(tmp_path / "reached")}
+    overrides = SETTINGS | {"sample.sampler": IN_PROCESS, "sample.environment": environment}
+    overrides |= {"score.scorers.correct": "math"}
+    arguments = [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
+    with workspace.start("run", "--until=sample", *arguments) as run:
+        while not (tmp_path / "reached").exists():
+            assert run.poll() is None, run.stderr.read()[-6000:]
+            time.sleep(0.1)
+        started = psutil.Process(run.pid).children(recursive=True)
+        [engine] = (process for process in started if "EngineCore" in process.name())
+        worker = engine.parent()
+        worker.suspend()  # so that it cannot react to the command's end
+        run.kill()
+        worker.kill()
+    assert survivors(started) == []
 
 
 def test_a_model_with_adapted_experts_is_served_in_bfloat16_from_a_rounded_copy(

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -79,6 +79,7 @@ class _Collector:
         with progress.bar(self._rollouts.label, total, "traj", done) as bar:
             if replicas := self._rollouts.replicas:
                 assert self._draft.service
+                replicas = replace(replicas, gpus=max(replicas.gpus, self._rollouts.partner_gpus))
                 items = {number: shard.new for number, shard in enumerate(missing)}
                 results = spread(replicas, partial(self._draft.service, size), items)
                 with closing(results):

@@ -49,6 +49,9 @@ class LiveSampler:
         self._engine = engine
         runner = RolloutRunner(spec, chat, engine, stream, number, None, self._feedback_model)
         shard = run(self.rollouts.play(runner, tasks))
+        if self.rollouts.sampler.frees_gpu_to_train:
+            run(engine.free_gpu())
+        self.learner.restore()
         require_working_verifier(shard.groups, shard.verdicts)
         for warning in early_warnings(shard.groups, shard.verdicts, spec) if number == 1 else ():
             draft.warn(warning)

@@ -1,21 +1,23 @@
 """Samples whole shards of tasks on one engine, in this process or in a replica."""
 
-import asyncio
-import math
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from anyio.from_thread import start_blocking_portal
 
 from driftline.core.concurrency import together
+from driftline.core.overlap import batches_to_fill
 from driftline.core.records import Task, Trajectory, Verdict
 from driftline.distributed.placement import Replicas, Service
+from driftline.environments.partners.base import PartnerEnvironment
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.models.samplers import Sampler
 from driftline.rollouts.branching import Branching
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
+from driftline.rollouts.gpu_shares import Role, gpu_shares
 from driftline.store.lookups import Lookups
 
 OnDone = Callable[[int], object]
@@ -65,12 +67,29 @@ class Rollouts:
             "origin": self.origin,
         }
 
+    @property
+    def partner_gpus(self) -> int:
+        environment = self.spec.environment
+        return environment.partner.gpus if isinstance(environment, PartnerEnvironment) else 0
+
+    def with_gpu_shares(self, shares: Mapping[Role, float]) -> Self:
+        sampler, spec, environment = self.sampler, self.spec, self.spec.environment
+        if "policy" in shares:
+            sampler = sampler.with_gpu_share(shares["policy"])
+        if "partner" in shares and isinstance(environment, PartnerEnvironment):
+            partner = environment.partner.with_gpu_share(shares["partner"])
+            environment = environment.model_copy(update={"partner": partner})
+            spec = spec.model_copy(update={"environment": environment})
+        return replace(self, sampler=sampler, spec=spec)
+
     @asynccontextmanager
     async def started(self) -> AsyncIterator[RolloutRunner]:
         chat = Chat.load(self.policy)
-        engine = await self.sampler.start(self.policy, chat.context_limit)
+        shares = gpu_shares(self.sampler, self.spec.environment)
+        placed = self.with_gpu_shares(shares) if len(shares) > 1 else self  # alone, it sizes itself
+        engine = await placed.sampler.start(self.policy, chat.context_limit)
         try:
-            async with self.spec.environment.started(self.lookups) as feedback_model:
+            async with placed.spec.environment.started(self.lookups) as feedback_model:
                 seeds = self.stream, self.round, self.origin
                 yield RolloutRunner(self.spec, chat, engine, *seeds, feedback_model)
         finally:
@@ -79,23 +98,16 @@ class Rollouts:
     @contextmanager
     def service(self, tasks_per_shard: float) -> Iterator[Service]:
         """Runs the engine on a background event loop, to which any thread can submit a shard."""
-        loop, stack = asyncio.new_event_loop(), AsyncExitStack()
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-
-        def run(coroutine: Any) -> Any:
-            return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-        try:
-            runner = run(stack.enter_async_context(self.started()))
+        with (
+            start_blocking_portal() as loop,
+            loop.wrap_async_context_manager(self.started()) as runner,
+        ):
             concurrency = self.concurrency(runner, tasks_per_shard)
-            yield Service(lambda tasks: run(self.play(runner, tasks)), concurrency)
-        finally:
-            run(stack.aclose())
-            loop.call_soon_threadsafe(loop.stop)
+            yield Service(lambda tasks: loop.call(self.play, runner, tasks), concurrency)
 
     def concurrency(self, runner: RolloutRunner, tasks_per_shard: float) -> int:
-        """How many shards to run at once: twice what fills the engine, to cover stragglers."""
-        return 2 * math.ceil(runner.engine.concurrency / (self.spec.per_task * tasks_per_shard))
+        """How many shards to run at once."""
+        return batches_to_fill(runner.engine.concurrency, self.spec.per_task * tasks_per_shard)
 
     async def play(
         self, runner: RolloutRunner, tasks: Mapping[Task, int], on_done: OnDone = lambda _: None

@@ -20,6 +20,7 @@ from driftline.models.loading import sampling_dtype
 from driftline.models.policy import Policy
 from driftline.training.examples import Example
 from driftline.training.model import save_adapter, save_model
+from driftline.training.offload import Offload, movable_storages
 from driftline.training.settings import TrainSpec
 from driftline.training.steps import OptimiserStep
 from driftline.training.trainers import ObjectiveTrainer
@@ -82,6 +83,7 @@ class LiveModel:
         shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
         self.module = copy.deepcopy(model, shared).eval()
         vars(self.module).pop("forward", None)  # TRL's patch, which calls the original model
+        self._offload = Offload()
 
     def snapshot(self) -> Policy:
         trainer, policy = self._trainer, self._policy
@@ -93,6 +95,27 @@ class LiveModel:
             return policy.with_adapter(folder, name)
         save_model(trainer, self._spec, policy, folder, self._folder, sampling_dtype(policy))
         return policy.with_weights(folder, name)
+
+    def offload(self) -> None:
+        self._offload.move_out(self._tensors())
+
+    def restore(self) -> None:
+        self._offload.restore()
+
+    def gpu_share_kept(self) -> float:
+        """The share of the GPU that `offload` cannot free, such as DDP's gradient buffers."""
+        device = self.module.device
+        if device.type != "cuda":
+            return 0.0
+        movable = sum(storage.nbytes() for storage in movable_storages(self.module.parameters()))
+        total: int = torch.cuda.get_device_properties(device).total_memory
+        return max(0, torch.cuda.memory_allocated(device) - movable) / total
+
+    def _tensors(self) -> list[Tensor]:
+        """The weights and the optimiser's state. Between steps there are no gradients."""
+        states = self._trainer.optimizer.state.values()
+        values = (value for state in states for value in state.values())
+        return [*self.module.parameters(), *(one for one in values if isinstance(one, Tensor))]
 
 
 def _adapts_only_linear_layers(model: Any) -> bool:

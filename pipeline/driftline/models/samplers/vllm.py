@@ -5,8 +5,7 @@ import json
 import math
 import uuid
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -14,14 +13,17 @@ from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.models.chat import NO_LIMIT
 from driftline.models.policy import Policy
 from driftline.models.samplers import Completion, Engine, ExactSampler, Learner, Request
+from driftline.models.samplers.rounded_copy import RoundedCopy
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_MEMORY_BESIDE_TRAINING = 0.3
-"""vLLM's share of the memory of a GPU that also trains. By default it would take it all."""
 _HASHED_ARGS = (
     *("quantization", "kv_cache_dtype", "hf_overrides", "load_format", "model_weights"),
     *("logits_processors", "logprobs_mode", "override_generation_config"),
 )
+_READS_SAFETENSORS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+)
+"""The values of `load_format` that can load a rounded copy."""
 _SET_ELSEWHERE = {
     "model": "policy.model",
     "revision": "policy.revision",
@@ -42,6 +44,9 @@ class VllmSampler(ExactSampler):
     def _check_engine_args(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in given.keys() & _SET_ELSEWHERE:
             raise ValueError(f"set {_SET_ELSEWHERE[name]} instead of {name}")
+        share = given.get("gpu_memory_utilization", 1)
+        if not (isinstance(share, int | float) and 0 < share <= 1):
+            raise ValueError(f"gpu_memory_utilization is a share such as 0.5, not {share!r}")
         return given
 
     def identity(self) -> dict[str, Any]:
@@ -51,6 +56,21 @@ class VllmSampler(ExactSampler):
     def gpus_per_replica(self) -> int:
         others = (self.engine_args.get(f"{way}_parallel_size", 1) for way in ("pipeline", "data"))
         return self.tensor_parallel_size * math.prod(n for n in others if isinstance(n, int))
+
+    @property
+    def gpu_share(self) -> float | None:
+        share = self.engine_args.get("gpu_memory_utilization")
+        return share if isinstance(share, int | float) else None
+
+    @property
+    def frees_gpu_to_train(self) -> bool:
+        return bool(self.engine_args.get("enable_sleep_mode", True))
+
+    def with_gpu_share(self, share: float) -> Self:
+        return self._with_default_args(gpu_memory_utilization=share)
+
+    def _with_default_args(self, **defaults: JsonValue) -> Self:
+        return self.model_copy(update={"engine_args": defaults | self.engine_args})
 
     def check(self, policy: Policy) -> None:
         if importlib.util.find_spec("vllm") is None:
@@ -62,31 +82,38 @@ class VllmSampler(ExactSampler):
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = self.arguments(policy, context_limit)
         rounded = _rounded_copy(policy, arguments)
         if rounded:
-            arguments |= {"model": rounded.name, "revision": None}
+            arguments |= {"model": str(rounded.path), "revision": None}
         try:
-            llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+            # With this context, vLLM sizes its batches for offline work on the GPU at hand.
+            offline = UsageContext.LLM_CLASS
+            llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments), usage_context=offline)
             return VllmEngine(llm, policy, self.concurrency, rounded)
         except Exception as error:
             raise DriftlineError(
                 f"vLLM did not start ({one_line(error)}). Its log above has the cause; check the "
                 "sampler's engine_args and tensor_parallel_size, and policy.max_context."
             ) from error
-        finally:  # the engine may read the copy's small files later, but not its weights
-            for file in Path(rounded.name).glob("*.safetensors") if rounded else ():
-                file.unlink()
+        finally:
+            if rounded:
+                rounded.delete_weights()
 
     async def follow(self, learner: Learner, context_limit: int, engine: Engine | None) -> Engine:
+        from vllm.platforms import current_platform as platform
+
+        policy = learner.snapshot()
+        if self.frees_gpu_to_train:
+            learner.offload()
         if isinstance(engine, VllmEngine):
-            await engine.switch_to(learner.snapshot())
+            await engine.switch_to(policy)
             return engine
-        sharing = {"gpu_memory_utilization": _MEMORY_BESIDE_TRAINING} | self.engine_args
-        sampler = self.model_copy(update={"engine_args": sharing})
-        return await sampler.start(learner.snapshot(), context_limit)
+        sampler = self._with_default_args(enable_sleep_mode=platform.is_sleep_mode_available())
+        return await sampler.start(policy, context_limit)
 
     def arguments(self, policy: Policy, context_limit: int) -> dict[str, Any]:
         arguments = {
@@ -109,17 +136,16 @@ class VllmSampler(ExactSampler):
         return arguments | self.engine_args
 
 
-def _rounded_copy(policy: Policy, arguments: dict[str, Any]) -> TemporaryDirectory[str] | None:
+def _rounded_copy(policy: Policy, arguments: dict[str, Any]) -> RoundedCopy | None:
     """Saves stochastically rounded weights if vLLM's own rounding would undo a small update."""
     from driftline.models.loading import needs_rounding
-    from driftline.models.saving import write_rounded_copy
 
-    has_other_weights = arguments.keys() & {"load_format", "model_weights"}
-    if has_other_weights or not needs_rounding(policy, arguments["dtype"]):
+    can_load = arguments.get("load_format", "auto") in _READS_SAFETENSORS
+    if "model_weights" in arguments or not (
+        can_load and needs_rounding(policy, arguments["dtype"])
+    ):
         return None
-    folder = TemporaryDirectory(prefix="driftline-rounded-")
-    write_rounded_copy(policy, Path(folder.name), arguments["dtype"])
-    return folder
+    return RoundedCopy(policy, arguments["dtype"])
 
 
 def _best_dtype() -> str:
@@ -140,15 +166,21 @@ def _lora_request(policy: Policy, number: int) -> Any:
 
 class VllmEngine(Engine):
     def __init__(
-        self, llm: Any, policy: Policy, concurrency: int, files: TemporaryDirectory[str] | None
+        self, llm: Any, policy: Policy, concurrency: int, files: RoundedCopy | None
     ) -> None:
         self._llm, self._files = llm, files
         self.concurrency = concurrency
         self._adapter = _lora_request(policy, 1) if policy.spec.adapter else None
 
+    async def free_gpu(self) -> None:
+        # Level 1 keeps the weights in main memory. An adapter's base is never loaded again.
+        await self._llm.sleep(level=1)
+
     async def switch_to(self, policy: Policy) -> None:
         """Loads newer weights, or a newer adapter. Call it while no request is running."""
         try:
+            if await self._llm.is_sleeping():
+                await self._llm.wake_up()
             if old := self._adapter:
                 # Under the old id, vLLM would keep the old weights.
                 self._adapter = _lora_request(policy, old.lora_int_id + 1)
@@ -201,4 +233,4 @@ class VllmEngine(Engine):
         self._llm.shutdown()
         del self._llm  # its finaliser raises if it is left until the interpreter exits
         if self._files:
-            self._files.cleanup()
+            self._files.delete()

@@ -19,10 +19,12 @@ from driftline.core.records import Task, Trajectory, token_sequences
 from driftline.derive.outcomes import outcomes, sft_drop_reason
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import in_sampling_order
+from driftline.rollouts.gpu_shares import gpu_shares
 from driftline.rollouts.health import count_trajectories
 from driftline.rollouts.live_sampling import LiveSampler
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
+from driftline.scorers.judges.base import Judge
 from driftline.scorers.results import judge_counts, limiting_failures, score_rows
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, shard_path
@@ -65,10 +67,15 @@ def build(context: Context, draft: Draft) -> None:
     model = LiveModel(trainer, settings, policy, draft.scratch / "snapshot")
     usage: Counter[str] = Counter()
     validation = read_tasks(tasks, "validation")
+    scorer, kept = recipe.outcome_scorer, model.gpu_share_kept()
+    shares = gpu_shares(sample.sampler, sample.environment, scorer, trainer_keeps=kept)
+    rollouts = context.rollouts("train", "sample", sample.per_task).with_gpu_shares(shares)
+    if "scorer" in shares and isinstance(scorer, Judge):
+        scorer = scorer.with_gpu_share(shares["scorer"])
 
     with (
-        LiveSampler(context.rollouts("train", "sample", sample.per_task), model) as live_sampler,
-        recipe.outcome_scorer.scoring(context.store, usage) as scoring,
+        LiveSampler(rollouts, model) as live_sampler,
+        scorer.scoring(context.store, usage) as scoring,
     ):
         rounds = _Rounds(recipe, training, validation, live_sampler, scoring, draft)
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play
