@@ -1,6 +1,6 @@
-# DMPO (arXiv 2406.14868) on a 7B model, with the settings of the authors' code. It needs an NVIDIA
-# GPU and the [vllm] extra. The paper's agent benchmarks are not built in, so the tasks are MATH and
-# its worked solutions are the expert.
+# DMPO (arXiv 2406.14868) on a 7B model, for 8 GPUs of 80 GB.
+# It has the settings of the authors' code, and needs the [vllm] extra. The paper's agent benchmarks
+# are not built in, so the tasks are MATH and its worked solutions are the expert.
 name: dmpo-7b
 
 policy:
@@ -14,8 +14,12 @@ tasks:
   prompt: "{problem}\n\nReason step by step, and put your final answer in \\boxed{}."
   answer: "{answer}"
   demonstration: "{solution}"   # a column of text, or of whole dialogues
+  skip_bad_rows: true   # a few of MATH's answers are empty
   holdout: {hub: HuggingFaceH4/MATH-500, split: test}
   validation: 0.02
+
+replicas:
+  sample: auto        # a copy of the policy on each GPU
 
 sample:
   sampler: vllm
@@ -35,7 +39,4 @@ train:
   batch_size: 32      # pairs
   learning_rate: 1.0e-6
   warmup: 0.1
-  # In full, training holds about 122 GB. Shard that over every GPU:
-  # launch: {processes: auto, strategy: fsdp}
-  # Or train an adapter, with a higher learning rate:
-  # lora: {rank: 16}
+  launch: {processes: 8, strategy: fsdp}   # weights, gradients and AdamW are 122 GB in all

@@ -1,5 +1,6 @@
-# DRIFT (arXiv 2605.31455) on a 7B model, with the settings of the authors' launch scripts.
-# It needs an NVIDIA GPU and the [vllm] extra. The prompt and the feedback are our own wording.
+# DRIFT (arXiv 2605.31455) on a 7B model, for 8 GPUs of 80 GB.
+# It has the settings of the authors' launch scripts, and needs the [vllm] extra. The prompt and the
+# feedback are our own wording. drift-7b-lora is the same for a single GPU.
 name: drift-7b
 seed: 0
 
@@ -14,8 +15,12 @@ tasks:
   limit: 1800
   prompt: "{problem}\n\nReason step by step, and put your final answer in \\boxed{}."
   answer: "{answer}"
+  skip_bad_rows: true   # a few of MATH's answers are empty
   holdout: {hub: HuggingFaceH4/MATH-500, split: test}
   validation: 0.05
+
+replicas:
+  sample: auto        # a copy of the policy on each GPU
 
 sample:
   sampler:
@@ -50,10 +55,7 @@ train:
   warmup: 0.1
   weight_decay: 0.1
   max_grad_norm: 1.0
-  # In full, training holds about 122 GB. Shard that over every GPU:
-  # launch: {processes: auto, strategy: fsdp}
-  # Or train an adapter, with a higher learning rate:
-  # lora: {rank: 16}
+  launch: {processes: 8, strategy: fsdp}   # weights, gradients and AdamW are 122 GB in all
 
 evaluate:
   temperature: 0              # greedy

@@ -1,5 +1,6 @@
-# On-policy SFT (arXiv 2602.13407) shortens a reasoning model's replies, here with the settings of
-# the authors' code. It needs an NVIDIA GPU, which vLLM and the trainer share, and the [vllm] extra.
+# On-policy SFT (arXiv 2602.13407) shortens a 1.5B reasoning model's replies, for 1 GPU of 80 GB.
+# It has the settings of the authors' code, and needs the [vllm] extra. vLLM and the trainer have
+# the GPU in turn.
 name: on-policy-sft-1.5b
 
 policy:
@@ -11,13 +12,12 @@ tasks:
   limit: 7500
   prompt: "{problem}\n\nReason step by step, and put your final answer in \\boxed{}."
   answer: "{answer}"
+  skip_bad_rows: true   # a few of MATH's answers are empty
   holdout: {hub: HuggingFaceH4/MATH-500, split: test}
   validation: 0.02
 
 sample:
-  sampler:
-    kind: vllm
-    engine_args: {gpu_memory_utilization: 0.3}   # the rest is for training
+  sampler: vllm
   environment:
     kind: retry
     max_turns: 1

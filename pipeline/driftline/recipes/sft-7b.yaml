@@ -1,5 +1,6 @@
-# Plain SFT on demonstrations: the warm start that M-DPO and DMPO assume. Another recipe starts from
-# its model with `policy: {model: sft-7b.yaml}`. It needs an NVIDIA GPU and the [vllm] extra.
+# Plain SFT of a 7B model on demonstrations, for 8 GPUs of 80 GB.
+# It is the warm start that M-DPO and DMPO assume. Another recipe starts from its model with
+# `policy: {model: sft-7b.yaml}`. It needs the [vllm] extra.
 name: sft-7b
 
 policy:
@@ -11,8 +12,12 @@ tasks:
   prompt: "{problem}\n\nReason step by step, and put your final answer in \\boxed{}."
   answer: "{answer}"
   demonstration: "{solution}"   # without this, the policy is sampled and imitates its successes
+  skip_bad_rows: true   # a few of MATH's answers are empty
   holdout: {hub: HuggingFaceH4/MATH-500, split: test}
   validation: 0.02
+
+replicas:
+  sample: auto        # a copy of the policy on each GPU
 
 sample:
   sampler: vllm
@@ -23,10 +28,7 @@ train:
   method: sft
   batch_size: 64
   learning_rate: 5.0e-6
-  # In full, training holds about 122 GB. Shard that over every GPU:
-  # launch: {processes: auto, strategy: fsdp}
-  # Or train an adapter, with a higher learning rate:
-  # lora: {rank: 16}
+  launch: {processes: 8, strategy: fsdp}   # weights, gradients and AdamW are 122 GB in all
 
 evaluate:
   temperature: 0      # greedy
