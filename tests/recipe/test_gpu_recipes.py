@@ -5,10 +5,11 @@ import re
 import pytest
 
 import driftline
+from driftline.core.records import token_sequences
 from driftline.models.chat import Chat
 from driftline.recipe.loading import RecipeText
 from driftline.rollouts.dialogue import open_conversation
-from driftline.store.rows import read_tasks
+from driftline.store.rows import read_tasks, stream_groups
 from support.sandboxes import needs_bubblewrap
 
 WITH_PYTHON = [pytest.param(name, marks=needs_bubblewrap) for name in ("mdpo-7b", "mkto-7b")]
@@ -82,3 +83,19 @@ def test_qwens_maths_model_reads_an_output_inside_its_own_turn(workspace, shippe
         f"<|im_start|>assistant\n{call}\n```output\n42\n```\n"
     )
     assert not conversation.repairs
+
+
+@pytest.mark.parametrize("name", WITH_PYTHON)
+def test_an_output_that_the_model_makes_up_gives_way_to_the_real_one(workspace, shipped, name):
+    call = "```python\nprint(6 * 7)\n```\n```output"
+    sampler = {
+        "kind": "support.scripted:Script",
+        "replies": [[f"{call}\n41\n```\nSo \\boxed{{41}}."]],
+    }
+    settings = shipped(name) | {"sample.sampler": sampler, "sample.per_task": 2, "tasks.limit": 2}
+    settings |= {"sample.environment.max_turns": 2, "rounds": {"count": 1}, "tasks.validation": 0}
+    [trajectory, _], _ = stream_groups(workspace.run("sample", settings))
+    [sequence] = token_sequences(trajectory.turns)
+    project = workspace.project(settings)
+    project.pin_policy()
+    assert Chat.load(project.policy).decode(sequence.ids).endswith(f"{call}\n42\n```\n{call}")

@@ -2,10 +2,13 @@
 
 import re
 import textwrap
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from driftline.core.records import Message, Task, ToolSchema, with_preface, without_reasoning
 from driftline.core.sandbox.running import Execution
+from driftline.core.spec import IF_SET
 from driftline.environments.calling import ToolEnvironment
 from driftline.models.tool_calls import ToolCall
 
@@ -33,6 +36,11 @@ _TOOL: ToolSchema = {
 class Python(ToolEnvironment):
     calls: Literal["fenced", "native"] = "fenced"
     instructions: str | None = None
+    stop: Annotated[str | None, IF_SET] = Field(default=None, min_length=1)
+
+    @property
+    def stop_texts(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (self.stop,) if self.stop else ()
 
     def tools(self) -> list[ToolSchema]:
         return [_TOOL] if self.calls == "native" else []

@@ -46,6 +46,7 @@ sample:
   environment:
     kind: python
     instructions: ""  # the system prompt says it all
+    stop: "```output" # or the model would go on, and make up the output
     max_turns: 6
     verifier: {kind: math, extract: [box]}
   per_task: 20
