@@ -36,18 +36,17 @@ def limiting_failures(
     scoring: Scoring, name: str, limit: float
 ) -> Iterator[Callable[[Sequence[Case]], list[Verdicts]]]:
     """Yields a function that scores cases. On exit, raises if over `limit` of all cases failed."""
-    causes, total = list[str | None](), 0
+    causes, sizes = list[str | None](), list[int]()
 
     def score(cases: Sequence[Case]) -> list[Verdicts]:
-        nonlocal total
-        total += len(cases)
+        sizes.append(len(cases))  # several threads may call this
         verdicts = scoring(cases).verdicts
         failures = ([v.detail for v in each.values() if v.value is None] for each in verdicts)
         causes.extend(details[0] for details in failures if details)
         return verdicts
 
     yield score
-    summary_of_failures(name, causes, total, limit)
+    summary_of_failures(name, causes, sum(sizes), limit)
 
 
 def summary_of_failures(

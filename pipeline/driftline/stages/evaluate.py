@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from driftline.core.hashing import digest
+from driftline.core.overlap import overlapped
 from driftline.derive.metrics import by_attempt, by_budget, gains_by_cut_offs, summarise, tool_use
 from driftline.environments.calling import ToolEnvironment
 from driftline.environments.search import Search
@@ -238,15 +240,27 @@ def _turns(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:
     """Both models' attempts are scored together, so a pairwise judge plays them off."""
     recipe, reader = context.recipe, CaseReader(context.inputs["tasks"])
     shards = (context.inputs[f"{table}/{model}"].shards("trajectories") for model in _MODELS)
-    rows = []
+    at_once = recipe.metric.batches_at_once(len(_MODELS) * recipe.sample.tasks_per_shard)
     with limiting_failures(scoring, "of evaluate.metric", recipe.score.max_failure_rate) as score:
-        for reference, trained in zip(*shards, strict=True):
-            attempts = [("reference", case) for case in reader.sampled(reference)]
-            attempts += [("trained", case) for case in reader.sampled(trained)]
+
+        def rows_of(pair: tuple[Path, ...]) -> list[dict[str, Any]]:
+            named = zip(_MODELS, pair, strict=True)
+            attempts = [(model, case) for model, shard in named for case in reader.sampled(shard)]
             verdicts = score([case for _, case in attempts])
-            for (model, case), own in zip(attempts, verdicts, strict=True):
-                rows += [row | {"model": model} for row in _turn_rows(recipe.metric, case, own)]
+            return [
+                row | {"model": model}
+                for (model, case), own in zip(attempts, verdicts, strict=True)
+                for row in _turn_rows(recipe.metric, case, own)
+            ]
+
+        rows = list(chain(*overlapped(at_once, rows_of, zip(*shards, strict=True))))
     return pl.DataFrame(rows, schema=_TURN).sort("model", maintain_order=True)  # reference first
+
+
+def _by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
+    return pl.concat(
+        by_attempt(turns.filter(model=m)).with_columns(model=pl.lit(m)) for m in _MODELS
+    )
 
 
 def _turn_rows(metric: Scorer, case: Case, verdicts: Verdicts) -> Iterator[dict[str, Any]]:

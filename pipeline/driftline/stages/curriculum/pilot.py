@@ -5,12 +5,15 @@ These rollouts are not trained on: tasks are chosen by their luck, which would b
 
 from collections import Counter, defaultdict
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 from driftline.core.errors import BadInputError
+from driftline.core.overlap import overlapped
 from driftline.derive.curriculum import allocate_rollouts
 from driftline.rollouts.collection import collect
-from driftline.scorers.cases import CaseReader
+from driftline.scorers.base import Verdicts
+from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import judge_counts, limiting_failures
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
@@ -70,8 +73,15 @@ def _successes(context: Context, usage: Counter[str]) -> dict[str, float | None]
         scorer.scoring(context.store, usage) as scoring,
         limiting_failures(scoring, "of the pilot", limit) as score,
     ):
-        for cases in map(reader.sampled, context.inputs["attempts"].shards("trajectories")):
-            for case, own in zip(cases, score(cases), strict=True):
+
+        def judged(shard: Path) -> list[tuple[Case, Verdicts]]:
+            cases = reader.sampled(shard)
+            return list(zip(cases, score(cases), strict=True))
+
+        size = context.recipe.sample.tasks_per_shard * (context.recipe.curriculum.pilot or 1)
+        shards = context.inputs["attempts"].shards("trajectories")
+        for results in overlapped(scorer.batches_at_once(size), judged, shards):
+            for case, own in results:
                 is_known = own[None].value is not None
                 passes[case.task.task_id] += [scorer.passes(own[None])] if is_known else []
     return {task: fmean(known) if known else None for task, known in passes.items()}
