@@ -37,7 +37,7 @@ def row(split, number, answer):
 @pytest.fixture
 def shipped(workspace, roomy_model):
     """Writes a recipe into the workspace, and gives the settings that keep it on this machine."""
-    answers = [*ANSWERS, "", *map(str, range(80))]
+    answers = [*ANSWERS, "", "<", *map(str, range(80))]
     workspace.write_tasks([row("train", n, answer) for n, answer in enumerate(answers)])
     workspace.write_tasks([row("test", n, answer) for n, answer in enumerate(ANSWERS)], "500.jsonl")
 
@@ -51,9 +51,10 @@ def shipped(workspace, roomy_model):
 
 
 @pytest.mark.parametrize("name", [*LARGE, *WITH_PYTHON, "on-policy-sft-1.5b"])
-def test_check_passes_and_counts_the_row_without_an_answer(workspace, shipped, name):
+def test_check_passes_and_counts_the_row_without_an_answer(workspace, shipped, name, capsys):
     counts = workspace.check(shipped(name)).manifest.counts
     assert (counts["dropped_bad_row"], counts["holdout"]) == (1, len(ANSWERS))
+    assert "1 of 91 gold answers are unreadable" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", [*LARGE, "mdpo-7b", "mkto-7b"])

@@ -23,6 +23,8 @@ from driftline.store.rows import read_tasks
 _MAX_SHOWN = 5
 _THREADS = 4
 _AT_ONCE = 4096
+_FEW_UNREADABLE = 0.02
+"""With `skip_bad_rows`, this share of unreadable gold answers gets only a warning."""
 
 
 def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
@@ -72,12 +74,16 @@ def check_scoring(
                 f"reward.{name} has no effect. It counts the answers that a verifier reads in each "
                 "turn, so name one in weigh.scorer."
             )
-    _check_gold(tasks, [part.gold_problem for part in readers if not isinstance(part, Given)])
+    limit = _FEW_UNREADABLE if recipe.origin.skip_bad_rows else 0
+    checks = [part.gold_problem for part in readers if not isinstance(part, Given)]
+    _check_gold(tasks, checks, limit)
     held_out = [task for task in evaluated if task.split == recipe.evaluate.split]
-    _check_gold(held_out, [part.gold_problem for part in evaluators])
+    _check_gold(held_out, [part.gold_problem for part in evaluators], limit)
 
 
-def _check_gold(tasks: Iterable[Task], checks: Sequence[Callable[[Task], str | None]]) -> None:
+def _check_gold(
+    tasks: Iterable[Task], checks: Sequence[Callable[[Task], str | None]], limit: float
+) -> None:
     def problem(task: Task) -> str | None:
         if task.derived_as == "verify":  # its answer is yes or no, whatever the verifier
             return None
@@ -99,10 +105,13 @@ def _check_gold(tasks: Iterable[Task], checks: Sequence[Callable[[Task], str | N
         )
     if shown:
         lines = (f"\n  task {t.task_id}, answer {t.answer[:80]!r}: {why}" for t, why in shown)
-        raise BadInputError(
-            f"{unreadable} of {total} gold answers are unreadable. Point the source's "
-            f"`answer` setting at the final answer, or mend these rows:{''.join(lines)}"
-        )
+        found_out, listed = f"{unreadable} of {total} gold answers are unreadable.", "".join(lines)
+        if unreadable > limit * total:
+            raise BadInputError(
+                f"{found_out} Point the source's `answer` setting at the final answer, or mend "
+                f"these rows:{listed}"
+            )
+        progress.warn(f"{found_out} Their tasks are kept, and may never be solved:{listed}")
 
 
 def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
