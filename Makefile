@@ -30,7 +30,7 @@ REQUIRE_GPU = $(BARE_PYTHON) -c \
 	'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
-.PHONY: quickstart calculator install run check status compare retrain rollback
+.PHONY: quickstart calculator install run check estimate status compare retrain rollback
 .PHONY: lint test test-quick test-slow test-vllm test-gpu check-constraints
 
 quickstart calculator: $(INSTALLED)
@@ -38,7 +38,7 @@ quickstart calculator: $(INSTALLED)
 
 include stages/*.mk benchmarks/benchmarks.mk
 
-run check status compare retrain rollback: $(INSTALLED)
+run check estimate status compare retrain rollback: $(INSTALLED)
 	@$(BIN)/driftline $@ "$(RECIPE)" $(ARGS)
 
 install: $(INSTALLED)

@@ -1,9 +1,10 @@
 # docs/speed.md describes these. Each merges its results into build/bench.json.
-.PHONY: bench bench-scale bench-grpo bench-gpu
+.PHONY: bench bench-scale bench-memory bench-grpo bench-gpu
 
 WITH_VLLM := sample_embedded sample_vllm
-ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo \
-	tree_granite tree_windowed tree_hybrid $(WITH_VLLM) derive round
+ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo train_agent \
+	tree_granite tree_windowed tree_hybrid $(WITH_VLLM) import_logs derive round
+ON_A_GPU ?= gpu_train_shared_prompt gpu_train_long_reply gpu_train_dpo gpu_train_agent gpu_memory
 HERE = $(filter-out $(WITH_VLLM),$(ONLY))
 THERE = $(filter $(WITH_VLLM),$(ONLY))
 
@@ -14,9 +15,12 @@ bench: $(if $(HERE),$(INSTALLED)) $(if $(THERE),$(VLLM_INSTALLED))
 bench-scale: $(INSTALLED)
 	@$(BIN)/python -m benchmarks scale
 
+bench-memory: $(INSTALLED)
+	@$(BIN)/python -m benchmarks memory
+
 bench-grpo: $(INSTALLED)
 	@$(BIN)/python -m benchmarks online_rl
 
 bench-gpu:
 	@$(REQUIRE_GPU)
-	@$(BARE_PYTHON) -m benchmarks gpu_train_shared_prompt gpu_train_long_reply gpu_train_dpo
+	@$(BARE_PYTHON) -m benchmarks $(ON_A_GPU)

@@ -6,7 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.harness import Figures
-from driftline.distributed.process import usable_cores
+from driftline.core.concurrency import usable_cores
 
 
 def description() -> Figures:

@@ -13,10 +13,10 @@ import torch
 from benchmarks import quickstart
 from benchmarks.by_turn import Dialogue, generating, play_by_turn
 from benchmarks.harness import Figures, compared, fastest, in_turn, timed
-from driftline.core.concurrency import together
+from driftline.core.concurrency import together, usable_cores
 from driftline.core.hashing import seed_from, uniform_from
 from driftline.core.records import Message, Task, Trajectory, Turn
-from driftline.distributed.process import keep_freed_memory, usable_cores
+from driftline.distributed.process import keep_freed_memory
 from driftline.environments import Environment, Response
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model

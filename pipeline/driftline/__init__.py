@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from driftline.api.reading import agree, export, report, show, sql
     from driftline.api.releasing import diff, gc, lineage, pull, push, release, verify
-    from driftline.api.running import check, compare, init, retrain, rollback, run, status
+    from driftline.api.running import check, compare, estimate, init, retrain, rollback, run, status
     from driftline.core.errors import BadInputError, DriftlineError
     from driftline.core.records import Task, Turn, Verdict
     from driftline.derive.credit import CreditRule
@@ -52,6 +52,7 @@ __all__ = [
     "check",
     "compare",
     "diff",
+    "estimate",
     "export",
     "gc",
     "init",

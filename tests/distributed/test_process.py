@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
+from driftline.core.concurrency import usable_cores
 from driftline.distributed.local import LocalBackend
-from driftline.distributed.process import usable_cores
 from support.processes import survivors
 
 OWNER = """

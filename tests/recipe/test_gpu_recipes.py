@@ -13,7 +13,7 @@ from driftline.store.rows import read_tasks, stream_groups
 from support.sandboxes import needs_bubblewrap
 
 WITH_PYTHON = [pytest.param(name, marks=needs_bubblewrap) for name in ("mdpo-7b", "mkto-7b")]
-LARGE = ["drift-7b", "drift-7b-lora", "dmpo-7b", "sft-7b"]
+LARGE = ["drift-7b", "drift-7b-lora", "drift-7b-qlora", "dmpo-7b", "sft-7b"]
 ANSWERS = [
     r"\frac{3}{4}",
     r"\left( 1, \frac{\pi}{2} \right)",

@@ -15,6 +15,7 @@ from driftline.core.records import replay
 from driftline.models.cpu import pack_weights, speed_up_linear_layers
 from driftline.models.layout import AttentionScores, Visibility
 from driftline.models.loading import load_model, model_without_weights
+from driftline.models.packing import disagreement, plain_logprobs
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.samplers.embedded.decoders import SlotDecoder, choose_decoder
 from driftline.training import flex, head, layouts
@@ -28,6 +29,7 @@ from driftline.training.forward import (
     TreeForward,
     pad,
 )
+from driftline.training.model import RowModel
 from driftline.training.tree import PrefixTree
 from driftline.training.trunk import Trunk
 from support.checkpoints import MULTIMODAL, save_checkpoint
@@ -326,3 +328,25 @@ def test_flex_attention_gives_the_chunked_trees_logprobs():
     batch = [row.ids for row in rows], pad([row.turn for row in rows], -1, CPU) > 0
     chunked = TREE.logprobs(model, *batch)
     assert_close(FlexTreeForward().logprobs(model, *batch), chunked, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("shift", "agrees"), [(0.3, True), (30, False)])
+def test_the_tolerance_in_bfloat16_follows_the_models_own_noise(shift, agrees):
+    """Large weights make a deep model chaotic: one step of rounding moves its output by nats."""
+    model = tiny_model(num_hidden_layers=12, initializer_range=0.6).bfloat16()
+    plain = partial(plain_logprobs, model, list(range(20)))
+    assert (disagreement(model, plain() + shift, plain, torch.bfloat16) is None) == agrees
+    model = tiny_model(initializer_range=0.02).bfloat16()
+    plain = partial(plain_logprobs, model, list(range(20)))
+    assert "differ from plain" in disagreement(model, plain() + shift, plain, torch.bfloat16)
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_casts_of_the_weights_are_cached_only_for_a_backward_pass(gradient):
+    row_model, cached = RowModel.of(tiny_model(), bf16=True), []
+    row_model.model.lm_head.register_forward_hook(
+        lambda *_: cached.append(torch.is_autocast_cache_enabled())
+    )
+    with torch.set_grad_enabled(gradient):
+        row_model.idle()
+    assert cached == [gradient]

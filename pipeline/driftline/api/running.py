@@ -11,9 +11,11 @@ from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.core import progress
 from driftline.core.errors import BadInputError, require_known, suggest
 from driftline.derive.gains import loss_warning
+from driftline.executor.estimate import StageEstimate
 from driftline.executor.plan import StageStatus
 from driftline.executor.runner import Runner
 from driftline.methods import BUILT_IN, COMPARED
+from driftline.models.hardware import Hardware
 from driftline.recipe.loading import RecipeText
 from driftline.releases.retraining.cycle import Cycle, CycleResult
 from driftline.releases.retraining.fingerprints import extra_evaluations
@@ -79,6 +81,25 @@ def check(
         for further in extra_evaluations(project).values():
             Runner(further).check(["evaluate"])
         return counts
+
+
+def estimate(
+    recipe: Location,
+    *,
+    gpus: str | None = None,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> list[StageEstimate]:
+    """Each stage's tokens, memory and time, on this machine or on `gpus`, such as "8x80".
+
+    It reads the tasks and the models' configs, and no weights.
+    """
+    hardware = Hardware.here() if gpus is None else Hardware.named(gpus)
+    with opened(recipe, overrides, store) as project:
+        from driftline.executor.estimate import fitting, stages  # which import torch
+
+        task_set = project.store.build(project.tasks_job)
+        return fitting.estimate(stages.StageCosts(project, task_set, hardware))
 
 
 def run(

@@ -33,6 +33,24 @@ def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath 
 
 
 @app.command()
+def estimate(
+    recipe: RecipePath,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="COUNTxGB", help="Such as 8x80. Default: this machine.")
+    ] = None,
+    as_json: AsJson = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Predict each stage's tokens, memory and time. Loads no weights."""
+    stages = driftline.estimate(recipe, gpus=gpus, **api_options(assignments, store))
+    rows = list(map(vars, stages))
+    print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
+    if not all(stage.fits for stage in stages):
+        raise typer.Exit(driftline.BadInputError.exit_status)
+
+
+@app.command()
 def run(
     recipe: RecipePath,
     until: Annotated[

@@ -1,6 +1,7 @@
 """Runs work concurrently, and returns the results in the order of the inputs."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -8,6 +9,13 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def usable_cores() -> list[int]:
+    """The cores that this process may run on. macOS has no affinity, so there it is all of them."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

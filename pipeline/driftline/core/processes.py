@@ -16,7 +16,7 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any
 
-from driftline.core.concurrency import Item, Result
+from driftline.core.concurrency import Item, Result, usable_cores
 from driftline.core.errors import DriftlineError
 
 _MAX_PROCESSES = 8
@@ -44,9 +44,8 @@ def in_processes(
     first = list(islice(rest, _WORTH_FORKING))
     is_short, rest = len(first) < _WORTH_FORKING, chain(iter(first), rest)
     del first
-    cores = len(os.sched_getaffinity(0))
     # Two for each core, so that one works while the other waits for the disk.
-    count = min(2 * cores, _MAX_PROCESSES, _MAX_TEXT_AT_ONCE // max(1, text_bytes))
+    count = min(2 * len(usable_cores()), _MAX_PROCESSES, _MAX_TEXT_AT_ONCE // max(1, text_bytes))
     # A daemon, such as a task queue's worker, may not have children.
     if is_short or count < 2 or multiprocessing.current_process().daemon:
         yield from map(work, rest)

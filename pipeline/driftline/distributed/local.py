@@ -8,8 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.managers import BaseManager
 from typing import Any
 
+from driftline.core.concurrency import usable_cores
 from driftline.core.errors import BadInputError
-from driftline.distributed.process import keep_freed_memory, usable_cores
+from driftline.distributed.process import keep_freed_memory
 from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from driftline.core.concurrency import usable_cores
 from driftline.core.errors import BadInputError
 from driftline.core.spec import Spec
-from driftline.distributed.process import usable_cores
 
 DEFAULT_ENV = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # forking a process with threads can deadlock

@@ -1,4 +1,4 @@
-"""A worker process's cores, its memory allocator, and how it and its children end."""
+"""A worker process's memory allocator, and how it and its children end."""
 
 import atexit
 import ctypes
@@ -13,13 +13,6 @@ HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 """Makes a new process's heap use 2 MB pages, where the kernel allows it."""
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 _WATCHDOG = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
-
-
-def usable_cores() -> list[int]:
-    """The cores that this process may run on. macOS has no affinity, so there it is all of them."""
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def keep_freed_memory() -> None:

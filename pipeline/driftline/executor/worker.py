@@ -54,8 +54,11 @@ class WorkerRequest:
     def execute(self) -> None:
         project = Project(self.text, self.store)
         if self.check:
+            from driftline.executor.estimate.fitting import check_fit  # which imports torch
+
             recipe = project.settled(self.tasks)
             check_models(recipe, project.nearest_policy, self.tasks, self.check)
+            check_fit(project, self.tasks, self.check)
         if self.build:
             project.store.build(self._job(project), self._service)
 

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from driftline.core.concurrency import usable_cores
 from driftline.core.errors import BadInputError
 
 GB = 2**30
@@ -38,6 +39,20 @@ class Hardware:
                 f"not '{written}'."
             )
         return cls(int(found[1]), float(found[2]) * GB, True)
+
+    @property
+    def flops(self) -> float:
+        """A typical rate of a whole pass on one device. Of a GPU only its memory is known."""
+        return 45e9 * len(usable_cores()) if not self.gpus else 300e12 if self._is_large else 80e12
+
+    @property
+    def bandwidth(self) -> float:
+        """Likewise, in bytes a second."""
+        return 20e9 if not self.gpus else 2e12 if self._is_large else 0.7e12
+
+    @property
+    def _is_large(self) -> bool:
+        return self.memory > 64 * GB
 
     def __str__(self) -> str:
         size = f"{self.memory / GB:.0f} GB"

@@ -11,8 +11,22 @@ from driftline.scorers.given import Given
 
 def first_problem(recipe: Recipe) -> str | None:
     """Each group of checks relies on those before it having passed."""
-    groups = (_of_scoring, _of_rounds, _of_pairs, _of_branching, _of_probes, _of_credit)
+    groups = (
+        _of_training,
+        _of_scoring,
+        _of_rounds,
+        _of_pairs,
+        _of_branching,
+        _of_probes,
+        _of_credit,
+    )
     return next((one for group in (*groups, _of_the_curriculum) for one in group(recipe)), None)
+
+
+def _of_training(recipe: Recipe) -> Iterator[str]:
+    lora = recipe.train.lora
+    if lora and lora.quantize and recipe.train.launch.strategy == "fsdp":
+        yield "train.lora.quantize: FSDP cannot shard 4-bit weights. Set train.launch.strategy=ddp"
 
 
 def _of_scoring(recipe: Recipe) -> Iterator[str]:

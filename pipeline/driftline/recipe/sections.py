@@ -66,6 +66,7 @@ class Recipe(Spec):
     curriculum: Annotated[CurriculumSpec, IF_SET] = CurriculumSpec()
     evaluate: EvaluateSpec = EvaluateSpec()
     replicas: Annotated[ReplicasSpec, RUNTIME] = ReplicasSpec()
+    allow_too_large: Annotated[bool, RUNTIME] = False
     retrain: Annotated[RetrainSpec, RUNTIME] = RetrainSpec()
     methods: Annotated[dict[str, dict[str, Any] | None] | None, RUNTIME] = None
     """Settings for each method. Those of `train.method` are already in the sections above."""

@@ -76,18 +76,18 @@ class TrainingMemory:
         head = 12 * self._logits(tokens) + (0 if self.adapter else 4 * shape.head)
         if recompute:
             inputs = tokens * shape.layers * shape.hidden * self._bytes_of_a_weight
-            return state + inputs + max(head, 1.5 * self._activations(tokens) / shape.layers)
+            return state + inputs + max(head, 1.5 * self.activations(tokens) / shape.layers)
         casts = 2 * trained if self.bf16 else 0
-        return state + casts + self._activations(tokens) + head
+        return state + casts + self.activations(tokens) + head
 
     def scoring(self, tokens: int) -> float:
         """A pass without gradient, as in the reference stage."""
-        layer = 0.7 * self._activations(tokens) / self.shape.layers
+        layer = 0.7 * self.activations(tokens) / self.shape.layers
         return self._libraries + self._weights + max(10 * self._logits(tokens), layer)
 
     def needs_recomputing(self, tokens: int) -> bool:
         """Whether activations must be recomputed, which takes a third more arithmetic."""
-        if not self.hardware.gpus and self._activations(tokens) > _ACTIVATIONS_ON_A_CPU:
+        if not self.hardware.gpus and self.activations(tokens) > _ACTIVATIONS_ON_A_CPU:
             return True
         return self.training(tokens, recompute=False) > _USABLE * self.hardware.memory
 
@@ -108,7 +108,7 @@ class TrainingMemory:
     def _layer_weights(self) -> float:
         return (self.shape.parameters - self.shape.head) / self.shape.layers
 
-    def _activations(self, tokens: int) -> float:
+    def activations(self, tokens: int) -> float:
         """What the layers keep for the backward pass."""
         shape, norms = self.shape, self.shape.layers * self.shape.hidden
         # Each linear layer keeps its input, and the gates and attention keep one and a half times
