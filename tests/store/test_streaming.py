@@ -32,7 +32,7 @@ def test_weights_and_pairs_do_not_depend_on_the_batches(workspace, monkeypatch, 
     settings = settings | {"sample.tasks_per_shard": 1}
     whole = tables(workspace, settings, "weights", "pairs", "dropped")
     monkeypatch.setattr(batches, "_BATCH_BYTES", 1)
-    monkeypatch.setattr(pairs, "_COUPLES_AT_ONCE", 20)
+    monkeypatch.setattr(pairs, "_ROWS_AT_ONCE", 5)
     assert tables(workspace, settings, "weights", "pairs", "dropped") == whole
 
 

@@ -47,20 +47,24 @@ def with_partners(labels: pl.DataFrame) -> pl.DataFrame:
 
     It is null where a split has a single prompt. Labels of turns also get `partner_turn`.
     """
-    prompts = (
-        labels.with_row_index("row")
-        .group_by("split", "prompt", maintain_order=True)
-        .agg(rows="row")
-        .with_columns(
-            partners=pl.coalesce(pl.col("rows").shift(-1), pl.col("rows").first()).over("split"),
-            alone=pl.len().over("split") == 1,
-        )
+    ordered = labels.with_row_index("row").sort(
+        pl.col("row").min().over("split", "prompt"), maintain_order=True
     )
-    partners, place = pl.col("partners"), pl.col("place")
-    partner = pl.when(~pl.col("alone")).then(partners.list.get(place % partners.list.len()))
+    prompts = (
+        ordered.with_row_index("start")
+        .group_by("split", "prompt", maintain_order=True)
+        .agg(pl.first("start"), size=pl.len())
+    )
+    start, size = pl.col("start"), pl.col("size")
+    following = prompts.with_columns(
+        *(pl.coalesce(own.shift(-1), own.first()).over("split") for own in (start, size)),
+        alone=pl.len().over("split") == 1,
+    )
+    place = pl.when(~pl.col("alone")).then(start + pl.col("place") % size)
+    partner = pl.lit(ordered["row"]).gather(place)
     return (
         labels.with_columns(place=pl.int_range(pl.len()).over("split", "prompt"))
-        .join(prompts, on=["split", "prompt"], maintain_order="left")
+        .join(following, on=["split", "prompt"], maintain_order="left")
         .select(
             *labels.columns,
             pl.col("^turn$").gather(partner).name.prefix("partner_"),

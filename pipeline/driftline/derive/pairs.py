@@ -7,6 +7,7 @@ from pydantic import Field
 
 from driftline.core.spec import Spec
 from driftline.derive.outcomes import first_reason
+from driftline.derive.pair_search import first_pairs, on_grid, search, widest_candidates
 
 
 class PairSpec(Spec):
@@ -23,7 +24,7 @@ class PairSpec(Spec):
     labels: Literal["pairs", "threshold", "given", "credit"] = "pairs"
 
 
-_COUPLES_AT_ONCE = 2**21
+_ROWS_AT_ONCE = 2**17
 ROUNDING = 1e-9
 """Returns are sums of powers, so rewards that differ by less than this are equal."""
 
@@ -76,8 +77,8 @@ def make_pairs(
     rows = rows.with_columns(trajectory_id=number).with_columns(
         task_id=pl.col("trajectory_id").min().over(task)
     )
-    candidates = (pl.len().cast(pl.Int64).over(task) ** 2 * (task == number)).cum_sum().gather(task)
-    batches = rows.with_columns(batch=candidates // _COUPLES_AT_ONCE).partition_by("batch")
+    so_far = (pl.len().over(task) * (task == number)).cum_sum().gather(task)
+    batches = rows.with_columns(batch=so_far // _ROWS_AT_ONCE).partition_by("batch")
     made = [_pair_batch(screen(batch, spec), spec, judged) for batch in batches or [rows]]
     pairs = pl.concat(pairs for pairs, _ in made).sort("chosen_id", "rejected_id")
     dropped = pl.concat(dropped for _, dropped in made).sort("trajectory_id")
@@ -99,43 +100,45 @@ def _judged_pairs(comparisons: pl.DataFrame, names: pl.Series) -> pl.DataFrame:
 def _pair_batch(
     rows: pl.DataFrame, spec: PairSpec, judged: pl.DataFrame | None
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
-    usable = rows.filter(pl.col("reason").is_null())
-    # Every ordered pair within a task is a candidate, and each condition narrows them down.
-    candidates = (
-        _side(usable, "chosen")
-        .join(_side(usable, "rejected"), on="task_id", maintain_order="left_right")
-        .filter(_rule(spec))
-        .with_columns(margin=pl.col("chosen_reward") - pl.col("rejected_reward"))
-        .collect()
-    )
-    if judged is not None:
-        candidates = candidates.join(judged, on=judged.columns, how="semi", maintain_order="left")
-        candidates = candidates.with_columns(margin=1.0)
-    rows = _mark_unpaired(rows, candidates, _no_counterpart(spec))
-    for reason, condition in _conditions(spec).items():
+    chosen, rejected = _sides(rows.filter(pl.col("reason").is_null()), spec)
+    if judged is None:
+        candidates = widest_candidates(chosen, rejected, spec.max_length_gap)
+    else:
+        candidates = judged.unique().join(chosen, on="chosen_id").with_columns(margin=1.0)
+        candidates = candidates.join(rejected, on=["task_id", "pool", "rejected_id"])
+    candidates = candidates.filter(pl.col("chosen_id") != pl.col("rejected_id"))
+    rows, conditions = _mark_unpaired(rows, candidates, _no_counterpart(spec)), _conditions(spec)
+    for reason, condition in conditions.items():
         candidates = candidates.filter(condition)
         rows = _mark_unpaired(rows, candidates, pl.lit(reason))
-    pairs = _select_pairs(candidates, spec).select("task_id", "chosen_id", "rejected_id", "margin")
+    priority = pl.col("margin").round(9) if spec.rule == "best_worst" else pl.repeat(0, pl.len())
+    if judged is None:
+        is_allowed = pl.all_horizontal(conditions.values())
+        pairs = search(on_grid(candidates), is_allowed, spec.per_task, priority)
+    else:
+        pairs = first_pairs(on_grid(candidates), spec.per_task, priority)
+    pairs = pairs.select("task_id", "chosen_id", "rejected_id", "margin")
     rows = _mark_unpaired(rows, pairs, pl.lit("not_drawn"))
     return pairs, rows.drop_nulls("reason").select("trajectory_id", "reason")
 
 
-def _side(rows: pl.DataFrame, name: str) -> pl.LazyFrame:
-    columns = ("reward", "tokens", "draw", "is_winner", "is_expert", "may_be_chosen")
-    return rows.lazy().select(
-        "task_id",
-        pl.col("trajectory_id").alias(f"{name}_id"),
-        pl.col(columns).name.prefix(f"{name}_"),
-    )
+def _sides(rows: pl.DataFrame, spec: PairSpec) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The rows that the rule may choose, and those it may reject. Equal `pool`s may be paired."""
+    better, worse = rows, rows
+    if spec.rule == "random":
+        better, worse = rows.filter("is_winner"), rows.filter(~pl.col("is_winner"))
+    # Under `expert` a task has two pools: one in which the expert is chosen, and one for the rest.
+    has_two, is_expert = spec.rule == "expert", pl.col("is_expert")
 
+    def side(own: pl.DataFrame, name: str, is_second_pool: pl.Expr, *more: str) -> pl.DataFrame:
+        return own.select(
+            "task_id",
+            pl.col("trajectory_id").alias(f"{name}_id"),
+            pl.col("reward", "tokens", "draw", *more).name.prefix(f"{name}_"),
+            pool=pl.col("task_id").cast(pl.Int64) * 2 + (is_second_pool & has_two),
+        )
 
-def _rule(spec: PairSpec) -> pl.Expr:
-    return {
-        "random": pl.col("chosen_is_winner") & ~pl.col("rejected_is_winner"),
-        "best_worst": pl.col("chosen_id") != pl.col("rejected_id"),
-        "judge": pl.col("chosen_id") != pl.col("rejected_id"),
-        "expert": pl.col("chosen_is_expert") != pl.col("rejected_is_expert"),
-    }[spec.rule]
+    return side(better, "chosen", is_expert, "may_be_chosen"), side(worse, "rejected", ~is_expert)
 
 
 def _no_counterpart(spec: PairSpec) -> pl.Expr:
@@ -167,21 +170,3 @@ def _mark_unpaired(rows: pl.DataFrame, pairs: pl.DataFrame, reason: pl.Expr) -> 
     paired = pl.concat([pairs["chosen_id"], pairs["rejected_id"]]).unique().implode()
     unpaired = ~pl.col("trajectory_id").is_in(paired)
     return rows.with_columns(reason=pl.coalesce("reason", pl.when(unpaired).then(reason)))
-
-
-def _select_pairs(candidates: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
-    """Picks `per_task` pairs for each task, using every trajectory before repeating any.
-
-    Both sides are shuffled into a grid, which is read along its diagonals.
-    """
-    row, column = pl.col("row"), pl.col("column")
-    grid = candidates.with_columns(
-        row=pl.col("chosen_draw").rank("dense").over("task_id").cast(pl.Int64),
-        column=pl.col("rejected_draw").rank("dense").over("task_id").cast(pl.Int64),
-    )
-    shorter_side = pl.min_horizontal(row.max(), column.max()).over("task_id")
-    order = {"diagonal": (row - column) % shorter_side, "step": pl.max_horizontal(row, column)}
-    if spec.rule == "best_worst":
-        order = {"widest": -pl.col("margin").round(9)} | order
-    place = pl.int_range(pl.len()).over("task_id", order_by=[*order, "row"])
-    return grid.with_columns(**order).filter(place < spec.per_task)
