@@ -1,8 +1,10 @@
 """The records that the stages exchange: tasks, turns, trajectories and verdicts."""
 
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress, count
 from typing import Any, Final, Literal, NamedTuple, TypedDict
 
 Split = Literal["train", "validation", "holdout"]
@@ -243,5 +245,5 @@ def mismatched_sequences(own: Sequence[Turn], partner: Sequence[Turn]) -> list[T
 
 def shared_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     """How many leading items two sequences have in common."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    differing = compress(count(), map(operator.ne, first, second))
     return next(differing, min(len(first), len(second)))

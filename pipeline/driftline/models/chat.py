@@ -7,6 +7,8 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+import jinja2
+
 from driftline.core.errors import BadInputError, one_line
 from driftline.core.logs import LogMessage
 from driftline.core.records import ToolSchema
@@ -90,6 +92,14 @@ class Chat:
         text = self.dialect.write(prompt, probes.said("assistant", probes.ANSWER), (), set())[1]
         return text.partition(probes.ANSWER)[0]
 
+    @cached_property
+    def largest_number(self) -> float:
+        """The largest in the template's code and arguments, and so the furthest that it counts."""
+        words = jinja2.Environment().lex(self._source + self._source_for_tools)
+        numbers = [float(text) for _, kind, text in words if kind in ("integer", "float")]
+        numbers += (given for given in self._arguments.values() if isinstance(given, int | float))
+        return max(numbers, default=0)
+
     def stop_id(self, token: str) -> int:
         """The id of a stop token, or the EOS id if the template gave no such token."""
         return self._ids.get(token, self.tokenizer.eos_token_id)
@@ -138,9 +148,9 @@ class Chat:
     def require_rendered(self, roles: Sequence[str], tools: Sequence[ToolSchema] = ()) -> None:
         """Raises BadInputError if the template silently drops a message with one of `roles`."""
         probe = [probes.said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
-        rendered = self.render(probe, tools)
+        shown = set(re.findall(r"probe-\d+-text", self.render(probe, tools)))
         for message in probe:
-            if message["content"] not in rendered:
+            if message["content"] not in shown:
                 raise BadInputError(
                     f"The chat template leaves out a {message['role']} message. Set "
                     "policy.chat_template to one that renders it."

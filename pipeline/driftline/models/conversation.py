@@ -57,7 +57,7 @@ class Conversation:
         reply = dialect.prepare(message, self._tools, next_role)
         prompt, text = dialect.write(self._rendered, reply, self._tools, self.repairs)
         if prompt != self._rendered:  # no id of a logged dialogue was sampled, so encode it anew
-            context = chat.encode(prompt)
+            context = self._encode_anew(prompt)
             self.kept = min(self.kept, shared_prefix(self.context, context))
             self.context, self._rendered = context, prompt
         if _ends_in_thought(message):
@@ -120,9 +120,13 @@ class Conversation:
             closing_and_feedback = chat.encode_continuation(rendered[len(so_far) :])
             context = self.context + chat.without_stop(self._reply) + closing_and_feedback
         else:
-            context = chat.encode(rendered)
+            context = self._encode_anew(rendered)
         self.kept = shared_prefix(self.context + self._reply, context)
         self.context, self._rendered = context, rendered
+
+    def _encode_anew(self, rendered: str) -> list[int]:
+        """The ids of a text that does not continue the text so far."""
+        return self.chat.encode(rendered)
 
     def _up_to_end_of_calls(self, rendered: str) -> str | None:
         """The text up to the end of the last calls, if the template has only reformatted them."""

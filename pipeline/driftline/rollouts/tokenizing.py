@@ -1,9 +1,11 @@
 """Tokenises logged dialogues and demonstrations as if the policy had sampled them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
+from driftline.core.errors import BadInputError
 from driftline.core.logs import (
     Log,
     LogMessage,
@@ -16,6 +18,7 @@ from driftline.core.records import COMMON_TAGS, Turn, shared_prefix
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.dialects.rendering import Repair
+from driftline.models.window import WINDOW, NeedsHistoryError, WindowedConversation
 
 
 def tokenize_dialogue(
@@ -24,21 +27,39 @@ def tokenize_dialogue(
     """Fills in the token ids and contexts of `turns`, which are keyed by index in `messages`.
 
     `messages` follow the conversation's opening, and start with a reply. The other replies among
-    them are tokenised the same way, and become context.
+    them are tokenised the same way, and become context. `conversation` gets their `messages` and
+    `repairs`, and cannot be continued afterwards.
     """
+    replies = sum(message["role"] == "assistant" for message in messages)
+    if replies > 2 * WINDOW:
+        with suppress(NeedsHistoryError, BadInputError):  # only the whole dialogue can be refused
+            windowed = WindowedConversation(conversation)
+            tokenized = _turn_by_turn(windowed, messages, turns)
+            windowed.verify()
+            conversation.messages, conversation.repairs = windowed.messages, windowed.repairs
+            return tokenized
+    return _turn_by_turn(conversation, messages, turns)
+
+
+def _turn_by_turn(
+    conversation: Conversation, messages: Sequence[LogMessage], turns: Mapping[int, Turn]
+) -> list[Turn]:
     replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     tokenized: list[Turn] = []
-    before: list[int] = []
+    before: list[int] = []  # the last turn's context and reply
+    kept = 0  # so many ids of `before` are known to begin the context, and are not compared again
     for place, following in pairwise([*replies, len(messages)]):
         feedback = messages[place + 1 : following]
         ids = conversation.write(messages[place], feedback[0]["role"] if feedback else None)
-        context = conversation.context
+        context, kept = conversation.context, min(kept, conversation.kept)
         if turn := turns.get(place):
-            kept, text = shared_prefix(before, context), conversation.chat.decode(ids[:-1])
+            kept += shared_prefix(before[kept:], context[kept:])
+            text, added = conversation.chat.decode(ids[:-1]), context[kept:]
             ids = ids[:-1] or ids if turn.cut_off else ids  # it never wrote its stop token
             turn = replace(turn, text=text, token_ids=ids)
-            tokenized.append(replace(turn, context_kept=kept, context_added=context[kept:]))
-            before = context + ids
+            tokenized.append(replace(turn, context_kept=kept, context_added=added))
+            before[kept:] = added + ids
+            kept = len(before)
         if len(tokenized) == len(turns):
             break
         conversation.add_feedback(feedback)
