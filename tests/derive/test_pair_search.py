@@ -70,7 +70,7 @@ def random_task(draw, task):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_pairs_and_the_reasons_are_those_of_the_whole_list(monkeypatch, rule, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(pair_search, "_CANDIDATES_AT_ONCE", draw.choice([200, 2**20]))
+    monkeypatch.setattr(pair_search, "_CANDIDATES_AT_ONCE", draw.choice([100, 2**20]))
     settings = {"per_task": draw.choice([1, 2, 7, 999]), "margin": draw.choice([0, 0.8])}
     spec = PairSpec(rule=rule, max_length_gap=draw.choice([0, 3, 10**12]), **settings)
     tasks = [random_task(draw, task) for task in range(30)]

@@ -26,9 +26,9 @@ def widest_candidates(
     rejected = rejected.sort("rejected_reward", "rejected_id")
     eligible, others = (chosen.filter(chosen_may_be_chosen=may) for may in (True, False))
     found = [
-        chosen.join(rejected.unique("pool", keep="first").drop(_TASK), on="pool"),
+        chosen.join(rejected.unique("pool", keep="first").drop("task_id"), on="pool"),
         *(
-            some.unique("pool", keep="first").join(rejected.drop(_TASK), on="pool")
+            some.unique("pool", keep="first").join(rejected.drop("task_id"), on="pool")
             for some in (eligible, others)
         ),
     ]
@@ -52,7 +52,7 @@ def _first_within(own: pl.DataFrame, others: pl.DataFrame, gap: int) -> pl.DataF
     place = pl.col("pool") * (longest + reach) + pl.col("tokens")
     windows = (pl.col("other").rolling_min_by(by, f"{reach}i") for by in (place, -place))
     first = both.select(pl.min_horizontal(windows)).to_series().head(own.height)
-    numbered = others.drop(_TASK, "pool").with_columns(other=_NUMBER)
+    numbered = others.drop("task_id", "pool").with_columns(other=_NUMBER)
     return own.with_columns(other=first).join(numbered, on="other")
 
 
@@ -93,9 +93,12 @@ def search(
     pairs, start = widest.clear(), 0
     while chosen.height:
         rejected = rejected.join(chosen, on="pool", how="semi")
-        end = start + max(1, min(start, _CANDIDATES_AT_ONCE // _per_diagonal(chosen, rejected)))
-        found = _on_diagonals(chosen, rejected, start, end).filter(is_allowed).select(pairs.columns)
-        pairs = first_pairs(pl.concat([pairs, found.collect()]), count, priority)
+        each = _per_diagonal(chosen, rejected)
+        end = start + max(1, min(start, _CANDIDATES_AT_ONCE // each))
+        # Branches share their draws, so even one diagonal may be too large to hold.
+        for some in chosen.iter_slices(max(1, chosen.height * _CANDIDATES_AT_ONCE // each)):
+            found = _on_diagonals(some, rejected, start, end).filter(is_allowed).collect()
+            pairs = first_pairs(pl.concat([pairs, found.select(pairs.columns)]), count, priority)
         bars = pairs.with_columns(bar=priority).group_by(_TASK).agg(pl.min("bar"), pl.len())
         beaten = chosen.join(bars.filter(pl.col("len") >= count), on=_TASK).filter(
             pl.col("best") <= pl.col("bar")
