@@ -1,10 +1,11 @@
 """The examples that a trainer gets, and the counts of those that were left out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict, cast
 
 import pyarrow as pa
 
@@ -23,6 +24,19 @@ class TokenRow(TypedDict):
     """For each token, the turn in which it is trained, or 0."""
     reference: list[float]
     """The reference's log-probability of each turn or token, for the methods that need it."""
+
+
+class StoredRow(NamedTuple):
+    """Stands for a `TokenRow` while examples are chosen, so that its ids can stay in arrays."""
+
+    first: int
+    last: int
+    """The places of its first and last trained turn, among the stored turns that are in memory."""
+    is_alone: bool
+    """It is one turn, with its history as the prompt."""
+    length: int
+    tokens: int
+    """Those that are trained."""
 
 
 class Example(TypedDict):
@@ -73,6 +87,13 @@ def trained_tokens(row: TokenRow) -> int:
     return sum(len(turn) - turn.count(0) for turn in row["turn"])
 
 
+def size(row: TokenRow | StoredRow) -> tuple[int, int]:
+    """Its `length` and its `trained_tokens`."""
+    if isinstance(row, StoredRow):
+        return row.length, row.tokens
+    return length(row), trained_tokens(row)
+
+
 @dataclass
 class Examples:
     """Makes examples, and counts the rows that are kept and those that are left out."""
@@ -87,31 +108,38 @@ class Examples:
     """The trained trajectories. A dict, since Python's collector would keep scanning a set."""
     longest: int = 0
 
-    def add(self, rows: dict[str, TokenRow], unit: str = "", **values: Any) -> Example | None:
+    def add(
+        self, rows: Mapping[str, TokenRow | StoredRow], unit: str = "", **values: Any
+    ) -> Example | None:
         """An example of rows by trajectory id. If one is too long, None, and a `unit` is lost."""
         if not self.fits(rows):
             self.counts.update([f"{unit}_too_long"] if unit else [])
             return None
+        tokens = 0
         for name, row in rows.items():
             self.kept[name] = None
             self.dropped.pop(name, None)
-            self.longest = max(self.longest, length(row))
-        tokens = sum(map(trained_tokens, rows.values()))
-        self.counts.update(rows=len(rows), trained_tokens=tokens)
-        values = {"share": self.share(values.get("weight", 1.0), tokens)} | values
-        return cast(Example, {"rows": list(rows.values()), **values})
+            longest, trained = size(row)
+            self.longest, tokens = max(self.longest, longest), tokens + trained
+        self.counts["rows"] += len(rows)
+        self.counts["trained_tokens"] += tokens
+        share = self.share(values.get("weight", 1.0), tokens)
+        return cast(Example, {"rows": list(rows.values()), "share": share, **values})
 
     def leave_out(self, name: str, reason: str) -> None:
         """Lists a trajectory as dropped, unless a turn of it is trained or it is listed already."""
         if name not in self.kept:
             self.dropped.setdefault(name, reason)
 
-    def fits(self, rows: dict[str, TokenRow]) -> bool:
-        limit = self.max_length
-        unfit = {name: "too_long" for name, row in rows.items() if limit and length(row) > limit}
-        unfit |= {name: "template_refuses" for name, row in rows.items() if not length(row)}
-        self.dropped |= {name: why for name, why in unfit.items() if name not in self.kept}
-        return not unfit
+    def fits(self, rows: Mapping[str, TokenRow | StoredRow]) -> bool:
+        all_fit = True
+        for name, row in rows.items():
+            longest, _ = size(row)
+            if not longest or (self.max_length and longest > self.max_length):
+                all_fit = False
+                if name not in self.kept:
+                    self.dropped[name] = "too_long" if longest else "template_refuses"
+        return all_fit
 
 
 def warn_of_long_rows(draft: "Draft") -> None:
@@ -125,11 +153,39 @@ def as_dataset(tasks: Iterable[Iterable[Example | None]], file: Path) -> Any:
 
     Items stream to an Arrow file that is then mapped, so memory does not grow with the data.
     """
+    return dataset_of((pa.RecordBatch.from_pylist(some, _ITEM) for some in _items(tasks)), file)
+
+
+def dataset_of(batches: Iterable[pa.RecordBatch], file: Path) -> Any:
+    """Like `as_dataset`, from what `stored_items` gives."""
     import datasets
 
     file.parent.mkdir(parents=True, exist_ok=True)
     with pa.ipc.new_stream(str(file), _ITEM) as writer:
-        items = ({"examples": kept} for task in tasks if (kept := list(filter(None, task))))
-        for some in batched(items, _TASKS_AT_ONCE):
-            writer.write_batch(pa.RecordBatch.from_pylist(some, _ITEM))
+        for batch in batches:
+            writer.write_batch(batch)
     return datasets.Dataset.from_file(str(file))
+
+
+def stored_items(
+    tasks: Iterable[Iterable[Example | None]], token_rows: Callable[[list[StoredRow]], pa.Array]
+) -> Iterator[pa.RecordBatch]:
+    """The items of examples whose `rows` are stored ones, which `token_rows` fills in."""
+    others = pa.struct([one for one in _EXAMPLE if one.name != "rows"])
+    for items in _items(tasks):
+        groups = [item["examples"] for item in items]
+        examples = [example for group in groups for example in group]
+        filled = token_rows(cast(list[StoredRow], rows_of(examples)))
+        rows = _grouped(filled, (example["rows"] for example in examples))
+        columns = [rows, *pa.array(examples, others).flatten()]
+        whole = pa.StructArray.from_arrays(columns, type=_EXAMPLE)
+        yield pa.record_batch([_grouped(whole, groups)], _ITEM)
+
+
+def _items(tasks: Iterable[Iterable[Example | None]]) -> Iterator[list[dict[str, list[Example]]]]:
+    items = ({"examples": kept} for task in tasks if (kept := list(filter(None, task))))
+    return batched(items, _TASKS_AT_ONCE)
+
+
+def _grouped(values: pa.Array, groups: Iterable[Sequence[object]]) -> pa.ListArray:
+    return pa.ListArray.from_arrays([0, *accumulate(map(len, groups))], values)

@@ -5,25 +5,29 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, ClassVar, TypeVar
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar, cast
 
 import polars as pl
+import pyarrow as pa
 
 from driftline.core.records import Piece, Split, Trajectory
 from driftline.derive.pairs import PairSpec
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import has_table, scan
-from driftline.training.examples import Example, Examples
+from driftline.store.spans import in_spans
+from driftline.training.examples import Example, Examples, dataset_of, stored_items
 from driftline.training.objective import Objective
 from driftline.training.settings import TrainSpec
 from driftline.training.stored_rows import StoredRows
+from driftline.training.stored_turns import StoredTurns
 
 Inputs = Mapping[str, Artifact]
 Record = dict[str, Any]
 """A row of a data set's `records`, with the `split` of its task."""
 Made = Iterable[Example | None]
-"""None stands for an example that was left out."""
+"""Their `rows` are still `StoredRow`s. None stands for an example that was left out."""
 A = TypeVar("A")
 
 
@@ -121,12 +125,16 @@ class Dataset(ABC):
         """What `train.batch_size` is divided by, to give the tasks in a step."""
         return made.counts["rows"] / len(self.sides) / tasks
 
-    def by_task(self, inputs: Inputs, split: Split, made: Examples) -> Iterator[Made]:
-        """The examples of each task of a split, while `made` keeps their accounts."""
-        rows = StoredRows(inputs, self.objective.needs_reference)
-        records = self._records_of(inputs, split).iter_rows(named=True)
-        for _, task in groupby(records, itemgetter("task_id")):
-            yield self.examples(list(task), rows, made)
+    def for_trainer(self, inputs: Inputs, split: Split, made: Examples, file: Path) -> Any:
+        """A split's examples, as `as_dataset` gives them, while `made` keeps their accounts."""
+        return dataset_of(self._items(inputs, split, made), file)
+
+    def by_task(self, inputs: Inputs, split: Split, made: Examples) -> Iterator[list[Example]]:
+        """The same as Python objects: the examples of each task that has any."""
+        for batch in self._items(inputs, split, made):
+            for task in batch["examples"].to_pylist():
+                given = ({k: v for k, v in one.items() if v is not None} for one in task)
+                yield cast(list[Example], list(given))
 
     def held_out(self, inputs: Inputs) -> int:
         """How many trajectories, as logs can have, belong to held-out tasks."""
@@ -141,6 +149,18 @@ class Dataset(ABC):
                 own = pieces.filter(trajectory_id=trajectory.trajectory_id)
                 return own.collect()["turn"].to_list()
         return [turn.turn for turn in trajectory.turns]
+
+    def _items(self, inputs: Inputs, split: Split, made: Examples) -> Iterator[pa.RecordBatch]:
+        rows = StoredRows(inputs, self.objective.needs_reference)
+        shards = [shard for artifact in inputs.values() for shard in artifact.shards("turns")]
+        spans = in_spans(self._records_of(inputs, split), self.sides, shards, StoredTurns.read)
+        for records, turns in spans:
+            turn = pl.col("turn") if "turn" in records.columns else None
+            pieces = (records.select(trajectory_id=side, turn=turn) for side in self.sides)
+            rows.load(pl.concat(pieces), turns)
+            by_task = groupby(records.iter_rows(named=True), itemgetter("task_id"))
+            tasks = (self.examples(list(task), rows, made) for _, task in by_task)
+            yield from stored_items(tasks, rows.token_rows)
 
     def _records_of(self, inputs: Inputs, split: Split) -> pl.DataFrame:
         # In the order of the sample, so that each of its shards is read once.

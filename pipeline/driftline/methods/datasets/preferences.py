@@ -91,7 +91,7 @@ class Labels(Preferences):
                 has_one = mismatch.partner_id and rows.has_reference(mismatch)  # unless too long
                 made.counts["desirable" if record["desirable"] else "undesirable"] += 1
                 made.counts["without_mismatch"] += not has_one
-                yield example | {"mismatched": rows[mismatch] if has_one else None}
+                yield example | {"mismatched": rows.mismatched(mismatch) if has_one else None}
 
     @property
     def _pairs(self) -> Pairs:

@@ -9,7 +9,7 @@ from driftline.core.hashing import uniform_from
 from driftline.environments.calling import ToolEnvironment
 from driftline.methods.datasets.base import Dataset, Inputs, Made, Record, piece_of
 from driftline.store.rows import scan
-from driftline.training.examples import Example, Examples, trained_tokens
+from driftline.training.examples import Example, Examples, size
 from driftline.training.stored_rows import StoredRows
 
 
@@ -39,7 +39,8 @@ class WeightedTrajectories(Dataset):
             name, weight = record["trajectory_id"], record["weight"]
             kept = self.training_weight(name, weight) if record["split"] == "train" else weight
             row = rows[piece_of(record)]
-            share = made.share(weight, trained_tokens(row))
+            _, tokens = size(row)
+            share = made.share(weight, tokens)
             if kept:
                 yield made.add({name: row}, weight=kept, share=share)
             elif made.fits({name: row}):
