@@ -12,7 +12,7 @@ from driftline.stages.train import on_policy
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.training.compatibility import corrections, rounding_as_in
-from driftline.training.examples import Examples, as_dataset, warn_of_long_rows
+from driftline.training.examples import Examples, warn_of_long_rows
 
 
 def plan(this: Round) -> Planned:
@@ -56,8 +56,7 @@ def _build(context: Context, draft: Draft) -> None:
 
     def dataset(split: Split) -> tuple[Examples, Any]:
         examples = Examples(settings.method.share, limit)
-        tasks = data.by_task(inputs, split, examples)
-        return examples, as_dataset(tasks, draft.scratch / f"{split}.arrow")
+        return examples, data.for_trainer(inputs, split, examples, draft.scratch / f"{split}.arrow")
 
     training, train_set = dataset("train")
     validation, validation_set = dataset("validation")
