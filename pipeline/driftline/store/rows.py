@@ -65,8 +65,8 @@ def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
     return list(stream_tasks(artifact, *splits))
 
 
-def read_rows(shard: Path) -> Rows:
-    rows: Rows = pq.ParquetFile(shard).read(use_threads=False).to_pylist()
+def read_rows(shard: Path, columns: Sequence[str] | None = None) -> Rows:
+    rows: Rows = pq.ParquetFile(shard).read(columns, use_threads=False).to_pylist()
     return rows
 
 
@@ -151,17 +151,27 @@ def read_trajectories(shard: Path) -> list[Trajectory]:
     return [trajectory for group in read_groups(shard).values() for trajectory in group]
 
 
+def read_without_ids(shard: Path) -> list[Trajectory]:
+    """A shard's dialogues. Their turns only tell how they stopped, and hold no text or token."""
+    turns = defaultdict[str, list[Turn]](list)
+    file = shard.parent.with_name("turns") / shard.name
+    for row in read_rows(file, ["trajectory_id", "turn", "stop_reason"]):
+        bare = Turn(row["turn"], "", [], [], row["stop_reason"], 0, [], 0)
+        turns[row["trajectory_id"]].append(bare)
+    rows = read_rows(shard, ["trajectory_id", "task_id", "messages", "end_reason"])
+    return [Trajectory(**row, turns=turns[row["trajectory_id"]]) for row in rows]
+
+
 def stream_groups(artifact: Artifact) -> Iterator[list[Trajectory]]:
     for shard in artifact.shards("trajectories"):
         yield from read_groups(shard).values()
 
 
-def shards_by_trajectory(artifacts: Mapping[str, Artifact]) -> dict[str, str]:
+def shards_by_trajectory(shards: Iterable[Path]) -> dict[str, str]:
     """Each trajectory's shard, as text: Python's collector would keep scanning a dict of Paths."""
-    shards = (str(shard) for one in artifacts.values() for shard in one.shards("trajectories"))
     return {
         name: shard
-        for shard in shards
+        for shard in map(str, shards)
         for name in pq.ParquetFile(shard).read(["trajectory_id"])["trajectory_id"].to_pylist()
     }
 
@@ -170,7 +180,8 @@ class TrajectoryIndex:
     """The trajectories of several artifacts by id. Only the shards read last stay in memory."""
 
     def __init__(self, artifacts: Mapping[str, Artifact]) -> None:
-        self._shards = shards_by_trajectory(artifacts)
+        shards = (shard for one in artifacts.values() for shard in one.shards("trajectories"))
+        self._shards = shards_by_trajectory(shards)
         self._read = lru_cache(maxsize=8)(
             lambda shard: {one.trajectory_id: one for one in read_trajectories(Path(shard))}
         )

@@ -1,18 +1,19 @@
 """Loads what every export starts from: a table's records, and their OpenAI-style messages."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from driftline.core.logs import LogMessage
-from driftline.core.records import ToolSchema
-from driftline.scorers.cases import Case, CaseReader
+from driftline.core import exact_json
+from driftline.core.logs import LogMessage, turn_indices
+from driftline.core.records import Task, ToolSchema
+from driftline.scorers.cases import Case
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import has_table, scan, shards_by_trajectory
+from driftline.store.rows import has_table, read_rows, read_without_ids, scan, shards_by_trajectory
 
 Messages = list[LogMessage]
 Fields = dict[str, Any]
@@ -43,32 +44,38 @@ def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl
     return joined.drop("partner_id", "partner_turn", *empty, strict=False)
 
 
-def trajectory_ids(record: Fields) -> list[str]:
-    """The trajectories that a record refers to: one, or a pair's chosen and rejected."""
-    return [
-        record[name] for name in ("trajectory_id", "chosen_id", "rejected_id") if name in record
-    ]
+def sides_of(columns: Container[str]) -> list[str]:
+    """The columns of a record that name trajectories: one, or a pair's chosen and rejected."""
+    return [name for name in ("trajectory_id", "chosen_id", "rejected_id") if name in columns]
+
+
+def cut_off_turns(records: pl.DataFrame, artifacts: Mapping[str, Artifact]) -> pl.DataFrame:
+    """The `trajectory_id` of each cut-off turn, once for each record that trains it."""
+    turns = scan("turns", artifacts).filter(pl.col("stop_reason") != "stop")
+    cut_off = turns.select("trajectory_id", cut="turn").collect(engine="streaming")
+    turn = pl.col("turn") if "turn" in records.columns else None
+    sides = (records.select(trajectory_id=side, turn=turn) for side in sides_of(records.columns))
+    found = pl.concat(sides).join(cut_off, on="trajectory_id")
+    return found.filter(pl.col("turn").is_null() | (pl.col("turn") == pl.col("cut")))
 
 
 class Dialogues:
     """Several artifacts' trajectories by id. `tools` serve sampled ones: logs have their own."""
 
     def __init__(self, artifacts: Mapping[str, Artifact], tools: Sequence[ToolSchema]) -> None:
-        self._shards, self._tools = shards_by_trajectory(artifacts), tools
-        reader = CaseReader.among(artifacts.values())
-        self._read = lru_cache(maxsize=8)(
-            lambda shard: {case.trajectory.trajectory_id: case for case in reader.of(Path(shard))}
-        )
+        self.tools = tools
+        self.are_logs = has_table("logs", artifacts)
+        table = "logs" if self.are_logs else "trajectories"
+        self.shards = [shard for artifact in artifacts.values() for shard in artifact.shards(table)]
+        """Those that hold the messages."""
+        self._logs, self._sampled = lru_cache(8)(_logs_in), lru_cache(8)(_sampled_in)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shards)
-
-    def case(self, name: str) -> Case:
-        return self._read(self._shards[name])[name]
+        return iter(self._shard_of)
 
     def of(self, record: Fields) -> tuple[list[Messages], Sequence[ToolSchema]]:
         """The messages of each of a record's trajectories, and the tools of the first."""
-        loaded = [self.load(name, record.get("turn")) for name in trajectory_ids(record)]
+        loaded = [self.load(record[side], record.get("turn")) for side in sides_of(record)]
         return [messages for messages, _ in loaded], loaded[0][1]
 
     def load(self, name: str, turn: int | None = None) -> tuple[Messages, Sequence[ToolSchema]]:
@@ -76,14 +83,32 @@ class Dialogues:
 
         With `turn`, the dialogue ends at that turn, and the replies before it get weight 0.
         """
-        case = self.case(name)
-        tools = case.tools if case.log else self._tools
-        messages = case.as_log_messages(has_tools=bool(tools))
+        if self.are_logs:
+            log = self._logs(self._shard_of[name])[name]
+            messages, tools = (exact_json.loads_own(log[part]) for part in ("messages", "tools"))
+        else:
+            case, tools = self._sampled(self._shard_of[name])[name], self.tools
+            messages = case.as_log_messages(has_tools=bool(tools))
         if turn:
-            *history, reply = messages[: case.places[turn - 1] + 1]
+            *history, reply = messages[: turn_indices(messages)[turn - 1] + 1]
             history = [m | {"weight": 0} if m["role"] == "assistant" else m for m in history]
             messages = [*history, reply]
         return messages, tools
+
+    @cached_property
+    def _shard_of(self) -> dict[str, str]:
+        return shards_by_trajectory(self.shards)
+
+
+def _logs_in(shard: str) -> dict[str, Fields]:
+    rows = read_rows(Path(shard), ["trajectory_id", "messages", "tools"])
+    return {row["trajectory_id"]: row for row in rows}
+
+
+def _sampled_in(shard: str) -> dict[str, Case]:
+    """The cases' tasks are blank, since the messages do not depend on them."""
+    cases = (Case(Task(t.task_id, "train", "", ""), t) for t in read_without_ids(Path(shard)))
+    return {case.trajectory.trajectory_id: case for case in cases}
 
 
 def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:

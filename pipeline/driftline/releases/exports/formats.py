@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 from driftline.core import exact_json
 from driftline.core.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_indices
@@ -13,6 +13,13 @@ from driftline.releases.exports.dialogues import Fields, Messages, with_call_ids
 
 
 class Format(ABC):
+    layouts: ClassVar[Mapping[str, str]] = {}
+    """What the methods of these names give for simple dialogues, as JSON without its braces.
+
+    `{}` stands for the messages before the first reply, then for the rest of each side, and then
+    for the label. A format that does not keep a simple message as it is has none.
+    """
+
     def __init__(self) -> None:
         self.losses: Counter[str] = Counter()
         """Counts what the format cannot express, keyed by the phrase that reports it."""
@@ -37,6 +44,12 @@ class Format(ABC):
 
 class OpenAi(Format):
     _KEYS = ("role", "content", "name", "refusal", "tool_calls", "tool_call_id", "weight")
+    layouts = {
+        "dialogue": '"messages": [{}, {}]',
+        "pair": '"input": {{"messages": [{}]}}, '
+        '"preferred_output": [{}], "non_preferred_output": [{}]',
+        "labelled": '"messages": [{}, {}], "label": {}',
+    }
 
     def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
         return {"messages": self._messages(messages)} | ({"tools": tools} if tools else {})
@@ -66,6 +79,11 @@ class Trl(Format):
     """TRL's conversational format. Contents are text, and a call's arguments are objects."""
 
     _KEYS = ("role", "name", "tool_calls", "tool_call_id", "weight", "finish_reason")
+    layouts = {
+        "dialogue": '"messages": [{}, {}], "tools": null',
+        "pair": '"prompt": [{}], "chosen": [{}], "rejected": [{}], "tools": null',
+        "labelled": '"prompt": [{}], "completion": [{}], "label": {}, "tools": null',
+    }
 
     def dialogue(self, messages: Messages, tools: Sequence[ToolSchema]) -> Fields:
         return {"messages": self._messages(messages)} | self._tools(tools)

@@ -3,18 +3,29 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import get_args
+
+import polars as pl
 
 from driftline.core import exact_json, progress
 from driftline.core.errors import BadInputError, require_known
 from driftline.core.records import Split
 from driftline.executor.plan import Project
-from driftline.releases.exports.dialogues import Dialogues, Fields, records_of, trajectory_ids
+from driftline.releases.exports.dialogues import (
+    Dialogues,
+    Fields,
+    cut_off_turns,
+    records_of,
+    sides_of,
+)
 from driftline.releases.exports.formats import FORMATS, Format, shared_messages
+from driftline.releases.exports.simple import as_json, simple_dialogues, simple_rows
 from driftline.stages import STAGES
 from driftline.store.files import atomic_write
 from driftline.store.rows import has_table
+from driftline.store.spans import in_spans
 
 _TABLES = ("trajectories", "advantages", "pairs", "labels", "groups")
 _SPLITS = get_args(Split)
@@ -57,46 +68,55 @@ def export(
         raise BadInputError(f"The {split} split has no {table}. Choose another, or leave it out.")
     writer, written = FORMATS[form](), Counter[str]()
     dialogues = Dialogues(artifacts, project.recipe.sample.environment.tools())
+    cut_off = cut_off_turns(records, artifacts)
+    writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off.height
 
-    def rows() -> Iterator[Fields]:
-        for record in records.iter_rows(named=True):
-            if row := _row(record, dialogues, writer):
-                written[record["split"]] += 1
-                yield row if plain else _columns(record) | row
+    def lines() -> Iterator[pl.Series]:
+        read = partial(simple_dialogues, dialogues, cut_off, writer)
+        for some, simple in in_spans(records, sides_of(records.columns), dialogues.shards, read):
+            members = simple_rows(some, simple, writer)
+            others = members.is_null().arg_true()
+            made = [
+                _row(record, dialogues, writer) for record in some[others].iter_rows(named=True)
+            ]
+            members = members.scatter(others, pl.Series(made, dtype=pl.String))
+            some, members = some.filter(members.is_not_null()), members.drop_nulls()
+            written.update(dict(some["split"].value_counts().iter_rows()))
+            if "margin" in some.columns:
+                writer.losses["tie(s) will look like preferences"] += some.filter(margin=0).height
+            parts = pl.concat_str(*([] if plain else _columns(some)), members, separator=", ")
+            yield pl.select(pl.format("{{{}}}", parts)).to_series()
 
-    _write(path, rows())
+    _write(path, lines())
     for loss, count in (+writer.losses).items():
         progress.warn(f"To fit the {form} format, {count} {loss}.")
     return Export(path, table, {n: written[n] for n in _SPLITS if n in written})
 
 
-def _row(record: Fields, dialogues: Dialogues, writer: Format) -> Fields | None:
-    """Formats a record, and counts what is lost. Returns None if it must be left out."""
-    turns = (t for name in trajectory_ids(record) for t in dialogues.case(name).trajectory.turns)
-    cut_off = sum(one.cut_off for one in turns if record.get("turn") in (None, one.turn))
-    writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off
+def _row(record: Fields, dialogues: Dialogues, writer: Format) -> str | None:
+    """A record's messages as JSON without its braces, or None if it must be left out."""
     sides, tools = dialogues.of(record)
-    if "chosen_id" in record:
-        if not shared_messages(*sides):
-            writer.losses["pair(s) whose sides share no prompt are left out"] += 1
-            return None
-        writer.losses["tie(s) will look like preferences"] += not record["margin"]
-    return writer.row(record, sides, tools)
+    if "chosen_id" in record and not shared_messages(*sides):
+        writer.losses["pair(s) whose sides share no prompt are left out"] += 1
+        return None
+    return exact_json.dumps(writer.row(record, sides, tools))[1:-1]
 
 
-def _columns(record: Fields) -> Fields:
-    """The ids, scores and weights that are written before the messages."""
-    if "chosen_id" in record:
-        return record
-    name = record["trajectory_id"] + (f"#{record['turn']}" if record.get("turn") else "")
-    others = {k: value for k, value in record.items() if k not in ("trajectory_id", "desirable")}
-    return {"id": name} | others
+def _columns(records: pl.DataFrame) -> Iterator[pl.Expr]:
+    """The ids, scores and weights that are written before the messages, each as a JSON member."""
+    if "chosen_id" not in records.columns:
+        name = pl.concat_str("trajectory_id", "^turn$", separator="#", ignore_nulls=True)
+        records = records.select(name.alias("id"), pl.exclude("trajectory_id", "desirable"))
+    for column in records:
+        yield pl.lit(f'"{column.name}": ') + as_json(column)
 
 
-def _write(path: Path, rows: Iterator[Fields]) -> None:
-    is_array = path.suffix == ".json"
-    with atomic_write(path) as aside, aside.open("w", encoding="utf-8") as file:
-        file.write("[" * is_array)
-        for number, row in enumerate(rows):
-            file.write(f"{',' * (is_array and number > 0)}{exact_json.dumps(row)}\n")
-        file.write("]\n" * is_array)
+def _write(path: Path, batches: Iterator[pl.Series]) -> None:
+    is_array, comma = path.suffix == ".json", b""
+    with atomic_write(path) as aside, aside.open("wb") as file:
+        file.write(b"[" * is_array)
+        for lines in filter(len, batches):
+            text = lines.str.join("\n," if is_array else "\n").cast(pl.Binary).item()
+            file.writelines((comma, text, b"\n"))
+            comma = b"," * is_array
+        file.write(b"]\n" * is_array)
