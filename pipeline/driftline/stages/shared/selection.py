@@ -20,6 +20,7 @@ def rewarded(
     def rows_of(
         trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFrame
     ) -> pl.LazyFrame:
+        trajectories, scores = _in_one_piece(trajectories), _in_one_piece(scores)
         rows = outcomes(trajectories, turns, scores.filter(scorer=scorer))
         if not with_length:  # so that no context is read
             rows = rows.drop("length")
@@ -30,6 +31,13 @@ def rewarded(
         return with_totals.with_columns(reward="total_return")
 
     return in_batches(rows_of, inputs)
+
+
+def _in_one_piece(shards: pl.LazyFrame) -> pl.LazyFrame:
+    """Polars would otherwise filter, group and join each small shard by itself, at a fixed cost."""
+    return shards.map_batches(
+        pl.DataFrame.rechunk, predicate_pushdown=False, projection_pushdown=True
+    )
 
 
 def write_choice(
