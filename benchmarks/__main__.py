@@ -34,6 +34,8 @@ BENCHMARKS = {
     "derive": "derive:run",
     "round": "round:run",
     "memory": "training_memory:on_a_cpu",
+    "pairing": "growth:pairing",
+    "tokenising": "growth:tokenising",
     "scale": "scale:run",
     "online_rl": "online_rl:run",
     "gpu_train_shared_prompt": "long_rows:shared_prompt_on_a_gpu",

@@ -13,7 +13,7 @@ bench: $(if $(HERE),$(INSTALLED)) $(if $(THERE),$(VLLM_INSTALLED))
 	@$(if $(THERE),$(VLLM_BIN)/python -m benchmarks $(THERE))
 
 bench-scale: $(INSTALLED)
-	@$(BIN)/python -m benchmarks scale
+	@$(BIN)/python -m benchmarks pairing tokenising scale
 
 bench-memory: $(INSTALLED)
 	@$(BIN)/python -m benchmarks memory

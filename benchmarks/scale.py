@@ -14,7 +14,7 @@ from benchmarks import synthetic
 from benchmarks.harness import REPEATS, Figures, apart, timed
 from benchmarks.memory import with_children
 from driftline.core import progress
-from driftline.training.examples import Examples, as_dataset
+from driftline.training.examples import Examples
 
 _SIZES = (100_000, 1_000_000)
 _SHARDS = 10_000
@@ -65,8 +65,8 @@ def _trainer_input(folder: Path, size: int) -> None:
     project = synthetic.project(folder, size)
     inputs = {artifact.manifest.stage: artifact for artifact in project.artifacts("weigh")}
     weighted = project.recipe.dataset
-    tasks = weighted.by_task(inputs, "train", Examples(weighted.objective.share, None))
-    data = as_dataset(tasks, folder / "train.arrow")
+    made = Examples(weighted.objective.share, None)
+    data = weighted.for_trainer(inputs, "train", made, folder / "train.arrow")
     assert len(data) == size // synthetic.PER_TASK
 
 
