@@ -120,11 +120,11 @@ sequences = st.lists(st.lists(st.integers(1, 3), min_size=2, max_size=7), min_si
 
 
 @seeded
-@given(sequences, st.integers(1, 8))
-def test_a_tree_holds_each_prefix_once_and_a_token_sees_only_its_own(rows, multiple):
-    tree = PrefixTree.build(rows, torch.device("cpu"), multiple)
+@given(sequences)
+def test_a_tree_holds_each_prefix_once_and_a_token_sees_only_its_own(rows):
+    tree = PrefixTree.build(rows, torch.device("cpu"))
     prefixes = len({tuple(row[: n + 1]) for row in rows for n in range(len(row))})
-    assert len(tree.ids) == math.ceil(prefixes / multiple) * multiple
+    assert len(tree.ids) == prefixes
     nodes = torch.arange(len(tree.ids))
     for row, path in zip(rows, tree.paths, strict=True):
         for place in range(len(row)):

@@ -12,6 +12,7 @@ from driftline import BadInputError
 from driftline.core.records import token_sequences
 from driftline.stages import reference as reference_stage
 from driftline.store.rows import stream_groups
+from driftline.training import loading
 from driftline.training import model as training_model
 from support.models import reference_logprobs, tiny_chat, tiny_model, trl_template
 from support.training import logged
@@ -357,7 +358,7 @@ def test_a_duplicate_row_can_supply_a_demonstration(workspace):
 def test_reference_values_of_another_machines_precision_are_not_trained_on(workspace, monkeypatch):
     overrides = MDPO | {"train.precision": "auto"}
     bf16 = workspace.run("reference", overrides).manifest.details["bf16"]
-    monkeypatch.setattr(training_model, "has_bf16_gpu", lambda: not bf16)
+    monkeypatch.setattr(loading, "has_bf16_gpu", lambda: not bf16)
     with pytest.raises(BadInputError, match="Name the precision"):
         workspace.run("train", overrides)
 

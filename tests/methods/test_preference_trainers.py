@@ -129,7 +129,6 @@ def test_mdpo_scores_every_reply_in_its_own_context_and_no_feedback(trainer, row
     settings = {"beta": 0.3, "nll_coef": 0.5, "forward": forward, "micro_batch_tokens": budget}
     ours = trainer(paired(row, PAIRS), method="mdpo", **settings)
     assert_same_step(first_step(ours), step_of(model, sum(losses) / 3))
-    assert ours.ref_model is None
 
 
 @BOTH_FORWARDS

@@ -89,7 +89,7 @@ def short_windows(model: Any) -> Iterator[None]:
 def probe_sequences(model: Any) -> list[list[int]]:
     """Short random sequences: two that branch from one prefix, and one that shares nothing."""
     draw = random.Random(0)
-    vocabulary = range(model.get_input_embeddings().num_embeddings)
+    vocabulary = range(len(model.get_input_embeddings().weight))
     prefix, first, second, other = (draw.choices(vocabulary, k=k) for k in (5, 7, 4, 6))
     return [prefix + first, prefix + second, other]
 
