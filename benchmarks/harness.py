@@ -48,6 +48,9 @@ def in_turn(*, here: Collection[str] = (), **sides: Side) -> dict[str, Figures]:
 
 def fastest(candidates: Mapping[str, Side]) -> tuple[str, Figures]:
     """The best of a baseline's settings, and the seconds of one run of each."""
+    if len(candidates) == 1:
+        [only] = candidates
+        return only, {"baseline_settings": only}
     seconds = {}
     with _process() as process:
         for name, side in candidates.items():

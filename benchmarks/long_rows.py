@@ -23,7 +23,7 @@ def dpo() -> Figures:
 
 
 def agent() -> Figures:
-    return _sft(Workload(FIFTH, [_agent_rollouts(0)], 1), batches=(1, 2))
+    return _sft(Workload(FIFTH, [_agent_rollouts(0)], 1), batches=(1,))
 
 
 def agent_on_a_gpu() -> Figures:
