@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from copy import deepcopy
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from transformers import AutoConfig
 import driftline
 from driftline import BadInputError
 from driftline.models.hardware import GB, Hardware
-from driftline.models.shape import Shape
 from driftline.training.examples import TokenRow
+from driftline.training.lora import with_adapter
 from driftline.training.memory import TrainingMemory
 from driftline.training.model import RowModel
+from driftline.training.settings import LoraSpec
 from support.models import tiny_model
 
 QWEN_7B = {
@@ -74,6 +76,13 @@ def test_on_policy_training_holds_the_larger_of_the_trainer_and_the_sampler(work
     assert not estimated(workspace, "1x12", settings | {"train.lora.quantize": "4bit"})[
         "train"
     ].fits
+
+
+def test_a_trainer_that_shares_its_card_recomputes_activations_sooner(workspace, large):
+    settings = on_math(workspace, "on-policy-sft-1.5b") | large | {"train.lora.rank": 8}
+    beside_vllm = {"sample.sampler": {"kind": "vllm", "engine_args": {"enable_sleep_mode": False}}}
+    alone, shared = (estimated(workspace, "1x100", settings | more) for more in ({}, beside_vllm))
+    assert shared["train"].fits and shared["train"].memory_gb < alone["train"].memory_gb / 2
 
 
 def test_tokens_count_a_prompt_once_and_every_turn_to_its_cap(workspace):
@@ -140,15 +149,15 @@ def test_activations_are_recomputed_only_on_a_card_that_needs_it(card, recompute
     assert memory.needs_recomputing(8192) == recomputes
 
 
+@pytest.mark.parametrize("lora", [None, LoraSpec(rank=1)], ids=["full", "lora"])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_predicted_activations_are_those_that_autograd_keeps(bf16):
-    model = tiny_model(
-        "qwen2", hidden_size=64, intermediate_size=320, num_hidden_layers=4, head_dim=16
-    )
-    memory, row_model = (
-        TrainingMemory(Shape.of(model), Hardware.named("1x80"), bf16),
-        RowModel.of(model, bf16),
-    )
+def test_predicted_activations_are_those_that_autograd_keeps(bf16, lora):
+    sizes = {"hidden_size": 64, "intermediate_size": 320, "num_hidden_layers": 4, "head_dim": 16}
+    model = tiny_model("qwen2", **sizes).to(torch.bfloat16 if bf16 and lora else torch.float32)
+    memory = TrainingMemory.of_model(deepcopy(model).to("meta"), lora, Hardware.named("1x80"), bf16)
+    if lora:
+        with_adapter(model, lora)
+    row_model = RowModel.of(model, bf16)
 
     def kept(rows):
         storages = {}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from driftline.core.concurrency import usable_cores
 from driftline.core.errors import BadInputError
@@ -39,6 +39,10 @@ class Hardware:
                 f"not '{written}'."
             )
         return cls(int(found[1]), float(found[2]) * GB, True)
+
+    def part(self, gpu_share: float) -> "Hardware":
+        """With that share of each GPU's memory."""
+        return replace(self, memory=gpu_share * self.memory) if self.gpus else self
 
     @property
     def flops(self) -> float:

@@ -41,6 +41,8 @@ class Fit:
     round: int = 1
     is_online: bool = False
     """Training samples its own examples, round after round."""
+    gpu_share: float = 1
+    """How much of its GPU the trainer may fill, where other models keep the rest."""
 
     @explaining_shortages()
     def trainer(self, train: Any, validation: Any, folder: Path) -> Any:
@@ -54,7 +56,8 @@ class Fit:
         row_model = RowModel.set_up(model, spec, objective.scoring_temperature, parallel)
         recompute = spec.gradient_checkpointing
         if recompute is None:
-            memory = TrainingMemory.of(self.policy, spec, Hardware.here(), ranks.count)
+            hardware = Hardware.here().part(self.gpu_share)
+            memory = TrainingMemory.of(self.policy, spec, hardware, ranks.count)
             tokens = max(row_model.budget, self.longest_example)
             recompute = ranks.from_first(partial(memory.needs_recomputing, tokens))
         kind = OnPolicyTrainer if self.is_online else ObjectiveTrainer

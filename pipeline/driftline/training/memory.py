@@ -23,6 +23,8 @@ _USABLE = 0.85
 _ACTIVATIONS_ON_A_CPU = 8 * GB
 """More are recomputed, since other programs share main memory."""
 _LIBRARIES_ON_A_CPU = 0.7 * GB
+_HEAP_WITH_HOLES = 1.25
+"""On a CPU, freed temporaries leave holes between the activations. Fitted to measured peaks."""
 _BYTES_IN_4_BITS = 0.516
 """With each block's scale."""
 
@@ -114,10 +116,10 @@ class TrainingMemory:
         # Each linear layer keeps its input, and the gates and attention keep one and a half times
         # the outputs. Norms work in float32, and keep less if their weights are frozen.
         if self.bf16:
-            return tokens * (
-                2 * shape.inputs + 3 * shape.outputs + (2 if self.adapter else 10) * norms
-            )
-        return tokens * (4 * shape.inputs + 6 * shape.outputs - (8 if self.adapter else 0) * norms)
+            size = 2 * shape.inputs + 3 * shape.outputs + (2 if self.adapter else 10) * norms
+        else:
+            size = 4 * shape.inputs + 6 * shape.outputs
+        return tokens * size * (1 if self.hardware.gpus else _HEAP_WITH_HOLES)
 
     def _logits(self, tokens: int) -> int:
         vocabulary = self.shape.vocabulary

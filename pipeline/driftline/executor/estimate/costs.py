@@ -102,11 +102,13 @@ class ModelCosts:
         memory, least = model.scoring(max(budget, work.longest)), model.scoring(0)
         return Cost(work.tokens, self._pass_seconds(work.tokens), memory, least)
 
-    def training(self, spec: TrainSpec, work: Dialogues, rows_per_example: int) -> Cost:
+    def training(
+        self, spec: TrainSpec, work: Dialogues, rows_per_example: int, share: float = 1
+    ) -> Cost:
         hardware, launch = self.hardware, spec.launch
         local = max(1, hardware.gpus) if launch.processes == "auto" else launch.processes
         ranks = launch.nodes * (min(local, hardware.gpus) or local)
-        model = TrainingMemory.of(self.policy, spec, hardware, ranks)
+        model = TrainingMemory.of(self.policy, spec, hardware.part(share), ranks)
         longest = rows_per_example * min(work.longest, spec.max_length or NO_LIMIT)
         held = max(self._budget(spec), longest)
         recompute = spec.gradient_checkpointing
@@ -121,7 +123,7 @@ class ModelCosts:
         tokens = epochs * work.tokens
         seconds = passes * self._pass_seconds(tokens)
         if hardware.gpus:
-            return Cost(tokens, seconds / ranks, memory, least, gpus=local)
+            return Cost(tokens, seconds / ranks, memory, least, share, local)
         return Cost(tokens, seconds, local * memory, local * least)
 
     def _budget(self, spec: TrainSpec) -> int:

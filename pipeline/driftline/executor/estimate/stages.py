@@ -1,7 +1,7 @@
 """Adds up the cost of each stage of a recipe, over all of its rounds."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from driftline.distributed.placement import Count
 from driftline.environments.partners.base import PartnerEnvironment
@@ -89,14 +89,16 @@ class StageCosts:
 
     def _train(self) -> Cost:
         recipe = self._recipe
-        cost = self._policy.training(recipe.train, self._examples, len(recipe.dataset.sides))
+        training = partial(
+            self._policy.training, recipe.train, self._examples, len(recipe.dataset.sides)
+        )
         if not recipe.dataset.is_online:
-            return cost
-        sample = recipe.sample
-        models = sample.sampler, sample.environment, recipe.outcome_scorer
+            return training()
+        sampler = recipe.sample.sampler
+        models = sampler, recipe.sample.environment, recipe.outcome_scorer
         shares = gpu_shares(*models, trainer_keeps=0)
-        sampling = self._policy.sampling(sample.sampler, self._dialogues, shares["policy"], 1)
-        return replace(cost, share=shares["trainer"] if self.hardware.gpus else 1) + sampling
+        sampling = self._policy.sampling(sampler, self._dialogues, shares["policy"], 1)
+        return training(shares["trainer"]) + sampling
 
     def _evaluate(self) -> Cost:
         recipe, store, total = self._recipe, self.project.store, Cost()

@@ -6,7 +6,7 @@ that follow its checkpoint, which leads to the weights that sampled the next one
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -63,12 +63,16 @@ def build(context: Context, draft: Draft) -> None:
     steps_per_round = math.ceil(most_tasks * sample.per_task / settings.batch_size)
     longest = sample.max_total_tokens or sample.max_tokens * sample.environment.max_turns
     fit = Fit(policy, settings, settings.method, recipe.seed, 1, longest, is_online=True)
+    models = sample.sampler, sample.environment, recipe.outcome_scorer
+    fit = replace(fit, gpu_share=gpu_shares(*models, trainer_keeps=0)["trainer"])
     trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
     model = LiveModel(trainer, settings, policy, draft.scratch / "snapshot")
     usage: Counter[str] = Counter()
     validation = read_tasks(tasks, "validation")
-    scorer, kept = recipe.outcome_scorer, model.gpu_share_kept()
-    shares = gpu_shares(sample.sampler, sample.environment, scorer, trainer_keeps=kept)
+    scorer, shares = (
+        recipe.outcome_scorer,
+        gpu_shares(*models, trainer_keeps=model.gpu_share_kept()),
+    )
     rollouts = context.rollouts("train", "sample", sample.per_task).with_gpu_shares(shares)
     if "scorer" in shares and isinstance(scorer, Judge):
         scorer = scorer.with_gpu_share(shares["scorer"])
