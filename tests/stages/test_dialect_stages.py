@@ -208,8 +208,8 @@ def test_logs_are_tokenised_in_the_policys_dialect(logs, model, name, ending):
 )
 def test_check_names_the_dialect_and_each_repair_to_logs(logs, model, capsys, name, said, warnings):
     rows = [{"messages": dialogue("Q", "a")}, {"messages": SHOPPING, "tools": [PRICE]}]
-    settings = {"policy": {"model": model(name)}, "train": {"method": "sft"}}
-    logs.write(rows).amend(**settings, allow_too_large=True).check()
+    logs.write(rows).amend(policy={"model": model(name)}, train={"method": "sft"})
+    logs.check({"allow_too_large": True})  # these configs have their families' full sizes
     lines = capsys.readouterr().err.splitlines()
     assert [line for line in lines if line.startswith("dialect: ") and said in line]
     warned = [line for line in lines if line.startswith("warning: The chat template")]
