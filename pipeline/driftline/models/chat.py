@@ -22,6 +22,17 @@ _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 NO_LIMIT = 2**31 - 1
 
 
+def context_limit_of(policy: Policy, config: Any) -> int:
+    """The most tokens in a dialogue. `config` is that of the policy's language model."""
+    positions = getattr(config, "max_position_embeddings", None) or NO_LIMIT
+    if (policy.spec.max_context or 0) > positions:
+        raise BadInputError(
+            f"max_context is {policy.spec.max_context}, but {policy.spec.model} has "
+            f"only {positions} positions. Lower it or leave it out."
+        )
+    return policy.spec.max_context or positions
+
+
 class Chat:
     """A tokenizer and its chat template, with their dialect and the ids that end a turn."""
 
@@ -65,17 +76,11 @@ class Chat:
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
         config = policy.load(AutoConfig).get_text_config()
-        positions = getattr(config, "max_position_embeddings", None) or NO_LIMIT
-        if (policy.spec.max_context or 0) > positions:
-            raise BadInputError(
-                f"max_context is {policy.spec.max_context}, but {policy.spec.model} has "
-                f"only {positions} positions. Lower it or leave it out."
-            )
+        limit = context_limit_of(policy, config)
         eos = getattr(config, "eos_token_id", None)
         with suppress(BadInputError):  # a model need not have a generation config
             eos = policy.load(GenerationConfig).eos_token_id
         eos_ids = [eos] if isinstance(eos, int) else eos or []
-        limit = policy.spec.max_context or positions
         return cls(policy.load(AutoTokenizer), policy.spec, limit, eos_ids)
 
     @cached_property

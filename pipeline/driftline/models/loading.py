@@ -23,6 +23,7 @@ from driftline.models.packing import decoder_of
 from driftline.models.rounding import declare_dtype, rounded_tensors
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
+    from driftline.models.hardware import Hardware
     from driftline.models.policy import Policy
 
 
@@ -30,10 +31,11 @@ def has_bf16_gpu() -> bool:
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def sampling_dtype(policy: "Policy") -> str:
+def sampling_dtype(policy: "Policy", hardware: "Hardware | None" = None) -> str:
     if policy.spec.dtype != "auto":
         return policy.spec.dtype
-    return "bfloat16" if has_bf16_gpu() else "float32"
+    has_bf16 = hardware.has_bf16 if hardware else has_bf16_gpu()
+    return "bfloat16" if has_bf16 else "float32"
 
 
 def best_device() -> str:

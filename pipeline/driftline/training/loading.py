@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from driftline.core import progress
+from driftline.models.hardware import Hardware
 from driftline.models.loading import best_device, has_bf16_gpu, load_on_cpu, model_without_weights
 from driftline.models.multimodal import tower_parameters
 from driftline.models.rounding import named_tensors
@@ -19,10 +20,12 @@ if TYPE_CHECKING:  # the GPU checks run without pydantic
 _ROUTER_LOSS = re.compile(r"aux_loss|moe_loss")
 
 
-def uses_bf16(spec: "TrainSpec") -> bool:
+def uses_bf16(spec: "TrainSpec", hardware: Hardware | None = None) -> bool:
     # Rounding to bfloat16 hides a short run's updates from its own forward pass, and blurs every
     # log-ratio. Only a GPU gains enough speed to make up for that.
-    return has_bf16_gpu() if spec.precision == "auto" else spec.precision == "bfloat16"
+    if spec.precision != "auto":
+        return spec.precision == "bfloat16"
+    return hardware.has_bf16 if hardware else has_bf16_gpu()
 
 
 def load_weights(policy: "Policy", spec: "TrainSpec", device: str | None = None) -> Any:

@@ -3,7 +3,7 @@
 docs/estimate.md has the measurements that it is held against.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from driftline.models.hardware import GB, Hardware
 from driftline.models.loading import model_without_weights
 from driftline.models.shape import Shape
 from driftline.training.head import tokens_per_chunk
+from driftline.training.loading import uses_bf16
 from driftline.training.lora import quantisable_layers, with_adapter
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
@@ -48,16 +49,16 @@ class TrainingMemory:
     def of(
         cls, policy: "Policy", spec: "TrainSpec", hardware: Hardware, ranks: int
     ) -> "TrainingMemory":
-        bf16 = hardware.has_bf16 if spec.precision == "auto" else spec.precision == "bfloat16"
         optimiser = str(spec.trl.get("optim", "adamw"))
         is_adam = optimiser.startswith("adamw") and not optimiser.endswith("bit")
         shards = ranks if spec.launch.strategy == "fsdp" else 1
         model = model_without_weights(policy)
-        return cls.of_model(model, spec.lora, hardware, bf16, shards, 8 if is_adam else 2)
+        alone = cls.of_model(model, spec.lora, hardware, uses_bf16(spec, hardware))
+        return replace(alone, shards=shards, optimiser=8 if is_adam else 2)
 
     @classmethod
     def of_model(
-        cls, model: Any, lora: "LoraSpec | None", hardware: Hardware, bf16: bool, *others: Any
+        cls, model: Any, lora: "LoraSpec | None", hardware: Hardware, bf16: bool
     ) -> "TrainingMemory":
         """From a model on the meta device, which gains the adapter."""
         shape, adapter, quantised = Shape.of(model), 0, 0
@@ -66,7 +67,7 @@ class TrainingMemory:
             quantised = sum(layer.weight.numel() for layer in layers)
             with torch.device("meta"):
                 adapter, _ = with_adapter(model, lora).get_nb_trainable_parameters()
-        return cls(shape, hardware, bf16, adapter, quantised, *others)
+        return cls(shape, hardware, bf16, adapter, quantised)
 
     def training(self, tokens: int, recompute: bool) -> float:
         shape, trained = self.shape, self.adapter or self.shape.parameters

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from driftline.executor.estimate.workload import Dialogues
-from driftline.models.chat import NO_LIMIT
+from driftline.models.chat import NO_LIMIT, context_limit_of
 from driftline.models.hardware import GB, Hardware
-from driftline.models.loading import model_without_weights, quantisation_of
+from driftline.models.loading import model_without_weights, quantisation_of, sampling_dtype
 from driftline.models.policy import Policy
 from driftline.models.samplers import Sampler
 from driftline.models.samplers.auto import AutoSampler
@@ -62,8 +62,7 @@ class ModelCosts:
 
     @property
     def context(self) -> int:
-        positions = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
-        return self.policy.spec.max_context or positions or NO_LIMIT
+        return context_limit_of(self.policy, self._model.config.get_text_config())
 
     def sampling(self, sampler: Sampler, work: Dialogues, share: float, copies: int) -> Cost:
         """`copies` replicas each hold the model, and keep to `share` of their devices."""
@@ -135,8 +134,7 @@ class ModelCosts:
     @property
     def _width(self) -> int:
         """The bytes of a number in a sampler."""
-        dtype = self.policy.spec.dtype
-        return 4 if dtype == "float32" or (dtype == "auto" and not self.hardware.has_bf16) else 2
+        return 4 if sampling_dtype(self.policy, self.hardware) == "float32" else 2
 
     def _served_weights(self, sampler: Sampler | None) -> float:
         scheme = getattr(sampler, "engine_args", {}).get("quantization")

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from driftline.core.errors import BadInputError, suggest
 from driftline.core.records import Message, ToolSchema, Verdict
 from driftline.models.chat import NO_LIMIT, Chat
-from driftline.models.loading import sampling_dtype
+from driftline.models.loading import best_device, sampling_dtype
 from driftline.models.policy import Policy
 from driftline.training.forward import pad
 
@@ -29,7 +29,7 @@ class Classifier:
                 f"{policy.setting}: {policy.spec.model} lacks {missing[0]}, so its scores would be "
                 "noise. Name a trained sequence classifier."
             )
-        self._model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        self._model = model.to(best_device()).eval()
         self._tokenizer, self._usage = policy.load(AutoTokenizer), usage
         self._chat = Chat(self._tokenizer, policy.spec) if self._tokenizer.chat_template else None
         config = model.config.get_text_config()
