@@ -12,6 +12,7 @@ import pytest
 
 import driftline
 from driftline.stages import STAGES
+from support.processes import survivors
 from support.workspace import command
 
 ROOT = Path(__file__).parents[2]
@@ -87,9 +88,7 @@ def test_stopping_the_command_leaves_no_process_behind(workspace, verb, stop):
             _, stderr = process.communicate(timeout=120)  # the pipe closes with the last child
         finally:
             process.kill()
-    _, alive = psutil.wait_procs(children, timeout=5)
-    assert children
-    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+    assert children and survivors(children) == []
     assert process.returncode != 0
     assert "Traceback" not in stderr
     if verb == "retrain":

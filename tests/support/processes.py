@@ -24,9 +24,10 @@ def survivors(processes, seconds=20):
     deadline = time.monotonic() + seconds
     while (alive := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.02)
-    names = [process.name() for process in alive]
+    names = []
     for process in alive:
         with suppress(psutil.NoSuchProcess):
+            names.append(process.name())
             process.kill()
     return names
 

@@ -19,6 +19,7 @@ from driftline.distributed.placement import LaunchSpec
 from driftline.store.artifacts import Draft
 from support.manual import blocks
 from support.models import save_tiny
+from support.processes import survivors
 from support.training import logged
 from support.workspace import TESTS, Workspace
 
@@ -203,7 +204,7 @@ def test_the_command_trains_on_two_nodes_and_none_outlives_it(workspace, model_f
         started = psutil.Process(first.pid).children(recursive=True)
         first.send_signal(signal.SIGKILL)
         first.communicate(timeout=120)  # which ends once no process holds its pipes
-    assert sum("--rank" in process.cmdline() for process in started if is_alive(process)) == 0
+    assert len(started) >= 2 and survivors(started) == []
     assert not (alone.path / "manifest.json").exists()
 
     again = workspace.cli("run", *arguments)
@@ -211,10 +212,6 @@ def test_the_command_trains_on_two_nodes_and_none_outlives_it(workspace, model_f
     ours = workspace.project(settings).artifacts("train")[-1]
     assert ours.manifest.details["ranks"] == 2
     assert_same_update(ours, type(alone)(expected, alone.manifest), model_folder)
-
-
-def is_alive(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.slow
