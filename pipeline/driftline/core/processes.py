@@ -46,14 +46,20 @@ def in_processes(
     del first
     # Two for each core, so that one works while the other waits for the disk.
     count = min(2 * len(usable_cores()), _MAX_PROCESSES, _MAX_TEXT_AT_ONCE // max(1, text_bytes))
-    # A daemon, such as a task queue's worker, may not have children.
-    if is_short or count < 2 or multiprocessing.current_process().daemon:
+    if is_short or count < 2 or not _may_fork():
         yield from map(work, rest)
     else:
         yield work(next(rest))
         yield from _in_pool(count, work, rest)
     if failures:
         raise failures[0]
+
+
+def _may_fork() -> bool:
+    # A daemon, such as a task queue's worker, may not have children. And the child of a thread
+    # would wait for ever for a lock that the main thread holds, as it does while it reads input.
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and not multiprocessing.current_process().daemon
 
 
 def _until_failure(items: Iterable[Item], failures: list[Exception]) -> Iterator[Item]:
@@ -79,7 +85,10 @@ def _in_pool(count: int, work: Callable[[Item], Result], items: Iterable[Item]) 
             "kept: run again to resume."
         ) from error
     finally:
+        started = list(pool._processes.values())
         pool.shutdown(cancel_futures=True)
+        for process in started:  # after a fork that failed, the pool forgets the earlier ones
+            process.kill()
 
 
 def _start(work: Callable[[Any], Any]) -> None:
@@ -88,6 +97,8 @@ def _start(work: Callable[[Any], Any]) -> None:
     gc.freeze()  # a collection would touch, and so copy, all the memory that was inherited
     gc.set_threshold(50_000)  # rows are many small objects, and hardly ever form a cycle
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    # The pool ends the others this way when one dies, and a handler's SystemExit would be caught.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
 
