@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from driftline import BadInputError
+from driftline.sources import files, imports, json_rows
 from driftline.stages.shared import logs as log_stages
 from support.logs import Logs, dialogue
 
@@ -78,3 +80,20 @@ def test_a_second_run_redoes_only_what_was_in_flight(logs, tmp_path, monkeypatch
     )
     assert resumed == expected and len(resumed) == 3
     assert not list(logs.store.glob("*/*/scratch"))
+
+
+def test_a_read_error_that_passes_costs_no_finished_part(logs, monkeypatch):
+    logs.write([{"messages": dialogue(f"{n}?", "Yes"), "reward": 1} for n in range(100)])
+    monkeypatch.setattr(imports, "_ROWS_PER_PART", 20)
+
+    def failing(path):
+        yield "".join(path.read_text().splitlines(keepends=True)[:70])
+        raise OSError("Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "read_text", failing)
+        patch.setattr(json_rows, "BLOCK_CHUNKS", 1)
+        with pytest.raises(BadInputError, match="Input/output"):
+            logs.run("tasks")
+    assert len(list(logs.store.glob("tasks/*/scratch/*/*.parquet"))) >= 3
+    assert logs.run("tasks").manifest.counts["logs"] == 100

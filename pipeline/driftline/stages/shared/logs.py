@@ -41,8 +41,9 @@ def tasks_job(spec: LogsSpec, lookups: Lookups) -> Job:
         validator = RowValidator("trajectories", spec.skip_bad_rows)
         try:
             imported = import_logs(spec, lookups, validator, draft.scratch)
-        except BadInputError:
-            draft.clear_scratch()  # a mended source has another key
+        except BadInputError as error:
+            if not isinstance(error.__cause__, OSError):  # a disk's or a network's fault may pass
+                draft.clear_scratch()  # a mended source has another key
             raise
         if spec.contents(lookups) != contents:  # the stage's key would not match its rows
             draft.clear_scratch()
