@@ -57,6 +57,7 @@ def test_real_templates(template, shares, monkeypatch):
         ("{% if loop.index > limit | length %}late {% endif %}", ""),
         ("{% if loop.revindex > limit | length %}old {% endif %}", ""),
         ("", "{% if messages | length == 51 %}once {% endif %}"),
+        ("", "{% if messages | length == 0x33 %}once {% endif %}"),
         ("", "{% if (messages | length) % 45 == 0 %}now and then {% endif %}"),
         (
             "",

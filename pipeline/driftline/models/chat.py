@@ -1,5 +1,6 @@
 """A tokenizer with its chat template: the only place where a dialogue is tokenised."""
 
+import ast
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -101,7 +102,8 @@ class Chat:
     def largest_number(self) -> float:
         """The largest in the template's code and arguments, and so the furthest that it counts."""
         words = jinja2.Environment().lex(self._source + self._source_for_tools)
-        numbers = [float(text) for _, kind, text in words if kind in ("integer", "float")]
+        spelt = (text for _, kind, text in words if kind in ("integer", "float"))
+        numbers: list[float] = list(map(ast.literal_eval, spelt))
         numbers += (given for given in self._arguments.values() if isinstance(given, int | float))
         return max(numbers, default=0)
 
