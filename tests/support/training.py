@@ -50,8 +50,8 @@ def example_of(method, *rows, **values):
     return Examples(method.share, None).add(dict(enumerate(rows)), **values)
 
 
-def policy_in(folder):
-    return Policy(PolicySpec(model=str(folder)), {})
+def policy_in(folder, **settings):
+    return Policy(PolicySpec(model=str(folder), **settings), {})
 
 
 def trainer_for(spec, model_folder, tasks, folder):

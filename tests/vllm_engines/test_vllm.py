@@ -22,9 +22,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from driftline import DriftlineError
+from driftline import BadInputError, DriftlineError
 from driftline.core.records import replay
 from driftline.models.samplers.vllm import VllmSampler
 from driftline.store.rows import stream_groups
@@ -45,6 +46,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "TRITON_F32_DEFAULT": "ieee",  # or a GPU's attention rounds float32 to ten bits
 }
 ENGINE_ARGS = {
     "enforce_eager": True,
@@ -54,8 +56,11 @@ ENGINE_ARGS = {
 }
 TURNS = ("fall asleep", "wake up")
 IN_PROCESS = {"kind": "vllm", "engine_args": ENGINE_ARGS}
+ON_A_GPU = torch.cuda.device_count() > 0
+WITH_AN_ADAPTER = {"policy.dtype": "float16"} if ON_A_GPU else {}
+LARGEST_GAP = {"float16": 0.08, "float32": 2e-3, "auto": 2e-3}
 SETTINGS = {
-    "policy.dtype": "float32" if torch.cuda.device_count() else "auto",
+    "policy.dtype": "float32" if ON_A_GPU else "auto",
     "policy.max_context": 256,
     "tasks.system": "Answer briefly.",
     "tasks.holdout": 0,
@@ -91,7 +96,7 @@ def in_process(tmp_path_factory):
     adapted = save_adapter(base, folder / "adapter")
     overrides = {"sample.sampler": IN_PROCESS, "policy.adapter": str(folder / "adapter")}
     overrides["replicas.sample"] = 1  # the on-policy tests run it without one
-    return sample(folder, MODEL, overrides), adapted
+    return sample(folder, MODEL, overrides | WITH_AN_ADAPTER), adapted
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +175,7 @@ def run(request):
 @torch.no_grad()
 def test_logprobs_agree_with_transformers_in_every_turn(run):
     groups, model = run
+    settings = SETTINGS | (WITH_AN_ADAPTER if isinstance(model, PeftModel) else {})
     trajectories = [trajectory for group in groups for trajectory in group]
     assert len(trajectories) == 24
     assert max(len(trajectory.turns) for trajectory in trajectories) == 3
@@ -179,7 +185,7 @@ def test_logprobs_agree_with_transformers_in_every_turn(run):
         plain = reference_logprobs(model, sequence.ids)[torch.tensor(sequence.turn) > 0]
         gaps.append(plain - torch.tensor([p for turn in trajectory.turns for p in turn.logprobs]))
     print(f"largest gap: {torch.cat(gaps).abs().max():.1e}")
-    assert torch.cat(gaps).abs().max() < 2e-3
+    assert torch.cat(gaps).abs().max() < LARGEST_GAP[settings["policy.dtype"]]
 
 
 def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
@@ -215,6 +221,7 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, monkeypatch, l
     model = save_tiny(tmp_path / "model", head_dim=32)  # the smallest that vLLM's kernels take
     workspace = Workspace(tmp_path / "work", model)
     overrides = SETTINGS | ONE_STEP_A_ROUND | {"sample.sampler": IN_PROCESS, "train.lora": lora}
+    overrides |= WITH_AN_ADAPTER if lora else {}
     arguments = [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
     result = workspace.cli("run", "--until=train", *arguments)
     assert result.returncode == 0, result.stderr[-6000:]
@@ -231,7 +238,8 @@ def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, monkeypatch, l
         (folder / table).mkdir(parents=True)
         for shard in trained.shards(table)[:2]:
             shutil.copy(shard, folder / table)
-    assert largest_gap(trained, 3, workspace.run("train", shorter).path) < 2e-3
+    gap = largest_gap(trained, 3, workspace.run("train", shorter).path)
+    assert gap < LARGEST_GAP[overrides["policy.dtype"]]
     assert largest_gap(trained, 3, model) > 0.1
 
 
@@ -254,6 +262,17 @@ def test_an_engine_gets_its_share_and_the_batch_sizes_for_offline_work(tmp_path,
     # Without a usage context they are 128 and 2,048 on any hardware.
     assert config.scheduler_config.max_num_seqs >= 256
     assert config.scheduler_config.max_num_batched_tokens >= 4096
+
+
+def test_an_adapter_in_float32_is_refused_on_a_gpu(tmp_path, monkeypatch):
+    from vllm.platforms import current_platform
+
+    monkeypatch.setattr(current_platform, "is_cuda_alike", lambda: True)
+    folder = save_tiny(tmp_path / "model", head_dim=32)
+    save_adapter(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "adapter")
+    policy = policy_in(folder, adapter=str(tmp_path / "adapter"), dtype="float32")
+    with pytest.raises(BadInputError, match="adapter only in half precision"):
+        asyncio.run(VllmSampler().start(policy, 256))
 
 
 def test_an_engine_ends_when_every_process_above_it_is_killed_at_once(tmp_path):

@@ -82,10 +82,16 @@ class VllmSampler(ExactSampler):
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
         from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform as platform
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         arguments = self.arguments(policy, context_limit)
+        if policy.spec.adapter and arguments["dtype"] == "float32" and platform.is_cuda_alike():
+            raise BadInputError(
+                "On a GPU, vLLM runs a LoRA adapter only in half precision. Set policy.dtype to "
+                "bfloat16 (or float16, on a card without it), or sample.sampler=transformers."
+            )
         rounded = _rounded_copy(policy, arguments)
         if rounded:
             arguments |= {"model": str(rounded.path), "revision": None}
