@@ -85,6 +85,53 @@ def test_a_trainer_that_shares_its_card_recomputes_activations_sooner(workspace,
     assert shared["train"].fits and shared["train"].memory_gb < alone["train"].memory_gb / 2
 
 
+def test_replicated_ranks_hold_a_second_set_of_gradients(workspace, large):
+    settings = large | {"train.gradient_checkpointing": True}
+    one, two = (
+        estimated(workspace, "2x200", settings | {"train.launch.processes": n})["train"].memory_gb
+        for n in (1, 2)
+    )
+    assert two - one == pytest.approx(4 * PARAMETERS / GB, abs=0.11)
+
+
+KEYS_AND_VALUES = 2 * 4 * 128  # numbers for a token, in one of that model's layers
+
+
+@pytest.mark.parametrize(
+    ("arguments", "saved"),
+    [
+        ({"quantization": "fp8"}, PARAMETERS),
+        ({"kv_cache_dtype": "fp8_e4m3"}, 28 * KEYS_AND_VALUES * 32_768),
+        ({"cpu_offload_gb": 5}, 5 * GB),
+    ],
+)
+def test_the_engines_own_ways_to_save_memory_count(workspace, large, arguments, saved):
+    usual, less = (
+        estimated(workspace, "1x80", large | {"sample.sampler": {"kind": "vllm"} | more})["sample"]
+        for more in ({}, {"engine_args": arguments})
+    )
+    assert usual.memory_gb - less.memory_gb == pytest.approx(saved / GB, abs=0.11)
+
+
+def test_vllm_needs_no_room_for_what_a_sliding_window_has_passed(workspace, large):
+    windows = {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 4}
+    sizes = QWEN_7B | {"max_position_embeddings": 131_072}
+    memory = []
+    for more in ({}, windows):
+        AutoConfig.for_model("qwen2", **sizes | more).save_pretrained(large["policy.model"])
+        stages = estimated(workspace, "1x80", large | {"sample.sampler": "vllm"})
+        memory.append(stages["sample"].memory_gb)
+    passed = 131_072 - 1024 - 16_384
+    assert memory[0] - memory[1] == pytest.approx(24 * 2 * KEYS_AND_VALUES * passed / GB, abs=0.11)
+
+
+def test_a_quantised_judge_counts_as_such(workspace, large):
+    judge = {"kind": "rubric", "rubric": "Is it right?", "model": large["policy.model"]}
+    judge["sampler"] = {"kind": "vllm", "engine_args": {"quantization": "fp8"}}
+    score = estimated(workspace, "1x12", {"score.scorers.correct": judge})["score"]
+    assert score.fits and score.memory_gb == pytest.approx(PARAMETERS / GB + 1, abs=0.1)
+
+
 def test_tokens_count_a_prompt_once_and_every_turn_to_its_cap(workspace):
     settings = {"sample.environment": "single", "score.scorers": {"correct": "math"}}
     settings |= {"train.epochs": 3, "sample.max_tokens": 100, "policy.max_context": 500}

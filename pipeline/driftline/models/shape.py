@@ -23,6 +23,9 @@ class Shape:
     """The weights of those layers, each of which is multiplied once for a token."""
     cached: int
     """The keys and values that a sampler keeps for a token, in numbers."""
+    windowed: int
+    """Those of them that belong to layers with a sliding window."""
+    window: int
 
     @classmethod
     def of(cls, model: Any) -> "Shape":
@@ -36,6 +39,9 @@ class Shape:
         # Families store a stack either way round, and the two widths weigh about the same.
         widths += [(w.shape[2], w.shape[1]) for _, w in expert_weights(model)] * chosen
         vocabulary, hidden = model.get_output_embeddings().weight.shape
+        kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+        attending = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+        cached = _cached_in_a_layer(config, hidden)
         return cls(
             parameters=sum(weight.numel() for weight in model.parameters()),
             hidden=hidden,
@@ -44,7 +50,9 @@ class Shape:
             inputs=sum(width for width, _ in widths),
             outputs=sum(width for _, width in widths),
             products=sum(inputs * outputs for inputs, outputs in widths),
-            cached=_cached(config, hidden),
+            cached=attending * cached,
+            windowed=kinds.count("sliding_attention") * cached,
+            window=getattr(config, "sliding_window", None) or 0,
         )
 
     @property
@@ -60,11 +68,9 @@ def expert_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
                 yield name, weight
 
 
-def _cached(config: Any, hidden: int) -> int:
-    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
-    layers = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
+def _cached_in_a_layer(config: Any, hidden: int) -> int:
     if latent := getattr(config, "kv_lora_rank", None):
-        return int(layers * (latent + config.qk_rope_head_dim))
+        return int(latent + config.qk_rope_head_dim)
     heads = getattr(config, "num_attention_heads", 0)
     width = getattr(config, "head_dim", None) or hidden // max(1, heads)
-    return int(2 * layers * (getattr(config, "num_key_value_heads", None) or heads) * width)
+    return int(2 * (getattr(config, "num_key_value_heads", None) or heads) * width)

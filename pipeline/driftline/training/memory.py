@@ -42,6 +42,8 @@ class TrainingMemory:
     quantised: int = 0
     """How many of the model's parameters are held in 4 bits."""
     shards: int = 1
+    is_replicated: bool = False
+    """Under DDP, whose buckets hold a second set of gradients."""
     optimiser: float = 8
     """For each trained parameter: AdamW's two moments, in float32."""
 
@@ -54,7 +56,8 @@ class TrainingMemory:
         shards = ranks if spec.launch.strategy == "fsdp" else 1
         model = model_without_weights(policy)
         alone = cls.of_model(model, spec.lora, hardware, uses_bf16(spec, hardware))
-        return replace(alone, shards=shards, optimiser=8 if is_adam else 2)
+        parallel = replace(alone, shards=shards, is_replicated=ranks > shards)
+        return replace(parallel, optimiser=8 if is_adam else 2)
 
     @classmethod
     def of_model(
@@ -72,7 +75,7 @@ class TrainingMemory:
     def training(self, tokens: int, recompute: bool) -> float:
         shape, trained = self.shape, self.adapter or self.shape.parameters
         state = (self._weights + 4 * self.adapter + (4 + self.optimiser) * trained) / self.shards
-        state += self._libraries
+        state += self._libraries + 4 * trained * self.is_replicated
         if self.shards > 1:  # the embeddings, the head and two layers, gathered, with gradients
             state += (2 if self.adapter else 8) * (2 * shape.head + 2 * self._layer_weights)
         # The logits' softmax, its gradient, and the gradient that comes to it, in float32.

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from pydantic import JsonValue
+
 from driftline.executor.estimate.workload import Dialogues
 from driftline.models.chat import NO_LIMIT, context_limit_of
 from driftline.models.hardware import GB, Hardware
@@ -20,6 +22,8 @@ from driftline.training.settings import TrainSpec
 _ENGINE = GB
 """An engine's activations and logits, or on a CPU its libraries."""
 _MOST_IN_FLIGHT = 256
+_BEYOND_A_WINDOW = 16_384
+"""The tokens of two batches, which vLLM keeps in a layer besides its sliding window."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +73,15 @@ class ModelCosts:
         if not sampler.loads_weights or sampler.is_users_own:  # what that holds, only it knows
             return Cost(work.tokens)
         hardware, gpus = self.hardware, sampler.gpus_per_replica
-        weights, cached = (
-            self._served_weights(sampler) / gpus,
-            self._width * self.shape.cached / gpus,
-        )
+        is_8_bit = str(_engine_args(sampler).get("kv_cache_dtype")).startswith("fp8")
+        shape, number = self.shape, (1 if is_8_bit else self._width) / gpus
+        weights, cached = self._served_weights(sampler, gpus), number * shape.cached
         on_gpu = hardware.gpus > 0
         if isinstance(sampler, VllmSampler) or (on_gpu and isinstance(sampler, AutoSampler)):
             # vLLM fits its batch to its memory, but will not start without room for one context.
             context = work.longest if self.context == NO_LIMIT else self.context
-            least = memory = weights + _ENGINE + cached * context
+            unseen = max(0, context - shape.window - _BEYOND_A_WINDOW)
+            least = memory = weights + _ENGINE + cached * context - number * shape.windowed * unseen
             room = (share * hardware.memory - weights - _ENGINE) / max(1, cached * work.length)
             batch = max(1, min(room, _MOST_IN_FLIGHT, work.count))
         else:
@@ -91,9 +95,10 @@ class ModelCosts:
             return Cost(work.tokens, seconds / copies, memory, least, share, gpus)
         return Cost(work.tokens, seconds, copies * memory, copies * least)
 
-    def reading(self, work: Dialogues, gpus: int = 1) -> Cost:
+    def reading(self, work: Dialogues, sampler: Sampler | None = None) -> Cost:
         """One pass over each dialogue, as a judge makes."""
-        tokens, weights = work.count * work.length, self._served_weights(None) / max(1, gpus)
+        gpus = max(1, sampler.gpus_per_replica) if sampler else 1
+        tokens, weights = work.count * work.length, self._served_weights(sampler, gpus)
         return Cost(tokens, self._pass_seconds(tokens), weights + _ENGINE, weights + _ENGINE)
 
     def reference(self, spec: TrainSpec, work: Dialogues) -> Cost:
@@ -136,8 +141,15 @@ class ModelCosts:
         """The bytes of a number in a sampler."""
         return 4 if sampling_dtype(self.policy, self.hardware) == "float32" else 2
 
-    def _served_weights(self, sampler: Sampler | None) -> float:
-        scheme = getattr(sampler, "engine_args", {}).get("quantization")
+    def _served_weights(self, sampler: Sampler | None, gpus: int) -> float:
+        """On each of the GPUs."""
+        arguments = _engine_args(sampler)
+        scheme, offloaded = arguments.get("quantization"), arguments.get("cpu_offload_gb")
         if self.hardware.gpus and (stored := quantisation_of(self._model.config)):
             scheme = stored.get("quant_method")
-        return self.shape.parameters * (1 if scheme == "fp8" else 0.55 if scheme else self._width)
+        whole = self.shape.parameters * (1 if scheme == "fp8" else 0.55 if scheme else self._width)
+        return max(0, whole / gpus - (offloaded * GB if isinstance(offloaded, int | float) else 0))
+
+
+def _engine_args(sampler: Sampler | None) -> dict[str, JsonValue]:
+    return sampler.engine_args if isinstance(sampler, VllmSampler) else {}

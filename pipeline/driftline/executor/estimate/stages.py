@@ -13,7 +13,7 @@ from driftline.models.samplers import Sampler
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.gpu_shares import gpu_shares
-from driftline.scorers.judges.settings import ModelScorer
+from driftline.scorers.judges.settings import ChatModel, ModelScorer
 from driftline.stages import evaluate
 from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact
@@ -81,7 +81,8 @@ class StageCosts:
                 total += self._policy.reading(self._dialogues)
             elif isinstance(scorer, ModelScorer) and scorer.holds_model:
                 judge = ModelCosts(scorer.pinned(self.project.store.lookups), self.hardware)
-                total += judge.reading(self._dialogues, scorer.gpus_per_replica)
+                sampler = scorer.sampler if isinstance(scorer, ChatModel) else None
+                total += judge.reading(self._dialogues, sampler)
         return total
 
     def _reference(self) -> Cost:
