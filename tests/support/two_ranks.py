@@ -4,6 +4,8 @@ import pickle
 import sys
 from pathlib import Path
 
+import torch
+
 from driftline.store.artifacts import Draft
 from driftline.training import loading
 from driftline.training.ranks import Ranks
@@ -22,5 +24,12 @@ if __name__ == "__main__":
             return load_weights(policy, spec)
 
         loading.load_weights = unless_sharded
+        from_file = torch.UntypedStorage.from_file
+
+        def mapping(name, *arguments, **options):
+            print(f"mapping {Path(name).name}", file=sys.stderr)
+            return from_file(name, *arguments, **options)
+
+        torch.UntypedStorage.from_file = staticmethod(mapping)
         ranks.follow()
     ranks.leave()

@@ -90,6 +90,7 @@ def trained(tmp_path_factory):
     run = subprocess.run(program, env=variables, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr[-8000:]
     assert run.stderr.count("resuming from") == 2
+    assert run.stderr.count("mapping optimizer.pt") == 1  # under fsdp, on the second rank
     return start, places, alone
 
 

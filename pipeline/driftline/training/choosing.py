@@ -1,6 +1,7 @@
 """Chooses a model's forward pass: the fastest that agrees with the model's own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,15 +65,16 @@ def _mismatch(
 ) -> str | None:
     probes = probe_sequences(model)
     scored = pad([[0] + [1] * (len(ids) - 1) for ids in probes], 0, model.device).bool()
+    autocast = partial(torch.autocast, model.device.type, torch.bfloat16, bf16, cache_enabled=False)
 
     def plain() -> Tensor:
-        with torch.no_grad(), torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+        with torch.no_grad(), autocast():
             values: Tensor = run(lambda: torch.cat([plain_logprobs(model, ids) for ids in probes]))
         return values
 
     def packed() -> Tensor | Exception:
         try:  # here, so that FSDP's hooks around it still run
-            with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+            with autocast():
                 return forward.logprobs(model, probes, scored)[scored]
         except Exception as error:
             return error

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -151,11 +151,16 @@ class RowModel:
                 Batch(*trained_only(*self.tokens(own, trunk), own), own, (), reference),
             )
 
-    def sharing_casts(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def sharing_casts(self) -> Iterator[None]:
         """In this block, passes with gradient use one bfloat16 copy of the weights between them."""
-        # Autocast empties its cache only when its outermost block ends.
-        is_needed = self.bf16 and self.holds_trunks
-        return torch.autocast(self.model.device.type, enabled=False) if is_needed else nullcontext()
+        with ExitStack() as stack:
+            if self.bf16 and self.holds_trunks:
+                # Autocast empties its cache when a thread's outermost block ends, so backward
+                # passes stay on this thread. On a GPU they would get their own.
+                stack.enter_context(torch.autocast(self.model.device.type, enabled=False))
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            yield
 
     def _autocast(self) -> torch.autocast:
         # A cached cast costs nothing only where the backward pass would keep it anyway.

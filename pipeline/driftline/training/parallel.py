@@ -21,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.func import functional_call
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.serialization import config as serialization
 
 from driftline.models.loading import best_device
 from driftline.training.ranks import Ranks
@@ -144,10 +145,14 @@ class Sharded(ParallelModel):
             weights = [weight for group in optimiser.param_groups for weight in group["params"]]
             for number, state in stored["state"].items():
                 for name, whole in state.items():
-                    if isinstance(whole, Tensor) and whole.shape == weights[number].shape:
-                        state[name] = _shard_like(weights[number], whole)
+                    if isinstance(whole, Tensor):
+                        is_sharded = whole.shape == weights[number].shape
+                        own = _shard_like(weights[number], whole) if is_sharded else whole
+                        state[name] = own.clone()  # the file will be deleted
 
-        with optimiser.register_load_state_dict_pre_hook(shard):
+        # Mapped, the file is in main memory once, and not once for each rank.
+        mapping = serialization.patch("load.mmap", True)  # type: ignore[attr-defined]
+        with optimiser.register_load_state_dict_pre_hook(shard), mapping:
             read()
 
 
