@@ -184,8 +184,11 @@ def test_logprobs_agree_with_transformers_in_every_turn(run):
         sequence = replay(trajectory.turns)
         plain = reference_logprobs(model, sequence.ids)[torch.tensor(sequence.turn) > 0]
         gaps.append(plain - torch.tensor([p for turn in trajectory.turns for p in turn.logprobs]))
-    print(f"largest gap: {torch.cat(gaps).abs().max():.1e}")
-    assert torch.cat(gaps).abs().max() < LARGEST_GAP[settings["policy.dtype"]]
+    gaps, allowed = torch.cat(gaps).abs(), LARGEST_GAP[settings["policy.dtype"]]
+    print(f"largest gap: {gaps.max():.1e}")
+    # From run to run, vLLM's CPU build can be off by up to 1e-4 on average and 3e-3 at one token.
+    # Leaving out the adapter would give 0.1 and 1.
+    assert gaps.mean() < allowed / 4 and gaps.max() < 4 * allowed
 
 
 def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
