@@ -55,9 +55,12 @@ else
 INSTALL_CPU_TORCH = true
 endif
 
+# The pip that comes with Python 3.11 is much slower to resolve than today's.
+NEW_VENV = $(PYTHON) -m venv --upgrade-deps
+
 # pip writes to standard error here, so that standard output holds only a target's results.
 $(INSTALLED): pyproject.toml $(CONSTRAINTS)
-	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@test -x $(BIN)/pip || $(NEW_VENV) $(VENV) >&2
 	@$(INSTALL_CPU_TORCH)
 	@$(BIN)/pip install -c $(CONSTRAINTS) -e '.[$(EXTRAS)]' >&2
 	@rm -f $(VENV)/.installed-* && touch $@
@@ -95,7 +98,7 @@ test-gpu:
 # The CPU build of vLLM needs an older transformers, so it gets an environment of its own. The
 # media libraries that it pulls in are built for CUDA and fail to import beside a CPU torch.
 $(VLLM_VENV)/.installed: pyproject.toml tests/vllm_engines/requirements.txt
-	test -x $(VLLM_VENV)/bin/pip || $(PYTHON) -m venv $(VLLM_VENV)
+	test -x $(VLLM_VENV)/bin/pip || $(NEW_VENV) $(VLLM_VENV)
 	$(VLLM_VENV)/bin/pip install -r tests/vllm_engines/requirements.txt -e .
 	$(VLLM_VENV)/bin/pip uninstall -y torchvision torchaudio torchcodec
 	touch $@

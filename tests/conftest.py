@@ -15,6 +15,21 @@ def pytest_collection_finish():
     gc.freeze()  # or each training's collection walks all that the libraries have imported
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_is_left():
+    yield
+    gc.collect()
+    gc.freeze()  # the libraries import much of themselves only when it is first used
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _never_wait_for_the_disk():
+    """No test cuts the power. The commands and workers that tests start still call fsync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny-llama"))
