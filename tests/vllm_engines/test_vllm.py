@@ -188,7 +188,8 @@ def test_logprobs_agree_with_transformers_in_every_turn(run):
     print(f"largest gap: {gaps.max():.1e}")
     # From run to run, vLLM's CPU build can be off by up to 1e-4 on average and 3e-3 at one token.
     # Leaving out the adapter would give 0.1 and 1.
-    assert gaps.mean() < allowed / 4 and gaps.max() < 4 * allowed
+    assert gaps.mean() < allowed / 4
+    assert gaps.max() < (allowed if ON_A_GPU else 4 * allowed)
 
 
 def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
