@@ -6,6 +6,7 @@ from copy import deepcopy
 from importlib import resources
 
 import pytest
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 from driftline import BadInputError, Environment, Response
@@ -451,13 +452,14 @@ def test_every_template_of_trl_reads_back_what_it_writes():
     assert with_own_calls >= 77
 
 
+@pytest.mark.slow
 def test_granites_real_template_and_tokenizer():
-    try:
-        name = "ibm-granite/granite-4.0-350m"
-        tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True)
+    name = "ibm-granite/granite-4.0-350m"
+    try:  # by the file's name, since the cache may hold only the config that `estimate` reads
+        hf_hub_download(name, "tokenizer.json")
     except OSError:
-        pytest.skip("needs the tokenizer of ibm-granite/granite-4.0-350m in the local cache")
+        pytest.skip(f"needs the tokenizer of {name} from the Hub")
     family = Family("granite")
-    family.chat = Chat(tokenizer, PolicySpec())
+    family.chat = Chat(AutoTokenizer.from_pretrained(name), PolicySpec())
     test_an_imported_dialogue_is_what_the_template_renders(family)
     test_sampling_the_same_ids_gives_the_same_contexts_calls_and_answers(family)
