@@ -6,6 +6,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= .venv-vllm
+OPENENV_VENV := .venv-openenv
 SHIPPED := pipeline/driftline/recipes
 RECIPE ?= $(SHIPPED)/quickstart.yaml
 HAS_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),1,0)
@@ -21,6 +22,8 @@ endif
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(basename $(CONSTRAINTS))
+# The adapters' libraries are for tests alone, and are pinned only beside the default constraints.
+TESTABLE := $(if $(filter 1,$(GPU)),$(INSTALLED),$(VENV)/.adapters)
 VLLM_BIN := $(if $(filter 1,$(GPU)),$(BIN),$(VLLM_VENV)/bin)
 VLLM_INSTALLED := $(if $(filter 1,$(GPU)),$(INSTALLED),$(VLLM_VENV)/.installed)
 # The GPU checks install nothing, so that they run on a machine without a network.
@@ -30,10 +33,10 @@ REQUIRE_GPU = $(BARE_PYTHON) -c \
 	'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
-.PHONY: quickstart calculator install run check estimate status compare retrain rollback
+.PHONY: quickstart calculator guess install run check estimate status compare retrain rollback
 .PHONY: lint test test-quick test-slow test-vllm test-gpu check-constraints
 
-quickstart calculator: $(INSTALLED)
+quickstart calculator guess: $(INSTALLED)
 	@$(BIN)/driftline run $(SHIPPED)/$@.yaml $(ARGS)
 
 include stages/*.mk benchmarks/benchmarks.mk
@@ -65,13 +68,17 @@ $(INSTALLED): pyproject.toml $(CONSTRAINTS)
 	@$(BIN)/pip install -c $(CONSTRAINTS) -e '.[$(EXTRAS)]' >&2
 	@rm -f $(VENV)/.installed-* && touch $@
 
-lint: $(INSTALLED)
+$(VENV)/.adapters: $(INSTALLED)
+	@$(BIN)/pip install -c $(CONSTRAINTS) -e '.[adapters]' >&2
+	@touch $@
+
+lint: $(TESTABLE)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: $(INSTALLED)
+test: $(TESTABLE)
 	$(BIN)/pytest $(ARGS)
 
 # For the edit loop: the tests that train no model, and start no sandbox or worker.
@@ -82,7 +89,7 @@ QUICK_TESTS := tests/derive tests/recipe tests/methods/test_losses.py tests/roll
 test-quick: $(INSTALLED)
 	$(BIN)/pytest $(QUICK_TESTS) $(ARGS)
 
-test-slow: $(INSTALLED)
+test-slow: $(TESTABLE) $(OPENENV_VENV)/.installed
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-vllm: $(VLLM_INSTALLED)
@@ -103,13 +110,19 @@ $(VLLM_VENV)/.installed: pyproject.toml tests/vllm_engines/requirements.txt
 	$(VLLM_VENV)/bin/pip uninstall -y torchvision torchaudio torchcodec
 	touch $@
 
+# OpenEnv's server needs version 1 of mcp, so it too gets an environment of its own.
+$(OPENENV_VENV)/.installed: | $(TESTABLE)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(OPENENV_VENV)
+	$(BIN)/uv pip install --quiet --native-tls --python $(OPENENV_VENV)/bin/python openenv==0.10.0
+	touch $@
+
 PYTHONS := 3.11 3.12 3.13
 RESOLVE = $(BIN)/uv pip compile pyproject.toml --quiet --native-tls --no-header --no-annotate \
 	--python-platform x86_64-manylinux_2_35 --extra dev --extra qlora
 
 check-constraints: $(INSTALLED)
 	@set -e; for python in $(PYTHONS); do \
-		$(RESOLVE) --python-version $$python -c constraints.txt >/dev/null; \
+		$(RESOLVE) --python-version $$python --extra adapters -c constraints.txt >/dev/null; \
 		$(RESOLVE) --python-version $$python --extra vllm -c constraints-gpu.txt >/dev/null; \
 		echo "Both sets of constraints resolve on Python $$python."; \
 	done

@@ -30,6 +30,7 @@ BENCHMARKS = {
     "tree_hybrid": "families:hybrid",
     "sample_embedded": "sampling:embedded",
     "sample_vllm": "sampling:with_a_slow_tool",
+    "instances": "instances:run",
     "import_logs": "import_logs:run",
     "derive": "derive:run",
     "round": "round:run",

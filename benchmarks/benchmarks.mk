@@ -3,7 +3,7 @@
 
 WITH_VLLM := sample_embedded sample_vllm
 ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo train_agent \
-	tree_granite tree_windowed tree_hybrid $(WITH_VLLM) import_logs derive round
+	tree_granite tree_windowed tree_hybrid $(WITH_VLLM) instances import_logs derive round
 ON_A_GPU ?= gpu_train_shared_prompt gpu_train_long_reply gpu_train_dpo gpu_train_agent gpu_memory
 HERE = $(filter-out $(WITH_VLLM),$(ONLY))
 THERE = $(filter $(WITH_VLLM),$(ONLY))

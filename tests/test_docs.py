@@ -29,6 +29,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 CODE_BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 SETTINGS_PAGES = ("recipes.md", "scorers.md", "logs.md", "environments.md", "turns.md")
+SETTINGS_PAGES += ("state.md", "adapters.md", "agent.md", "games.md")
 
 
 def block(page, language):
@@ -87,12 +88,17 @@ def test_the_catalogue_lists_every_objective_and_rule():
     assert {*methods.BUILT_IN, *credit.BUILT_IN} - code_words(page) == set()
 
 
-@pytest.mark.parametrize("page", ["environments.md", "turns.md"])
+@pytest.mark.parametrize("page", SETTINGS_PAGES[3:])
 def test_the_examples_of_environments_and_turns_are_valid(workspace, page):
     workspace.write_tasks([], "passages.jsonl")
     for example in blocks(page, "yaml"):
         settings = {"name": "x", "tasks": {"source": "tasks.jsonl"}} | yaml.safe_load(example)
         assert RecipeText(workspace.recipe, settings).validate().scorers
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda p: p.stem)
+def test_the_recipes_in_examples_are_valid(recipe):
+    assert RecipeText.read(recipe, {}).validate().scorers
 
 
 def test_every_setting_is_documented_beside_the_others_of_its_class():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from driftline.core.records import Task, Turn, Verdict
     from driftline.derive.credit import CreditRule
     from driftline.environments import Environment, Response
+    from driftline.environments.instances import Instance, StatefulEnvironment
     from driftline.methods.base import Method
     from driftline.methods.datasets.groups import Groups, Outcomes
     from driftline.methods.datasets.imitation import Demonstrations, Successes
@@ -33,6 +34,7 @@ __all__ = [
     "Engine",
     "Environment",
     "Groups",
+    "Instance",
     "Labels",
     "Method",
     "Outcomes",
@@ -41,6 +43,7 @@ __all__ = [
     "Request",
     "Response",
     "Sampler",
+    "StatefulEnvironment",
     "Successes",
     "Task",
     "Turn",
@@ -71,7 +74,7 @@ __all__ = [
 ]
 
 _HOMES = (
-    *("core.errors", "core.records", "scorers.base", "environments"),
+    *("core.errors", "core.records", "scorers.base", "environments", "environments.instances"),
     *("models.samplers", "derive.credit", "training.batches", "methods.base"),
     *(f"methods.datasets.{name}" for name in ("groups", "imitation", "preferences", "weighted")),
     *("api.running", "api.reading", "api.releasing"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from driftline import BadInputError, DriftlineError
@@ -119,6 +120,26 @@ def cluster():
         process.address = said.split()[1]
         assert process.address.startswith("127.0.0.1:")
         yield process
+
+
+@pytest.mark.slow
+def test_instances_on_a_ray_cluster_give_the_same_tables(workspace, cluster, monkeypatch, tmp_path):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    game = {
+        "tasks.source": {"generator": "seeds", "count": 12},
+        "sample.environment": {"kind": "support.worlds:Counting", "log": str(workspace.log)},
+        "sample.sampler": {"kind": "support.scripted:Script", "replies": [["1", "2", "3"]]},
+    }
+    here, workspace.store = workspace.run("sample", game).manifest, tmp_path / "spread"
+    spread = game | {"replicas": {"ray": cluster.address, "sample": 1}}
+    done = workspace.cli(
+        "run", "--until=sample", *(f"--set={k}={json.dumps(v)}" for k, v in spread.items())
+    )
+    assert done.returncode == 0, done.stderr
+    assert workspace.project(game).artifacts("sample")[-1].manifest.digest == here.digest
+    instances = {int(line.split()[1]) for line in workspace.log.read_text().splitlines()}
+    assert not any(map(psutil.pid_exists, instances))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from importlib import resources
 
 import pytest
 
-from driftline import BadInputError, Completion, Engine, Sampler
+from driftline import BadInputError, Completion, Engine, Sampler, Task
 from driftline.core.records import token_sequences
 from driftline.environments.python import Python
 from driftline.environments.tools import Tools
@@ -16,6 +16,7 @@ from driftline.models.chat import Chat
 from driftline.models.tool_calls import read_calls
 from driftline.scorers.cases import Case
 from support.models import CHATML, EOS, tiny_chat, trl_template
+from support.playing import heard, played
 from support.sandboxes import needs_bubblewrap
 from support.scripted import TASK, Replies, play
 from support.training import logged
@@ -289,3 +290,37 @@ def test_tool_rollouts_reach_an_mdpo_step_through_a_template_that_drops_tool_mes
     errors = workspace.sql("FROM turns WHERE tool_status = 'error'", overrides)
     counts = workspace.run("pair", overrides).manifest.counts
     assert counts["dropped_ends_on_tool_error"] == len(errors) > 0
+
+
+@needs_bubblewrap
+def test_tools_may_keep_state_within_a_trajectory_and_never_between_two(tmp_path):
+    (tmp_path / "cart.py").write_text(
+        "cart = []\ndef add(item: str):\n    cart.append(item)\ndef look():\n    return cart\n"
+    )
+    functions = [f"{tmp_path}/cart.py:{name}" for name in ("add", "look")]
+    calls = ('"add", "arguments": {"item": "tea"}', '"add", "arguments": {}', '"look"')
+    replies = ["".join(f'<tool_call>{{"name": {call}}}</tool_call>' for call in calls), "1"]
+    environment = {"kind": "tools", "functions": functions, "verifier": "exact"}
+    tasks = [Task(name, "train", "Shop.", "1") for name in "ab"]
+    reusing = {"keep_state": True, "reuse_processes": True, "max_instances": 1}
+    for one in played(environment | reusing, replies, tasks):
+        assert heard(one)[1:] == [
+            "null",
+            "Invalid arguments. item: Missing required argument",
+            '["tea"]',
+        ]
+    assert heard(played(environment, replies, tasks[:1])[0])[-1] == "[]"
+
+
+@needs_bubblewrap
+def test_python_keeps_its_variables_until_it_says_that_they_are_lost():
+    programs = ["x = 6", "1 / 0", "print(input())", "x * 7", "while True: pass", "x", "y = 1"]
+    programs += ["import os; os._exit(0)", "'y' in dir()"]
+    replies = [*(f"```python\n{code}\n```" for code in programs), "1"]
+    environment = {"kind": "python", "keep_state": True, "max_turns": 10, "verifier": "exact"}
+    environment |= {"sandbox": {"timeout": 2}}
+    [one] = played(environment, replies, [Task("t", "train", "Go.", "1")])
+    opening, _, error, no_input, kept, stopped, lost, _, ended, gone = heard(one)
+    assert "Variables are kept" in opening and (kept, gone) == ("42", "False")
+    assert "ZeroDivisionError" in error and "EOFError" in no_input and "NameError" in lost
+    assert "more than 2 s" in stopped and all("state is lost" in text for text in (stopped, ended))

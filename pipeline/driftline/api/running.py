@@ -6,6 +6,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from driftline.api import comparing
 from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.core import progress
@@ -37,7 +39,7 @@ class RunResult:
 
 
 def init(name: str = "quickstart", *, folder: Location = ".") -> Path:
-    """Writes a shipped recipe to `folder`, with its tools if it has any, and returns its path.
+    """Writes a shipped recipe to `folder`, with any files that it names, and returns its path.
 
     It overwrites nothing.
     """
@@ -46,7 +48,9 @@ def init(name: str = "quickstart", *, folder: Location = ".") -> Path:
     name = name.removesuffix(".yaml")
     if name not in shipped:
         raise BadInputError(f"No shipped recipe is named '{name}'. {suggest(name, shipped)}")
-    paths = [Path(folder, file) for file in (f"{name}.yaml", f"{name}.py") if file in files]
+    settings = str(yaml.safe_load(files[f"{name}.yaml"].read_bytes()))
+    named = [file for file in files if file.endswith((".py", ".yaml")) and f"'{file}" in settings]
+    paths = [Path(folder, file) for file in (f"{name}.yaml", *sorted(named))]
     if taken := next(filter(Path.exists, paths), None):
         raise BadInputError(f"{taken} already exists. Move or delete it first.")
     for path in paths:

@@ -1,6 +1,7 @@
 """Errors that reach the user as one message, without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Collection, Iterable
 
 
@@ -31,6 +32,15 @@ def suggest(given: str, known: Iterable[str]) -> str:
 def require_known(kind: str, given: str, known: Collection[str]) -> None:
     if given not in known:
         raise BadInputError(f"There is no {kind} named '{given}'. {suggest(given, known)}")
+
+
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    """Raises unless an optional library is installed. It is not imported."""
+    if importlib.util.find_spec(module) is None:
+        raise BadInputError(
+            f"{needed_by} needs the library {module}. Install it with "
+            f"`pip install 'driftline[{extra}]'`."
+        )
 
 
 def one_line(error: BaseException) -> str:

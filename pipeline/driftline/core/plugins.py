@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pickle
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from pydantic import BeforeValidator, PrivateAttr, ValidationInfo
 from driftline.core.errors import one_line, suggest
 from driftline.core.hashing import digest, file_digest
 from driftline.core.spec import Spec, locate
+
+_FILE_MODULE = "driftline_plugin_"
 
 
 class Plugin(Spec):
@@ -84,6 +87,12 @@ def located(name: str, info: ValidationInfo) -> str:
     return f"{locate(place, info) or place}:{member}" if place.endswith(".py") else name
 
 
+def member_identity(name: str) -> list[str]:
+    """What a key holds of `file.py:member` or `module:member`. A file is known by its contents."""
+    place, _, member = name.rpartition(":")
+    return [file_digest(Path(place)) if Path(place).is_file() else place, member]
+
+
 def load_member(name: str) -> Any:
     """What `module:member` or `file.py:member` names, or None if the module lacks it."""
     place, _, member = name.rpartition(":")
@@ -94,8 +103,18 @@ def load_member(name: str) -> Any:
     return getattr(module, member, None)
 
 
+class PluginPickler(pickle.Pickler):
+    """Pickles the classes and functions of a user's file by its path, for a fresh process."""
+
+    def reducer_override(self, member: Any) -> Any:
+        is_named = isinstance(member, type) or inspect.isfunction(member)
+        if not (is_named and member.__module__.startswith(_FILE_MODULE)):
+            return NotImplemented
+        return load_member, (f"{sys.modules[member.__module__].__file__}:{member.__qualname__}",)
+
+
 def _run_file(path: Path) -> ModuleType:
-    name = f"driftline_plugin_{digest(str(path), file_digest(path))}"
+    name = f"{_FILE_MODULE}{digest(str(path), file_digest(path))}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)

@@ -15,6 +15,14 @@ ToolStatus = Literal["ok", "error", "timeout", "not_run", "logged"]
 DEMONSTRATION: Final = "demonstration"
 IMPORTED: Final = "imported"
 """The `end_reason` values of trajectories that were supplied instead of sampled."""
+ENVIRONMENT_FAILED: Final = "environment_failed"
+"""The `end_reason` of a trajectory whose instance raised, hung, flooded its output or died."""
+LIMITS: Final = ("max_turns", "max_total_tokens", "context_limit", "horizon")
+"""The `end_reason` values of trajectories that we stopped, and the environment did not."""
+NEW_CONTEXTS: Final = "new_contexts"
+"""The event of a turn after which the policy read something other than the dialogue so far."""
+OVERRIDDEN: Final = "agent_settings_overridden"
+"""The event of a turn whose request asked for sampling settings, which the recipe's replaced."""
 DERIVED_AS: Final = "driftline_derived_as"
 """The column that marks a task as made from an earlier round's replies."""
 
@@ -76,6 +84,8 @@ class Task:
     system: str | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
     """The source row that the task was read from."""
+    identity: str | None = field(default=None, compare=False)
+    """A digest of the whole task, where its prompt does not tell it from other tasks."""
 
     @property
     def opening(self) -> list[Message]:
@@ -140,6 +150,10 @@ class Turn:
         return self.stop_reason != "stop"
 
     @property
+    def length_with_context(self) -> int:
+        return self.context_kept + len(self.context_added) + len(self.token_ids)
+
+    @property
     def uncertainty(self) -> float:
         """The mean negative log-probability of the turn's tokens, or 0 if they have none."""
         return -sum(self.logprobs) / max(1, len(self.logprobs))
@@ -163,6 +177,17 @@ class Event:
 
 
 @dataclass(frozen=True)
+class Step:
+    """What an environment said of a turn, besides its feedback."""
+
+    turn: int
+    reward: float | None = None
+    state_key: str | None = None
+    """Names the state that the turn was taken in."""
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
 class Trajectory:
     trajectory_id: str
     task_id: str
@@ -172,6 +197,12 @@ class Trajectory:
     branch: Branch | None = None
     """None for an independent sample, which no branching strategy has steered."""
     events: tuple[Event, ...] = ()
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the environment failed, if it did."""
+        return self.steps[-1].failure if self.steps else None
 
     @property
     def own_turns(self) -> list[Turn]:

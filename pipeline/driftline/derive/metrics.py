@@ -1,6 +1,7 @@
 """Evaluation metrics, and confidence intervals for the difference between two models."""
 
 import math
+from collections.abc import Mapping
 from statistics import fmean, linear_regression
 from typing import Any
 
@@ -146,6 +147,19 @@ def tool_use(turns: pl.LazyFrame) -> dict[str, float | None]:
         failed_calls=status.drop_nulls().is_in(["error", "timeout"]).mean(),
     )
     return figures.collect().row(0, named=True)
+
+
+def revisions(steps: pl.LazyFrame, counts: Mapping[str, int]) -> dict[str, float | None]:
+    """How drafts fare against a list of requirements, from one model's `steps` and counts.
+
+    Forgetting is the share of met requirements that the next draft loses. Drift is the share that
+    the last draft meets, less the first's.
+    """
+    kept, lost = (counts.get(f"requirements_{name}", 0) for name in ("to_keep", "forgotten"))
+    whole = steps.filter(pl.col("failure").is_null().all().over("trajectory_id"))
+    later = whole.group_by("trajectory_id").agg(pl.col("reward").filter(pl.col("turn") > 1).sum())
+    drift = later.select(pl.col("reward").mean()).collect().item()
+    return {"forgetting": lost / kept if kept else None, "drift": drift}
 
 
 def pass_at(scored: pl.DataFrame) -> dict[str, float]:

@@ -13,6 +13,20 @@ from driftline.core.records import Message, Task, ToolSchema, ToolStatus, Turn, 
 from driftline.store.lookups import Lookups
 
 
+class EnvironmentFailedError(Exception):
+    """A fault that ends one trajectory, with a null score, while the others go on."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that the policy reads before a turn."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[ToolSchema] = ()
+    after_turn: int = 0
+    """If not 0, `messages` follow that turn's own context and reply, id for id."""
+
+
 @dataclass(frozen=True)
 class Response:
     """An environment's response to a turn: `feedback` for the policy, or an `end_reason`."""
@@ -25,6 +39,12 @@ class Response:
     """Set where the turn called a tool instead of answering."""
     events: Mapping[str, int] = field(default_factory=dict)
     """Counts for the `events` table, by name."""
+    reward: float | None = None
+    """The turn's own reward, which the `environment` scorer adds up."""
+    state_key: str | None = None
+    """Names the state that the turn has led to."""
+    context: Context | None = None
+    """What the policy reads next, where that is not the dialogue so far and then `feedback`."""
 
     def __post_init__(self) -> None:
         if bool(self.feedback) == bool(self.end_reason):
@@ -40,6 +60,8 @@ class FeedbackRequest:
     messages: Sequence[Message]
     response: Response
     seed: int
+    state_key: str | None = None
+    """Names the state that the last turn was taken in."""
 
 
 FeedbackModel = Callable[[FeedbackRequest], Awaitable[Response]]
@@ -49,7 +71,7 @@ FeedbackModel = Callable[[FeedbackRequest], Awaitable[Response]]
 class Environment(Plugin):
     """Responds to each turn of the policy. Its methods are called from several threads.
 
-    An environment holds no state, so a dialogue can be resumed from any turn.
+    It holds no state, so a dialogue can be resumed from any turn. See `StatefulEnvironment`.
     """
 
     feedback_role: ClassVar[str] = "user"
@@ -58,6 +80,16 @@ class Environment(Plugin):
     """Stop strings: a reply is cut after the first one that is outside its reasoning."""
     hides_budget: ClassVar[bool] = False
     """True if no message depends on `max_turns`, so one run can measure all smaller budgets."""
+    has_state: ClassVar[bool] = False
+    """True if each trajectory gets an instance, which responds in the environment's place."""
+    gives_rewards: ClassVar[bool] = False
+    """True if responses carry rewards. The `environment` scorer is then the default."""
+    reward_scoring: ClassVar[Mapping[str, Any]] = {}
+    """The settings of the `environment` scorer that suit those rewards."""
+    reads_whole_task: ClassVar[bool] = False
+    """True if tasks with one prompt may differ in hidden state, in any of their columns."""
+    judges_with_its_model: ClassVar[bool] = False
+    """True if the feedback model decides rewards, and so must see even a dialogue's last turn."""
 
     max_turns: int = Field(default=3, ge=1)
 
@@ -115,6 +147,16 @@ BUILT_IN = {
     "search": "driftline.environments.search:Search",
     "teacher": "driftline.environments.partners.teacher:Teacher",
     "simulated_user": "driftline.environments.partners.user:SimulatedUser",
+    "requirements": "driftline.environments.partners.requirements:Requirements",
+    "gym": "driftline.environments.adapters.gym:Gym",
+    "mcp": "driftline.environments.adapters.mcp:Mcp",
+    "openenv": "driftline.environments.adapters.openenv:OpenEnv",
+    "agent": "driftline.environments.agent:Agent",
+    "maze": "driftline.environments.games.maze:Maze",
+    "wordle": "driftline.environments.games.wordle:Wordle",
+    "hidden_rule": "driftline.environments.games.hidden_rule:HiddenRule",
+    "memory": "driftline.environments.wrappers.memory:Memory",
+    "reflections": "driftline.environments.wrappers.reflections:Reflections",
 }
 
 AnyEnvironment = Annotated[Environment, by_kind(Environment, BUILT_IN)]

@@ -1,6 +1,6 @@
 """The base of tool environments: runs a reply's tool calls, or else takes it as the answer."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -8,9 +8,10 @@ from pydantic import Field
 
 from driftline.core.errors import suggest
 from driftline.core.records import Message, Task, Turn
-from driftline.core.sandbox.running import Execution, Sandbox
+from driftline.core.sandbox.running import Execution
 from driftline.core.spec import Spec
-from driftline.environments import Environment, Response
+from driftline.environments import Response
+from driftline.environments.instances import Instance, StatefulEnvironment
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import Verifier, judge
@@ -36,17 +37,28 @@ def final_answer(verifier: Verifier | None, task: Task, turn: Turn) -> Response:
     return Response(end_reason=turn.stop_reason if turn.cut_off else ending, verdict=verdict)
 
 
-class ToolEnvironment(Environment):
-    feedback_role: ClassVar[str] = "tool"
-
-    max_turns: int = Field(default=6, ge=2)
-    verifier: AnyVerifier | None = Field(default="math", validate_default=True)
-    examples: list[ExampleMessage] = []
-    sandbox: Sandbox = Sandbox()
+class Toolbox(ABC):
+    """Runs one trajectory's calls."""
 
     @abstractmethod
     def run(self, call: ToolCall) -> Execution:
         """Runs one call. Its name has been checked against `tools()`."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class ToolEnvironment(StatefulEnvironment):
+    feedback_role: ClassVar[str] = "tool"
+    gives_rewards: ClassVar[bool] = False
+    reads_whole_task: ClassVar[bool] = False
+
+    max_turns: int = Field(default=6, ge=2)
+    verifier: AnyVerifier | None = Field(default="math", validate_default=True)
+    examples: list[ExampleMessage] = []
+
+    @abstractmethod
+    def toolbox(self) -> Toolbox: ...
 
     def calls_in(self, reply: str) -> list[ToolCall]:
         return read_calls(reply)
@@ -54,8 +66,14 @@ class ToolEnvironment(Environment):
     def opening(self, task: Task) -> list[Message]:
         return with_examples(super().opening(task), self.examples)
 
+    def open(self, task: Task, seed: int) -> Instance:
+        return _Caller(self, task)
+
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
-        turn, problem = turns[-1], None
+        return self.respond_with(self.toolbox(), task, turns[-1])
+
+    def respond_with(self, toolbox: Toolbox, task: Task, turn: Turn) -> Response:
+        problem = None
         try:
             # A block in a reply that was cut off may be a draft inside its reasoning.
             calls = [] if turn.cut_off else self.calls_in(turn.reply)
@@ -63,11 +81,12 @@ class ToolEnvironment(Environment):
             calls, problem = [], f"The call cannot be read: {error}."
         if not calls and not problem:
             return final_answer(self.verifier, task, turn)
-        if len(turns) == self.max_turns:  # nobody would read its output
+        if turn.turn == self.max_turns:  # nobody would read its output
             return Response(end_reason="max_turns", tool_status="not_run")
         if len(calls) > _MAX_CALLS:
             problem = f"Make at most {_MAX_CALLS} calls in one reply."
-        outcomes = [Execution("error", problem)] if problem else list(map(self._try_call, calls))
+        runs = (self._try_call(toolbox, call) for call in calls)
+        outcomes = [Execution("error", problem)] if problem else list(runs)
         feedback = [Message(role="tool", content=o.output or "(no output)") for o in outcomes]
         failures = (outcome.status for outcome in outcomes if outcome.status != "ok")
         return Response(feedback, tool_status=next(failures, "ok"))
@@ -75,9 +94,20 @@ class ToolEnvironment(Environment):
     def gold_problem(self, task: Task) -> str | None:
         return self.verifier.gold_problem(task) if self.verifier else None
 
-    def _try_call(self, call: ToolCall) -> Execution:
+    def _try_call(self, toolbox: Toolbox, call: ToolCall) -> Execution:
         names = [tool["function"]["name"] for tool in self.tools()]
         if names and call.name not in names:
             hint = suggest(call.name, names)
             return Execution("error", f"There is no tool named {call.name!r}. {hint}")
-        return self.run(call)
+        return toolbox.run(call)
+
+
+class _Caller(Instance):
+    def __init__(self, environment: ToolEnvironment, task: Task) -> None:
+        self._environment, self._task, self._toolbox = environment, task, environment.toolbox()
+
+    def step(self, turn: Turn) -> Response:
+        return self._environment.respond_with(self._toolbox, self._task, turn)
+
+    def close(self) -> None:
+        self._toolbox.close()

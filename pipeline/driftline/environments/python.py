@@ -9,7 +9,7 @@ from pydantic import Field
 from driftline.core.records import Message, Task, ToolSchema, with_preface, without_reasoning
 from driftline.core.sandbox.running import Execution
 from driftline.core.spec import IF_SET
-from driftline.environments.calling import ToolEnvironment
+from driftline.environments.sandboxed import RunCode, SandboxedTools
 from driftline.models.tool_calls import ToolCall
 
 _BLOCK = re.compile(
@@ -17,23 +17,17 @@ _BLOCK = re.compile(
 )
 _INSTRUCTIONS = (
     "You can run Python: write it in a ```python block and end your reply, and you will get its "
-    "output. Nothing is kept between runs. A reply without code is your final answer."
+    "output. {} A reply without code is your final answer."
 )
-_TOOL: ToolSchema = {
-    "type": "function",
-    "function": {
-        "name": "python",
-        "description": "Runs Python code and returns its output. Nothing is kept between runs.",
-        "parameters": {
-            "type": "object",
-            "properties": {"code": {"type": "string", "description": "The program to run."}},
-            "required": ["code"],
-        },
-    },
+_WHAT_IS_KEPT = {False: "Nothing is kept between runs.", True: "Variables are kept between runs."}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "description": "The program to run."}},
+    "required": ["code"],
 }
 
 
-class Python(ToolEnvironment):
+class Python(SandboxedTools):
     calls: Literal["fenced", "native"] = "fenced"
     instructions: str | None = None
     stop: Annotated[str | None, IF_SET] = Field(default=None, min_length=1)
@@ -43,13 +37,17 @@ class Python(ToolEnvironment):
         return (self.stop,) if self.stop else ()
 
     def tools(self) -> list[ToolSchema]:
-        return [_TOOL] if self.calls == "native" else []
+        about = f"Runs Python code and returns its output. {_WHAT_IS_KEPT[self.keep_state]}"
+        function = {"name": "python", "description": about, "parameters": _PARAMETERS}
+        return [{"type": "function", "function": function}] if self.calls == "native" else []
 
     def check(self) -> None:
         self.sandbox.check("the limits in sample.environment.sandbox")
 
     def opening(self, task: Task) -> list[Message]:
-        usual = _INSTRUCTIONS if self.calls == "fenced" else ""
+        usual = (
+            _INSTRUCTIONS.format(_WHAT_IS_KEPT[self.keep_state]) if self.calls == "fenced" else ""
+        )
         text = usual if self.instructions is None else self.instructions
         return with_preface(super().opening(task), text)
 
@@ -62,7 +60,7 @@ class Python(ToolEnvironment):
             raise ValueError("its block has no closing ```")
         return [ToolCall("python", {"code": "\n".join(closed)})] if closed else []
 
-    def run(self, call: ToolCall) -> Execution:
+    def run(self, call: ToolCall, run_code: RunCode) -> Execution:
         if not isinstance(code := call.arguments.get("code"), str):
             return Execution("error", "The argument `code` must hold the program, as text.")
-        return self.sandbox.run(code)
+        return run_code(code, {})

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +12,13 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import file_digest
 from driftline.core.records import ToolSchema
 from driftline.core.sandbox import functions
-from driftline.core.sandbox.running import Execution, Sandbox
+from driftline.core.sandbox.running import Execution
 from driftline.core.spec import locate_file
-from driftline.environments.calling import ToolEnvironment
+from driftline.environments.sandboxed import RunCode, SandboxedTools
 from driftline.models.tool_calls import ToolCall
 
 
-class Tools(ToolEnvironment):
+class Tools(SandboxedTools):
     functions: list[str] = Field(min_length=1)
 
     @field_validator("functions")
@@ -46,8 +46,11 @@ class Tools(ToolEnvironment):
     def check(self) -> None:
         self.tools()
 
-    def run(self, call: ToolCall) -> Execution:
-        return self._in_sandbox(self.sandbox, call.name, vars(call))
+    def files(self, call: ToolCall | None = None) -> list[str]:
+        return [self._files[call.name]] if call else sorted(set(self._files.values()))
+
+    def run(self, call: ToolCall, run_code: RunCode) -> Execution:
+        return self._serve(run_code, call.name, vars(call))
 
     @cached_property
     def _files(self) -> dict[str, str]:
@@ -59,7 +62,7 @@ class Tools(ToolEnvironment):
         sandbox = self.sandbox.model_copy(update={"max_output_bytes": 2**20})
         schemas = []
         for name, file in self._files.items():
-            outcome = self._in_sandbox(sandbox, name, None)
+            outcome = self._serve(partial(sandbox.run, files=[file]), name, None)
             if outcome.status != "ok":
                 raise BadInputError(
                     f"The function {name} of {file} does not load in the sandbox "
@@ -69,7 +72,6 @@ class Tools(ToolEnvironment):
             schemas.append(json.loads(outcome.output.splitlines()[-1]))
         return schemas
 
-    def _in_sandbox(self, sandbox: Sandbox, name: str, call: dict[str, Any] | None) -> Execution:
-        file = self._files[name]
-        inputs = {"REQUEST": {"file": file, "name": name, "call": call}}
-        return sandbox.run(inspect.getsource(functions), inputs, files=[file])
+    def _serve(self, run_code: RunCode, name: str, call: dict[str, Any] | None) -> Execution:
+        request = {"file": self._files[name], "name": name, "call": call}
+        return run_code(inspect.getsource(functions), {"REQUEST": request})

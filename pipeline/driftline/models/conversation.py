@@ -124,6 +124,14 @@ class Conversation:
         self.kept = shared_prefix(self.context + self._reply, context)
         self.context, self._rendered = context, rendered
 
+    def succeed(self, earlier: "Conversation", feedback: Sequence[Mapping[str, Any]]) -> None:
+        """Makes this the context of the turn after `earlier`'s last, which it need not extend.
+
+        `messages` stays the record of all that was said, of which the policy now reads only part.
+        """
+        self.messages = [*earlier.messages, *(as_message(dict(message)) for message in feedback)]
+        self.kept = shared_prefix(earlier.context + earlier._reply, self.context)
+
     def _encode_anew(self, rendered: str) -> list[int]:
         """The ids of a text that does not continue the text so far."""
         return self.chat.encode(rendered)

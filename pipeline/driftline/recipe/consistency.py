@@ -6,6 +6,7 @@ from driftline.core.errors import suggest
 from driftline.recipe.sections import Recipe
 from driftline.scorers import SCORERS
 from driftline.scorers.base import Verifier
+from driftline.scorers.environment import EnvironmentReward
 from driftline.scorers.given import Given
 
 
@@ -40,6 +41,12 @@ def _of_scoring(recipe: Recipe) -> Iterator[str]:
         yield "score.scorers: this environment has no verifier, so name a scorer"
     if not recipe.trajectories and any(isinstance(one, Given) for one in scorers.values()):
         yield "score.scorers: `given` reads imported logs, and this recipe samples"
+    environment = recipe.sample.environment
+    reads_rewards = any(isinstance(one, EnvironmentReward) for one in scorers.values())
+    if reads_rewards and not (
+        environment.gives_rewards or environment.is_users_own or recipe.release
+    ):
+        yield f"score.scorers: `environment` reads rewards, and {environment.kind} gives none"
     try:
         outcome = recipe.reward_scorer
     except ValueError as error:  # the reward does not fit the scorers
@@ -111,6 +118,11 @@ def _of_probes(recipe: Recipe) -> Iterator[str]:
 def _of_credit(recipe: Recipe) -> Iterator[str]:
     if (rule := recipe.credit.rule) is None:
         return
+    environment = recipe.sample.environment
+    if rule.kind in ("gagpo", "mr_search") and not (
+        recipe.release or environment.gives_rewards or environment.is_users_own
+    ):
+        yield f"credit.rule: {rule.kind} reads `steps`, which {environment.kind} does not give"
     for name in rule.reads():
         is_a_probe = name in recipe.scorers and recipe.scorers[name].runs_policy
         if rule.reads_a_probe and not is_a_probe:
@@ -129,6 +141,8 @@ def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
         yield "curriculum: it needs `tasks`, and a method other than on_policy_sft"
     if curriculum.derives_tasks and recipe.rounds.count == 1:
         yield "curriculum: new tasks come from the round before. Set `rounds` to 2 or more"
+    if curriculum.derives_tasks and recipe.sample.environment.has_state:
+        yield "curriculum: revise and verify cannot rebuild the state of an environment's instance"
     is_verified = getattr(recipe.sample.environment, "verifier", None)
     judges_turns = isinstance(outcome, Verifier) and outcome.scores_turns
     if curriculum.derives_tasks and not (is_verified and judges_turns):

@@ -8,8 +8,10 @@ from pydantic import Field, model_validator
 from driftline.core.errors import suggest
 from driftline.core.spec import RUNTIME, Spec
 from driftline.derive.reward import Aggregation, Reward, RewardSpec, Term
+from driftline.environments import Environment
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer, Verifier
+from driftline.scorers.environment import EnvironmentReward
 from driftline.scorers.judges.base import Judge
 from driftline.scorers.math.verifier import MathVerifier
 
@@ -38,6 +40,28 @@ class ScoreSpec(Spec):
                     "can be any text, to tell them apart"
                 )
         return self
+
+
+def own_scorers(environment: Environment) -> dict[str, Scorer]:
+    """What scores an environment's trajectories if the recipe names no scorer."""
+    if verifier := getattr(environment, "verifier", None):
+        return {"correct": verifier}
+    rewards = suited_to(environment, EnvironmentReward(kind="environment"))
+    return {"reward": rewards} if environment.gives_rewards else {}
+
+
+def suited_to(environment: Environment, scorer: Scorer) -> Scorer:
+    """The `environment` scorer takes its defaults from the environment whose rewards it reads."""
+    is_its_own = isinstance(scorer, EnvironmentReward)
+    return scorer.with_defaults(**environment.reward_scoring) if is_its_own else scorer
+
+
+def with_verifier(environment: Environment, verifier: Verifier) -> Environment:
+    """The environment, or the one that it wraps, with this verifier unless the recipe names one."""
+    if isinstance(inner := vars(environment).get("environment"), Environment):
+        return environment.model_copy(update={"environment": with_verifier(inner, verifier)})
+    is_verified = vars(environment).get("verifier")
+    return environment.with_defaults(verifier=verifier) if is_verified else environment
 
 
 def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str | None) -> Reward:

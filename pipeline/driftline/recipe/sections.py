@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from driftline.core.plugins import load_plugin
 from driftline.core.spec import IF_SET, RUNTIME, Spec, refuse_unknown
 from driftline.derive.credit.weights import CreditSpec
 from driftline.derive.curriculum import CurriculumSpec
@@ -23,11 +24,19 @@ from driftline.models.samplers import AnySampler
 from driftline.recipe.evaluation import EvaluateSpec
 from driftline.recipe.retraining import RetrainSpec
 from driftline.recipe.rounds import RoundsSpec
-from driftline.recipe.scoring import USUAL_VERIFIER, ScoreSpec, resolve_reward
+from driftline.recipe.scoring import (
+    USUAL_VERIFIER,
+    ScoreSpec,
+    own_scorers,
+    resolve_reward,
+    suited_to,
+    with_verifier,
+)
 from driftline.recipe.training import TrainSection, method_of
 from driftline.rollouts.branching import AnyBranching
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.scorers.base import Scorer
+from driftline.scorers import VERIFIERS
+from driftline.scorers.base import Scorer, Verifier
 from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.tasks import TasksSpec
@@ -54,7 +63,7 @@ class Recipe(Spec):
     policy: PolicySpec = PolicySpec()
     tasks: TasksSpec | None = None
     trajectories: LogsSpec | None = None
-    sample: SampleSpec = Field(default_factory=SampleSpec)
+    sample: SampleSpec = Field(default_factory=SampleSpec, validate_default=True)
     score: ScoreSpec = ScoreSpec()
     reward: RewardSpec = RewardSpec()
     weigh: WeighSpec = WeighSpec()
@@ -85,11 +94,14 @@ class Recipe(Spec):
 
     @property
     def scorers(self) -> dict[str, Scorer]:
-        """By default one scorer, `correct`: the logs' rewards, or the environment's verifier."""
-        own = getattr(self.sample.environment, "verifier", None)
-        passing = self.release.manifest.spec["passing"] if self.release else None
-        usual = Given(kind="given", pass_at=passing) if self.trajectories else own
-        return self.score.scorers or ({"correct": usual} if usual else {})
+        """By default one scorer: the logs' rewards, or the environment's verifier or rewards."""
+        environment = self.sample.environment
+        if self.score.scorers:
+            return {name: suited_to(environment, one) for name, one in self.score.scorers.items()}
+        if self.trajectories:
+            passing = self.release.manifest.spec["passing"] if self.release else None
+            return {"correct": Given(kind="given", pass_at=passing)}
+        return own_scorers(environment)
 
     @property
     def resolved_reward(self) -> Reward:
@@ -172,10 +184,10 @@ class Recipe(Spec):
         """The evaluation's scorer. New attempts have no rewards, so a verifier replaces `given`."""
         metric = self.evaluate.metric or self.reward_scorer
         named = self.scorers[metric] if isinstance(metric, str) else metric
-        if not isinstance(named, Given):
-            return named
         environment = self.evaluate.environment or self.sample.environment
-        return getattr(environment, "verifier", None) or USUAL_VERIFIER
+        if not isinstance(named, Given):
+            return suited_to(environment, named)
+        return next(iter(own_scorers(environment).values()), USUAL_VERIFIER)
 
     @property
     def evaluates(self) -> bool:
@@ -239,6 +251,17 @@ class Recipe(Spec):
             if (rule := method.credit.get("rule")) and isinstance(given.get("credit"), dict):
                 given = given | {"credit": _with_kind(given["credit"], "rule", rule)}
         return given
+
+    @field_validator("sample")
+    @classmethod
+    def _suit_the_tasks(cls, sample: SampleSpec, info: ValidationInfo) -> SampleSpec:
+        """Tasks that bring their own verifier give it to an environment that has only the usual."""
+        if not ((tasks := info.data.get("tasks")) and tasks.verifier):
+            return sample
+        environment = with_verifier(
+            sample.environment, load_plugin(Verifier, VERIFIERS, tasks.verifier)
+        )
+        return sample.model_copy(update={"environment": environment})
 
     @field_validator("train")
     @classmethod

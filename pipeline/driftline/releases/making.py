@@ -15,7 +15,7 @@ from driftline.executor.runner import Runner
 from driftline.releases import data_sets, rebuilding
 from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
-from driftline.sources.splits import normalise_prompt
+from driftline.sources.splits import identity_of
 from driftline.stages import STAGES
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
@@ -126,5 +126,5 @@ def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
     held_out = read_tasks(task_set, "holdout")
     if job := evaluation_tasks(project.recipe, project.store):
         held_out += read_tasks(project.store.build(job))
-    trained = (normalise_prompt(task.prompt) for task in read_tasks(task_set, "train"))
-    return overlap({normalise_prompt(task.prompt) for task in held_out}, trained)
+    trained = map(identity_of, read_tasks(task_set, "train"))
+    return overlap(set(map(identity_of, held_out)), trained)

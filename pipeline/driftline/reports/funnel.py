@@ -59,6 +59,11 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
         tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
         giving = f"{counts['logs']:,} trajectories of {tasks}"
         yield FunnelStep(label, "rows", counts["rows"], kept, dropped, giving)
+    elif own.stage == "tasks" and "joined" in counts:
+        tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
+        yield FunnelStep(
+            label, "rows", counts["rows"], {"joined": counts["joined"]}, dropped, tasks
+        )
     elif own.stage == "tasks":
         yield FunnelStep(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
     elif own.stage == "sample" and "imported" in counts:

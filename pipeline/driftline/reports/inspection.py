@@ -139,6 +139,9 @@ class Inspector:
             yield f"branches from {branch['parent_id']} at turn {branch['turn']}"
         for event in self._rows("events", name):
             yield f"turn {event['turn']}: {counted({event['event']: event['count']})}"
+        for step in self._rows("steps", name):
+            if step["failure"]:
+                yield f"turn {step['turn']}: the environment failed: {step['failure']}"
         for turn in self._rows("advantages", name):
             advantage = "none" if turn["advantage"] is None else f"{turn['advantage']:+.4g}"
             fate = turn["reason"] or f"weight {turn['weight']:.4g}"

@@ -64,5 +64,8 @@ def _cells(metrics: Mapping[str, Any], is_graded: bool) -> Iterator[tuple[str, s
     if "tool_use" in metrics:
         yield "attempts that call a tool", percent(metrics["tool_use"])
         yield "tool calls that fail", percent(metrics["failed_calls"])
+    if "forgetting" in metrics:
+        yield "met requirements that the next draft loses", percent(metrics["forgetting"])
+        yield "requirements met, last draft less first", percent(metrics["drift"])
     yield "tokens per attempt", f"{metrics['tokens']:.1f}"
     yield "attempts that could not be scored", str(metrics["unscored"])

@@ -11,12 +11,18 @@ from driftline.core import exact_json, progress
 from driftline.core.concurrency import batched, together
 from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, uniform_from
-from driftline.core.records import Task
+from driftline.core.records import OVERRIDDEN, Task
 from driftline.distributed.pool import spread
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.rollouts.health import count_trajectories, early_warnings, require_working_verifier
+from driftline.rollouts.health import (
+    count_trajectories,
+    early_warnings,
+    failures_in,
+    limit_failures,
+    require_working_environment,
+)
 from driftline.rollouts.shards import OnDone, Rollouts, SampledShard
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Draft, is_whole_shard
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, write_groups
 
@@ -42,6 +48,12 @@ def collect(
     shards = batched(((task, count) for task, count in wanted if count), rollouts.tasks_per_shard)
     _Collector(rollouts, draft, watch).fill(list(map(dict, shards)))
     draft.counts |= count_trajectories(draft.path)
+    limit_failures(draft, rollouts.max_failure_rate)
+    if watch and draft.counts.get(OVERRIDDEN):
+        draft.warn(
+            "The agent asks for sampling settings of its own, such as a temperature or a cap. The "
+            "recipe's are used instead, or the sample would not be the reference's."
+        )
 
 
 @dataclass(frozen=True)
@@ -58,12 +70,18 @@ class _Collector:
         self._draft = draft
         self._watch = watch
         self._is_first = True
-        self._earlier = Reusable(draft.relatives, "trajectories", "group_digest", read_groups)
+        shards = sorted((draft.path / "steps").glob("*.parquet"))
+        self._to_retry = {
+            int(shard.stem) for shard in shards if is_whole_shard(shard) and failures_in(shard)
+        }
+        folders = [*([draft.path] if self._to_retry else []), *draft.relatives]
+        self._earlier = Reusable(folders, "trajectories", "group_digest", read_groups)
 
     def fill(self, shards: list[dict[Task, int]]) -> None:
         missing: list[_Shard] = []
         for index, tasks in enumerate(shards):
-            if not self._draft.has_shard(index, "turns", "trajectories"):
+            is_stored = self._draft.has_shard(index, "turns", "trajectories")
+            if not is_stored or index in self._to_retry:
                 new = {t: n for t, n in tasks.items() if not self._earlier.get(self._name(t, n))}
                 if new:
                     missing.append(_Shard(index, tasks, new))
@@ -100,7 +118,7 @@ class _Collector:
             await together([worker() for _ in range(self._rollouts.concurrency(runner, size))])
 
     def _store(self, shard: _Shard, sampled: SampledShard) -> None:
-        require_working_verifier(sampled.groups, sampled.verdicts)
+        require_working_environment(sampled.groups, sampled.verdicts)
         self._write(shard, sampled)
         if self._is_first:
             self._is_first = False
@@ -135,10 +153,12 @@ class _Collector:
             group = new.get(task) or self._earlier.get(name)
             if group is None:
                 raise DriftlineError("An artifact was deleted while being reused. Run again.")
-            # A group that the engine cut short is biased. Renaming it keeps it from being reused.
+            # Renaming keeps a group from being reused if it was cut short, or a fault spoilt it.
             hit_limit = any(trajectory.end_reason == "context_limit" for trajectory in group)
             if hit_limit and sampled and sampled.has_short_context:
                 name += "-cramped"
+            if any(trajectory.failure for trajectory in group):
+                name += "-failed"
             groups.append((name, group))
         write_groups(self._draft, shard.index, groups, self._rollouts.round)
 

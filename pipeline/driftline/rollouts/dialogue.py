@@ -1,19 +1,19 @@
 """Runs one trajectory turn by turn, from the task's opening messages until it ends."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from driftline.core.errors import BadInputError, DriftlineError, one_line
+from driftline.core.errors import BadInputError
 from driftline.core.hashing import seed_from
 from driftline.core.records import (
-    Branch,
-    Event,
+    NEW_CONTEXTS,
     Message,
+    Step,
     StopReason,
     Task,
     Trajectory,
@@ -23,15 +23,20 @@ from driftline.core.records import (
 from driftline.core.spec import RUNTIME
 from driftline.environments import (
     AnyEnvironment,
+    Context,
     Environment,
+    EnvironmentFailedError,
     FeedbackModel,
     FeedbackRequest,
     Response,
 )
+from driftline.environments.instances.driver import Opening
 from driftline.environments.retry import Retry
 from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.conversation import Conversation
 from driftline.models.samplers import Distribution, Engine, Request
+from driftline.rollouts.episodes import Episode, Episodes
+from driftline.rollouts.states import DialogueState
 from driftline.store.lookups import Lookups
 
 
@@ -52,39 +57,6 @@ class RolloutSpec(Distribution):
         return Retry(kind="retry", verifier=vars(self.environment)["verifier"], max_turns=1)
 
 
-@dataclass(frozen=True)
-class DialogueState:
-    """A dialogue between two turns. Immutable, so any number of branches can start from it."""
-
-    task: Task
-    conversation: Conversation
-    previous: "DialogueState | None" = None
-    turns: tuple[Turn, ...] = ()
-    messages: Sequence[Message] = ()
-    """The messages up to the last reply. Feedback that the policy never reads is left out."""
-    events: tuple[Event, ...] = ()
-    verdict: Verdict | None = None
-    end_reason: str | None = None
-    pending: Response | None = None
-    """The environment's response to the last turn, until `RolloutRunner.add_feedback` adds it."""
-
-    def before_turn(self, number: int) -> "DialogueState":
-        state = self
-        while len(state.turns) >= number and state.previous:
-            state = state.previous
-        return state
-
-    def with_events(self, counts: Mapping[str, int]) -> "DialogueState":
-        added = (Event(len(self.turns), name, count) for name, count in counts.items() if count)
-        return replace(self, events=(*self.events, *added))
-
-    def trajectory(self, name: str, branch: Branch | None = None) -> Trajectory:
-        assert self.end_reason
-        own = tuple(event for event in self.events if not branch or event.turn >= branch.turn)
-        parts = list(self.messages), list(self.turns), self.end_reason
-        return Trajectory(name, self.task.task_id, *parts, branch, own)
-
-
 @dataclass
 class RolloutRunner:
     """Samples trajectories concurrently. No trajectory waits for another between turns."""
@@ -98,13 +70,15 @@ class RolloutRunner:
     origin: str | None = None
     """A label that keeps these ids and seeds distinct from the round's other samples."""
     feedback_model: FeedbackModel | None = None
+    is_branching: bool = False
+    """Whether several trajectories may go on from one state, so that instances are copied."""
     verdicts: list[Verdict] = field(default_factory=list)
     """The environment's verdicts on recent turns."""
 
     def __post_init__(self) -> None:
         self.context_limit = min(self.chat.context_limit, self.engine.context_limit or NO_LIMIT)
         self._in_flight = asyncio.Semaphore(self.engine.concurrency)
-        self._threads = ThreadPoolExecutor(self.spec.environment_threads)
+        self._episodes = Episodes(self.spec.environment_threads, keeps_copies=self.is_branching)
         # The sampling settings alone: engines hash them, and an environment may be unhashable.
         settings = self.spec.model_dump(include=set(Distribution.model_fields))
         self._distribution = Distribution(**settings)
@@ -113,38 +87,58 @@ class RolloutRunner:
         return (await self.play_from(task, sample)).trajectory(self.name(task, sample))
 
     async def play_from(
-        self, start: Task | DialogueState, sample: int | str, until: int | None = None
+        self,
+        start: Task | DialogueState,
+        sample: int | str,
+        until: int | None = None,
+        *,
+        past_calls: bool = False,
     ) -> DialogueState:
-        """Samples until the dialogue ends or has `until` turns. `sample` goes into the seeds."""
-        name = self.name(start if isinstance(start, Task) else start.task, sample)
-        async with self._in_flight:
-            state = self.initial_state(start) if isinstance(start, Task) else start
-            while state.end_reason is None and len(state.turns) != until:
+        """Samples until the dialogue ends or has `until` turns. `sample` goes into the seeds.
+
+        With `past_calls` it goes on while the last turn is a tool call. An environment's instance
+        lives only within one call of this, so no trajectory waits while it holds one.
+        """
+        task = start if isinstance(start, Task) else start.task
+
+        def is_far_enough(turns: Sequence[Turn]) -> bool:
+            is_open = past_calls and turns and turns[-1].tool_status
+            return until is not None and len(turns) >= until and not is_open
+
+        async with self._in_flight, self._episodes.of(self.spec.environment_for(task)) as episode:
+            state = await self._begin(episode, task) if isinstance(start, Task) else start
+            while state.end_reason is None and not is_far_enough(state.turns):
                 if state.pending:
                     state = await self.add_feedback(state)
                 else:
-                    state = await self._advance(state, sample)
-            self.engine.forget(name)
+                    state = await self._advance(episode, state, sample)
+            self.engine.forget(self.name(task, sample))
         return state
 
     async def add_feedback(self, state: DialogueState) -> DialogueState:
         """The state with the pending feedback added, which may call the feedback model."""
         if (response := state.pending) is None:
             return state
-        task, turns, conversation = state.task, state.turns, state.conversation.copy()
-        if self.feedback_model:
-            request = FeedbackRequest(task, turns, state.messages, response, turns[-1].seed)
-            response = await self.feedback_model(request)
-        if (ending := response.end_reason) is None:
-            conversation.add_feedback(response.feedback)
-            ending = "context_limit" if len(conversation.context) >= self.context_limit else None
-        state = replace(state, conversation=conversation, end_reason=ending, pending=None)
-        return state.with_events(response.events)
+        environment = self.spec.environment_for(state.task)
+        if self.feedback_model and not environment.judges_with_its_model:
+            response = await self.feedback_model(_request(state, response))
+        if response.end_reason:
+            return replace(state, end_reason=response.end_reason).with_events(response.events)
+        try:
+            with _as_its_own_fault(environment):
+                conversation = self._next_conversation(state, response)
+        except EnvironmentFailedError as failure:
+            return state.failed(failure)
+        ending = "context_limit" if len(conversation.context) >= self.context_limit else None
+        state = replace(state, conversation=conversation, end_reason=ending)
+        return state.with_events({**response.events, NEW_CONTEXTS: int(bool(response.context))})
 
-    def initial_state(self, task: Task) -> DialogueState:
-        conversation = open_conversation(self.chat, self.spec.environment_for(task), task)
-        require_room(task, len(conversation.context), self.context_limit)
-        return DialogueState(task, conversation)
+    async def initial_state(self, task: Task) -> DialogueState:
+        return await self.play_from(task, "", 0)
+
+    def close(self) -> None:
+        """Ends the processes of the environment's instances."""
+        self._episodes.close()
 
     def name(self, task: Task, sample: int | str) -> str:
         return trajectory_name(task, self.round, self.origin, str(sample))
@@ -153,16 +147,58 @@ class RolloutRunner:
         stream = self.stream if self.round == 1 else (*self.stream, self.round, self.origin)
         return seed_from(*stream, task.task_id, *parts)
 
-    async def _advance(self, state: DialogueState, sample: int | str) -> DialogueState:
-        task, conversation = state.task, state.conversation.copy()
-        environment = self.spec.environment_for(task)
+    async def _begin(self, episode: Episode, task: Task) -> DialogueState:
+        try:
+            opening, copy = await episode.open(task)
+            with _as_its_own_fault(self.spec.environment_for(task)):
+                conversation = self._conversation_in(opening.context)
+                require_room(task, len(conversation.context), self.context_limit)
+        except EnvironmentFailedError as failure:  # a trajectory needs a turn, so it gets a blank
+            blank, context = Turn(1, "", [], [], "stop", 0, [], 0), Context(task.opening)
+            messages = [*task.opening, Message(role="assistant", content="")]
+            state = DialogueState(task, self._conversation_in(context), Opening(context))
+            return replace(state, turns=(blank,), messages=messages).failed(failure)
+        return DialogueState(task, conversation, opening, copy=copy)
+
+    async def _advance(
+        self, episode: Episode, state: DialogueState, sample: int | str
+    ) -> DialogueState:
+        environment, conversation = self.spec.environment_for(state.task), state.conversation.copy()
         turn = await self._take_turn(state, sample, conversation)
-        response = await self._respond(environment, task, (*state.turns, turn))
+        new = replace(state, conversation=conversation, replied=conversation, previous=state)
+        new = replace(new, turns=(*state.turns, turn), messages=conversation.messages)
+        try:
+            response, copy = await episode.respond(state, turn)
+            if self.feedback_model and environment.judges_with_its_model:
+                response = await self.feedback_model(_request(new, response))
+        except EnvironmentFailedError as failure:
+            return new.failed(failure)
+        if response.verdict is not None:
+            self.verdicts.append(response.verdict)
         turns = (*state.turns, replace(turn, tool_status=response.tool_status))
+        step = Step(turn.turn, response.reward, state.heard.state_key)
+        steps = state.steps if step == Step(turn.turn) else (*state.steps, step)
         end_reason = response.end_reason or self._cap_reached(environment, turns)
-        new = DialogueState(task, conversation, state, turns, conversation.messages, state.events)
-        new = replace(new, verdict=response.verdict, end_reason=end_reason)
-        return new.with_events(response.events) if end_reason else replace(new, pending=response)
+        new = replace(new, heard=response, turns=turns, steps=steps, copy=copy)
+        return (
+            replace(new, end_reason=end_reason).with_events(response.events) if end_reason else new
+        )
+
+    def _next_conversation(self, state: DialogueState, response: Response) -> Conversation:
+        context = response.context
+        if context and not context.after_turn:
+            conversation = self._conversation_in(context)
+        else:
+            earlier = state.before_turn(context.after_turn + 1) if context else state
+            assert earlier.replied
+            conversation = earlier.replied.copy()
+            conversation.add_feedback(context.messages if context else response.feedback)
+        if context:
+            conversation.succeed(state.conversation, response.feedback)
+        return conversation
+
+    def _conversation_in(self, context: Context) -> Conversation:
+        return Conversation(self.chat, context.messages, context.tools)
 
     async def _take_turn(
         self, state: DialogueState, sample: int | str, conversation: Conversation
@@ -194,27 +230,29 @@ class RolloutRunner:
         )
         return turn.stored_as(conversation.messages[-1])
 
-    async def _respond(
-        self, environment: Environment, task: Task, turns: Sequence[Turn]
-    ) -> Response:
-        try:
-            call = self._threads.submit(environment.respond, task, turns)
-            response = await asyncio.wrap_future(call)
-        except Exception as error:
-            raise DriftlineError(
-                f"The environment failed on task {task.task_id} ({one_line(error)}). Mend it and "
-                "run again."
-            ) from error
-        if response.verdict is not None:
-            self.verdicts.append(response.verdict)
-        return response
-
     def _cap_reached(self, environment: Environment, turns: Sequence[Turn]) -> str | None:
         if turns[-1].stop_reason in ("context_limit", "max_total_tokens"):
             return turns[-1].stop_reason
         if len(turns) == environment.max_turns:
             return "max_turns"
         return "max_total_tokens" if _sampled_tokens(turns) == self.spec.max_total_tokens else None
+
+
+def _request(state: DialogueState, response: Response) -> FeedbackRequest:
+    assert state.previous
+    seed, before = state.turns[-1].seed, state.previous.heard.state_key
+    return FeedbackRequest(state.task, state.turns, state.messages, response, seed, before)
+
+
+@contextmanager
+def _as_its_own_fault(environment: Environment) -> Iterator[None]:
+    """What an instance says cannot be checked beforehand, so a refusal of it stops no run."""
+    try:
+        yield
+    except BadInputError as error:
+        if environment.has_state:
+            raise EnvironmentFailedError(str(error)) from error
+        raise
 
 
 def open_conversation(chat: Chat, environment: Environment, task: Task) -> Conversation:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from driftline.core.errors import BadInputError
 from driftline.environments import Environment
-from driftline.environments.partners.base import PartnerEnvironment
+from driftline.environments.partners.base import partner_of
 from driftline.models.samplers import Sampler
 from driftline.scorers.base import Scorer
 from driftline.scorers.judges.settings import ChatModel
@@ -35,8 +35,8 @@ def gpu_shares(
     asked: dict[Role, float | None] = {}
     if sampler and sampler.loads_weights:
         asked["policy"] = sampler.gpu_share
-    if isinstance(environment, PartnerEnvironment) and environment.partner.gpus:
-        asked["partner"] = environment.partner.sampler.gpu_share
+    if (partner := partner_of(environment)) and partner.gpus:
+        asked["partner"] = partner.sampler.gpu_share
     if scorer and scorer.gpus_per_replica:
         asked["scorer"] = scorer.sampler.gpu_share if isinstance(scorer, ChatModel) else None
     if trainer_keeps is None:

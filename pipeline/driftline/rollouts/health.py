@@ -5,19 +5,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from driftline.core.errors import DriftlineError
-from driftline.core.records import Trajectory, Verdict
+from driftline.core.records import ENVIRONMENT_FAILED, NEW_CONTEXTS, Trajectory, Verdict
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.store.rows import read_groups
+from driftline.store.artifacts import Draft
+from driftline.store.rows import read_groups, read_rows
 
 _NEARLY_ALL = 0.9
 _HARDLY_ANY = 0.02
 
 
-def require_working_verifier(
+def require_working_environment(
     groups: Sequence[list[Trajectory]], verdicts: Sequence[Verdict]
 ) -> None:
-    """Raises if the verifier failed on nearly all of a shard that has more than two tasks."""
+    """Raises if it or its verifier failed on nearly all of a shard of more than two tasks."""
     endings = [trajectory.end_reason for group in groups for trajectory in group]
+    if len(groups) > 2 and endings.count(ENVIRONMENT_FAILED) >= _NEARLY_ALL * len(endings):
+        first = next(one.failure for group in groups for one in group if one.failure)
+        raise DriftlineError(
+            f"The environment failed on {endings.count(ENVIRONMENT_FAILED)} of a shard's "
+            f"{len(endings)} trajectories, first with: {first!a}. Mend it and run again; earlier "
+            "shards are kept."
+        )
     failed = endings.count("verifier_failed")
     if len(groups) > 2 and failed >= _NEARLY_ALL * len(endings):
         cause = next((f" ({v.detail})" for v in verdicts if v.value is None), "")
@@ -25,6 +33,30 @@ def require_working_verifier(
             f"The verifier failed on {failed} of a shard's {len(endings)} trajectories{cause}. "
             "Mend sample.environment.verifier and run again; earlier shards are kept."
         )
+
+
+def failures_in(steps: Path) -> list[str]:
+    """Why the environment failed, for each such trajectory in a shard of `steps`."""
+    rows = read_rows(steps, ["failure"]) if steps.exists() else []
+    return [row["failure"] for row in rows if row["failure"]]
+
+
+def limit_failures(draft: Draft, limit: float) -> None:
+    """Warns of the trajectories that the environment failed on, or raises if they are too many."""
+    shards = sorted((draft.path / "steps").glob("*.parquet"))
+    if not (causes := [cause for shard in shards for cause in failures_in(shard)]):
+        return
+    total = draft.counts["trajectories"]
+    summary = (
+        f"The environment failed on {len(causes)} of {total} trajectories, first with: "
+        f"{causes[0]!a}."
+    )
+    if len(causes) > limit * total:
+        raise DriftlineError(
+            f"{summary} All other work is kept. Run again to retry their tasks, or accept the "
+            f"failures by raising score.max_failure_rate (now {limit:g})."
+        )
+    draft.warn(f"{summary} Their scores will be null. The `steps` table has each reason.")
 
 
 def early_warnings(
@@ -76,6 +108,7 @@ def count_trajectories(folder: Path) -> dict[str, int]:
 
     `duplicates` repeat another rollout of their task token for token.
     """
+    longest = 0
     counts: Counter[str] = Counter()
     events: Counter[str] = Counter()
     for shard in sorted((folder / "trajectories").glob("*.parquet")):
@@ -89,7 +122,10 @@ def count_trajectories(folder: Path) -> dict[str, int]:
                 turns_cut_off=sum(turn.cut_off for turn in turns),
                 tokens=sum(len(turn.token_ids) for turn in turns),
             )
+            longest = max([longest, *(turn.length_with_context for turn in turns)])
             counts.update(f"ended_{trajectory.end_reason}" for trajectory in group)
             for event in (event for trajectory in group for event in trajectory.events):
                 events[event.event] += event.count
+    if events[NEW_CONTEXTS]:  # keeping it short is the point of them
+        counts["longest_context"] = longest
     return {**counts, **events, **counts}  # an event cannot take the name of another count

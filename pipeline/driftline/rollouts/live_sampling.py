@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +12,7 @@ from driftline.models.chat import Chat
 from driftline.models.samplers import Engine, Learner
 from driftline.rollouts.collection import group_digest
 from driftline.rollouts.dialogue import RolloutRunner
-from driftline.rollouts.health import early_warnings, require_working_verifier
+from driftline.rollouts.health import early_warnings, require_working_environment
 from driftline.rollouts.shards import Rollouts
 from driftline.store.artifacts import Draft
 from driftline.store.rows import write_groups
@@ -48,11 +49,12 @@ class LiveSampler:
         self.engines_started += engine is not self._engine
         self._engine = engine
         runner = RolloutRunner(spec, chat, engine, stream, number, None, self._feedback_model)
-        shard = run(self.rollouts.play(runner, tasks))
+        with closing(runner):
+            shard = run(self.rollouts.play(runner, tasks))
         if self.rollouts.sampler.frees_gpu_to_train:
             run(engine.free_gpu())
         self.learner.restore()
-        require_working_verifier(shard.groups, shard.verdicts)
+        require_working_environment(shard.groups, shard.verdicts)
         for warning in early_warnings(shard.groups, shard.verdicts, spec) if number == 1 else ():
             draft.warn(warning)
         named = zip((group_digest(task, spec) for task in tasks), shard.groups, strict=True)

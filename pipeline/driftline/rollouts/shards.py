@@ -1,7 +1,7 @@
 """Samples whole shards of tasks on one engine, in this process or in a replica."""
 
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from driftline.core.concurrency import together
 from driftline.core.overlap import batches_to_fill
 from driftline.core.records import Task, Trajectory, Verdict
 from driftline.distributed.placement import Replicas, Service
-from driftline.environments.partners.base import PartnerEnvironment
+from driftline.environments.partners.base import partner_of
 from driftline.models.chat import Chat
 from driftline.models.policy import Policy
 from driftline.models.samplers import Sampler
@@ -55,6 +55,8 @@ class Rollouts:
     origin: str | None = None
     replicas: Replicas | None = None
     branching: Branching | None = None
+    max_failure_rate: float = 1.0
+    """The share of trajectories on which the environment may fail."""
 
     def identity(self) -> dict[str, Any]:
         return self.spec.contents(self.lookups) | {
@@ -69,15 +71,15 @@ class Rollouts:
 
     @property
     def partner_gpus(self) -> int:
-        environment = self.spec.environment
-        return environment.partner.gpus if isinstance(environment, PartnerEnvironment) else 0
+        partner = partner_of(self.spec.environment)
+        return partner.gpus if partner else 0
 
     def with_gpu_shares(self, shares: Mapping[Role, float]) -> Self:
         sampler, spec, environment = self.sampler, self.spec, self.spec.environment
         if "policy" in shares:
             sampler = sampler.with_gpu_share(shares["policy"])
-        if "partner" in shares and isinstance(environment, PartnerEnvironment):
-            partner = environment.partner.with_gpu_share(shares["partner"])
+        if "partner" in shares and (partner := partner_of(environment)):
+            partner = partner.with_gpu_share(shares["partner"])
             environment = environment.model_copy(update={"partner": partner})
             spec = spec.model_copy(update={"environment": environment})
         return replace(self, sampler=sampler, spec=spec)
@@ -91,7 +93,9 @@ class Rollouts:
         try:
             async with placed.spec.environment.started(self.lookups) as feedback_model:
                 seeds = self.stream, self.round, self.origin
-                yield RolloutRunner(self.spec, chat, engine, *seeds, feedback_model)
+                more = feedback_model, bool(self.branching)
+                with closing(RolloutRunner(self.spec, chat, engine, *seeds, *more)) as runner:
+                    yield runner
         finally:
             await engine.close()
 

@@ -8,13 +8,16 @@ from driftline.scorers.base import Scorer, Verifier
 VERIFIERS = {
     "math": "driftline.scorers.math.verifier:MathVerifier",
     "exact": "driftline.scorers.exact:Exact",
+    "exact_parts": "driftline.scorers.exact:ExactParts",
     "choice": "driftline.scorers.choice:Choice",
     "regex": "driftline.scorers.pattern:Pattern",
     "json_schema": "driftline.scorers.json_schema:JsonSchema",
     "code_tests": "driftline.scorers.code_tests:CodeTests",
+    "reasoning_gym": "driftline.scorers.reasoning_gym:ReasoningGymVerifier",
     "function": "driftline.scorers.function:Function",
 }
 SCORERS = VERIFIERS | {
+    "environment": "driftline.scorers.environment:EnvironmentReward",
     "tool_match": "driftline.scorers.tool_match:ToolMatch",
     "given": "driftline.scorers.given:Given",
     "rubric": "driftline.scorers.judges.rubric:Rubric",

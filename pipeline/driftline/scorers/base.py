@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from statistics import fmean
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -57,6 +57,26 @@ class Scorer(Plugin):
     @abstractmethod
     def scoring(self, store: Store, usage: Counter[str]) -> AbstractContextManager[Scoring]:
         """Opens what scoring needs, such as a model. Calls and tokens are counted in `usage`."""
+
+    @contextmanager
+    def opened(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:
+        """`scoring`, except that a trajectory whose environment failed gets null unseen."""
+
+        def null(case: Case) -> Verdicts:
+            verdict = Verdict(
+                None, "error", detail=f"the environment failed: {case.trajectory.failure}"
+            )
+            last: Verdicts = {len(case.trajectory.turns): verdict} if self.scores_turns else {}
+            return last | {None: verdict}
+
+        def score(cases: Sequence[Case]) -> Scored:
+            scored = scoring([case for case in cases if not case.trajectory.failure])
+            rest = iter(scored.verdicts)
+            verdicts = [null(case) if case.trajectory.failure else next(rest) for case in cases]
+            return replace(scored, verdicts=verdicts)
+
+        with self.scoring(store, usage) as scoring:
+            yield score
 
     @property
     def passing(self) -> float:
@@ -111,7 +131,9 @@ class Scorer(Plugin):
         turns = [(turn.text, turn.stop_reason, turn.tool_status) for turn in trajectory.turns]
         given = (case.log.reward, case.log.tools) if case.log else None
         read = exact_json.dumps([self.columns_read(task), given])
-        dialogue = (trajectory.messages, case.places, turns)
+        dialogue: tuple[object, ...] = (trajectory.messages, case.places, turns)
+        if trajectory.steps or case.ends_on_a_call:
+            dialogue += (trajectory.end_reason, list(map(astuple, trajectory.steps)))
         return digest(task.task_id, task.system, task.prompt, task.answer, read, dialogue)
 
     def _read_gold(self, task: Task) -> Any:
@@ -156,6 +178,7 @@ class Verifier(DirectScorer):
     def verdicts_on(self, case: Case) -> Verdicts:
         """Verifies each turn that is an answer. The trajectory gets its last turn's verdict."""
         *earlier, last = case.trajectory.turns
+        last = replace(last, tool_status=None) if case.ends_on_a_call else last
         is_yes_or_no = case.task.derived_as == "verify"
         whole = judge(self, case.task, last) if is_yes_or_no else self._verdict_at(case, last)
         if not self.scores_turns:

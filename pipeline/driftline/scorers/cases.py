@@ -7,7 +7,16 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from driftline.core.logs import Log, LogMessage, opening_of, prompt_and_system, turn_indices
-from driftline.core.records import IMPORTED, Message, Split, Task, ToolSchema, Trajectory, Turn
+from driftline.core.records import (
+    IMPORTED,
+    LIMITS,
+    Message,
+    Split,
+    Task,
+    ToolSchema,
+    Trajectory,
+    Turn,
+)
 from driftline.models.tool_calls import read_calls, text_before_calls
 from driftline.store.artifacts import Artifact, shard_path
 from driftline.store.columns import read_columns
@@ -27,9 +36,16 @@ class Case:
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether a limit ended the trajectory. A log may end on a call, such as a handover."""
-        last, was_played = self.trajectory.turns[-1], self.trajectory.end_reason != IMPORTED
-        return last.cut_off or (last.tool_status is not None and was_played)
+        """Whether a limit ended the trajectory. An episode may end on a call, like a checkout."""
+        last, is_capped = self.trajectory.turns[-1], self.trajectory.end_reason in LIMITS
+        is_waiting = last.tool_status == "not_run" or (last.tool_status is not None and is_capped)
+        return last.cut_off or is_waiting
+
+    @property
+    def ends_on_a_call(self) -> bool:
+        """Whether the environment ended the episode on a call, which is then its answer."""
+        is_a_call = self.trajectory.turns[-1].tool_status is not None
+        return is_a_call and not self.is_unfinished and self.trajectory.end_reason != IMPORTED
 
     @property
     def places(self) -> list[int]:

@@ -1,5 +1,6 @@
 """The `exact` verifier: exact match or word-level F1, against the gold answer and its aliases."""
 
+from dataclasses import replace
 from typing import Any
 
 from driftline.core.records import Task, Verdict, without_reasoning
@@ -7,6 +8,7 @@ from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column
 from driftline.scorers.marks import marked_text
 from driftline.scorers.words import f1, mentions, words
+from driftline.sources.joining import PARTS
 from driftline.sources.templates import as_text, parse_cell
 
 
@@ -42,6 +44,37 @@ class Exact(Verifier):
     def _read_gold(self, task: Task) -> list[str]:
         golds = gold_forms(task, self.columns_read(task))
         return list(dict.fromkeys(filter(None, [task.answer.strip(), *golds])))
+
+
+class ExactParts(Exact):
+    """For joined questions: the share of the answers, split at semicolons, that match in order."""
+
+    def verify(self, task: Task, reply: str) -> Verdict:
+        visible = without_reasoning(reply).strip()
+        if not (answer := marked_text(visible) or visible):
+            return NO_ANSWER
+        golds = self._read_parts(task)
+        values = [
+            max(self._value(given.strip(), gold) for gold in own)
+            for given, own in zip(answer.split(";"), golds, strict=False)
+        ]
+        # More answers than questions would be a way to guess twice.
+        return Verdict(
+            sum(values) / max(len(golds), answer.rstrip("; ").count(";") + 1), answer=answer
+        )
+
+    def columns_read(self, task: Task) -> Any:
+        return task.columns.get(PARTS)
+
+    def _read_gold(self, task: Task) -> list[str]:
+        return [gold for own in self._read_parts(task) for gold in own]
+
+    def _read_parts(self, task: Task) -> list[list[str]]:
+        parts = self.columns_read(task) or [
+            {"answer": a, "columns": {}} for a in task.answer.split(";")
+        ]
+        alone = (replace(task, **part) for part in parts)
+        return [gold_forms(one, Exact.columns_read(self, one)) for one in alone]
 
 
 def gold_forms(task: Task, aliases: Any) -> list[str]:

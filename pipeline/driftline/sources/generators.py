@@ -69,6 +69,11 @@ _STORIES: dict[str, Callable[[int, int, int], int]] = {
 }
 
 
+def seed_label(seed: object) -> str:
+    """The prompt of a task that is nothing but a seed. It is for reports: no policy reads it."""
+    return f"Seed {seed}"
+
+
 def arithmetic_tasks(
     count: int, largest: int, operations: Sequence[Operation], seed: int
 ) -> Iterator[dict[str, str]]:

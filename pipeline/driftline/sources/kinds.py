@@ -10,14 +10,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+)
 
-from driftline.core.errors import BadInputError, one_line, suggest
+from driftline.core.errors import BadInputError, one_line, require_extra, suggest
+from driftline.core.plugins import load_member, located, member_identity
 from driftline.core.records import Split, Task
 from driftline.core.spec import Spec, locate
 from driftline.sources.files import SUFFIXES, read_file, read_rows_or_blocks
-from driftline.sources.generators import Operation, arithmetic_tasks, word_problems
+from driftline.sources.generators import Operation, arithmetic_tasks, seed_label, word_problems
 from driftline.sources.json_rows import JsonBlock
+from driftline.sources.reasoning_gym import MAX_COUNT, reasoning_gym_rows
 from driftline.sources.rows import Row, numbered
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
@@ -63,7 +72,7 @@ class Files(Source):
         if path is None:
             raise ValueError(
                 f"no file matches '{written}'. Give a path or glob relative to the recipe, a Hub "
-                "data set as owner/name, or a generator: `arithmetic` or `word_problems`"
+                "data set as owner/name, or a generator such as `arithmetic` or `seeds`"
             )
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Name its files with a glob: {written}/*.jsonl")
@@ -178,6 +187,55 @@ class WordProblems(Source):
         return numbered(self.generator, word_problems(self.count, self.seed))
 
 
+class Seeds(Source):
+    generator: Literal["seeds"]
+    count: int = Field(default=200, ge=1, le=10**7)
+    start: int = Field(default=0, ge=0, le=2 * 10**9)
+
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
+        seeds = range(self.start, self.start + self.count)
+        rows = ({"id": f"seed-{seed}", "seed": seed, "prompt": seed_label(seed)} for seed in seeds)
+        return numbered(self.generator, rows)
+
+
+class ReasoningGym(Source):
+    generator: Literal["reasoning_gym"]
+    dataset: str
+    count: int = Field(default=200, ge=1, le=MAX_COUNT)
+    seed: int = Field(default=0, ge=0, le=4000)
+    options: dict[str, JsonValue] = {}
+
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
+        require_extra("reasoning_gym", "reasoning_gym", "The generator reasoning_gym")
+        rows = reasoning_gym_rows(self.dataset, self.count, self.seed, self.options)
+        return numbered(self.dataset, rows)
+
+
+class OwnGenerator(Source):
+    """A user's function, which yields the rows as dictionaries."""
+
+    generator: str
+    options: dict[str, JsonValue] = {}
+
+    @field_validator("generator")
+    @classmethod
+    def _locate(cls, written: str, info: ValidationInfo) -> str:
+        return located(written, info)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"generator": member_identity(self.generator)}
+
+    def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
+        try:
+            made = map(dict, load_member(self.generator)(**self.options))
+            yield from numbered(self.generator.rpartition("/")[2], made)
+        except Exception as error:
+            raise BadInputError(
+                f"The generator {self.generator} failed ({one_line(error)}). It must be a function "
+                "that takes its `options` and yields a dictionary for each row."
+            ) from error
+
+
 @dataclass(kw_only=True)
 class ReleasedRow(Row):
     """A released task, with the columns of the row that it was first read from."""
@@ -218,7 +276,12 @@ class Released(Source):
 
 
 _KINDS: dict[str, type[Source]] = {"files": Files, "hub": HubDataset, "release": Released}
-_GENERATORS: dict[str, type[Source]] = {"arithmetic": Arithmetic, "word_problems": WordProblems}
+_GENERATORS: dict[str, type[Source]] = {
+    "arithmetic": Arithmetic,
+    "word_problems": WordProblems,
+    "seeds": Seeds,
+    "reasoning_gym": ReasoningGym,
+}
 
 
 def parse_source(given: Any, info: ValidationInfo) -> Source:
@@ -235,7 +298,9 @@ def parse_source(given: Any, info: ValidationInfo) -> Source:
         else:
             given = {"files": given}
     if isinstance(given, dict) and "generator" in given:
-        if (name := str(given["generator"])) not in _GENERATORS:
+        if ":" in (name := str(given["generator"])):
+            return OwnGenerator.model_validate(given, context=info.context)
+        if name not in _GENERATORS:
             raise ValueError(f"there is no generator '{name}'. {suggest(name, _GENERATORS)}")
         return _GENERATORS[name].model_validate(given, context=info.context)
     for key, kind in _KINDS.items():

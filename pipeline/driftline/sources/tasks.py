@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 
@@ -13,13 +13,28 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.logs import as_message
 from driftline.core.records import Message, Split, Task
-from driftline.core.spec import RUNTIME
+from driftline.core.spec import IF_SET, RUNTIME
 from driftline.sources import column_names
-from driftline.sources.kinds import Released, ReleasedRow, Source, SourceSection, parse_source
+from driftline.sources.kinds import (
+    ReasoningGym,
+    Released,
+    ReleasedRow,
+    Source,
+    SourceSection,
+    parse_source,
+)
 from driftline.sources.messages import read_messages
 from driftline.sources.rows import Row, RowValidator
-from driftline.sources.splits import normalise_prompt, split_of
-from driftline.sources.templates import as_text, columns_in, fill, fill_id, pick, usual_template
+from driftline.sources.splits import normalise_prompt, shared_prompts, split_of
+from driftline.sources.templates import (
+    as_text,
+    columns_in,
+    fill,
+    fill_id,
+    normalise_name,
+    pick,
+    usual_template,
+)
 from driftline.store.lookups import Lookups
 
 _ANSWER = (*column_names.GOLD, "solution", "response", "output")
@@ -51,10 +66,21 @@ class TasksSpec(SourceSection):
     limit: int | None = Field(default=None, ge=1)
     max_prompt_chars: int | None = Field(default=None, ge=1)
     skip_bad_rows: bool = False
+    known_by: Annotated[Literal["prompt", "whole_task"] | None, IF_SET] = None
+    join: Annotated[int, IF_SET] = Field(default=1, ge=1)
     license: Annotated[str | None, RUNTIME] = None
+
+    @property
+    def verifier(self) -> dict[str, Any] | None:
+        """The settings of the verifier that these tasks need, if the usual one will not do."""
+        if self.join > 1:
+            return {"kind": "exact_parts"}
+        return {"kind": "reasoning_gym"} if isinstance(self.source, ReasoningGym) else None
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
+        if self.join > 1 and self.demonstration:
+            raise ValueError("demonstrations cannot be joined. Remove `join` or `demonstration`")
         if _share(self.holdout) + _share(self.validation) >= 1:
             raise ValueError("holdout and validation leave nothing to train on. Lower them")
         for setting in ("prompt", "answer", "id", "demonstration"):
@@ -68,12 +94,47 @@ class ReadTask:
     task: Task
     place: str
     demonstration: list[Message]
+    is_named: bool = True
+    """Whether its row gave it an id."""
+    is_placed: bool = False
+    """Whether its source gave it a split."""
 
 
 def load_tasks(
     spec: TasksSpec, lookups: Lookups, validator: RowValidator, only: Split | None = None
 ) -> Iterator[ReadTask]:
     """Yields a task for every row, duplicates included. `only` picks one split of a release."""
+    rows = list(_read_sources(spec, lookups, validator, only))
+    shared = set() if spec.known_by else shared_prompts(row.task for row in rows)
+    for row in rows:
+        is_shared = bool(shared) and normalise_prompt(row.task.prompt) in shared
+        is_whole = is_shared or spec.known_by == "whole_task"
+        yield _known_as_a_whole(spec, row) if is_whole and not row.task.identity else row
+
+
+def _known_as_a_whole(spec: TasksSpec, row: ReadTask) -> ReadTask:
+    """Gives a task an identity, and an id and a split by that if its row decides neither."""
+    task = row.task
+    hidden: list[tuple[str, str]] = []
+    if spec.known_by == "whole_task":
+        labels = set(map(normalise_name, (*_ID, *columns_in(spec.demonstration or ""))))
+        cells = ((normalise_name(name), as_text(v).strip()) for name, v in task.columns.items())
+        # The prompt's column is compared as a prompt, and an empty cell is as good as none.
+        hidden = sorted(c for c in cells if c[0] not in labels and c[1] not in ("", task.prompt))
+    identity = digest(normalise_prompt(task.prompt), task.system, task.answer, hidden)
+    task = replace(task, identity=identity)
+    if not row.is_named and hidden:
+        task = replace(task, task_id=f"{task.task_id[:-16]}{identity[:16]}")
+    if not (row.is_named or row.is_placed):
+        task = replace(
+            task, split=split_of(identity, _share(spec.holdout), _share(spec.validation))
+        )
+    return replace(row, task=task)
+
+
+def _read_sources(
+    spec: TasksSpec, lookups: Lookups, validator: RowValidator, only: Split | None
+) -> Iterator[ReadTask]:
     templates = f"{spec.prompt} {spec.answer} {spec.id} {spec.system} {spec.demonstration}"
     known_columns = (*column_names.PROMPT, *_ANSWER, *_ID, *columns_in(templates))
 
@@ -95,7 +156,7 @@ def load_tasks(
             for found in read(split, source):
                 # Separate files often number their rows from the same start.
                 task = replace(found.task, split=split, task_id=f"{split}:{found.task.task_id}")
-                yield replace(found, task=task)
+                yield replace(found, task=task, is_placed=True)
 
 
 def _has_answer_column(row: Row) -> bool:
@@ -107,14 +168,15 @@ def _has_answer_column(row: Row) -> bool:
 
 def _read(spec: TasksSpec, section: str, has_answer: bool, is_holdout: bool, row: Row) -> ReadTask:
     if isinstance(row, ReleasedRow):
-        task = _released_task(spec, section, row)
+        task, is_named = _released_task(spec, section, row), True
     else:
-        task = _new_task(spec, section, has_answer, row)
+        task, is_named = _new_task(spec, section, has_answer, row)
     template = None if is_holdout else spec.demonstration
-    return ReadTask(task, row.place, _demonstration(template, row) if template else [])
+    return ReadTask(task, row.place, _demonstration(template, row) if template else [], is_named)
 
 
-def _new_task(spec: TasksSpec, section: str, has_answer: bool, row: Row) -> Task:
+def _new_task(spec: TasksSpec, section: str, has_answer: bool, row: Row) -> tuple[Task, bool]:
+    """The row's task, and whether the row gives its id."""
     template = spec.prompt or column_names.prompt_template(row) or _missing("prompt", section, row)
     system, prompt = _system_and_prompt(template, row, section)
     system = fill(spec.system or "", row, f"{section}.system") or system
@@ -130,7 +192,7 @@ def _new_task(spec: TasksSpec, section: str, has_answer: bool, row: Row) -> Task
         given_id or normalise_prompt(prompt), _share(spec.holdout), _share(spec.validation)
     )
     task_id = given_id or digest(system, prompt, answer)[:16]
-    return Task(task_id, split, prompt, answer, system, row.values)
+    return Task(task_id, split, prompt, answer, system, row.values), bool(given_id)
 
 
 def _released_task(spec: TasksSpec, section: str, row: ReleasedRow) -> Task:

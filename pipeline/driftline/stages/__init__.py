@@ -27,7 +27,7 @@ class Stage:
     """An earlier stage whose tables this stage writes again, with more in them."""
 
 
-_SAMPLED = ("trajectories", "turns", "branches", "events")
+_SAMPLED = ("trajectories", "turns", "branches", "events", "steps")
 _SCORED = ("sample", "score", "tokenize")
 _DERIVED = (*_SCORED, "weigh", "credit", "pair", "group")
 _EVALUATED = (

@@ -58,6 +58,7 @@ def _build(context: Context, draft: Draft) -> None:
             elif known:
                 rows += advantage_rows(spec, task_id, known)
                 counts["credited"] += len(known)
+                counts.update(spec.rule.counts(list(known.values())))
         counts.update(f"turns_{row['reason'] or 'weighted'}" for row in rows)
         draft.write_shard(index, {"advantages": rows})
         draft.write_dropped("credit", dropped.items(), index)
@@ -98,7 +99,7 @@ def _groups(
         if total is None or any(v.value is None for scorer in read for v in own[scorer].values()):
             return None
         opening = digest(one.messages[: case.places[0]]) if case.log else None
-        return Rollout(one.turns, nodes[name], own, reward.outcome, total, opening)
+        return Rollout(one.turns, nodes[name], own, reward.outcome, total, opening, one.steps)
 
     for task_id, cases in by_task.items():
         nodes = node_names([case.trajectory for case in cases])

@@ -16,7 +16,14 @@ import polars as pl
 
 from driftline.core.hashing import digest
 from driftline.core.overlap import overlapped
-from driftline.derive.metrics import by_attempt, by_budget, gains_by_cut_offs, summarise, tool_use
+from driftline.derive.metrics import (
+    by_attempt,
+    by_budget,
+    gains_by_cut_offs,
+    revisions,
+    summarise,
+    tool_use,
+)
 from driftline.environments.calling import ToolEnvironment
 from driftline.environments.search import Search
 from driftline.models.policy import Policy, PolicySpec
@@ -30,6 +37,7 @@ from driftline.rollouts.shards import Rollouts
 from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import judge_counts, limiting_failures, storable
+from driftline.stages.shared.final_calls import correction
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.shared.translation import readable
 from driftline.stages.tasks import evaluation_tasks
@@ -116,6 +124,7 @@ def job(context: Context) -> Job:
     if rival := _rival(context):
         release = rival.inputs.get("policy")
         spec["against"] = rival.contents | ({"release": release.manifest.key} if release else {})
+    spec |= correction(context, context.inputs.values())
     build = partial(_build, context)
     return Job("evaluate", 2, spec, build, context.inputs, holds_model=recipe.metric.holds_model)
 
@@ -159,6 +168,17 @@ def _add_tool_use(
             figures[model] |= own
 
 
+def _add_revision_figures(
+    figures: dict[str, Any], table: str, inputs: Mapping[str, Artifact]
+) -> None:
+    for model in _MODELS:
+        attempts = inputs[f"{table}/{model}"]
+        if attempts.manifest.spec["environment"]["kind"] == "requirements" and attempts.shards(
+            "steps"
+        ):
+            figures[model] |= revisions(scan("steps", {"": attempts}), attempts.manifest.counts)
+
+
 def _rival(context: Context) -> Policy | None:
     """The model in `evaluate.against`. It shares only the policy's settings for loading."""
     if not (model := context.recipe.evaluate.against):
@@ -188,6 +208,7 @@ def _attempts(context: Context, model: str, policy: Policy, spec: RolloutSpec) -
     stream, shared = (recipe.seed, "evaluate"), sampler(recipe)
     replicas = recipe.replicas.of("sample", shared.gpus_per_replica)
     rollouts = Rollouts(label, policy, shared, spec, stream, size, lookups, replicas=replicas)
+    rollouts = replace(rollouts, max_failure_rate=recipe.score.max_failure_rate)
     return Job(
         stage="attempts",
         version=2,
@@ -204,7 +225,7 @@ def _build(context: Context, draft: Draft) -> None:
     recipe, is_last, usage = context.recipe, context.is_last, Counter[str]()
     tasks = read_tasks(context.inputs["tasks"], recipe.evaluate.split)
     draft.counts["tasks"] = len(tasks)
-    with recipe.metric.scoring(context.store, usage) as scoring:
+    with recipe.metric.opened(context.store, usage) as scoring:
         scored = {table: by_attempt(_turns(context, table, scoring)) for table in _played(context)}
         budgeted = [
             by_attempt(turns.filter(pl.col("turn") <= budget)).with_columns(
@@ -227,6 +248,7 @@ def _build(context: Context, draft: Draft) -> None:
         draft.details[table] = summarise(evaluations, spec.environment.max_turns)
         draft.details[table] |= gains_by_cut_offs(evaluations)
         _add_tool_use(draft.details[table], recipe, table, context.inputs)
+        _add_revision_figures(draft.details[table], table, context.inputs)
         if unscored := evaluations["solved"].null_count():
             draft.warn(f"{table}: {unscored} attempt(s) could not be scored and count in no rate.")
     if budgeted:

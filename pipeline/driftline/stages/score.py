@@ -24,6 +24,7 @@ from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.given import Given, given_scores
 from driftline.scorers.results import score_rows, summary_of_failures
+from driftline.stages.shared.final_calls import correction
 from driftline.stages.shared.planning import Context, Planned, PolicyToRun, Round
 from driftline.stages.shared.translation import readable
 from driftline.store.artifacts import Draft, Rows, shard_path
@@ -57,7 +58,8 @@ def plan(this: Round) -> Planned:
 def job(context: Context, name: str) -> Job:
     scorer = _scorer(context, name)
     contents = scorer.contents(context.store.lookups)
-    spec, build = {"name": name, "scorer": contents}, partial(_build, context, name)
+    spec = {"name": name, "scorer": contents, **correction(context, [context.inputs["sample"]])}
+    build = partial(_build, context, name)
     family, limit = digest(contents), _failure_limit(context, name)
     in_worker = scorer.holds_model or bool(context.recipe.replicas.score)
     inputs = context.inputs_and_policy if scorer.runs_policy else context.inputs
@@ -171,7 +173,7 @@ def _shard_scorer(
     """`folders` may hold scores that need not be paid for again."""
     scorer, reader = _scorer(context, name), CaseReader.among(context.inputs.values())
     earlier = Reusable(folders, "scores", "scored_digest", _settled_scores)
-    with scorer.scoring(context.store, usage) as scoring:
+    with scorer.opened(context.store, usage) as scoring:
 
         def score(source: Path) -> dict[str, Rows]:
             rows = _score(scorer, scoring, reader.of(source), earlier)

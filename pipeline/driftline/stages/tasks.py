@@ -5,22 +5,25 @@ from dataclasses import replace
 
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.records import Split, Task
+from driftline.environments import Environment
 from driftline.recipe.sections import Recipe
+from driftline.sources.joining import joined
 from driftline.sources.kinds import Released
 from driftline.sources.rows import RowValidator
-from driftline.sources.splits import content_of, normalise_prompt, separate
+from driftline.sources.splits import content_of, identity_of, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.stages.shared import logs, released
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job, Store
 from driftline.store.lookups import Lookups
-from driftline.store.rows import task_tables
+from driftline.store.rows import read_tasks, task_tables
 
 _EXPLANATIONS = {
     "duplicate": "as duplicates of an earlier row",
     "prompt_also_in_holdout": "because their prompt also occurs in the holdout split",
     "prompt_also_in_validation": "because their prompt also occurs in the validation split",
     "prompt_too_long": "because their prompt is longer than tasks.max_prompt_chars",
+    "too_few_to_join": "because tasks.join left them over",
 }
 
 
@@ -31,12 +34,34 @@ def first_job(recipe: Recipe, store: Store) -> Job:
     if recipe.trajectories:
         return logs.tasks_job(recipe.trajectories, store.lookups)
     assert recipe.tasks
-    return job(recipe.tasks, store.lookups)
+    return _job_in(recipe.sample.environment, recipe.tasks, store)
 
 
 def evaluation_tasks(recipe: Recipe, store: Store) -> Job | None:
-    own = recipe.evaluate.tasks
-    return job(own, store.lookups, only=recipe.evaluate.split) if own else None
+    own, environment = (
+        recipe.evaluate.tasks,
+        recipe.evaluate.environment or recipe.sample.environment,
+    )
+    return _job_in(environment, own, store, recipe.evaluate.split) if own else None
+
+
+def _job_in(
+    environment: Environment, spec: TasksSpec, store: Store, only: Split | None = None
+) -> Job:
+    if environment.reads_whole_task:
+        spec = spec.with_defaults(known_by="whole_task")
+
+    def is_wrong(done: Artifact) -> bool:
+        """Version 0.1 told tasks apart by their prompts, however many answers one had."""
+        # Such rows were always warned of, as left out or as repeats.
+        if spec.known_by or not done.manifest.warnings:
+            return False
+        if any(task.identity for task in read_tasks(done)):
+            return False
+        rows = load_tasks(spec, store.lookups, RowValidator("tasks", skips=True), only)
+        return any(row.task.identity for row in rows)
+
+    return store.rekey_if_wrong(job(spec, store.lookups, only), "known_by", is_wrong)
 
 
 def job(spec: TasksSpec, lookups: Lookups, only: Split | None = None) -> Job:
@@ -75,14 +100,22 @@ def _write(
                 "derive ids from the content."
             )
 
+    whole, left_over = joined(tasks, spec.join) if spec.join > 1 else (tasks, [])
+    dropped += [(task, "too_few_to_join") for task in left_over]
     reasons = Counter(reason for _, reason in dropped)
     for reason, count in reasons.items():
         first = next(places[id(task)] for task, why in dropped if why == reason)
         draft.warn(f"Left out {count} row(s) {_EXPLANATIONS[reason]}. The first: {first}.")
-    if repeats := len(tasks) - len({normalise_prompt(task.prompt) for task in tasks}):
+    if repeats := len(tasks) - len(set(map(identity_of, tasks))):
         draft.warn(
             f"Kept {repeats} task(s) that repeat a prompt with another answer or system text."
         )
+    if not spec.known_by and (sharing := sum(bool(task.identity) for task in tasks)):
+        draft.warn(
+            f"{sharing} tasks share prompts and differ in their answers, so a prompt may be in "
+            "several splits. If those answers are no secrets of a game, set tasks.known_by=prompt."
+        )
+    tasks = whole
 
     splits = Counter(task.split for task in tasks)
     if not splits[needed]:
@@ -92,6 +125,8 @@ def _write(
         )
     draft.counts |= {"rows": len(rows) + len(skipped)}
     draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
+    if spec.join > 1:
+        draft.counts["joined"] = spec.join * len(tasks)
     # Sorted by id, so that the order of the source's rows changes nothing downstream.
     tasks.sort(key=lambda task: task.task_id)
     draft.write_shard(0, task_tables(tasks))

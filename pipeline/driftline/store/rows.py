@@ -17,6 +17,7 @@ from driftline.core.records import (
     Event,
     Piece,
     Split,
+    Step,
     Task,
     TokenSequence,
     Trajectory,
@@ -29,7 +30,9 @@ from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
 from driftline.store.schemas import OPTIONAL, SCHEMAS
 
 _JSON_IN_LOGS = ("messages", "tools", "columns")
-SPARSE = ("branches", "events")
+_IDENTITY = "driftline_identity"
+"""The key under which `Task.identity` is stored among a task's columns."""
+SPARSE = ("branches", "events", "steps")
 """Tables whose shard is not written when it would have no rows."""
 
 T = TypeVar("T")
@@ -58,7 +61,8 @@ def stream_tasks(artifact: Artifact, *splits: Split) -> Iterator[Task]:
     for shards in zip(artifact.shards("tasks"), artifact.shards("task_columns"), strict=True):
         for row, more in zip(*map(read_rows, shards), strict=True):
             if not splits or row["split"] in splits:
-                yield Task(**row, columns=exact_json.loads_own(more["columns"]))
+                columns = exact_json.loads_own(more["columns"])
+                yield Task(**row, identity=columns.pop(_IDENTITY, None), columns=columns)
 
 
 def read_tasks(artifact: Artifact, *splits: Split) -> list[Task]:
@@ -71,7 +75,11 @@ def read_rows(shard: Path, columns: Sequence[str] | None = None) -> Rows:
 
 
 def task_tables(tasks: Sequence[Task]) -> dict[str, Rows]:
-    columns = [{"task_id": t.task_id, "columns": exact_json.dumps(t.columns)} for t in tasks]
+    def stored(task: Task) -> str:
+        marked = {**task.columns, _IDENTITY: task.identity} if task.identity else task.columns
+        return exact_json.dumps(marked)
+
+    columns = [{"task_id": task.task_id, "columns": stored(task)} for task in tasks]
     return {"tasks": list(map(vars, tasks)), "task_columns": columns}
 
 
@@ -95,8 +103,8 @@ def stream_logs(artifact: Artifact) -> Iterator[Log]:
 def trajectory_tables(
     groups: Iterable[tuple[str, list[Trajectory]]], round_number: int
 ) -> dict[str, Rows]:
-    """The rows of (group digest, group) pairs. `branches` and `events` come only if needed."""
-    tables: dict[str, Rows] = {"branches": [], "events": [], "turns": [], "trajectories": []}
+    """The rows of (group digest, group) pairs. The `SPARSE` tables come only if needed."""
+    tables: dict[str, Rows] = {name: [] for name in (*SPARSE, "turns", "trajectories")}
     for group_digest, group in groups:
         for trajectory in group:
             extra = {"n_turns": len(trajectory.turns), "group_digest": group_digest}
@@ -104,6 +112,7 @@ def trajectory_tables(
             owner = {"trajectory_id": trajectory.trajectory_id}
             tables["turns"] += [owner | vars(turn) for turn in trajectory.turns]
             tables["events"] += [owner | vars(event) for event in trajectory.events]
+            tables["steps"] += [owner | vars(step) for step in trajectory.steps]
             tables["branches"] += [owner | vars(trajectory.branch)] if trajectory.branch else []
     return {name: rows for name, rows in tables.items() if rows or name not in SPARSE}
 
@@ -120,12 +129,13 @@ def read_groups(shard: Path) -> dict[str, list[Trajectory]]:
     """Reads a shard of `trajectories` with its turns, by group digest. A group shares a task."""
     turns = _records_by_trajectory(shard, "turns", Turn)
     events = _records_by_trajectory(shard, "events", Event)
+    steps = _records_by_trajectory(shard, "steps", Step)
     branches = _records_by_trajectory(shard, "branches", Branch)
     groups: dict[str, list[Trajectory]] = defaultdict(list)
     for row in read_rows(shard):
         name = row["trajectory_id"]
         dialogue = row["messages"], _with_stored_messages(turns[name], row), row["end_reason"]
-        marks = next(iter(branches.get(name, ())), None), tuple(events.get(name, ()))
+        marks = next(iter(branches[name]), None), tuple(events[name]), tuple(steps[name])
         groups[row["group_digest"]].append(Trajectory(name, row["task_id"], *dialogue, *marks))
     return dict(groups)
 

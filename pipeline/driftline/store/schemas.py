@@ -66,6 +66,13 @@ _COLUMNS = {
     },
     "branches": {"trajectory_id": _TEXT, "parent_id": _TEXT, "turn": _COUNT},
     "events": {"trajectory_id": _TEXT, "turn": _COUNT, "event": _TEXT, "count": _COUNT},
+    "steps": {
+        "trajectory_id": _TEXT,
+        "turn": _COUNT,
+        "reward": _REAL,
+        "state_key": _TEXT,
+        "failure": _TEXT,
+    },
     "scores": {
         "trajectory_id": _TEXT,
         "turn": _COUNT,

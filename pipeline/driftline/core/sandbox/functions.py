@@ -27,11 +27,14 @@ def serve(file: str, name: str, call: dict[str, Any] | None) -> None:
 
 
 def _load(file: str, name: str) -> Any:
+    if file in sys.modules:  # in a session, whose calls share the module's state
+        return getattr(sys.modules[file], name)
     sys.path.insert(0, str(Path(file).parent))
     spec = importlib.util.spec_from_file_location("user_tools", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    sys.modules[file] = module
     return getattr(module, name)
 
 

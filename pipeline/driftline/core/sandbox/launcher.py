@@ -16,11 +16,13 @@ from typing import Any
 
 READY = b"\x02"
 """Written once the limits hold. Output that lacks it is the sandbox's failure, not the code's."""
+PASSED, FAILED = b"0", b"1"
+"""How a session says that a program has ended."""
 _FILE = "<code>"
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
+    request = json.loads(sys.stdin.readline())
     if child := os.fork():
         # Ends the code even if the caller was killed before it could.
         signal.signal(signal.SIGALRM, lambda *_: _end_everything())
@@ -38,7 +40,39 @@ def main() -> None:
         allowed = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
         resource.setrlimit(getattr(resource, name), (allowed, allowed))
     os.write(1, READY)
-    _run(request["code"], request["variables"] | {"__name__": "__main__"})
+    module = sys.modules["__main__"] = type(sys)("__main__")
+    if request["code"] is None:
+        _serve(vars(module))
+    else:
+        _run(request, vars(module))
+
+
+def _serve(names: dict[str, Any]) -> None:
+    """Runs a session's programs, which come as lines over the socket that was standard input."""
+    channel = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.write(channel, PASSED)
+    for job in map(json.loads, os.fdopen(channel)):
+        signal.alarm(job["abandoned_after"])
+        if not job["apart"]:
+            has_passed = _passes(job, names)
+        elif child := os.fork():
+            has_passed = os.waitpid(child, 0)[1] == 0
+        else:
+            os.close(channel)
+            os._exit(not _passes(job, names))
+        signal.alarm(0)
+        os.write(channel, PASSED if has_passed else FAILED)
+
+
+def _passes(job: dict[str, Any], names: dict[str, Any]) -> bool:
+    try:
+        _run(job, names)
+    except SystemExit as ending:
+        if isinstance(ending.code, str):
+            print(ending.code, file=sys.stderr)
+        return not ending.code
+    return True
 
 
 def _end_everything() -> None:
@@ -47,19 +81,19 @@ def _end_everything() -> None:
     os._exit(1)
 
 
-def _run(code: str, variables: dict[str, Any]) -> None:
+def _run(job: dict[str, Any], names: dict[str, Any]) -> None:
     """Like a notebook's cell, it prints the value of a last line that is an expression."""
+    code = job["code"]
     linecache.cache[_FILE] = (len(code), None, code.splitlines(keepends=True), _FILE)
-    module = sys.modules["__main__"] = type(sys)("__main__")
-    vars(module).update(variables)
+    names.update(job["variables"])
     try:
         program = ast.parse(code, _FILE)
         last = program.body[-1] if program.body else None
         if isinstance(last, ast.Expr):
             program.body.pop()
-        exec(compile(program, _FILE, "exec"), vars(module))
+        exec(compile(program, _FILE, "exec"), names)
         if isinstance(last, ast.Expr):
-            value = eval(compile(ast.Expression(last.value), _FILE, "eval"), vars(module))
+            value = eval(compile(ast.Expression(last.value), _FILE, "eval"), names)
             if value is not None:
                 print(repr(value))
     except Exception as error:

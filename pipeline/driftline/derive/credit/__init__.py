@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import Annotated, ClassVar
 
 from driftline.core.plugins import Plugin, by_kind
-from driftline.core.records import Turn, Verdict
+from driftline.core.records import Step, Turn, Verdict
 
 Advantages = Sequence[Sequence[float | None]]
 """An advantage for each turn of each rollout. None leaves that turn out of training."""
@@ -27,6 +27,8 @@ class Rollout:
     total_return: float
     opening: str | None = None
     """Identifies the messages before the first turn, which in logs can differ within a task."""
+    steps: Sequence[Step] = ()
+    """The environment's own reward and state key, for each turn that has either."""
 
     @property
     def outcome(self) -> float:
@@ -53,6 +55,10 @@ class CreditRule(Plugin):
         """The names of the scorers that the rule needs besides those of the reward."""
         return []
 
+    def counts(self, group: Sequence[Rollout]) -> dict[str, int]:
+        """What the stage should count of a group, by name."""
+        return {}
+
 
 def standardised(values: Sequence[float]) -> list[float]:
     """Z-scores: (x - mean) / (sample deviation + 1e-6). Constant values give 0."""
@@ -73,6 +79,8 @@ BUILT_IN = {
     "igpo": "driftline.derive.credit.information:Igpo",
     "tips": "driftline.derive.credit.information:Tips",
     "trace": "driftline.derive.credit.information:Trace",
+    "gagpo": "driftline.derive.credit.episodes:Gagpo",
+    "mr_search": "driftline.derive.credit.episodes:MrSearch",
     "tree": "driftline.derive.credit.branched:TreeValue",
     "rise": "driftline.derive.credit.branched:Rise",
 }

@@ -8,14 +8,14 @@ from pydantic import Field
 from driftline.derive.credit import Advantages, CreditRule, Rollout, returns_to_go, standardised
 
 
-class _RewardRule(CreditRule):
+class RewardRule(CreditRule):
     scorer: str | None = None
 
     def reads(self) -> list[str]:
         return [self.scorer] if self.scorer else []
 
 
-class Trloo(_RewardRule):
+class Trloo(RewardRule):
     """Turn-level leave-one-out: the return-to-go G_t, minus the other rollouts' mean G_t."""
 
     gamma: float = Field(default=1.0, ge=0, le=1)
@@ -47,7 +47,7 @@ class MtGrpo(CreditRule):
         return [self.scorer]
 
 
-class MatchTir(_RewardRule):
+class MatchTir(RewardRule):
     """MatchTIR: A_t is the mean of two z-scores, of the total reward and of the return-to-go."""
 
     gamma: float = Field(default=0.9, ge=0, le=1)

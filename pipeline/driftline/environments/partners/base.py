@@ -75,3 +75,7 @@ class PartnerEnvironment(Environment):
             yield partial(self.write_feedback, ask)
         finally:
             await model.close()
+
+
+def partner_of(environment: Environment | None) -> Partner | None:
+    return environment.partner if isinstance(environment, PartnerEnvironment) else None

@@ -14,7 +14,7 @@ from driftline.recipe.sections import Recipe
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
-from driftline.sources.splits import normalise_prompt
+from driftline.sources.splits import identity_of
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
@@ -151,8 +151,8 @@ def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
 
 
 def count_seen(tasks: Iterable[Task], trained_on: Iterable[Task]) -> int:
-    prompts = Counter(normalise_prompt(task.prompt) for task in tasks)
-    return sum(prompts.pop(normalise_prompt(task.prompt), 0) for task in trained_on)
+    unseen = Counter(map(identity_of, tasks))
+    return sum(unseen.pop(identity_of(task), 0) for task in trained_on)
 
 
 def check_unseen(tasks: Sequence[Task], trained_on: Iterable[Task], trainer: str) -> None:

@@ -2,18 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.core.logs import Log
 from driftline.core.records import Task
-from driftline.environments import Environment
+from driftline.environments import Context, Environment
 from driftline.models.chat import Chat
+from driftline.models.conversation import Conversation
 from driftline.models.dialects.probes import said
 from driftline.models.dialects.rendering import Repair
 from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
+from driftline.rollouts.openings import first_opening
 from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.sources.templates import columns_in
 from driftline.stages import evaluate
@@ -33,7 +36,7 @@ def check_models(
         evaluate.sampler(recipe).check(policy)
         (recipe.evaluate.environment or recipe.sample.environment).check()
     chat = Chat.load(policy)
-    if "sample" in stages or not recipe.trajectories:
+    if ("sample" in stages or not recipe.trajectories) and not recipe.sample.environment.has_state:
         _check_prompts(recipe.sample, chat, read_tasks(task_set))
     _check_dialect(recipe, chat, task_set, stages)
     if "train" in stages:
@@ -118,14 +121,15 @@ def _check_dialect(recipe: Recipe, chat: Chat, task_set: Artifact, stages: Colle
     progress.say(f"dialect: {chat.dialect}")
     repairs: set[Repair] = set()
     if "sample" in stages or not recipe.trajectories:
-        task, environment = next(stream_tasks(task_set)), recipe.sample.environment
-        repairs |= _environment_repairs(chat, environment, task)
-        if "evaluate" in stages and recipe.evaluate.environment:
-            repairs |= _environment_repairs(chat, recipe.evaluate.environment, task)
+        tasks, environment = list(islice(stream_tasks(task_set), 100)), recipe.sample.environment
+        task, opening = first_opening(environment, tasks)
+        repairs |= _environment_repairs(chat, environment, task, opening)
+        if "evaluate" in stages and (other := recipe.evaluate.environment):
+            repairs |= _environment_repairs(chat, other, *first_opening(other, tasks))
         if recipe.has_demonstrations and task_set.shards("demonstrations"):
             rows = task_set.read("demonstrations").to_pylist()
-            shown = (environment.opening(task) + row["messages"] for row in rows)
-            tools = environment.tools()
+            shown = ([*opening.messages, *row["messages"]] for row in rows)
+            tools = list(opening.tools)
             repairs |= _log_repairs(
                 chat, (Log("", "", list(map(dict, one)), tools) for one in shown)
             )
@@ -143,13 +147,17 @@ def _check_dialect(recipe: Recipe, chat: Chat, task_set: Artifact, stages: Colle
         )
 
 
-def _environment_repairs(chat: Chat, environment: Environment, task: Task) -> set[Repair]:
+def _environment_repairs(
+    chat: Chat, environment: Environment, task: Task, opening: Context
+) -> set[Repair]:
     """Renders a dummy turn with feedback, and with a tool call if there are tools."""
-    tools, role = environment.tools(), environment.feedback_role
-    roles = [message["role"] for message in environment.opening(task)]
+    tools, role = opening.tools, environment.feedback_role
+    roles = [message["role"].replace("developer", "system") for message in opening.messages]
     has_feedback = environment.max_turns > 1
     chat.require_rendered([*roles, "assistant", role] if has_feedback else roles, tools)
-    conversation = open_conversation(chat, environment, task)
+    conversation = Conversation(chat, opening.messages, tools)
+    if environment.has_state:  # the prompts of the others have all been measured
+        require_room(task, len(conversation.context), chat.context_limit)
     if has_feedback:
         calls = [{"function": {"name": tool["function"]["name"]}} for tool in tools[:1]]
         conversation.write(said("assistant", "" if calls else "?") | {"tool_calls": calls}, role)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from driftline.distributed.placement import Count
-from driftline.environments.partners.base import PartnerEnvironment
+from driftline.environments.partners.base import partner_of
 from driftline.executor.estimate.costs import Cost, ModelCosts
 from driftline.executor.estimate.workload import Dialogues, played, trained_on
 from driftline.executor.plan import Project
@@ -112,11 +112,10 @@ class StageCosts:
         return total.times(1 + trained_models)
 
     def _rollouts(self, sampler: Sampler, spec: RolloutSpec, work: Dialogues) -> Cost:
-        shares, environment = gpu_shares(sampler, spec.environment), spec.environment
+        shares = gpu_shares(sampler, spec.environment)
         copies = self._copies(self._recipe.replicas.sample, sampler)
         cost = self._policy.sampling(sampler, work, shares.get("policy", 1), copies)
-        if "partner" in shares and isinstance(environment, PartnerEnvironment):
-            partner = environment.partner
+        if "partner" in shares and (partner := partner_of(spec.environment)):
             model = ModelCosts(partner.pinned(self.project.store.lookups), self.hardware)
             cost += model.sampling(partner.sampler, work, shares["partner"], copies)
         return cost

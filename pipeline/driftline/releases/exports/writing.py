@@ -11,7 +11,7 @@ import polars as pl
 
 from driftline.core import exact_json, progress
 from driftline.core.errors import BadInputError, require_known
-from driftline.core.records import Split
+from driftline.core.records import NEW_CONTEXTS, Split
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import (
     Dialogues,
@@ -70,6 +70,8 @@ def export(
     dialogues = Dialogues(artifacts, project.recipe.sample.environment.tools())
     cut_off = cut_off_turns(records, artifacts)
     writer.losses["cut-off turn(s) will look finished to a trainer"] += cut_off.height
+    rewritten = sum(one.manifest.counts.get(NEW_CONTEXTS, 0) for one in artifacts.values())
+    writer.losses["turn(s) sampled in a new context will follow their whole history"] += rewritten
 
     def lines() -> Iterator[pl.Series]:
         read = partial(simple_dialogues, dialogues, cut_off, writer)

@@ -8,7 +8,8 @@ from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
 from driftline.environments import Environment
 from driftline.rollouts.branching import Branching
-from driftline.rollouts.dialogue import DialogueState, RolloutRunner
+from driftline.rollouts.dialogue import RolloutRunner
+from driftline.rollouts.states import DialogueState
 
 
 class BestOfN(Branching):
@@ -19,12 +20,13 @@ class BestOfN(Branching):
         return await together(self._rollout(runner, task, sample) for sample in range(count))
 
     def problem_with(self, environment: Environment) -> str | None:
-        if getattr(environment, "verifier", None) or environment.is_users_own:
+        is_verified = getattr(environment, "verifier", None)
+        if is_verified or environment.gives_rewards or environment.is_users_own:
             return None
         return "best_of_n ranks by the environment's verifier. Give it one"
 
     async def _rollout(self, runner: RolloutRunner, task: Task, sample: int) -> Trajectory:
-        state = runner.initial_state(task)
+        state = await runner.initial_state(task)
         while state.end_reason is None:
             done = len(state.turns)
             count = self.candidates[min(done, len(self.candidates) - 1)]

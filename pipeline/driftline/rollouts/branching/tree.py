@@ -9,7 +9,8 @@ from pydantic import Field
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
 from driftline.rollouts.branching import Branching
-from driftline.rollouts.dialogue import DialogueState, RolloutRunner
+from driftline.rollouts.dialogue import RolloutRunner
+from driftline.rollouts.states import DialogueState
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Tree(Branching):
         async def leaf(start: DialogueState, sample: int, branch: Branch) -> _Leaf:
             return _Leaf(runner.name(task, sample), await runner.play_from(start, sample), branch)
 
-        root = runner.initial_state(task)
+        root = await runner.initial_state(task)
         leaves = await together(leaf(root, sample, Branch()) for sample in range(count))
         for _ in range(self.expansions):
             chosen = enumerate(self._most_uncertain(leaves), start=len(leaves))

@@ -6,7 +6,8 @@ from dataclasses import replace
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
 from driftline.rollouts.branching import Branching
-from driftline.rollouts.dialogue import DialogueState, RolloutRunner
+from driftline.rollouts.dialogue import RolloutRunner
+from driftline.rollouts.states import DialogueState
 
 
 class TwoWays(Branching):
@@ -39,7 +40,5 @@ async def _play_to(
     horizon: int, runner: RolloutRunner, start: DialogueState, label: str
 ) -> DialogueState:
     """Samples up to the horizon, and past it while the last turn is a tool call (no reward)."""
-    state = await runner.play_from(start, label, horizon)
-    while state.end_reason is None and state.turns[-1].tool_status:
-        state = await runner.play_from(state, label, len(state.turns) + 1)
+    state = await runner.play_from(start, label, horizon, past_calls=True)
     return replace(state, end_reason=state.end_reason or "horizon")

@@ -70,7 +70,7 @@ def _successes(context: Context, usage: Counter[str]) -> dict[str, float | None]
     reader = CaseReader.among(context.inputs.values())
     passes: dict[str, list[bool]] = defaultdict(list)
     with (
-        scorer.scoring(context.store, usage) as scoring,
+        scorer.opened(context.store, usage) as scoring,
         limiting_failures(scoring, "of the pilot", limit) as score,
     ):
 

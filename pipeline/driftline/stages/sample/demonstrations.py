@@ -1,5 +1,6 @@
 """The tasks' demonstrations as trajectories, in the context that the policy would have had."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,14 +8,28 @@ from driftline.core.concurrency import batched
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.logs import Log
-from driftline.core.records import DEMONSTRATION, Message, Task, Trajectory, Turn, token_sequences
+from driftline.core.records import (
+    DEMONSTRATION,
+    ENVIRONMENT_FAILED,
+    Message,
+    Task,
+    Trajectory,
+    Turn,
+    token_sequences,
+)
 from driftline.models.chat import Chat
+from driftline.rollouts.demonstrating import Demonstrations, demonstrated
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
 from driftline.rollouts.tokenizing import tokenize_dialogue, with_new_features
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import TrajectoryIndex, stream_groups, trajectory_tables
+from driftline.store.rows import TrajectoryIndex, stream_groups, write_groups
+
+_EXPLANATIONS = {
+    ENVIRONMENT_FAILED: "on which the environment failed, first with: {!a}",
+    "max_turns": "with more replies than the environment's max_turns",
+}
 
 
 def job(context: Context) -> Job:
@@ -36,20 +51,28 @@ def _build(context: Context, draft: Draft) -> None:
     shown = [task for task in tasks if task.task_id in given]
     if not any(task.split == "train" for task in shown):
         raise BadInputError("No training task has a demonstration. Check tasks.demonstration.")
-    dropped = []
+    dropped, failures = [], list[str]()
+    events = Counter[str]()
     for index, shard in enumerate(batched(shown, settings.tasks_per_shard)):
         groups = []
-        for task in shard:
-            played = _tokenize(context, chat, task, given[task.task_id])
-            if max(map(_length, played.turns)) > chat.context_limit:
-                dropped.append((played.trajectory_id, "too_long"))
+        for played in _played(context, chat, {task: given[task.task_id] for task in shard}):
+            is_too_long = (
+                max(turn.length_with_context for turn in played.turns) > chat.context_limit
+            )
+            if is_too_long or played.end_reason != DEMONSTRATION:
+                reason = "too_long" if is_too_long else played.end_reason
+                dropped.append((played.trajectory_id, reason))
+                failures += filter(None, [played.failure])
             else:
                 groups.append((digest(played.trajectory_id), [played]))
-        draft.write_shard(index, trajectory_tables(groups, context.round))
+        write_groups(draft, index, groups, context.round)
+        for event in (event for _, [one] in groups for event in one.events):
+            events[event.event] += event.count
     draft.write_dropped("sample", dropped)
-    if dropped:
-        draft.warn(f"Left out {len(dropped)} demonstration(s) longer than the model's context.")
-    draft.counts |= {
+    for reason, count in Counter(reason for _, reason in dropped).items():
+        why = _EXPLANATIONS.get(reason, "longer than the model's context")
+        draft.warn(f"Left out {count} demonstration(s) {why.format(*failures)}.")
+    draft.counts |= dict(events) | {
         "demonstrations": len(shown) - len(dropped),
         "tasks_without_one": len(tasks) - len(shown),
     }
@@ -76,6 +99,12 @@ def _has_other_ids(context: Context, done: Artifact) -> bool:
     return False
 
 
+def _played(context: Context, chat: Chat, given: Demonstrations) -> list[Trajectory]:
+    if context.recipe.sample.environment.has_state:
+        return demonstrated(context.recipe.sample.rollout_spec(), chat, given, context.round)
+    return [_tokenize(context, chat, task, messages) for task, messages in given.items()]
+
+
 def _tokenize(context: Context, chat: Chat, task: Task, messages: Sequence[Message]) -> Trajectory:
     """`messages` start and end with a reply, and no two replies are adjacent."""
     roles = [*(message["role"] for message in messages), None]
@@ -88,7 +117,3 @@ def _tokenize(context: Context, chat: Chat, task: Task, messages: Sequence[Messa
     turns = tokenize_dialogue(conversation, list(map(dict, messages)), without_ids)
     name = trajectory_name(task, context.round, "expert")
     return Trajectory(name, task.task_id, conversation.messages, turns, DEMONSTRATION)
-
-
-def _length(turn: Turn) -> int:
-    return turn.context_kept + len(turn.context_added) + len(turn.token_ids)

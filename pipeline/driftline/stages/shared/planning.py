@@ -64,6 +64,7 @@ class Context:
             lookups=self.store.lookups,
             round=self.round,
             replicas=recipe.replicas.of("sample", settings.sampler.gpus_per_replica),
+            max_failure_rate=recipe.score.max_failure_rate,
             **more,
         )
 

@@ -79,7 +79,7 @@ def build(context: Context, draft: Draft) -> None:
 
     with (
         LiveSampler(rollouts, model) as live_sampler,
-        scorer.scoring(context.store, usage) as scoring,
+        scorer.opened(context.store, usage) as scoring,
     ):
         rounds = _Rounds(recipe, training, validation, live_sampler, scoring, draft)
         trainer.steps_per_round, trainer.play = steps_per_round, rounds.play

@@ -1,0 +1,1 @@
+"""Environments that connect to other libraries and servers. Each library is an extra."""

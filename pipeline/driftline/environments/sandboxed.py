@@ -1,0 +1,47 @@
+"""The base of environments whose tools run in our sandbox, afresh for each call or not."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any
+
+from driftline.core.sandbox.running import Execution, Sandbox
+from driftline.core.sandbox.session import Session
+from driftline.core.spec import IF_SET
+from driftline.environments.calling import Toolbox, ToolEnvironment
+from driftline.models.tool_calls import ToolCall
+
+RunCode = Callable[[str, Mapping[str, Any]], Execution]
+"""Runs a program in the sandbox, with the given variables."""
+
+
+class SandboxedTools(ToolEnvironment):
+    sandbox: Sandbox = Sandbox()
+    keep_state: Annotated[bool, IF_SET] = False
+
+    @property
+    def has_state(self) -> bool:  # type: ignore[override]
+        return self.keep_state
+
+    @abstractmethod
+    def run(self, call: ToolCall, run_code: RunCode) -> Execution: ...
+
+    def files(self, call: ToolCall | None = None) -> Sequence[str]:
+        """The files that this call must be able to read, or that any call must."""
+        return ()
+
+    def toolbox(self) -> Toolbox:
+        return _InTheSandbox(self)
+
+
+class _InTheSandbox(Toolbox):
+    def __init__(self, tools: SandboxedTools) -> None:
+        self._tools, self._session = tools, Session(tools.sandbox, tools.files())
+
+    def run(self, call: ToolCall) -> Execution:
+        tools = self._tools
+        afresh = partial(tools.sandbox.run, files=tools.files(call))
+        return tools.run(call, self._session.run if tools.keep_state else afresh)
+
+    def close(self) -> None:
+        self._session.close()

@@ -1,0 +1,42 @@
+# A small model learns to use feedback: it finds a number from "higher" and "lower", which no
+# demonstration has shown it. Run it on two CPU cores with `make guess`.
+name: guess
+
+policy:
+  model: guess-warm-start.yaml   # trained first, if need be
+
+tasks:
+  source: {generator: "guess.py:tasks", options: {part: train}}
+  validation: {generator: "guess.py:tasks", options: {part: validation}}
+  holdout: {generator: "guess.py:tasks", options: {part: holdout}}
+  system: Play.
+
+sample:
+  environment:
+    kind: gym
+    make: guess.py:Game
+    max_turns: 3
+    max_instances: 128
+    reuse_processes: true   # the game leaves nothing behind in its process
+  sampler: {kind: auto, concurrency: 128}
+  per_task: 6
+  max_tokens: 6
+
+weigh: {drop_unsolved: true}
+
+train:
+  method: drift
+  learning_rate: 1.0e-4
+  batch_size: 32
+  trl: {lr_scheduler_type: linear}
+
+evaluate:
+  per_task: 4
+
+methods:
+  mdpo:
+    pair: &pairs {per_task: 2}
+    train: {learning_rate: 2.0e-5, batch_size: 16, nll_coef: 1}
+  dmpo:
+    pair: *pairs
+    train: {learning_rate: 2.0e-5, batch_size: 16, epochs: 1}
