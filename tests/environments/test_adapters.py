@@ -11,7 +11,7 @@ import pytest
 from driftline import BadInputError, Task
 from driftline.core.records import Turn
 from driftline.recipe.loading import RecipeText
-from driftline.rollouts.branching.tree import Tree
+from driftline.rollouts.branching.best_of_n import BestOfN
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.openings import first_opening
 from driftline.scorers.base import judge
@@ -104,8 +104,8 @@ def test_gem_games_that_run_at_once_do_not_share_the_global_generator():
 def test_a_textarena_game_gives_new_messages_alone_and_can_be_copied():
     environment = example("textarena", library="textarena", can_be_copied=True)
     engine = Player(bisecting("[%d]"))
-    group = played(environment, engine, seeded(2), Tree(width=3, expansions=1), 1)
-    assert {one.branch.turn for one in group} > {1}
+    group = played(environment, engine, seeded(2), BestOfN(candidates=[2]), 2)
+    assert [len(one.turns) for one in group] == [3, 3]
     for one in group:
         assert (one.end_reason, rewards(one)[-1]) == ("terminated", 1)
         assert all(re.fullmatch(r"The target number is \w+\.", text) for text in heard(one)[1:])

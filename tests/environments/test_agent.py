@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+import time
 
 import pytest
 
@@ -14,7 +15,8 @@ from support.whole_way import train_and_read
 
 # Without the client, which takes a second to import.
 PRELUDE = """
-import json, os, sys
+import json, os, socket, sys, time
+from urllib.parse import urlsplit
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -116,11 +118,25 @@ if task["prompt"] != "silent":
     ask("Hello")
 if task["prompt"] == "crash":
     1 / 0
+if task["prompt"] == "impatient":
+    print("leaving", file=open("/dev/stderr", "w"))
+    with socket.create_connection(("127.0.0.1", urlsplit(address).port)) as line:
+        body = b'{"messages": [{"role": "user", "content": "Hello"}]}'
+        head = f"POST {address}/chat/completions HTTP/1.0\\nContent-Length: {len(body)}\\n\\n"
+        line.sendall(head.encode() + body)
+    time.sleep(600)
 while task["prompt"] == "endless":
     ask("Hello")
 """
-    tasks = [Task(name, "train", name, "") for name in ("silent", "crash", "endless", "fine")]
-    silent, crash, endless, fine = played(agent(tmp_path, program, max_turns=3), ["Hi"], tasks)
+    tasks = [
+        Task(name, "train", name, "")
+        for name in ("silent", "crash", "endless", "fine", "impatient")
+    ]
+    engine = Player(lambda *_: time.sleep(0.2) or "Hi")
+    silent, crash, endless, fine, impatient = played(
+        agent(tmp_path, program, max_turns=3), engine, tasks
+    )
+    assert "hung up" in impatient.failure and "leaving" in impatient.failure
     assert "without a call" in silent.failure
     assert "status 1" in crash.failure and "ZeroDivisionError" in crash.failure
     assert (endless.end_reason, len(endless.turns)) == ("max_turns", 3)

@@ -155,7 +155,7 @@ def test_joined_questions_get_a_share_and_each_turn_trains_in_its_own_context(
 ):
     workspace.write_tasks([{"question": f"Q{n}?", "answer": "ab"[n % 2]} for n in range(21)])
     note = "<memory>a; a</memory>"
-    settings = script([f"{note}<answer>{a}; {b}</answer>" for a in "ab" for b in "ab"])
+    settings = script([f"{note}{a}; {b}" for a in "ab" for b in "ab"])
     settings |= {"policy.model": str(roomy_model), "tasks.join": 2, "sample.max_tokens": 60}
     settings |= {"sample.environment": {"kind": "memory", "environment": {"max_turns": 4}}}
     settings |= {"train.method": "mdpo"}
@@ -164,9 +164,14 @@ def test_joined_questions_get_a_share_and_each_turn_trains_in_its_own_context(
     questions = [q for row in splits.values() for q in re.findall(r"Q\d+", row["prompt"])]
     left_over = workspace.sql("FROM dropped WHERE reason = 'too_few_to_join'", settings)
     assert len(set(questions)) == len(questions) == 21 - len(left_over)
-    for row in workspace.sql("FROM scores JOIN trajectories USING (trajectory_id)", settings):
-        gold = splits[row["task_id"]]["answer"]
-        assert row["value"] == ((row["answer"][0] == gold[0]) + (row["answer"][-1] == gold[-1])) / 2
+    scored = (
+        "FROM scores JOIN turns USING (trajectory_id, turn) JOIN trajectories USING (trajectory_id)"
+    )
+    for row in workspace.sql(scored, settings):
+        gold, given = splits[row["task_id"]]["answer"], row["text"].removeprefix(note)
+        assert row["value"] == ((given[0] == gold[0]) + (given[-1] == gold[-1])) / 2
+    other = workspace.project(settings | {"evaluate.environment": {"max_turns": 2}}).recipe
+    assert other.evaluate.environment.environment.verifier.kind == "exact_parts"
     assert max(text.count(note) for text, _ in trained_rows(workspace, settings)) == 2
     assert workspace.run("sample", settings).manifest.counts["longest_context"] < 600
 

@@ -120,12 +120,26 @@ def test_each_fault_fails_its_own_trajectory_with_a_reason_and_a_null_score(work
     assert "no such level" in str(driftline.show(workspace.recipe, "seed-0", **place))
 
 
+def test_a_release_keeps_its_steps_and_its_failures(workspace):
+    settings = game(workspace, faults={3: "raise"}) | {"score.max_failure_rate": 0.5}
+    release = workspace.release(None, settings)
+    again = {"tasks": None, "trajectories": {"source": str(release.path)}}
+    again |= {"score": {"scorers": {"reward": "environment"}, "max_failure_rate": 0.5}}
+    workspace.run("score", again)
+    values = "SELECT trajectory_id, turn, value FROM scores ORDER BY ALL"
+    assert workspace.sql(values, again) == workspace.sql(values, settings)
+    assert workspace.sql("FROM scores WHERE detail LIKE '%no such move%'", again)
+
+
 def test_too_many_faults_stop_the_run_and_the_next_retries_only_their_tasks(workspace):
-    faulty = game(workspace, faults=dict.fromkeys(range(5), "raise"))
+    one_shard = {"sample.tasks_per_shard": 20}
+    faulty = game(workspace, faults=dict.fromkeys(range(5), "raise")) | one_shard
     with pytest.raises(DriftlineError, match=r"no such move.*Run again to retry their tasks"):
         workspace.run("sample", faulty)
+    with pytest.raises(DriftlineError, match="Run again to retry"):  # though every retry fails
+        workspace.run("sample", faulty)
     workspace.log.unlink()
-    counts = workspace.run("sample", game(workspace)).manifest.counts
+    counts = workspace.run("sample", game(workspace) | one_shard).manifest.counts
     assert "ended_environment_failed" not in counts
     sampled = workspace.sql("FROM tasks WHERE split != 'holdout'", faulty)
     retried = sum(int(row["task_id"].removeprefix("seed-")) < 5 for row in sampled)
@@ -182,6 +196,9 @@ def test_a_demonstration_is_played_for_its_observations_and_its_reward(workspace
     workspace.write_tasks(rows)
     tasks = {"source": "tasks.jsonl", "demonstration": "{shown}", "holdout": 0, "validation": 0}
     settings = game(workspace) | {"tasks": tasks, "train.method": "dmpo", "pair.rule": "expert"}
+    with pytest.raises(DriftlineError, match="failed on 1 of 4"):
+        workspace.run("pair", settings)
+    settings |= {"score.max_failure_rate": 0.5}
     workspace.run("pair", settings)
     samples = workspace.project(settings).artifacts("sample")
     [expert] = [one for one in samples if "demonstrations" in one.manifest.spec]

@@ -43,6 +43,29 @@ def test_a_prompt_with_many_answers_is_many_tasks(workspace, has_ids):
     assert all(set(task.columns) <= {"id", "prompt", "answer"} for task in read_tasks(made))
 
 
+def test_leaks_are_seen_between_recipes_that_read_one_file_differently(workspace):
+    rows = [{"prompt": f"Q{n}", "answer": n, "shown": "1", "index": n} for n in range(40)]
+    workspace.write_tasks(rows)
+    main = {"sample.environment": "maze"}
+    warm = main | {"tasks.demonstration": "{shown}", "tasks.system": "Be brief."}
+    held_out = read_tasks(workspace.run("tasks", main), "holdout")
+    assert count_seen(held_out, read_tasks(workspace.run("tasks", warm), "train")) == 0
+    for other in (warm, {}):
+        assert count_seen(held_out, read_tasks(workspace.run("tasks", other))) == len(held_out) > 0
+    workspace.write_tasks([*rows, *(row | {"index": -1} for row in rows)])
+    assert "two splits with the same answer" in workspace.run("tasks", main).manifest.warnings[0]
+
+
+def test_kto_finds_partners_among_tasks_that_share_their_prompt(workspace):
+    workspace.write_tasks(
+        [{"prompt": "What is 2 + 2?", "answer": n % 3 + 4, "id": n, "level": n} for n in range(30)]
+    )
+    settings = {"train.method": "mkto", "tasks.known_by": "whole_task"}
+    workspace.run("pair", settings)
+    labels = workspace.sql("FROM labels", settings)
+    assert labels and all(not row["partner_id"].startswith(f"{row['task_id']}/") for row in labels)
+
+
 def test_several_solutions_of_one_problem_still_share_a_split(workspace):
     long = "so, after much work that is shown at length, the answer is"
     workspace.write_tasks(

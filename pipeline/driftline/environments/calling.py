@@ -16,7 +16,7 @@ from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import Verifier, judge
 
-_MAX_CALLS = 16
+MAX_CALLS = 16
 """Bounds the time that one reply can take."""
 
 
@@ -83,8 +83,8 @@ class ToolEnvironment(StatefulEnvironment):
             return final_answer(self.verifier, task, turn)
         if turn.turn == self.max_turns:  # nobody would read its output
             return Response(end_reason="max_turns", tool_status="not_run")
-        if len(calls) > _MAX_CALLS:
-            problem = f"Make at most {_MAX_CALLS} calls in one reply."
+        if len(calls) > MAX_CALLS:
+            problem = f"Make at most {MAX_CALLS} calls in one reply."
         runs = (self._try_call(toolbox, call) for call in calls)
         outcomes = [Execution("error", problem)] if problem else list(runs)
         feedback = [Message(role="tool", content=o.output or "(no output)") for o in outcomes]

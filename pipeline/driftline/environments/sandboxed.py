@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
+
+from pydantic import model_validator
 
 from driftline.core.sandbox.running import Execution, Sandbox
 from driftline.core.sandbox.session import Session
 from driftline.core.spec import IF_SET
-from driftline.environments.calling import Toolbox, ToolEnvironment
+from driftline.environments.calling import MAX_CALLS, Toolbox, ToolEnvironment
 from driftline.models.tool_calls import ToolCall
 
 RunCode = Callable[[str, Mapping[str, Any]], Execution]
@@ -18,6 +20,14 @@ RunCode = Callable[[str, Mapping[str, Any]], Execution]
 class SandboxedTools(ToolEnvironment):
     sandbox: Sandbox = Sandbox()
     keep_state: Annotated[bool, IF_SET] = False
+
+    @model_validator(mode="after")
+    def _outwait_the_calls(self) -> Self:
+        """A call that loops is the policy's mistake, which must not pass for the environment's."""
+        if "step_timeout" not in self.model_fields_set:
+            usual = type(self).model_fields["step_timeout"].default
+            vars(self)["step_timeout"] = usual + MAX_CALLS * self.sandbox.timeout
+        return self
 
     @property
     def has_state(self) -> bool:  # type: ignore[override]

@@ -76,6 +76,9 @@ def _of_pairs(recipe: Recipe) -> Iterator[str]:
         yield "pair.rule: `judge` needs a scorer of the kind pairwise"
     if recipe.pairs_with_experts and not recipe.has_demonstrations:
         yield "pair.rule: this needs demonstrations. Set tasks.demonstration"
+    reads_rewards = isinstance(recipe.scorers[recipe.pair_scorer], EnvironmentReward)
+    if recipe.pairs_with_experts and reads_rewards and not recipe.sample.environment.has_state:
+        yield "pair.rule: only an environment with state rewards demonstrations. Name a scorer"
     for name in ("rule", "labels"):
         if getattr(recipe.pair, name) == "given" and not recipe.trajectories:
             yield f"pair.{name}: `given` reads imported logs, and this recipe samples"

@@ -252,16 +252,17 @@ class Recipe(Spec):
                 given = given | {"credit": _with_kind(given["credit"], "rule", rule)}
         return given
 
-    @field_validator("sample")
+    @field_validator("sample", "evaluate")
     @classmethod
-    def _suit_the_tasks(cls, sample: SampleSpec, info: ValidationInfo) -> SampleSpec:
+    def _suit_the_tasks(cls, section: SampleSpec | EvaluateSpec, info: ValidationInfo) -> Spec:
         """Tasks that bring their own verifier give it to an environment that has only the usual."""
-        if not ((tasks := info.data.get("tasks")) and tasks.verifier):
-            return sample
-        environment = with_verifier(
-            sample.environment, load_plugin(Verifier, VERIFIERS, tasks.verifier)
+        tasks = getattr(section, "tasks", None) or info.data.get("tasks")
+        if not (tasks and tasks.verifier and section.environment):
+            return section
+        verifier = load_plugin(Verifier, VERIFIERS, tasks.verifier)
+        return section.model_copy(
+            update={"environment": with_verifier(section.environment, verifier)}
         )
-        return sample.model_copy(update={"environment": environment})
 
     @field_validator("train")
     @classmethod

@@ -28,15 +28,17 @@ train:
   method: drift
   learning_rate: 1.0e-4
   batch_size: 32
+  epochs: 2
   trl: {lr_scheduler_type: linear}
 
 evaluate:
   per_task: 4
+  greedy: false
 
 methods:
   mdpo:
     pair: &pairs {per_task: 2}
-    train: {learning_rate: 2.0e-5, batch_size: 16, nll_coef: 1}
+    train: {batch_size: 16, epochs: 1, nll_coef: 1}
   dmpo:
     pair: *pairs
-    train: {learning_rate: 2.0e-5, batch_size: 16, epochs: 1}
+    train: {learning_rate: 2.0e-5, batch_size: 16, epochs: 1, beta: 0.5, gamma: 0.99}

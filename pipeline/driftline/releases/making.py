@@ -126,5 +126,9 @@ def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
     held_out = read_tasks(task_set, "holdout")
     if job := evaluation_tasks(project.recipe, project.store):
         held_out += read_tasks(project.store.build(job))
-    trained = map(identity_of, read_tasks(task_set, "train"))
-    return overlap(set(map(identity_of, held_out)), trained)
+    trained = read_tasks(task_set, "train")
+    if not all(any(task.identity for task in side) for side in (held_out, trained)):
+        held_out, trained = (
+            [replace(t, identity=None) for t in side] for side in (held_out, trained)
+        )
+    return overlap(set(map(identity_of, held_out)), map(identity_of, trained))

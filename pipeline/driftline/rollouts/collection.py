@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from statistics import fmean
 
 from driftline.core import exact_json, progress
@@ -20,9 +21,10 @@ from driftline.rollouts.health import (
     failures_in,
     limit_failures,
     require_working_environment,
+    require_working_verifier,
 )
 from driftline.rollouts.shards import OnDone, Rollouts, SampledShard
-from driftline.store.artifacts import Draft, is_whole_shard
+from driftline.store.artifacts import Draft
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, write_groups
 
@@ -48,12 +50,19 @@ def collect(
     shards = batched(((task, count) for task, count in wanted if count), rollouts.tasks_per_shard)
     _Collector(rollouts, draft, watch).fill(list(map(dict, shards)))
     draft.counts |= count_trajectories(draft.path)
-    limit_failures(draft, rollouts.max_failure_rate)
+    causes, total = list(chain(*_failures(draft).values())), draft.counts.get("trajectories", 0)
+    if summary := limit_failures(causes, total, rollouts.max_failure_rate):
+        draft.warn(f"{summary} Their scores will be null. The `steps` table has each reason.")
     if watch and draft.counts.get(OVERRIDDEN):
         draft.warn(
             "The agent asks for sampling settings of its own, such as a temperature or a cap. The "
             "recipe's are used instead, or the sample would not be the reference's."
         )
+
+
+def _failures(draft: Draft) -> dict[int, list[str]]:
+    shards = sorted((draft.path / "steps").glob("*.parquet"))
+    return {int(shard.stem): failures_in(shard) for shard in shards}
 
 
 @dataclass(frozen=True)
@@ -70,10 +79,7 @@ class _Collector:
         self._draft = draft
         self._watch = watch
         self._is_first = True
-        shards = sorted((draft.path / "steps").glob("*.parquet"))
-        self._to_retry = {
-            int(shard.stem) for shard in shards if is_whole_shard(shard) and failures_in(shard)
-        }
+        self._to_retry = {index for index, causes in _failures(draft).items() if causes}
         folders = [*([draft.path] if self._to_retry else []), *draft.relatives]
         self._earlier = Reusable(folders, "trajectories", "group_digest", read_groups)
 
@@ -118,7 +124,7 @@ class _Collector:
             await together([worker() for _ in range(self._rollouts.concurrency(runner, size))])
 
     def _store(self, shard: _Shard, sampled: SampledShard) -> None:
-        require_working_environment(sampled.groups, sampled.verdicts)
+        require_working_verifier(sampled.groups, sampled.verdicts)
         self._write(shard, sampled)
         if self._is_first:
             self._is_first = False
@@ -160,6 +166,7 @@ class _Collector:
             if any(trajectory.failure for trajectory in group):
                 name += "-failed"
             groups.append((name, group))
+        require_working_environment([group for _, group in groups], self._rollouts.max_failure_rate)
         write_groups(self._draft, shard.index, groups, self._rollouts.round)
 
 

@@ -5,27 +5,32 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from driftline.core.errors import DriftlineError
-from driftline.core.records import ENVIRONMENT_FAILED, NEW_CONTEXTS, Trajectory, Verdict
+from driftline.core.records import NEW_CONTEXTS, Trajectory, Verdict
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import is_whole_shard
 from driftline.store.rows import read_groups, read_rows
 
 _NEARLY_ALL = 0.9
 _HARDLY_ANY = 0.02
 
 
-def require_working_environment(
+def require_working_environment(groups: Sequence[list[Trajectory]], limit: float) -> None:
+    """Raises if it failed on nearly all of a whole shard of over two tasks, and over `limit`."""
+    failures = [one.failure for group in groups for one in group]
+    causes = list(filter(None, failures))
+    share = len(causes) / len(failures)
+    if len(groups) > 2 and share >= _NEARLY_ALL and share > limit:
+        raise DriftlineError(
+            f"The environment failed on {len(causes)} of a shard's {len(failures)} trajectories, "
+            f"first with: {causes[0]!a}. Mend it and run again; earlier shards are kept."
+        )
+
+
+def require_working_verifier(
     groups: Sequence[list[Trajectory]], verdicts: Sequence[Verdict]
 ) -> None:
-    """Raises if it or its verifier failed on nearly all of a shard of more than two tasks."""
+    """Raises if the verifier failed on nearly all of a shard that has more than two tasks."""
     endings = [trajectory.end_reason for group in groups for trajectory in group]
-    if len(groups) > 2 and endings.count(ENVIRONMENT_FAILED) >= _NEARLY_ALL * len(endings):
-        first = next(one.failure for group in groups for one in group if one.failure)
-        raise DriftlineError(
-            f"The environment failed on {endings.count(ENVIRONMENT_FAILED)} of a shard's "
-            f"{len(endings)} trajectories, first with: {first!a}. Mend it and run again; earlier "
-            "shards are kept."
-        )
     failed = endings.count("verifier_failed")
     if len(groups) > 2 and failed >= _NEARLY_ALL * len(endings):
         cause = next((f" ({v.detail})" for v in verdicts if v.value is None), "")
@@ -37,16 +42,14 @@ def require_working_environment(
 
 def failures_in(steps: Path) -> list[str]:
     """Why the environment failed, for each such trajectory in a shard of `steps`."""
-    rows = read_rows(steps, ["failure"]) if steps.exists() else []
+    rows = read_rows(steps, ["failure"]) if is_whole_shard(steps) else []
     return [row["failure"] for row in rows if row["failure"]]
 
 
-def limit_failures(draft: Draft, limit: float) -> None:
-    """Warns of the trajectories that the environment failed on, or raises if they are too many."""
-    shards = sorted((draft.path / "steps").glob("*.parquet"))
-    if not (causes := [cause for shard in shards for cause in failures_in(shard)]):
-        return
-    total = draft.counts["trajectories"]
+def limit_failures(causes: Sequence[str], total: int, limit: float) -> str | None:
+    """A sentence on the environment's failures, if any. Raises if their share exceeds `limit`."""
+    if not causes:
+        return None
     summary = (
         f"The environment failed on {len(causes)} of {total} trajectories, first with: "
         f"{causes[0]!a}."
@@ -56,7 +59,7 @@ def limit_failures(draft: Draft, limit: float) -> None:
             f"{summary} All other work is kept. Run again to retry their tasks, or accept the "
             f"failures by raising score.max_failure_rate (now {limit:g})."
         )
-    draft.warn(f"{summary} Their scores will be null. The `steps` table has each reason.")
+    return summary
 
 
 def early_warnings(

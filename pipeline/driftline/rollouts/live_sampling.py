@@ -12,7 +12,7 @@ from driftline.models.chat import Chat
 from driftline.models.samplers import Engine, Learner
 from driftline.rollouts.collection import group_digest
 from driftline.rollouts.dialogue import RolloutRunner
-from driftline.rollouts.health import early_warnings, require_working_environment
+from driftline.rollouts.health import early_warnings, limit_failures, require_working_verifier
 from driftline.rollouts.shards import Rollouts
 from driftline.store.artifacts import Draft
 from driftline.store.rows import write_groups
@@ -54,7 +54,9 @@ class LiveSampler:
         if self.rollouts.sampler.frees_gpu_to_train:
             run(engine.free_gpu())
         self.learner.restore()
-        require_working_environment(shard.groups, shard.verdicts)
+        require_working_verifier(shard.groups, shard.verdicts)
+        causes = [one.failure for group in shard.groups for one in group if one.failure]
+        limit_failures(causes, sum(map(len, shard.groups)), self.rollouts.max_failure_rate)
         for warning in early_warnings(shard.groups, shard.verdicts, spec) if number == 1 else ():
             draft.warn(warning)
         named = zip((group_digest(task, spec) for task in tasks), shard.groups, strict=True)

@@ -117,13 +117,14 @@ def _known_as_a_whole(spec: TasksSpec, row: ReadTask) -> ReadTask:
     task = row.task
     hidden: list[tuple[str, str]] = []
     if spec.known_by == "whole_task":
-        labels = set(map(normalise_name, (*_ID, *columns_in(spec.demonstration or ""))))
+        labels = set(map(normalise_name, _ID))
         cells = ((normalise_name(name), as_text(v).strip()) for name, v in task.columns.items())
         # The prompt's column is compared as a prompt, and an empty cell is as good as none.
         hidden = sorted(c for c in cells if c[0] not in labels and c[1] not in ("", task.prompt))
-    identity = digest(normalise_prompt(task.prompt), task.system, task.answer, hidden)
+    # Without the system text, in which a warm start and its main recipe may differ.
+    identity = digest(normalise_prompt(task.prompt), task.answer, hidden)
     task = replace(task, identity=identity)
-    if not row.is_named and hidden:
+    if not row.is_named and spec.known_by == "whole_task":
         task = replace(task, task_id=f"{task.task_id[:-16]}{identity[:16]}")
     if not (row.is_named or row.is_placed):
         task = replace(

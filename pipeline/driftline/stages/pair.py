@@ -21,7 +21,7 @@ from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.shared.selection import rewarded, write_choice
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import scan
+from driftline.store.rows import has_table, scan
 
 _FIXES = {
     "failed_score": "The `detail` column of `scores` says why they failed.",
@@ -169,8 +169,15 @@ def _comparisons(recipe: Recipe, inputs: Inputs) -> pl.DataFrame | None:
 
 
 def _with_tasks(rows: pl.DataFrame, inputs: Inputs) -> pl.DataFrame:
-    """Adds each row's `split`, and a hash of its task's prompt as `prompt`."""
-    tasks = scan("tasks", inputs).select("task_id", "split", pl.col("prompt").hash())
+    """Adds each row's `split`, and a hash of its task's prompt as `prompt`.
+
+    Where a split has one prompt, its tasks differ in hidden state, and their ids stand in.
+    """
+    prompt = pl.col("prompt").hash()
+    if not has_table("logs", inputs):
+        is_telling = prompt.n_unique().over("split") > 1
+        prompt = pl.when(is_telling).then(prompt).otherwise(pl.col("task_id").hash())
+    tasks = scan("tasks", inputs).select("task_id", "split", prompt=prompt)
     return rows.join(tasks.collect(engine="streaming"), on="task_id", maintain_order="left")
 
 

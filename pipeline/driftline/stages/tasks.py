@@ -10,7 +10,7 @@ from driftline.recipe.sections import Recipe
 from driftline.sources.joining import joined
 from driftline.sources.kinds import Released
 from driftline.sources.rows import RowValidator
-from driftline.sources.splits import content_of, identity_of, separate
+from driftline.sources.splits import content_of, identity_of, normalise_prompt, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.stages.shared import logs, released
 from driftline.store.artifacts import Artifact, Draft
@@ -114,6 +114,12 @@ def _write(
         draft.warn(
             f"{sharing} tasks share prompts and differ in their answers, so a prompt may be in "
             "several splits. If those answers are no secrets of a game, set tasks.known_by=prompt."
+        )
+    placed = {(normalise_prompt(t.prompt), t.answer, t.split) for t in tasks if t.answer}
+    if in_two := len(placed) - len({(prompt, answer) for prompt, answer, _ in placed}):
+        draft.warn(
+            f"{in_two} prompt(s) are in two splits with the same answer, since their rows differ "
+            "in other columns. If those do not change the task, set tasks.known_by=prompt."
         )
     tasks = whole
 

@@ -4,9 +4,11 @@ An instance is one run of that program. Each of its requests is feedback, and ea
 """
 
 import os
+import signal
 import subprocess
 import tempfile
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -22,6 +24,7 @@ from driftline.environments.agent.histories import Histories
 from driftline.environments.agent.replies import as_openai_message
 from driftline.environments.instances import Instance, StatefulEnvironment
 
+_GRACE_SECONDS = 2
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "max_tokens", "max_completion_tokens", "stop"),
     *("presence_penalty", "frequency_penalty", "logit_bias", "seed", "response_format"),
@@ -54,7 +57,9 @@ class _Run(Instance):
         with tempfile.TemporaryFile() as given:  # a pipe would block if the agent read nothing
             given.write(exact_json.dumps(task).encode() + b"\n")
             given.seek(0)
-            self._process = subprocess.Popen(command, stdin=given, env=os.environ | variables)
+            self._process = subprocess.Popen(
+                command, stdin=given, env=os.environ | variables, process_group=0
+            )
         threading.Thread(target=self._report_exit, daemon=True).start()
 
     def first_context(self) -> Context:
@@ -81,7 +86,11 @@ class _Run(Instance):
         return replace(ended, end_reason=None, feedback=feedback, context=context)
 
     def close(self) -> None:
-        self._process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_GRACE_SECONDS)
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._endpoint.close()
 
     def _next_call(self) -> Call | None:

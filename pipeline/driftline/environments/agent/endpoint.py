@@ -3,7 +3,9 @@
 import math
 import os
 import secrets
+import socket
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import SimpleQueue
@@ -31,19 +33,23 @@ class Call:
     body: dict[str, Any]
     messages: list[LogMessage]
     tools: list[ToolSchema]
+    connection: socket.socket
     answers: SimpleQueue[tuple[LogMessage, Turn]] = field(default_factory=SimpleQueue)
 
     @classmethod
-    def read(cls, body: dict[str, Any]) -> "Call":
+    def read(cls, body: dict[str, Any], connection: socket.socket) -> "Call":
         row = Row("the request", body)
         messages = in_call_order(read_messages(body.get("messages"), row, "`messages`"))
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise ValueError("`messages` must end with a user's message or a tool's result.")
         if body.get("n") not in (None, 1):
             raise ValueError("`n` must be 1. The recipe's sample.per_task repeats the whole run.")
-        return cls(body, messages, read_tools(body.get("tools"), row))
+        return cls(body, messages, read_tools(body.get("tools"), row), connection)
 
     def answer(self, message: LogMessage, turn: Turn) -> None:
+        with suppress(BlockingIOError):
+            if not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                raise RuntimeError("the agent hung up before its reply. Raise its client's timeout")
         self.answers.put((message, turn))
 
 
@@ -88,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.server.rewards.put(_reward_in(body))
                 self._send(200, "{}")
             elif self._route == "chat/completions":
-                self._complete(Call.read(body))
+                self._complete(Call.read(body, self.connection))
             else:
                 self._refuse_route()
         except (ValueError, BadInputError) as error:

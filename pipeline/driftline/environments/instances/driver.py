@@ -29,14 +29,7 @@ class Driver:
         self._instance: Instance | None = None
 
     def open(self, task: Task, with_copy: bool) -> tuple[Opening, Copy]:
-        seed = seed_of(task)
-        if self._environment.is_isolated:  # many libraries draw from the global generators
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-        self._instance = instance = self._environment.open(task, seed)
-        if not isinstance(instance, Instance):
-            self._instance = None
-            raise TypeError(f"open returned {instance!r:.80}, and not an Instance")
+        self._instance = instance = open_seeded(self._environment, task, seed_of(task))
         context = self._environment.first_context(task, instance)
         self._require_small_text(context.messages)
         return Opening(context, _as_key(instance.state_key)), self._copy(with_copy)
@@ -76,6 +69,15 @@ class Driver:
         limit = self._environment.max_output_mb
         if len(exact_json.dumps(messages).encode()) > limit * 2**20:  # a lone surrogate raises
             raise ValueError(f"an observation is longer than max_output_mb ({limit:g})")
+
+
+def open_seeded(environment: StatefulEnvironment, task: Task, seed: int) -> Instance:
+    if environment.is_isolated:  # many libraries draw from the global generators
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+    if not isinstance(instance := environment.open(task, seed), Instance):
+        raise TypeError(f"open returned {instance!r:.80}, and not an Instance")
+    return instance
 
 
 def _as_key(state: object) -> str | None:

@@ -3,8 +3,8 @@
 The sampler's own process cannot be forked, since it has threads and a GPU. This one loads the
 environment's libraries once, so an instance starts in milliseconds.
 
-For each instance the sampler sends two sockets. Calls go over one. The other is the instance's
-standard output and its lifeline: when the sampler closes it, or dies, the instance is ended.
+For each instance the sampler sends a socket for calls, and a pipe. That is the instance's standard
+output and its lifeline: when the sampler closes its end, or dies, the instance is ended.
 """
 
 import ctypes
@@ -76,8 +76,8 @@ class _Host:
 
     def _serve_the_sampler(self) -> None:
         with suppress(ConnectionError):
-            if sockets := socket.recv_fds(self._control, 1, 2)[1]:
-                return self._fork(*sockets)
+            if descriptors := socket.recv_fds(self._control, 1, 2)[1]:
+                return self._fork(*descriptors)
         self._is_open = False
         self._watched.unregister(self._control)
         for lifeline in list(self._live):
@@ -97,7 +97,7 @@ class _Host:
             os.setpgid(child, child)
         os.close(calls)
         self._live[lifeline] = child
-        self._watched.register(lifeline, select.POLLIN)
+        self._watched.register(lifeline, select.POLLERR)
 
     def _end(self, lifeline: int) -> None:
         self._watched.unregister(lifeline)

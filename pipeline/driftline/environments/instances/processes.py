@@ -58,17 +58,15 @@ class Host:
 
     async def fork(self) -> "InstanceProcess":
         try:
-            (calls, their_calls), (output, their_output) = socket.socketpair(), socket.socketpair()
-            with their_calls, their_output:
-                socket.send_fds(
-                    self._control, [b"+"], [their_calls.fileno(), their_output.fileno()]
-                )
+            (calls, their_calls), (output, their_output) = socket.socketpair(), os.pipe()
+            with their_calls, io.FileIO(their_output, "w"):
+                socket.send_fds(self._control, [b"+"], [their_calls.fileno(), their_output])
         except OSError as error:
             raise DriftlineError(
                 f"No process can be started for an instance ({one_line(error)}). Finished work is "
                 "kept: lower the environment's max_instances, and run again."
             ) from error
-        return await InstanceProcess(self._environment).connected(calls, output)
+        return await InstanceProcess(self._environment).connected(calls, io.FileIO(output))
 
     def close(self) -> None:
         """Returns when every instance, and all that it started, has ended."""
@@ -88,10 +86,10 @@ class InstanceProcess:
         self._seconds, self._megabytes = environment.step_timeout, environment.max_output_mb
         self._printed, self._last_words = 0, b""
 
-    async def connected(self, calls: socket.socket, output: socket.socket) -> Self:
+    async def connected(self, calls: socket.socket, output: io.FileIO) -> Self:
         self._output, self._loop = output, asyncio.get_running_loop()
         self._replies, self._calls = await asyncio.open_unix_connection(sock=calls)
-        output.setblocking(False)
+        os.set_blocking(output.fileno(), False)
         self._loop.add_reader(output, self._read_output)
         return self
 
@@ -118,7 +116,7 @@ class InstanceProcess:
 
     def end(self) -> None:
         """Lets go of the lifeline, after which the host ends the process."""
-        if self._output.fileno() >= 0:
+        if not self._output.closed:
             self._loop.remove_reader(self._output)
             self._calls.transport.abort()
             self._output.close()
@@ -129,9 +127,7 @@ class InstanceProcess:
 
     def _read_output(self) -> bool:
         """Keeps only the end of what it prints. Returns whether there may be more."""
-        try:
-            chunk = self._output.recv(2**16)
-        except OSError:
+        if self._output.closed or (chunk := self._output.read(2**16)) is None:
             return False
         self._printed += len(chunk)
         self._last_words = (self._last_words + chunk)[-_QUOTED_BYTES:]

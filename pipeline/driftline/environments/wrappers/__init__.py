@@ -1,15 +1,16 @@
 """Environments that change how another one is played. That one may have state or not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import SerializeAsAny, model_validator
 
-from driftline.core.records import Task, ToolSchema, Turn
+from driftline.core.records import Task, ToolSchema, Turn, Verdict
 from driftline.environments import AnyEnvironment, Context, Environment, FeedbackModel, Response
 from driftline.environments.instances import Instance, StatefulEnvironment
+from driftline.environments.instances.driver import open_seeded
 from driftline.environments.partners.base import partner_of
 from driftline.store.lookups import Lookups
 
@@ -45,6 +46,17 @@ class Wrapper(StatefulEnvironment):
     def stop_texts(self) -> tuple[str, ...]:  # type: ignore[override]
         return self.environment.stop_texts
 
+    @property
+    def inner_has_scores(self) -> bool:
+        return self.environment.gives_rewards or bool(getattr(self.environment, "verifier", None))
+
+    @property
+    def inner_scoring(self) -> Mapping[str, Any]:
+        """The settings of the `environment` scorer, where the inner one's verdicts are rewards."""
+        if verifier := getattr(self.environment, "verifier", None):
+            return {"pass_at": verifier.passing, "total": "last"}
+        return self.environment.reward_scoring
+
     def tools(self) -> list[ToolSchema]:
         return self.environment.tools()
 
@@ -78,9 +90,15 @@ def opened(environment: Environment, task: Task, seed: int) -> tuple[Instance, C
     """An instance of any environment, and what the policy would read first in it."""
     if environment.has_state:
         assert isinstance(environment, StatefulEnvironment)
-        instance = environment.open(task, seed)
+        instance = open_seeded(environment, task, seed)
         return instance, environment.first_context(task, instance)
     return _Dialogue(environment, task), Context(environment.opening(task), environment.tools())
+
+
+def value_of(verdict: Verdict) -> float:
+    if verdict.value is None:
+        raise RuntimeError(f"the verifier failed ({verdict.detail})")
+    return verdict.value
 
 
 class _Dialogue(Instance):

@@ -8,8 +8,7 @@ from typing import Any, Self, cast
 from driftline.core.records import Message, Task, Turn, with_preface
 from driftline.environments import Context, Response
 from driftline.environments.instances import Instance
-from driftline.environments.wrappers import Wrapper, opened
-from driftline.scorers.base import Verifier
+from driftline.environments.wrappers import Wrapper, opened, value_of
 
 _NOTE = re.compile(r"<memory>.*?(?:</memory>|\Z)", re.DOTALL)
 
@@ -21,16 +20,12 @@ class Memory(Wrapper):
     )
 
     @property
-    def verifier(self) -> Verifier | None:
-        return getattr(self.environment, "verifier", None)
-
-    @property
     def gives_rewards(self) -> bool:  # type: ignore[override]
-        return self.environment.gives_rewards
+        return self.inner_has_scores
 
     @property
     def reward_scoring(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.environment.reward_scoring
+        return self.inner_scoring
 
     def open(self, task: Task, seed: int) -> Instance:
         inner, context = opened(self.environment, task, seed)
@@ -55,6 +50,8 @@ class _Forgetful(Instance):
         action = replace(turn, text=_NOTE.sub("", turn.reply).strip(), translation=None)
         response = self._inner.step(action)
         self.state_key = self._inner.state_key
+        if response.verdict:  # the score stage's own verifier would read the note as well
+            response = replace(response, reward=value_of(response.verdict))
         if response.end_reason or turn.turn == 1:  # nothing is old enough to forget
             return response
         latest = [Message(role="assistant", content=turn.reply), *response.feedback]

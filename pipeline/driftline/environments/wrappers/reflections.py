@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from driftline.core.records import Message, Task, Turn
 from driftline.environments import Context, Response
 from driftline.environments.instances import Instance
-from driftline.environments.wrappers import Wrapper, opened
+from driftline.environments.wrappers import Wrapper, opened, value_of
 
 
 class Reflections(Wrapper):
@@ -22,15 +22,13 @@ class Reflections(Wrapper):
 
     @model_validator(mode="after")
     def _can_score_attempts(self) -> Self:
-        if not (self.environment.gives_rewards or getattr(self.environment, "verifier", None)):
+        if not self.inner_has_scores:
             raise ValueError("each attempt needs a score, so wrap a verifier or an own reward")
         return self
 
     @property
     def reward_scoring(self) -> Mapping[str, Any]:  # type: ignore[override]
-        verifier = getattr(self.environment, "verifier", None)
-        passing = {"pass_at": verifier.passing} if verifier else {}
-        return {**passing, **self.environment.reward_scoring, "total": "last"}
+        return {**self.inner_scoring, "total": "last"}
 
     def open(self, task: Task, seed: int) -> Instance:
         return _Chain(self, task, seed)
@@ -63,12 +61,7 @@ class _Chain(Instance):
         if not response.end_reason and self._turns < settings.environment.max_turns:
             return replace(response, reward=None, state_key=None, context=None)
         self.close()
-        if (
-            score := response.verdict.value if response.verdict else math.fsum(self._rewards)
-        ) is None:
-            raise RuntimeError(
-                f"the verifier failed ({response.verdict and response.verdict.detail})"
-            )
+        score = value_of(response.verdict) if response.verdict else math.fsum(self._rewards)
         is_last = self._attempts == settings.attempts
         after = Response(end_reason="answered") if is_last else _said(settings.instructions)
         own = {name: getattr(response, name) for name in ("verdict", "tool_status", "events")}

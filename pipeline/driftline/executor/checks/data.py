@@ -1,6 +1,6 @@
 """Checks of the tasks, the logs and what the scorers need of them."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
@@ -14,7 +14,7 @@ from driftline.recipe.sections import Recipe
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
-from driftline.sources.splits import identity_of
+from driftline.sources.splits import normalise_prompt
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
@@ -151,8 +151,21 @@ def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
 
 
 def count_seen(tasks: Iterable[Task], trained_on: Iterable[Task]) -> int:
-    unseen = Counter(map(identity_of, tasks))
-    return sum(unseen.pop(identity_of(task), 0) for task in trained_on)
+    """Identities are compared where both tasks have one, and prompts otherwise."""
+    unseen = defaultdict[str, list[Task]](list)
+    for task in tasks:
+        unseen[normalise_prompt(task.prompt)].append(task)
+    identities, prompts, plain_prompts = set[str | None](), set[str](), set[str]()
+    for task in trained_on:
+        if (prompt := normalise_prompt(task.prompt)) in unseen:
+            identities.add(task.identity)
+            (prompts if task.identity else plain_prompts).add(prompt)
+    return sum(
+        prompt in plain_prompts
+        or (task.identity in identities if task.identity else prompt in prompts)
+        for prompt, own in unseen.items()
+        for task in own
+    )
 
 
 def check_unseen(tasks: Sequence[Task], trained_on: Iterable[Task], trainer: str) -> None:

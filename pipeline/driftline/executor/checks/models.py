@@ -122,9 +122,12 @@ def _check_dialect(recipe: Recipe, chat: Chat, task_set: Artifact, stages: Colle
     repairs: set[Repair] = set()
     if "sample" in stages or not recipe.trajectories:
         tasks, environment = list(islice(stream_tasks(task_set), 100)), recipe.sample.environment
-        task, opening = first_opening(environment, tasks)
-        repairs |= _environment_repairs(chat, environment, task, opening)
-        if "evaluate" in stages and (other := recipe.evaluate.environment):
+        opening = Context(tasks[0].opening)
+        if "sample" in stages or not environment.has_state:  # or its server need not be running
+            task, opening = first_opening(environment, tasks)
+            repairs |= _environment_repairs(chat, environment, task, opening)
+        other = recipe.evaluate.environment if "evaluate" in stages else None
+        if other and not (other.has_state and recipe.evaluate.tasks):  # whose columns it may need
             repairs |= _environment_repairs(chat, other, *first_opening(other, tasks))
         if recipe.has_demonstrations and task_set.shards("demonstrations"):
             rows = task_set.read("demonstrations").to_pylist()

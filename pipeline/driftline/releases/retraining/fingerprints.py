@@ -80,7 +80,8 @@ def _tasks_digest(project: Project, job: Job, *splits: Split) -> str:
 
     def read() -> str:
         task_set.require_intact()
-        tasks = [exact_json.dumps(vars(task)) for task in read_tasks(task_set, *splits)]
+        fields = (vars(task).items() for task in read_tasks(task_set, *splits))
+        tasks = [exact_json.dumps({k: v for k, v in own if k != "identity"}) for own in fields]
         files = task_set.manifest.files.items() if "train" in splits else ()
         return digest(tasks, [f.sha256 for n, f in files if n.startswith(_DIALOGUES)])
 

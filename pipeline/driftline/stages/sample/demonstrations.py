@@ -20,6 +20,7 @@ from driftline.core.records import (
 from driftline.models.chat import Chat
 from driftline.rollouts.demonstrating import Demonstrations, demonstrated
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
+from driftline.rollouts.health import limit_failures
 from driftline.rollouts.tokenizing import tokenize_dialogue, with_new_features
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Artifact, Draft
@@ -68,6 +69,7 @@ def _build(context: Context, draft: Draft) -> None:
         write_groups(draft, index, groups, context.round)
         for event in (event for _, [one] in groups for event in one.events):
             events[event.event] += event.count
+    limit_failures(failures, len(shown), context.recipe.score.max_failure_rate)
     draft.write_dropped("sample", dropped)
     for reason, count in Counter(reason for _, reason in dropped).items():
         why = _EXPLANATIONS.get(reason, "longer than the model's context")

@@ -56,6 +56,15 @@ def tasks_job(release: Artifact) -> Job:
 def sample_job(release: Artifact, context: Context) -> Job:
     def build(draft: Draft) -> None:
         _copy(release, draft, "trajectories", "turns", "branches")
+        for index, shard in enumerate(
+            release.shards("trajectories") if release.shards("steps") else ()
+        ):
+            # A release renumbers its shards, and a reader looks for steps under the same number.
+            names = pl.scan_parquet(shard, glob=False).select("trajectory_id")
+            own = scan("steps", {"": release}).join(
+                names, on="trajectory_id", how="semi", maintain_order="left"
+            )
+            draft.write_shard(index, {"steps": own.collect().to_arrow()})
         counts = release.manifest.counts
         draft.counts |= {"imported": counts["trajectories"], "turns": counts["turns"]}
 
