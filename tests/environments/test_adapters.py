@@ -91,7 +91,11 @@ def test_a_gymnasium_game_keeps_truncation_apart_from_its_end(tmp_path):
 def test_gem_games_that_run_at_once_do_not_share_the_global_generator():
     import gem
 
-    group = played(example("gem"), bisecting(r"\boxed{%d}"), seeded(*range(12)))
+    player = bisecting(r"\boxed{%d}")
+    group = played(example("gem"), player, seeded(*range(12)))
+    copying = example("gem", library="gem", can_be_copied=True)
+    [branched] = played(copying, player, seeded(0), BestOfN(candidates=[2]))
+    assert branched.messages == group[0].messages and len(branched.turns) > 1
     for seed, one in enumerate(group):
         alone = gem.make("game:GuessTheNumber-v0-easy")
         opening, info = alone.reset(seed)
@@ -101,7 +105,7 @@ def test_gem_games_that_run_at_once_do_not_share_the_global_generator():
 
 
 @needs("textarena")
-def test_a_textarena_game_gives_new_messages_alone_and_can_be_copied():
+def test_a_textarena_game_gives_new_messages_alone_and_can_branch():
     environment = example("textarena", library="textarena", can_be_copied=True)
     engine = Player(bisecting("[%d]"))
     group = played(environment, engine, seeded(2), BestOfN(candidates=[2]), 2)

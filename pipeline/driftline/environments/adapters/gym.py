@@ -52,9 +52,9 @@ class Gym(StatefulEnvironment):
     def open(self, task: Task, seed: int) -> Instance:
         wants_task = self.make and "task" in inspect.signature(self._maker).parameters
         game = self._maker(**self.options, **({"task": task} if wants_task else {}))
-        instance = (_TextArena if _is_textarena(game) else _Gymnasium)(game, seed)
-        instance.can_be_copied = self.can_be_copied
-        return instance
+        if _is_textarena(game):  # whose wrappers cannot be unpickled
+            return _TextArena(game, seed)
+        return _Gymnasium(game, seed, self.can_be_copied)
 
     @cached_property
     def _maker(self) -> Callable[..., Any]:
@@ -83,8 +83,8 @@ class Gym(StatefulEnvironment):
 
 
 class _Gymnasium(Instance):
-    def __init__(self, game: Any, seed: int) -> None:
-        self._game = game
+    def __init__(self, game: Any, seed: int, can_be_copied: bool) -> None:
+        self._game, self.can_be_copied = game, can_be_copied
         self.observation = self._read(*game.reset(seed=seed))
 
     def step(self, turn: Turn) -> Response:
