@@ -6,6 +6,7 @@ tasks:
   source: {generator: seeds, count: 8}
   holdout: {generator: seeds, start: 1000, count: 4}
   validation: 0
+  system: You turn a dial. Reply with the single word "up" or "down".
 sample:
   environment:
     kind: openenv
@@ -13,5 +14,5 @@ sample:
     max_turns: 5
     max_instances: 8    # as many sessions as the server admits
   per_task: 4
-  max_tokens: 16
+  max_tokens: 8
 train: {method: dmpo}

@@ -2,9 +2,9 @@
 name: reasoning-gym
 policy: {model: ibm-granite/granite-4.0-350m}
 tasks:
-  source: &legs
-    {generator: reasoning_gym, dataset: leg_counting, count: 8, options: {min_animals: 1, max_animals: 2}}
-  holdout: {<<: *legs, seed: 1, count: 4}
+  source: &sums
+    {generator: reasoning_gym, dataset: chain_sum, count: 8, options: {max_terms: 3, max_digits: 2}}
+  holdout: {<<: *sums, seed: 1, count: 4}
   validation: 0
   system: 'Work it out in one sentence, then end with a line such as "Answer: 12".'
 sample:

@@ -135,7 +135,7 @@ def test_a_missing_library_names_its_extra(monkeypatch):
 def test_reasoning_gym_brings_its_tasks_and_its_verifier(workspace, roomy_model):
     source = {"generator": "reasoning_gym", "dataset": "leg_counting", "count": 12}
     source |= {"options": {"min_animals": 1, "max_animals": 1, "max_instances": 2}}
-    replies = [[f"Answer: {legs}" for legs in (0, 4, 8, 48)]]
+    replies = [[f"Answer: {legs}." for legs in (0, 4, 8, 48)]]
     settings = {
         "policy.model": str(roomy_model),
         "tasks": {"source": source, "holdout": source | {"seed": 1}, "validation": 0},

@@ -1,5 +1,5 @@
 # A small model learns to use feedback: it finds a number from "higher" and "lower", which no
-# demonstration has shown it. Run it on two CPU cores with `make guess`.
+# demonstration has shown it. Run it on two CPU cores, in about 20 minutes, with `make guess`.
 name: guess
 
 policy:
@@ -35,10 +35,11 @@ evaluate:
   per_task: 4
   greedy: false
 
+# For comparison: mdpo learns nothing here, and dmpo harms the model.
 methods:
   mdpo:
     pair: &pairs {per_task: 2}
     train: {batch_size: 16, epochs: 1, nll_coef: 1}
   dmpo:
     pair: *pairs
-    train: {learning_rate: 2.0e-5, batch_size: 16, epochs: 1, beta: 0.5, gamma: 0.99}
+    train: {learning_rate: 2.0e-5, batch_size: 16, epochs: 1}

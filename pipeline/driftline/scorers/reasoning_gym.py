@@ -28,6 +28,8 @@ class ReasoningGymVerifier(Verifier):
         visible = without_reasoning(reply)
         if not (answer := (last_tag(visible) or marked_text(visible) or visible).strip()):
             return NO_ANSWER
+        if not task.answer.endswith("."):  # then it ends the sentence, and not the answer
+            answer = answer.removesuffix(".")
         outcome = _scorer(self.sandbox.model_dump_json()).run(self._read_gold(task), answer)
         if outcome.status != "ok":
             return Verdict(None, outcome.status, answer, outcome.output[-300:])
