@@ -97,7 +97,7 @@ def test_a_list_of_words_is_read_however_it_was_saved(tmp_path):
         return Wordle(words=str(tmp_path / "w"))._words
 
     assert read("Word\r\nCRANE\r\n\r\ncafés\r\n", "utf-16") == read('["crane", "cafés"]')
-    assert read("crane;cafés") == ("cafés", "crane")
+    assert read("crane;cafe\u0301s") == ("cafés", "crane")
     with pytest.raises(BadInputError, match="line 2: 'ox' is not a five-letter word"):
         read("crane\nox")
 

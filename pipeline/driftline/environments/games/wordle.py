@@ -5,6 +5,7 @@ from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -57,7 +58,7 @@ class Wordle(Game):
             if len(text := text + chunk) > _MAX_LIST_CHARACTERS:
                 raise BadInputError(f"{file} is over 16 MB, and so is no list of words.")
         found = set[str]()
-        for number, line in enumerate(text.lower().splitlines(), start=1):
+        for number, line in enumerate(normalize("NFC", text).lower().splitlines(), start=1):
             entries = _ENTRY.findall(line)
             if not found and entries in (["word"], ["words"]):  # a spreadsheet's header
                 continue
