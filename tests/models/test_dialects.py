@@ -13,7 +13,7 @@ from driftline import BadInputError, Environment, Response
 from driftline.core.logs import Log
 from driftline.core.records import replay, token_sequences, turn_alone, without_reasoning
 from driftline.core.sandbox.running import Execution
-from driftline.environments.calling import ToolEnvironment
+from driftline.environments.calling import Toolbox, ToolEnvironment
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.dialects.rendering import Repair
@@ -135,15 +135,20 @@ def from_question(text):
     return text[text.index(TASK.prompt) :]
 
 
+class Stock(Toolbox):
+    def run(self, call):
+        assert call.arguments in (BOLT, NUT)
+        return Execution("ok", f"stock of {call.arguments['item']}")
+
+
 class Store(ToolEnvironment):
     """Has the one tool, and gives a wrong answer another try."""
 
     def tools(self):
         return TOOLS
 
-    def run(self, call):
-        assert call.arguments in (BOLT, NUT)
-        return Execution("ok", f"stock of {call.arguments['item']}")
+    def toolbox(self):
+        return Stock()
 
     def respond(self, task, turns):
         response = super().respond(task, turns)
@@ -273,9 +278,13 @@ def test_a_malformed_call_is_known_and_the_model_is_told(family, damage):
 
 
 def test_any_tokens_at_all_can_be_read_and_continued(family):
-    class Insistent(Store):
+    class Obliging(Toolbox):
         def run(self, call):
             return Execution("ok", "1")
+
+    class Insistent(Store):
+        def toolbox(self):
+            return Obliging()
 
     chat, chance = family.chat, random.Random(0)
     tags = [i for i in chat.tokenizer.added_tokens_decoder if i not in chat.stop_ids]

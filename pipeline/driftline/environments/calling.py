@@ -49,7 +49,10 @@ class Toolbox(ABC):
 
 
 class ToolEnvironment(StatefulEnvironment):
+    """It opens instances only where its tools have state."""
+
     feedback_role: ClassVar[str] = "tool"
+    has_state: ClassVar[bool] = False
     gives_rewards: ClassVar[bool] = False
     reads_whole_task: ClassVar[bool] = False
 
