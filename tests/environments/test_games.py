@@ -13,13 +13,10 @@ from driftline.environments.games.hidden_rule import RULES, _probes
 from driftline.environments.games.wordle import Wordle, marks
 from support.judges import fenced
 from support.playing import Player, contexts, heard, played, rewards, seeded
+from support.scripted import script
 from support.whole_way import train_and_read, trained_rows
 
 MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
-
-
-def script(*replies):
-    return {"sample.sampler": {"kind": "support.scripted:Script", "replies": list(replies)}}
 
 
 def exploring(context, turn):
@@ -238,3 +235,9 @@ def test_a_judge_marks_requirements_and_its_silence_is_no_zero(workspace, roomy_
         settings | {"score.max_failure_rate": 0.9},
     )
     assert [[*row.values()] for row in rows] == [["environment_failed", None], ["solved", 1]]
+
+
+@pytest.mark.parametrize("settings", [{"credit": "gagpo"}, {"score.scorers": {"r": "environment"}}])
+def test_what_reads_steps_is_refused_where_there_are_none(workspace, settings):
+    with pytest.raises(BadInputError, match=r"this environment (gives none|does not give)"):
+        workspace.check(settings)

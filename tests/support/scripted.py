@@ -104,6 +104,10 @@ class Script(Sampler):
         return ScriptEngine(self.replies, Chat.load(policy))
 
 
+def script(*replies):
+    return {"sample.sampler": {"kind": "support.scripted:Script", "replies": list(replies)}}
+
+
 class ScriptEngine(Engine):
     def __init__(self, replies, chat):
         self.replies, self.chat = replies, chat

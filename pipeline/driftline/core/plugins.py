@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PrivateAttr, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, PrivateAttr, ValidationInfo
 
 from driftline.core.errors import one_line, suggest
 from driftline.core.hashing import digest, file_digest
@@ -85,6 +85,16 @@ def located(name: str, info: ValidationInfo) -> str:
     """`file.py:member` with the file's whole path. Any other name stays as it is."""
     place, _, member = name.rpartition(":")
     return f"{locate(place, info) or place}:{member}" if place.endswith(".py") else name
+
+
+def _locate_function(written: str, info: ValidationInfo) -> str:
+    if ":" not in written:
+        raise ValueError(f"expected file.py:function or module:function, not '{written}'")
+    return located(written, info)
+
+
+FunctionName = Annotated[str, AfterValidator(_locate_function)]
+"""A setting that names a user's function."""
 
 
 def member_identity(name: str) -> list[str]:

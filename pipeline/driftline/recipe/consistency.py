@@ -41,12 +41,9 @@ def _of_scoring(recipe: Recipe) -> Iterator[str]:
         yield "score.scorers: this environment has no verifier, so name a scorer"
     if not recipe.trajectories and any(isinstance(one, Given) for one in scorers.values()):
         yield "score.scorers: `given` reads imported logs, and this recipe samples"
-    environment = recipe.sample.environment
     reads_rewards = any(isinstance(one, EnvironmentReward) for one in scorers.values())
-    if reads_rewards and not (
-        environment.gives_rewards or environment.is_users_own or recipe.release
-    ):
-        yield f"score.scorers: `environment` reads rewards, and {environment.kind} gives none"
+    if reads_rewards and not _may_have_steps(recipe):
+        yield "score.scorers: `environment` reads rewards, and this environment gives none"
     try:
         outcome = recipe.reward_scorer
     except ValueError as error:  # the reward does not fit the scorers
@@ -121,11 +118,8 @@ def _of_probes(recipe: Recipe) -> Iterator[str]:
 def _of_credit(recipe: Recipe) -> Iterator[str]:
     if (rule := recipe.credit.rule) is None:
         return
-    environment = recipe.sample.environment
-    if rule.kind in ("gagpo", "mr_search") and not (
-        recipe.release or environment.gives_rewards or environment.is_users_own
-    ):
-        yield f"credit.rule: {rule.kind} reads `steps`, which {environment.kind} does not give"
+    if rule.reads_steps and not _may_have_steps(recipe):
+        yield f"credit.rule: {rule.kind} reads `steps`, which this environment does not give"
     for name in rule.reads():
         is_a_probe = name in recipe.scorers and recipe.scorers[name].runs_policy
         if rule.reads_a_probe and not is_a_probe:
@@ -153,3 +147,8 @@ def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
             "curriculum: revise and verify need a verdict on each turn. Give the environment a "
             "verifier, and name one in weigh.scorer"
         )
+
+
+def _may_have_steps(recipe: Recipe) -> bool:
+    environment = recipe.sample.environment
+    return bool(environment.gives_rewards or environment.is_users_own or recipe.release)

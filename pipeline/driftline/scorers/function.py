@@ -8,10 +8,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import JsonValue, model_validator
 
 from driftline.core.hashing import file_digest
-from driftline.core.plugins import load_member, located
+from driftline.core.plugins import FunctionName, load_member
 from driftline.core.records import Message, Task, Turn, Verdict
 from driftline.scorers.base import NO_GOLD, Verifier, safe_verdict
 from driftline.scorers.cases import Case
@@ -20,15 +20,8 @@ _OFFERED = ("reply", "answer", "prompt", "messages", "columns", "task")
 
 
 class Function(Verifier):
-    function: str
+    function: FunctionName
     options: dict[str, JsonValue] = {}
-
-    @field_validator("function")
-    @classmethod
-    def _locate(cls, written: str, info: ValidationInfo) -> str:
-        if ":" not in written:
-            raise ValueError(f"expected file.py:function or module:function, not '{written}'")
-        return located(written, info)
 
     @model_validator(mode="after")
     def _can_be_called(self) -> Self:

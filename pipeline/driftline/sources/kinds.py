@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from driftline.core.errors import BadInputError, one_line, require_extra, suggest
-from driftline.core.plugins import load_member, located, member_identity
+from driftline.core.plugins import FunctionName, load_member, member_identity
 from driftline.core.records import Split, Task
 from driftline.core.spec import Spec, locate
 from driftline.sources.files import SUFFIXES, read_file, read_rows_or_blocks
@@ -214,13 +214,8 @@ class ReasoningGym(Source):
 class OwnGenerator(Source):
     """A user's function, which yields the rows as dictionaries."""
 
-    generator: str
+    generator: FunctionName
     options: dict[str, JsonValue] = {}
-
-    @field_validator("generator")
-    @classmethod
-    def _locate(cls, written: str, info: ValidationInfo) -> str:
-        return located(written, info)
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"generator": member_identity(self.generator)}

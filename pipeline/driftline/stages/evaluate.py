@@ -25,6 +25,7 @@ from driftline.derive.metrics import (
     tool_use,
 )
 from driftline.environments.calling import ToolEnvironment
+from driftline.environments.partners.requirements import Requirements
 from driftline.environments.search import Search
 from driftline.models.policy import Policy, PolicySpec
 from driftline.models.samplers import Sampler
@@ -168,17 +169,6 @@ def _add_tool_use(
             figures[model] |= own
 
 
-def _add_revision_figures(
-    figures: dict[str, Any], table: str, inputs: Mapping[str, Artifact]
-) -> None:
-    for model in _MODELS:
-        attempts = inputs[f"{table}/{model}"]
-        if attempts.manifest.spec["environment"]["kind"] == "requirements" and attempts.shards(
-            "steps"
-        ):
-            figures[model] |= revisions(scan("steps", {"": attempts}), attempts.manifest.counts)
-
-
 def _rival(context: Context) -> Policy | None:
     """The model in `evaluate.against`. It shares only the policy's settings for loading."""
     if not (model := context.recipe.evaluate.against):
@@ -248,7 +238,10 @@ def _build(context: Context, draft: Draft) -> None:
         draft.details[table] = summarise(evaluations, spec.environment.max_turns)
         draft.details[table] |= gains_by_cut_offs(evaluations)
         _add_tool_use(draft.details[table], recipe, table, context.inputs)
-        _add_revision_figures(draft.details[table], table, context.inputs)
+        for model in _MODELS if isinstance(spec.environment, Requirements) else ():
+            if (attempts := context.inputs[f"{table}/{model}"]).shards("steps"):
+                steps = scan("steps", {"": attempts})
+                draft.details[table][model] |= revisions(steps, attempts.manifest.counts)
         if unscored := evaluations["solved"].null_count():
             draft.warn(f"{table}: {unscored} attempt(s) could not be scored and count in no rate.")
     if budgeted:

@@ -46,6 +46,7 @@ class Rollout:
 class CreditRule(Plugin):
     reads_a_probe: ClassVar[bool] = False
     reads_the_return: ClassVar[bool] = False
+    reads_steps: ClassVar[bool] = False
 
     @abstractmethod
     def advantages(self, group: Sequence[Rollout]) -> Advantages:

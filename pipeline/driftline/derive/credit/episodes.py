@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 from statistics import fmean
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -13,6 +14,8 @@ from driftline.derive.credit.baselines import RewardRule
 
 class Gagpo(RewardRule):
     """GAGPO: generalised advantage estimation, where V(s) is the mean return of all visits to s."""
+
+    reads_steps: ClassVar[bool] = True
 
     gamma: float = Field(default=0.95, ge=0, le=1)
     trace_decay: float = Field(default=0.8, ge=0, le=1)
@@ -43,6 +46,8 @@ class Gagpo(RewardRule):
 
 class MrSearch(RewardRule):
     """MR-Search: each attempt's score less the other rollouts' at that attempt, summed onwards."""
+
+    reads_steps: ClassVar[bool] = True
 
     gamma: float = Field(default=1.0, ge=0, le=1)
 

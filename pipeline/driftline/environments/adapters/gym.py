@@ -7,10 +7,10 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import Any, Literal, Self
 
-from pydantic import JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import JsonValue, model_validator
 
 from driftline.core.errors import BadInputError, require_extra
-from driftline.core.plugins import load_member, located, member_identity
+from driftline.core.plugins import FunctionName, load_member, member_identity
 from driftline.core.records import Task, Turn, without_reasoning
 from driftline.environments import Response
 from driftline.environments.instances import Instance, StatefulEnvironment, observed
@@ -24,18 +24,11 @@ _EXTRAS = {"gem": "gem", "textarena": "textarena", "gymnasium": "gym"}
 
 
 class Gym(StatefulEnvironment):
-    make: str | None = None
+    make: FunctionName | None = None
     id: str | None = None
     library: Literal["gem", "textarena", "gymnasium"] | None = None
     options: dict[str, JsonValue] = {}
     can_be_copied: bool = False
-
-    @field_validator("make")
-    @classmethod
-    def _locate(cls, written: str | None, info: ValidationInfo) -> str | None:
-        if written is not None and ":" not in written:
-            raise ValueError(f"expected file.py:function or module:function, not '{written}'")
-        return written and located(written, info)
 
     @model_validator(mode="after")
     def _names_one_game(self) -> Self:

@@ -1,6 +1,5 @@
 """Checks of the tasks, the logs and what the scorers need of them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import get_args
@@ -152,20 +151,12 @@ def tasks_behind(release: Artifact, store: Path) -> Iterator[Task]:
 
 def count_seen(tasks: Iterable[Task], trained_on: Iterable[Task]) -> int:
     """Identities are compared where both tasks have one, and prompts otherwise."""
-    unseen = defaultdict[str, list[Task]](list)
-    for task in tasks:
-        unseen[normalise_prompt(task.prompt)].append(task)
-    identities, prompts, plain_prompts = set[str | None](), set[str](), set[str]()
+    wanted = [(normalise_prompt(task.prompt), task.identity) for task in tasks]
+    seen = {prompt: set[str | None]() for prompt, _ in wanted}
     for task in trained_on:
-        if (prompt := normalise_prompt(task.prompt)) in unseen:
-            identities.add(task.identity)
-            (prompts if task.identity else plain_prompts).add(prompt)
-    return sum(
-        prompt in plain_prompts
-        or (task.identity in identities if task.identity else prompt in prompts)
-        for prompt, own in unseen.items()
-        for task in own
-    )
+        if (prompt := normalise_prompt(task.prompt)) in seen:
+            seen[prompt].add(task.identity)
+    return sum(bool(seen[prompt] & {own, None} if own else seen[prompt]) for prompt, own in wanted)
 
 
 def check_unseen(tasks: Sequence[Task], trained_on: Iterable[Task], trainer: str) -> None:
