@@ -1,6 +1,7 @@
 """A live instance for each trajectory: its rewards, its branches, its faults and its end."""
 
 import json
+import re
 import signal
 import time
 
@@ -171,11 +172,17 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_equal_tables(workspace, t
     hanging = settings | game(workspace, faults={stuck: "hang"})
     arguments = [f"--set={name}={json.dumps(value)}" for name, value in hanging.items()]
     with workspace.start("run", "--until=score", *arguments) as run:
-        while "hang" not in events_in(workspace.log) or not [*workspace.store.rglob("steps/0*")]:
+        # Until nothing but the hanging task is left, so that no instance is caught half open.
+        others = len(expected["trajectories"]) // 2 - 1
+        while (
+            events_in(workspace.log).count("hang") < 2
+            or len([*workspace.store.glob("**/trajectories/0*.parquet")]) < others
+        ):
             assert run.poll() is None, run.stderr.read()
             time.sleep(0.05)
         family = psutil.Process(run.pid).children(recursive=True)
-        assert "sleep" in [process.name() for process in family if process.is_running()]
+        strays = re.findall(r"hang (\d+)", workspace.log.read_text())
+        assert set(map(int, strays)) < {process.pid for process in family}
         run.send_signal(signal.SIGKILL)
         assert survivors(family) == []
     events = events_in(workspace.log)
