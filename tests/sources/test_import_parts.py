@@ -45,6 +45,7 @@ def imported(logs, content):
 
 def test_an_import_gives_the_tables_of_the_first_release(logs):
     """Other rows would give the later stages other keys, so that they would all run again."""
+    logs.amend(trajectories={"known_by": "task_id"})  # these reuse ids, and share a prompt
     found = imported(logs, varied_logs(0, 600))
     assert digest([found[name] for name in (*TABLES, "counts")]) == "31010b3d7247b111ce311399"
 

@@ -90,7 +90,7 @@ def test_templates_join_columns_and_leave_a_rows_own_braces_alone(workspace):
         ("t.csv", CSV + "a,b,1\n", "line 5: 3 cells under a header of 2"),
         ("t.csv", CSV + '"open,1\n', "Mend its quotes"),
         ("t.parquet", "text", "cannot be read"),
-        ("t.xlsx", "text", "no known ending"),
+        ("t.docx", "text", "no known ending"),
         (
             "t.csv",
             "id,question,answer\n1,a,2\n1,b,3\n",

@@ -64,6 +64,11 @@ def without_reasoning(reply: str) -> str:
     return without_escapes(split_reasoning(reply)[1])
 
 
+def source_of(name: str) -> str:
+    """The source of a task or a trajectory in a mix, whose ids start with its name and a colon."""
+    return name.partition(":")[0]
+
+
 def with_preface(messages: Sequence[Message], text: str) -> list[Message]:
     """Puts text at the start of the first user message, which every template renders."""
     result = list(messages)

@@ -113,7 +113,7 @@ class Project:
     def settled(self, task_set: Artifact | None = None) -> Recipe:
         """The recipe, with the defaults that depend on its data filled in."""
         task_set = task_set or self.store.find(self.tasks_job)
-        return settled(self.recipe, task_set.manifest.counts if task_set else {})
+        return settled(self.recipe, task_set.manifest if task_set else None)
 
     def possible_steps(self, task_set: Artifact | None) -> list[Step]:
         """Every step after `tasks` in running order, as each stage plans it for each round."""

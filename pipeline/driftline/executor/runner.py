@@ -44,7 +44,7 @@ class Runner:
         recipe = project.settled(task_set)
         due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
         if recipe.trajectories:
-            checks.check_logs(recipe, task_set.manifest.counts, due)
+            checks.check_logs(recipe, task_set, due)
             due.discard("sample")
         has_pilot = "curriculum" in due and recipe.curriculum.pilot
         if has_pilot or ("train" in due and recipe.dataset.is_online):

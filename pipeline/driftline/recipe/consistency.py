@@ -61,6 +61,8 @@ def _of_rounds(recipe: Recipe) -> Iterator[str]:
         yield "sample.sampler: it must load each round's model. Use vllm or auto"
     if recipe.trajectories and rounds.count > 1 and not is_online:
         yield "rounds: a later round samples, so it needs `tasks` and not logs"
+    if is_online and len(set(recipe.source_weights.values())) > 1:
+        yield "trajectories.mix: this method plays every prompt alike. Remove the weights"
     if rounds.previous and recipe.needs_plain_samples:
         yield (
             f"rounds.previous: {recipe.train.method.name} holds only for samples of the model "

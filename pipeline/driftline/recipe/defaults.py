@@ -1,13 +1,18 @@
 """The defaults that depend on a recipe's scorers, or on what its logs turn out to hold."""
 
-from collections.abc import Mapping
-
 from driftline.recipe.scoring import USUAL_VERIFIER
 from driftline.recipe.sections import Recipe
+from driftline.store.manifests import Manifest
 
 
-def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
-    """Fills in those defaults. `counts` are the tasks artifact's, and empty before it is built."""
+def settled(recipe: Recipe, tasks: Manifest | None) -> Recipe:
+    """Fills in those defaults. `tasks` is None until that artifact is built."""
+    counts, sources = (tasks.counts, tasks.details.get("sources", {})) if tasks else ({}, {})
+
+    def all_give(thing: str) -> bool:
+        """In a mix of kinds, scores are what all sources have, so none is left out."""
+        return bool(counts.get(f"given_{thing}")) and all(one[thing] for one in sources.values())
+
     if recipe.trajectories and not recipe.score.scorers and counts and not counts["given_rewards"]:
         if counts["given_answers"]:
             score = recipe.score.model_copy(update={"scorers": {"correct": USUAL_VERIFIER}})
@@ -29,9 +34,12 @@ def settled(recipe: Recipe, counts: Mapping[str, int]) -> Recipe:
     if temperature := recipe.released_spec("sample").get("temperature"):
         train = recipe.train.with_method(recipe.train.method.sampled_at(temperature))
         recipe = recipe.model_copy(update={"train": train})
-    if counts.get("given_pairs") and (keeps_ties or "ties" not in recipe.released_spec("pair")):
+    if all_give("pairs") and (keeps_ties or "ties" not in recipe.released_spec("pair")):
         rule = "given"
-    labels = "credit" if recipe.credit.rule else "given" if counts.get("given_labels") else "pairs"
+    labels = "given" if all_give("labels") else "pairs"
+    if sources and not (all_give("labels") or all_give("pairs")):
+        labels = "threshold"
+    labels = "credit" if recipe.credit.rule else labels
     reward = "return" if is_combined or "preset" in recipe.reward.model_fields_set else "score"
     pair = recipe.pair.with_defaults(rule=rule, labels=labels, rank_by=reward)
     group = recipe.group.with_defaults(reward=reward)

@@ -31,7 +31,7 @@ _SHORT_FOR = {
     "corpus": "files",
 }
 """The key that a section's shorthand sets: `rounds: 2` means `rounds: {count: 2}`."""
-_ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight", "sets": "tasks"}
+_ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight", "sets": "tasks", "mix": "source"}
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,17 @@ def _assign(settings: dict[str, Any], place: list[str], value: Any) -> None:
     if place == ["rounds"] and isinstance(value, int):  # the section's other settings stay
         place = ["rounds", "count"]
     *sections, name = place
-    for parent, section in pairwise(["", *sections]):
+    for number, (parent, section) in enumerate(pairwise(["", *sections]), start=1):
         inner = settings.get(section)
+        if (
+            isinstance(inner, list)
+            and place[number].isdecimal()
+            and int(place[number]) < len(inner)
+        ):
+            holder = {section: {str(n): entry for n, entry in enumerate(inner)}}
+            _assign(holder, place[number - 1 :], value)
+            settings[section] = list(holder[section].values())
+            return
         if isinstance(inner, str | int | float) and (
             key := _SHORT_FOR.get(section) or _ENTRIES_SHORT_FOR.get(parent)
         ):

@@ -39,6 +39,7 @@ from driftline.scorers import VERIFIERS
 from driftline.scorers.base import Scorer, Verifier
 from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
+from driftline.sources.mix import AnyLogs, Mix
 from driftline.sources.tasks import TasksSpec
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import steps_of
@@ -62,7 +63,7 @@ class Recipe(Spec):
     seed: int = 0
     policy: PolicySpec = PolicySpec()
     tasks: TasksSpec | None = None
-    trajectories: LogsSpec | None = None
+    trajectories: AnyLogs | None = None
     sample: SampleSpec = Field(default_factory=SampleSpec, validate_default=True)
     score: ScoreSpec = ScoreSpec()
     reward: RewardSpec = RewardSpec()
@@ -81,7 +82,7 @@ class Recipe(Spec):
     """Settings for each method. Those of `train.method` are already in the sections above."""
 
     @property
-    def origin(self) -> TasksSpec | LogsSpec:
+    def origin(self) -> TasksSpec | LogsSpec | Mix:
         """The section that names the source."""
         section = self.tasks or self.trajectories
         assert section
@@ -91,6 +92,13 @@ class Recipe(Spec):
     def release(self) -> Artifact | None:
         """The release that the recipe's trajectories come from, if any."""
         return self.trajectories.release if self.trajectories else None
+
+    @property
+    def source_weights(self) -> dict[str, float]:
+        """Those of a mix, also if a release holds it. Empty for any other recipe."""
+        if isinstance(self.trajectories, Mix):
+            return self.trajectories.weights
+        return dict(self.release.manifest.spec.get("mix", {})) if self.release else {}
 
     @property
     def scorers(self) -> dict[str, Scorer]:

@@ -13,6 +13,7 @@ import yaml
 from driftline.sources.rows import MAX_NESTING
 
 _MAX_CHARACTERS = 500_000
+_MAX_EXPANDED = 10 * _MAX_CHARACTERS
 _TOO_DEEP = f"it is nested over {MAX_NESTING} levels deep"
 
 
@@ -35,11 +36,14 @@ class Loader(yaml.SafeLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         """Anchors can refer to themselves, or multiply a few lines into billions of values."""
-        level, size = [node], 0
+        level, size, characters = [node], 0, 0
         for _ in range(MAX_NESTING + 1):
             inner = (part for one in level if isinstance(one.value, list) for part in one.value)
             nodes = (one for part in inner for one in (part if isinstance(part, tuple) else [part]))
             level = list(islice(nodes, _MAX_CHARACTERS))
+            characters += sum(len(one.value) for one in level if isinstance(one.value, str))
+            if characters > _MAX_EXPANDED:
+                raise yaml.YAMLError(f"its anchors expand to over {_MAX_EXPANDED:,} characters")
             if (size := size + len(level)) >= _MAX_CHARACTERS:
                 break
         if level:

@@ -34,6 +34,7 @@ def spec(project: Project) -> dict[str, Any]:
         "scorer": recipe.reward_scorer,
         "passing": recipe.outcome_scorer.passing,
         "tools": [] if recipe.trajectories else list(tools),
+        **({"mix": recipe.source_weights} if recipe.source_weights else {}),
     }
 
 

@@ -60,7 +60,7 @@ def publish(
     data = [s for s in steps if s.stage == "tasks" or (s.round == last and STAGES[s.stage].is_data)]
     inputs = needed_artifacts(steps if model else data)
     spec = _model_spec(project, inputs) if model else data_sets.spec(project)
-    spec["license"] = origin.license or origin.source.declared_license(project.store.lookups)
+    spec["license"] = origin.stated_license(project.store.lookups)
     spec["overlap"] = _overlap(project, inputs["tasks"])
     spec["contents"] = digest(spec, [artifact.manifest.digest for artifact in inputs.values()])
 

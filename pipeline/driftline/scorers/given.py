@@ -10,8 +10,11 @@ from driftline.core.logs import prompt_and_system, turn_indices, with_sorted_key
 from driftline.core.records import Verdict
 from driftline.scorers.base import DirectScorer, Verdicts
 from driftline.scorers.cases import Case, CaseReader
+from driftline.sources.mix import demonstration_sources
 from driftline.store.artifacts import Rows, shard_path
 from driftline.store.columns import read_columns
+
+_DEMONSTRATED = Verdict(1.0, detail="its source has no rewards, so it counts as a demonstration")
 
 
 class Given(DirectScorer):
@@ -39,6 +42,9 @@ def given_scores(reader: CaseReader, shard: Path) -> Rows:
         turns[name].append(turn)
     dialogues = dict(zip(*read_columns(shard, "trajectory_id", "messages"), strict=True))
     given = zip(*read_columns(logs, "trajectory_id", "task_id", "reward", "tools"), strict=True)
+    demonstrated = tuple(
+        f"{one}:" for one in demonstration_sources(reader.task_set.manifest.details)
+    )
     rows = []
     for number, (name, task_id, reward, tools) in enumerate(given):
         messages = dialogues[name]
@@ -50,5 +56,6 @@ def given_scores(reader: CaseReader, shard: Path) -> Rows:
         read = f"[null, [{exact_json.dumps(reward)}, {tools}]]"
         dialogue = with_sorted_keys(messages), places, turns[name]
         seen = text_digest(task_id, system, prompt, answer, read, dialogue)
-        rows.append({"trajectory_id": name, "scored_digest": seen, **vars(_verdict(reward))})
+        verdict = _DEMONSTRATED if name.startswith(demonstrated) else _verdict(reward)
+        rows.append({"trajectory_id": name, "scored_digest": seen, **vars(verdict)})
     return rows

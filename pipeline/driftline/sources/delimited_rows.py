@@ -16,7 +16,7 @@ from driftline.sources.templates import normalise_name
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_LINES_ABOVE_A_HEADER = 30
+LINES_ABOVE_A_HEADER = 30
 
 
 def delimited_rows(
@@ -25,7 +25,7 @@ def delimited_rows(
     """Yields the rows under the header, which `known_columns` tells apart from a title."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = _lines(path, chunks)
-    top = list(islice(lines, _LINES_ABOVE_A_HEADER + 1))
+    top = list(islice(lines, LINES_ABOVE_A_HEADER + 1))
     start, separator = _find_header(top, set(map(normalise_name, known_columns)))
     if any(line.strip(f"{separator} \n") and not _EXCEL_HINT.match(line) for line in top[:start]):
         progress.warn(

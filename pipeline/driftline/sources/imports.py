@@ -5,8 +5,8 @@ killed import go on where it was.
 """
 
 import shutil
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
@@ -19,68 +19,78 @@ from driftline.sources import json_rows
 from driftline.sources.json_rows import JsonBlock
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.log_index import LogIndex
-from driftline.sources.log_parts import Parts, PartSummary
+from driftline.sources.log_parts import Origin, Parts, PartSummary
 from driftline.sources.rows import Row, RowValidator
 from driftline.store.lookups import Lookups
 
 _ROWS_PER_PART = 4096
 
-_Item = tuple[int, JsonBlock] | PartSummary
+_Item = tuple[int, Origin, JsonBlock] | PartSummary
 """A block with its number as a part, or the summary of a part that is already saved."""
 
 
 @dataclass(frozen=True)
 class Imported:
-    rows: int
-    equal_pairs: int
     index: LogIndex
+    summaries: list[PartSummary]
+    validators: list[RowValidator]
+    """One for each source."""
 
 
-def import_logs(
-    spec: LogsSpec, lookups: Lookups, validator: RowValidator, scratch: Path
-) -> Imported:
-    """Reads the whole source into `scratch`, except the parts that a killed run left there."""
+def import_logs(entries: Mapping[str, LogsSpec], lookups: Lookups, scratch: Path) -> Imported:
+    """Reads all sources into `scratch`, except the parts that a killed run left there."""
+    origins = [Origin(number, *entry) for number, entry in enumerate(entries.items())]
     # Parts are known by their numbers, so they hold only for untouched files that are cut alike.
-    folder = scratch / digest(spec.source.stamp(), _ROWS_PER_PART, json_rows.BLOCK_CHUNKS)
+    stamps = {prefix: [number, spec.source.stamp()] for number, prefix, spec in origins}
+    folder = scratch / digest(stamps, _ROWS_PER_PART, json_rows.BLOCK_CHUNKS)
     if not folder.is_dir():
         shutil.rmtree(scratch, ignore_errors=True)
         folder.mkdir(parents=True)
-    parts = Parts(folder)
+    parts, summaries, good_rows = Parts(folder), [], Counter[int]()
+    validators = [RowValidator("trajectories", spec.skip_bad_rows) for spec in entries.values()]
+    trusted = [number for number, _, spec in origins if spec.known_by == "task_id"]
 
     def finish(item: _Item) -> PartSummary:
         if isinstance(item, PartSummary):
             return item
-        number, block = item
-        return parts.kept(number) or parts.save(number, spec, block.rows())
+        number, origin, block = item
+        return parts.kept(number) or parts.save(number, origin, block.rows())
 
-    count = good_rows = equal_pairs = 0
-    with closing(in_processes(finish, _items(spec, lookups, parts))) as summaries:
-        for count, summary in enumerate(summaries, start=1):
-            good_rows += summary.good_rows
-            equal_pairs += summary.equal_pairs
-            if count == 1 or (summary.bad_rows and not validator.skips):
+    with closing(in_processes(finish, _items(origins, lookups, parts))) as finished:
+        for summary in finished:
+            summaries.append(summary)
+            good_rows[summary.source] += summary.good_rows
+            validator = validators[summary.source]
+            if len(summaries) == 1 or (summary.bad_rows and not validator.skips):
                 # A wrong id column shows at once, and a contradiction precedes a later bad row.
-                LogIndex.of(parts, count)
+                LogIndex.of(parts, len(summaries), trusted)
             for place, message in summary.bad_rows:
-                validator.refuse(place, message, follows_a_good_row=good_rows > 0)
-    if not good_rows:
-        validator.refuse_all(since=0)
-        raise BadInputError("trajectories.source has no rows. Point it at a source of dialogues.")
-    return Imported(good_rows + len(validator.skipped), equal_pairs, LogIndex.of(parts, count))
+                validator.refuse(place, message, follows_a_good_row=good_rows[summary.source] > 0)
+    for number, prefix, _ in origins:
+        if not good_rows[number]:
+            validators[number].refuse_all(since=0)
+            name = (
+                f"The source {prefix[:-1]} in trajectories.mix" if prefix else "trajectories.source"
+            )
+            raise BadInputError(f"{name} has no rows. Point it at a source of dialogues.")
+    return Imported(LogIndex.of(parts, len(summaries), trusted), summaries, validators)
 
 
-def _items(spec: LogsSpec, lookups: Lookups, parts: Parts) -> Iterator[_Item]:
+def _items(origins: Sequence[Origin], lookups: Lookups, parts: Parts) -> Iterator[_Item]:
     """Saves parsed rows here, since sending them to a process costs about as much as it saves."""
-    known = spec.known_columns()
-    pieces = spec.source.rows_or_blocks(lookups, known)
-    if spec.limit:  # a block's rows cannot be counted before they are parsed
-        pieces = islice(spec.source.rows(lookups, known), spec.limit)
-    for number, part in enumerate(_in_parts(pieces)):
+    pieces = ((one, part) for one in origins for part in _in_parts(_pieces(one.spec, lookups)))
+    for number, (origin, part) in enumerate(pieces):
         if isinstance(part, JsonBlock):
-            yield number, part
+            yield number, origin, part
         else:
-            yield parts.kept(number) or parts.save(number, spec, part)
+            yield parts.kept(number) or parts.save(number, origin, part)
             deque(part, maxlen=0)  # passes over the rows of a part that was kept
+
+
+def _pieces(spec: LogsSpec, lookups: Lookups) -> Iterator[Row | JsonBlock]:
+    if spec.limit:  # a block's rows cannot be counted before they are parsed
+        return islice(spec.source.rows(lookups, spec.known_columns()), spec.limit)
+    return spec.source.rows_or_blocks(lookups, spec.known_columns())
 
 
 def _in_parts(pieces: Iterable[Row | JsonBlock]) -> Iterator[JsonBlock | Iterator[Row]]:

@@ -19,7 +19,7 @@ from driftline.sources.templates import normalise_name
 from driftline.sources.text import CHUNK_CHARACTERS
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files have a byte-order mark each
-_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "results", "tasks")
+_WRAPPER_KEYS = ("data", "rows", "records", "items", "examples", "results", "tasks", "samples")
 _BETWEEN_ROWS = "}\n{"
 """No valid JSON holds this, not even in a string, so a cut here never splits a row."""
 BLOCK_CHUNKS = 4
@@ -175,8 +175,9 @@ def _wrapped_rows(value: Any, known_columns: Collection[str]) -> list[Any] | Non
     row_keys = set(map(normalise_name, known_columns)) - {"id"}
     if not isinstance(value, dict) or row_keys.intersection(map(normalise_name, value)):
         return None
-    inner = next((part for name, part in value.items() if name.lower() in _WRAPPER_KEYS), None)
-    return inner if isinstance(inner, list) and all(isinstance(r, dict) for r in inner) else None
+    named = (part for name, part in value.items() if name.lower() in _WRAPPER_KEYS)
+    lists = (part for part in named if isinstance(part, list))
+    return next((part for part in lists if all(isinstance(row, dict) for row in part)), None)
 
 
 def _row(place: str, value: Any, text: str | None = None) -> Row:

@@ -19,11 +19,18 @@ from pydantic import (
     field_validator,
 )
 
+from driftline.core import progress
 from driftline.core.errors import BadInputError, one_line, require_extra, suggest
 from driftline.core.plugins import FunctionName, load_member, member_identity
 from driftline.core.records import Split, Task
-from driftline.core.spec import Spec, locate
-from driftline.sources.files import SUFFIXES, read_file, read_rows_or_blocks
+from driftline.core.spec import RUNTIME, Spec, locate
+from driftline.sources.files import (
+    SUFFIXES,
+    files_in,
+    is_saved_data_set,
+    read_file,
+    read_rows_or_blocks,
+)
 from driftline.sources.generators import Operation, arithmetic_tasks, seed_label, word_problems
 from driftline.sources.json_rows import JsonBlock
 from driftline.sources.reasoning_gym import MAX_COUNT, reasoning_gym_rows
@@ -74,12 +81,10 @@ class Files(Source):
                 f"no file matches '{written}'. Give a path or glob relative to the recipe, a Hub "
                 "data set as owner/name, or a generator such as `arithmetic` or `seeds`"
             )
-        if path.is_dir():
-            raise ValueError(f"{path} is a folder. Name its files with a glob: {written}/*.jsonl")
         return str(path)
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return {"files": [[path.name, lookups.file_digest(path)] for path in self._paths()]}
+        return {"files": [[path.name, lookups.file_digest(path)] for path in self._files()]}
 
     def rows(self, lookups: Lookups, known_columns: Collection[str]) -> Iterator[Row]:
         return self.read(known_columns)
@@ -87,25 +92,40 @@ class Files(Source):
     def rows_or_blocks(
         self, lookups: Lookups, known_columns: Collection[str]
     ) -> Iterator[Row | JsonBlock]:
-        for path in self._paths():
+        for path in self._paths(warn=True):
             yield from read_rows_or_blocks(path, known_columns)
 
     def stamp(self) -> object:
-        stats = ((str(path), path.stat()) for path in self._paths())
+        stats = ((str(path), path.stat()) for path in self._files())
         return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
 
     def read(self, known_columns: Collection[str]) -> Iterator[Row]:
-        for path in self._paths():
+        for path in self._paths(warn=True):
             yield from read_file(path, known_columns)
 
-    def _paths(self) -> list[Path]:
+    def _files(self) -> Iterator[Path]:
+        for path in self._paths():
+            inner = (one for one in sorted(path.rglob("*")) if not one.name.startswith("cache-"))
+            yield from filter(Path.is_file, inner) if path.is_dir() else [path]
+
+    def _paths(self, *, warn: bool = False) -> list[Path]:
+        """Files, and the folders of saved data sets."""
         pattern = Path(self.files)
+        if pattern.is_dir() and not is_saved_data_set(pattern):
+            found, others = files_in(pattern)
+            if others and warn:
+                progress.warn(
+                    f"{len(others)} file(s) in {pattern} have no known ending, and are not read. "
+                    f"The first: {others[0].name}"
+                )
+            return found
         # Folders that exist are taken literally, even with brackets in their names.
         root = next(path for path in (pattern, *pattern.parents) if path.exists())
         if root == pattern:
             return [pattern]
         names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-        return sorted(root / name for name in names if (root / name).is_file())
+        paths = sorted(root / name for name in names)
+        return [path for path in paths if path.is_file()] or list(filter(is_saved_data_set, paths))
 
 
 class HubDataset(Source):
@@ -313,6 +333,10 @@ class SourceSection(Spec):
     """A section of a recipe that reads rows: `tasks` or `trajectories`."""
 
     source: AnySource
+    license: Annotated[str | None, RUNTIME] = None
+
+    def stated_license(self, lookups: Lookups) -> str | None:
+        return self.license or self.source.declared_license(lookups)
 
     @property
     def sources(self) -> dict[str, Source]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from driftline.core.spec import RUNTIME
+from driftline.core.spec import IF_SET
 from driftline.sources import column_names
 from driftline.sources.kinds import Released, SourceSection
 from driftline.sources.rows import Row
@@ -31,14 +31,15 @@ _USUAL_COLUMNS = {
     "prompt": column_names.PROMPT,
     "system": ("system", "system_prompt"),
     "response": ("response", "responses", "completion", "completions", "output", "outputs"),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
+    "chosen": ("chosen", "preferred_output", "chosen_response"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "rejected_messages"),
     "label": ("label", "kto_tag"),
     "reward": ("reward", "rewards", "score", "scores"),
     "answer": (*column_names.GOLD, "gold"),
     "tools": ("tools", "functions", "input.tools"),
-    "finish_reason": ("finish_reason", "finish_reasons"),
+    "finish_reason": ("finish_reason", "finish_reasons", "stop_reason", "done_reason"),
 }
+_SHAPING = ("turns", "reasoning", "pass_at", "known_by", "limit")
 _DIALOGUE_ROLES = ("messages", "response", "chosen", "rejected")
 _MAY_BE_INSIDE = {"prompt": "input"} | {
     role: name.partition(".")[0]
@@ -66,11 +67,13 @@ class LogsSpec(SourceSection):
     tools: str | None = None
     finish_reason: str | list[str] | None = None
     turns: Literal["all", "last"] = "all"
+    reasoning: Annotated[Literal["keep", "drop"], IF_SET] = "keep"
+    pass_at: Annotated[float | None, IF_SET] = None
+    known_by: Annotated[Literal["prompt", "task_id"], IF_SET] = "prompt"
     holdout: float = Field(default=0.0, ge=0, lt=1)
     validation: float = Field(default=0.05, ge=0, lt=1)
     limit: int | None = Field(default=None, ge=1)
     skip_bad_rows: bool = False
-    license: Annotated[str | None, RUNTIME] = None
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
@@ -81,7 +84,7 @@ class LogsSpec(SourceSection):
     @model_validator(mode="after")
     def _leaves_a_release_unchanged(self) -> Self:
         if isinstance(self.source, Released):
-            shaping = self.model_fields_set & {*_USUAL_COLUMNS, "turns", "limit"}
+            shaping = self.model_fields_set & {*_USUAL_COLUMNS, *_SHAPING}
             if name := min(shaping | self.source.model_fields_set & {"split"}, default=None):
                 raise ValueError(f"a release's trajectories are taken as they are. Remove {name}")
         return self
@@ -89,6 +92,17 @@ class LogsSpec(SourceSection):
     @property
     def release(self) -> Artifact | None:
         return self.source.artifact if isinstance(self.source, Released) else None
+
+    @property
+    def entries(self) -> "dict[str, LogsSpec]":
+        """The sources to import, by what each puts before its ids. A `Mix` has several."""
+        return {"": self}
+
+    @cached_property
+    def named_columns(self) -> set[str]:
+        """The row's own columns that the templates read, by their normalised names."""
+        names = (name for template in self.all_templates for name in columns_in(template))
+        return {normalise_name(part) for name in names for part in (name, name.partition(".")[0])}
 
     def templates(self, role: str) -> list[str]:
         """The templates that the recipe gives for a role. `""` says that no column has it."""
@@ -101,7 +115,8 @@ class LogsSpec(SourceSection):
 
     def known_columns(self) -> list[str]:
         named = (name for template in self.all_templates for name in columns_in(template))
-        return [*named, *(name for names in _USUAL_COLUMNS.values() for name in names)]
+        usual = (name for names in _USUAL_COLUMNS.values() for name in names)
+        return [*named, *usual, "contents", "gen_ai.input.messages"]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 Only a short row for each log is in memory. Its texts stay in its part's file.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 from driftline.core.errors import BadInputError
 from driftline.sources.log_parts import Parts
 from driftline.sources.log_rows import Texts
+from driftline.sources.log_tasks import with_reused_ids_apart
 
 _LOCATION = ("part", "start", "size")
 
@@ -22,15 +23,19 @@ class LogIndex:
     """Sorted by task and id, so that the order of the source's rows changes nothing."""
 
     parts: Parts
-    logs: pa.Table
-    """The short columns of the `logs` table, and the location of each log's texts."""
+    logs: pl.DataFrame
+    """The short columns of the `logs` table, and where each log is from and its texts are."""
     tasks: pa.Table
     """Positions in `logs`: each task's `first`, and one that is `answered`, or null if none is."""
 
     @classmethod
-    def of(cls, parts: Parts, count: int) -> "LogIndex":
-        """Indexes the first `count` parts. Raises BadInputError at their first contradiction."""
+    def of(cls, parts: Parts, count: int, trusted: Collection[int]) -> "LogIndex":
+        """Indexes the first `count` parts. Raises BadInputError at their first contradiction.
+
+        The sources in `trusted` keep their task ids, whatever their prompts.
+        """
         logs = _named(pl.scan_parquet(list(map(parts.index_file, range(count))), glob=False))
+        logs = with_reused_ids_apart(logs, trusted)
         _refuse_contradictions(logs, parts)
         logs = logs.drop("row_id").sort("task_id", "trajectory_id")
         answered = pl.when(pl.col("answer").is_not_null()).then("position").backward_fill()
@@ -42,7 +47,7 @@ class LogIndex:
         )
         is_own = pl.col("answered") < pl.col("position").shift(-1, fill_value=len(logs))
         tasks = tasks.select(first="position", answered=pl.when(is_own).then("answered"))
-        return cls(parts, logs.drop("answer").to_arrow(), tasks.to_arrow())
+        return cls(parts, logs, tasks.to_arrow())
 
     def texts(self, logs: pa.Table) -> Iterator[Texts]:
         """The texts of some rows of `logs`."""
@@ -59,6 +64,7 @@ def _named(entries: pl.LazyFrame) -> pl.DataFrame:
         stem = pl.when(is_copy).then(pl.format("{}-{}", stem, "copy")).otherwise(stem)
     return logs.select(
         *("task_id", "row_id", "answer", "reward", "label", *_LOCATION),
+        *("prompt", "is_conversation", "source", "file"),
         trajectory_id=pl.when(suffix == "").then(stem).otherwise(stem + "/" + suffix),
         rejected_id=pl.when(suffix == "chosen").then(stem + "/rejected"),
     )

@@ -1,16 +1,20 @@
 """Turns a source's row into logs as they are stored: with their ids, and their fields as JSON."""
 
+import hashlib
 import unicodedata
 from typing import NamedTuple, Self
 
 from driftline.core import exact_json
 from driftline.core.hashing import digest
-from driftline.core.logs import as_message, opening_of
+from driftline.core.logs import LogMessage, as_message, opening_of, turn_indices
+from driftline.sources.formats import translated_row
 from driftline.sources.log_columns import Columns, Layouts, LogsSpec
-from driftline.sources.log_formats import read_dialogues
+from driftline.sources.log_dialogues import read_dialogues
 from driftline.sources.messages import read_tools
 from driftline.sources.rows import BROKEN_TEXT, Row
+from driftline.sources.splits import normalise_prompt
 from driftline.sources.templates import as_text
+from driftline.sources.unread_columns import unread_columns
 
 
 class Texts(NamedTuple):
@@ -36,6 +40,10 @@ class ReadRow(NamedTuple):
     is_id_derived: bool
     answer: str
     has_equal_sides: bool
+    prompt: int
+    """A hash of the opening, without its system text, letter case and spacing."""
+    is_conversation: bool
+    """Whether the user speaks again after the first turn."""
     logs: list[tuple[str, float | None, bool | None, bytes]]
     """For each, what it adds to the row's id, its reward, its label and its packed `Texts`."""
 
@@ -52,12 +60,17 @@ class LogReader:
             raise row.error(BROKEN_TEXT) from error
 
     def _read(self, row: Row) -> ReadRow:
-        columns = Columns(self._spec, row, self._layouts)
+        spec = self._spec
+        if not (spec.response or spec.chosen):  # which say where the replies are
+            row = translated_row(row, spec.named_columns)
+        columns = Columns(spec, row, self._layouts)
         found = read_dialogues(columns)
+        first = next(iter(found.values()))
+        row.notes += unread_columns(columns, first.columns)
         tools = read_tools(columns.value("tools"), row)
         answer = as_text(columns.value("answer")).strip()
         if not (task_id := columns.text("task_id")):
-            opening = opening_of(next(iter(found.values())).messages)
+            opening = opening_of(first.messages)
             content = unicodedata.normalize("NFC", exact_json.dumps([opening, tools, answer]))
             task_id = digest(content)[:16]
         row_id = given = columns.text("id")
@@ -78,4 +91,12 @@ class LogReader:
             )
             logs.append((suffix, one.reward, one.label, b"\0".join(texts)))
         is_equal = "chosen" in found and found["chosen"].messages == found["rejected"].messages
-        return ReadRow(task_id, row_id, not given, answer, is_equal, logs)
+        return ReadRow(task_id, row_id, not given, answer, is_equal, *_asked(first.messages), logs)
+
+
+def _asked(messages: list[LogMessage]) -> tuple[int, bool]:
+    start = turn_indices(messages)[0]
+    opening = (as_message(m) for m in messages[:start] if m["role"] not in ("system", "developer"))
+    text = normalise_prompt("\0".join(message["content"] for message in opening))
+    name = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return int.from_bytes(name), any(message["role"] == "user" for message in messages[start:])

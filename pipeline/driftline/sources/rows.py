@@ -34,6 +34,8 @@ class Row:
     """`cells` (CSV) hold even a list as text. A `table` (Arrow) pads objects with null fields."""
     is_checked: bool = False
     """True if the row's JSON has already shown that it passes `validate_row`."""
+    notes: list[str] = field(default_factory=list)
+    """What its readers have to say about it. Each note completes "In 3 row(s), ..."."""
 
     def error(self, message: str) -> BadInputError:
         return BadInputError(f"{self.place}: {message}")

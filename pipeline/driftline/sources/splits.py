@@ -8,7 +8,7 @@ from driftline.core.hashing import uniform_from
 from driftline.core.records import Split, Task
 
 _PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
-_MANY_ANSWERS = 3
+MANY_ANSWERS = 3
 """A prompt with so many answers stands for many tasks. With fewer, one of them may be a slip."""
 _SHORT_ANSWER = 40
 """Longer answers, in characters, are several solutions of one task rather than several secrets."""
@@ -30,7 +30,7 @@ def shared_prompts(tasks: Iterable[Task]) -> set[str]:
     for task in tasks:
         if len(task.answer) <= _SHORT_ANSWER:
             answers[normalise_prompt(task.prompt), task.system].add(task.answer)
-    return {prompt for (prompt, _), own in answers.items() if len(own) >= _MANY_ANSWERS}
+    return {prompt for (prompt, _), own in answers.items() if len(own) >= MANY_ANSWERS}
 
 
 def content_of(task: Task) -> tuple[str, str | None, str]:

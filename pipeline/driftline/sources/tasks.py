@@ -13,7 +13,7 @@ from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.logs import as_message
 from driftline.core.records import Message, Split, Task
-from driftline.core.spec import IF_SET, RUNTIME
+from driftline.core.spec import IF_SET
 from driftline.sources import column_names
 from driftline.sources.kinds import (
     ReasoningGym,
@@ -68,7 +68,6 @@ class TasksSpec(SourceSection):
     skip_bad_rows: bool = False
     known_by: Annotated[Literal["prompt", "whole_task"] | None, IF_SET] = None
     join: Annotated[int, IF_SET] = Field(default=1, ge=1)
-    license: Annotated[str | None, RUNTIME] = None
 
     @property
     def verifier(self) -> dict[str, Any] | None:

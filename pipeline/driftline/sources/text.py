@@ -1,6 +1,5 @@
-"""Decodes a text file, gzipped or not, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
+"""Decodes a text file, packed or not, in UTF-8, UTF-16, UTF-32 or Windows-1252."""
 
-import gzip
 import io
 import json
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError
+from driftline.sources.unpacking import unpacked
 
 CHUNK_CHARACTERS = 2**20
 _VALID_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
@@ -19,8 +19,7 @@ def read_text(path: Path) -> Iterator[str]:
 
     Bytes that do not decode come as lone surrogates, so that only their row is refused.
     """
-    with path.open("rb") as file:
-        data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    with unpacked(path) as data:
         encoding = json.detect_encoding(data.peek(4))
         stream = io.TextIOWrapper(data, encoding, errors="surrogateescape")
         is_cp1252: bool | None = None

@@ -32,7 +32,7 @@ def first_job(recipe: Recipe, store: Store) -> Job:
     if recipe.release:
         return released.tasks_job(recipe.release)
     if recipe.trajectories:
-        return logs.tasks_job(recipe.trajectories, store.lookups)
+        return logs.tasks_job(recipe.trajectories, store)
     assert recipe.tasks
     return _job_in(recipe.sample.environment, recipe.tasks, store)
 

@@ -1,6 +1,6 @@
 """The examples that a trainer gets, and the counts of those that were left out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict, cast
 import pyarrow as pa
 
 from driftline.core.concurrency import batched
-from driftline.core.records import TokenSequence
+from driftline.core.records import TokenSequence, source_of
 
 if TYPE_CHECKING:  # the GPU checks run without pydantic
     from driftline.store.artifacts import Draft
@@ -45,6 +45,8 @@ class Example(TypedDict):
     rows: list[TokenRow]
     share: float
     """What the example adds to its step's denominator."""
+    scale: NotRequired[float]
+    """In a mix, what its loss is multiplied by."""
     weight: NotRequired[float]
     margin: NotRequired[float]
     reward: NotRequired[float]
@@ -59,7 +61,7 @@ _ROW = pa.struct({"ids": _TOKENS, "turn": _TOKENS, "reference": pa.list_(pa.floa
 _EXAMPLE = pa.struct(
     {
         "rows": pa.list_(_ROW),
-        **dict.fromkeys(("share", "weight", "margin", "reward", "baseline"), pa.float64()),
+        **dict.fromkeys(("share", "scale", "weight", "margin", "reward", "baseline"), pa.float64()),
         "desirable": pa.bool_(),
         "mismatched": _ROW,
     }
@@ -101,6 +103,10 @@ class Examples:
     share: Callable[[float, int], float]
     """From an example's weight and tokens, what it adds to its step's denominator."""
     max_length: int | None
+    scales: Mapping[str, float] = field(default_factory=dict)
+    """In a mix, each source's `scale`."""
+    by_source: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """In a mix, each source's `rows`, trained `tokens` and `loss_weight`."""
     counts: Counter[str] = field(default_factory=Counter)
     dropped: dict[str, str] = field(default_factory=dict)
     """The reason for each trajectory that is not trained on."""
@@ -124,6 +130,11 @@ class Examples:
         self.counts["rows"] += len(rows)
         self.counts["trained_tokens"] += tokens
         share = self.share(values.get("weight", 1.0), tokens)
+        if self.scales:
+            source = source_of(next(iter(rows)))
+            values["scale"] = self.scales[source]
+            weight = values["scale"] * values.get("weight", 1.0) * self.share(1.0, tokens)
+            self.by_source[source].update(rows=len(rows), tokens=tokens, loss_weight=weight)
         return cast(Example, {"rows": list(rows.values()), "share": share, **values})
 
     def leave_out(self, name: str, reason: str) -> None:

@@ -46,7 +46,9 @@ class ObjectiveTrainer(TreeTrainer):
         examples, reference = micro_batch.examples, self.objective.needs_reference
         tokens = self.row_model.tokens(rows_of(examples), micro_batch.trunk)
         batch = batch_of(*tokens, examples, reference)
-        loss = self.objective.loss(batch).sum() / micro_batch.denominator
+        losses = self.objective.loss(batch)
+        scales = losses.new_tensor([example.get("scale") or 1.0 for example in examples])
+        loss = (scales * losses).sum() / micro_batch.denominator
         if examples[0].get("desirable") is not None:
             self._observe(batch)
         return loss

@@ -4,11 +4,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from pathlib import Path
 from typing import get_args
 
+import polars as pl
+
 from driftline.core import progress
 from driftline.core.concurrency import batched, in_threads
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split, Task
 from driftline.environments import Environment
+from driftline.methods.datasets.groups import Outcomes
+from driftline.methods.datasets.imitation import Successes
 from driftline.recipe.sections import Recipe
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
@@ -17,7 +21,7 @@ from driftline.sources.splits import normalise_prompt
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
-from driftline.store.rows import read_tasks
+from driftline.store.rows import read_tasks, scan
 
 _MAX_SHOWN = 5
 _THREADS = 4
@@ -26,7 +30,8 @@ _FEW_UNREADABLE = 0.02
 """With `skip_bad_rows`, this share of unreadable gold answers gets only a warning."""
 
 
-def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
+def check_logs(recipe: Recipe, task_set: Artifact, stages: Collection[str]) -> None:
+    counts = task_set.manifest.counts
     reads_rewards = any(isinstance(scorer, Given) for scorer in recipe.scorers.values())
     is_scored = "score" in stages and not ("train" in stages and recipe.imitates_demonstrations)
     if is_scored and reads_rewards and not counts["given_rewards"]:
@@ -34,6 +39,8 @@ def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str
             "The logs come with no reward, label, pair or gold answer. Name its column under "
             "`trajectories`, add a scorer, or imitate them all with train.method=sft."
         )
+    if is_scored and not recipe.release:
+        _check_reward_scale(recipe, task_set)
     if "train" in stages and not counts["train"]:
         raise BadInputError(
             "None of the logs' tasks is in the training split. Lower trajectories.validation and "
@@ -44,6 +51,32 @@ def check_logs(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str
             f"{recipe.train.method.name} plays the logs' prompts itself, so their rewards are of "
             "no use to it. Name a scorer in score.scorers."
         )
+
+
+def _check_reward_scale(recipe: Recipe, task_set: Artifact) -> None:
+    """Success starts at 1 unless the recipe says otherwise, which would pass a one-star rating."""
+    scorer, pair, data = recipe.outcome_scorer, recipe.pair, recipe.dataset
+    if not isinstance(scorer, Given) or scorer.pass_at is not None:
+        return
+    reward = pl.col("reward")
+    found = scan("logs", {"": task_set}).select(
+        least=reward.min(), most=reward.max(), passing=reward.filter(reward >= 1).n_unique()
+    )
+    least, most, passing = found.collect().row(0)
+    if passing < 2:
+        return
+    by_threshold = ("pair" in data.needs and pair.rule == "random") or (
+        "labels" in data.needs and pair.labels == "threshold"
+    )
+    decides = isinstance(data, Successes | Outcomes) or (by_threshold and pair.threshold == 1)
+    message = (
+        f"The logs' rewards run from {least:g} to {most:g}, so it is unclear which are successes. "
+        "Give the threshold: trajectories.pass_at turns a source's rewards into 1 and 0, and "
+        "`score.scorers: {correct: {kind: given, pass_at: N}}` keeps them as they are."
+    )
+    if decides or recipe.weigh.drop_unsolved or recipe.credit.drop_unsolved:
+        raise BadInputError(message)
+    progress.warn(f"{message} Here only the counts of successes depend on it.")
 
 
 def check_scoring(
@@ -116,7 +149,7 @@ def _check_gold(
 def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
     splits = {name: counts[name] for name in get_args(Split) if counts[name]}
     section, split = "trajectories" if recipe.trajectories else "tasks", recipe.evaluate.split
-    if isinstance(recipe.origin.source, Released):
+    if isinstance(recipe.origin.sources.get("source"), Released):
         for name in ("holdout", "validation"):
             if name in recipe.origin.model_fields_set - recipe.origin.sources.keys():
                 progress.warn(f"{section}.{name} has no effect: a release keeps its splits.")

@@ -48,6 +48,7 @@ def training_fingerprint(project: Project) -> str:
     settings["sample"]["environment"] = recipe.sample.environment.contents(lookups)
     if isinstance(recipe.dataset, WeightedTurns):  # whose defaults depend on the method
         settings["credit"] = recipe.resolved_credit.identity()
+    settings |= {"mix": recipe.source_weights} if recipe.source_weights else {}
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
     earlier = project.warm_start and training_fingerprint(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()

@@ -7,6 +7,7 @@ from typing import Any
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split
 from driftline.methods.datasets.imitation import Successes
+from driftline.methods.datasets.mixing import scales_of, shares_of
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.train import on_policy
 from driftline.store.artifacts import Artifact, Draft
@@ -33,6 +34,7 @@ def job(context: Context) -> Job:
         spec["round"] = context.round
         if isinstance(recipe.dataset, Successes):
             spec["passing"] = recipe.outcome_scorer.passing
+        spec |= {"mix": recipe.source_weights} if recipe.source_weights else {}
         spec |= corrections(context.policy, recipe.train, context.store.lookups)
     build = partial(on_policy.build if is_online else _build, context)
     inputs, launch = context.inputs_and_policy, recipe.train.launch
@@ -52,16 +54,24 @@ def _build(context: Context, draft: Draft) -> None:
             f"{data.assuming_plain_samples} assume plain samples from the policy. On logs from "
             "another model or sampler, this is only reward-weighted training on them."
         )
-    limit = context.longest_row
+    limit, weights = context.longest_row, recipe.source_weights
+    scales = scales_of(weights, data, inputs, limit, draft.scratch / "unweighted.arrow")
 
     def dataset(split: Split) -> tuple[Examples, Any]:
-        examples = Examples(settings.method.share, limit)
+        examples = Examples(settings.method.share, limit, scales)
         return examples, data.for_trainer(inputs, split, examples, draft.scratch / f"{split}.arrow")
 
     training, train_set = dataset("train")
     validation, validation_set = dataset("validation")
     _require_rows(training, inputs.get("weigh"))
     _account(training, validation, draft)
+    if weights:
+        draft.details["sources"] = shares_of(weights, training)
+        for name in (name for name in weights if not training.by_source[name]["rows"]):
+            draft.warn(
+                f"The source {name} gives no row to train on. `dropped` has the reasons, under ids "
+                f"that start with '{name}:'."
+            )
     draft.details["held_out"] = data.held_out(inputs)
     if settings.keep_best and not len(validation_set):
         raise BadInputError("train.keep_best needs validation rows. Raise tasks.validation.")

@@ -5,18 +5,18 @@ import re
 from types import NoneType
 from typing import Any, NamedTuple
 
-from driftline.core.logs import LogMessage, text_of, turn_indices
+from driftline.core.logs import REASONING, LogMessage, text_of, turn_indices
 from driftline.core.records import shared_prefix
 from driftline.sources.column_names import read_prompt
+from driftline.sources.formats.base import Fields, is_cut_off, says_cut_off
+from driftline.sources.formats.hh import is_open_transcript, is_transcript, transcript_messages
 from driftline.sources.log_columns import Columns
 from driftline.sources.messages import holds_messages, is_dialogue, is_plain, read_messages
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, has_column, normalise_name, parse_cell, pick
 
 _PLURALS = ("{responses}", "{completions}", "{outputs}", "{generations}")
-_PER_RESPONSE = ("reward", "label", "finish_reason")
 _NOT_PLAIN = {"chosen", "rejected", "response", "system", "label", "finish_reason"}
-_TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
@@ -52,7 +52,10 @@ def read_dialogues(columns: Columns) -> dict[str, Dialogue]:
         is_named or not turn_indices(whole) or (ends_on_a_question and columns.has("response"))
     ):
         prompt = _as_context(whole or _prompt(columns))
-        found = [_append_reply(prompt, reply, row) for reply in _responses(columns)]
+        replies = (
+            _responses(columns) if whole else _after_a_transcript(columns, _responses(columns))
+        )
+        found = [_append_reply(prompt, reply, row) for reply in replies]
         rest = columns.other_columns("messages", "response")
     elif whole:
         found, rest = [whole], columns.other_columns("messages")
@@ -62,19 +65,31 @@ def read_dialogues(columns: Columns) -> dict[str, Dialogue]:
             "one in trajectories.messages or trajectories.response, or read a file of prompts "
             "alone with `tasks`."
         )
-    given = [columns.per_response(role, len(found)) for role in _PER_RESPONSE]
+    given = [columns.per_response(role, len(found)) for role in ("reward", "label")]
+    given.append(_cut_off(columns, len(found)))
     logs = {}
-    for number, (messages, reward, label, finish) in enumerate(zip(found, *given, strict=True)):
+    for number, (messages, reward, label, is_cut) in enumerate(zip(found, *given, strict=True)):
         messages = _finalise(columns, messages)
-        if finish == "length":
+        if is_cut:
             last = turn_indices(messages)[-1]
-            messages[last] = messages[last] | {"finish_reason": finish}
-        label, reward = _label(label, row), _reward(reward, row)
+            messages[last] = messages[last] | {"finish_reason": "length"}
+        label, reward = _label(label, row), _reward(reward, columns)
         if label is not None and not columns.template("reward"):
             reward = float(label)
         suffix = str(number) if len(found) > 1 else ""
         logs[suffix] = Dialogue(messages, reward, label, rest)
     return logs
+
+
+def _cut_off(columns: Columns, count: int) -> list[bool]:
+    """For each response, whether the row says that it was cut off."""
+    reasons = parse_cell(columns.value("finish_reason"))
+    if isinstance(reasons, list):
+        return list(map(is_cut_off, columns.per_response("finish_reason", count)))
+    around, _, _ = (columns.template("response") or "").strip("{}").rpartition(".")
+    if around and reasons is None and has_column(columns.row, around):  # as in choices.0.message
+        return [says_cut_off(Fields(pick(f"{{{around}}}", columns.row, around)))] * count
+    return [is_cut_off(reasons)] * count
 
 
 def _plain_dialogue(columns: Columns) -> Dialogue | None:
@@ -92,14 +107,16 @@ def _plain_dialogue(columns: Columns) -> Dialogue | None:
         return None
     if not isinstance(reward := columns.value("reward"), (float, int, NoneType)):
         return None
-    return Dialogue(given, _reward(reward, columns.row), None, columns.other_columns("messages"))
+    return Dialogue(given, _reward(reward, columns), None, columns.other_columns("messages"))
 
 
 def _messages(columns: Columns) -> list[LogMessage]:
     """The row's list of messages, which is empty if the recipe names a prompt column instead."""
     if not columns.has("messages") or (columns.spec.prompt and not columns.spec.messages):
         return []
-    return read_messages(columns.value("messages"), columns.row, "the dialogue")
+    if is_transcript(given := columns.value("messages")):
+        return transcript_messages(given)
+    return read_messages(given, columns.row, "the dialogue")
 
 
 def _prompt(columns: Columns) -> list[LogMessage]:
@@ -109,7 +126,27 @@ def _prompt(columns: Columns) -> list[LogMessage]:
             f"no column holds the prompt. The row has {', '.join(row.values)}. Name one in "
             "trajectories.prompt."
         )
+    if transcript := _open_transcript(columns):
+        return transcript_messages(transcript)[:-1]
     return [*_history(row), *read_prompt(template, row, "trajectories.prompt")]
+
+
+def _open_transcript(columns: Columns) -> str | None:
+    prompt = columns.value("prompt")
+    return prompt.rstrip() if isinstance(prompt, str) and is_open_transcript(prompt) else None
+
+
+def _after_a_transcript(
+    columns: Columns, replies: list[list[LogMessage]]
+) -> list[list[LogMessage]]:
+    """A reply to a transcript goes on in its form: after a space, and perhaps for several turns."""
+    if not _open_transcript(columns):
+        return replies
+    texts = (reply[0]["content"] if all(map(is_plain, reply)) else None for reply in replies)
+    return [
+        transcript_messages(f"Assistant:{text}") if text and len(reply) == 1 else reply
+        for text, reply in zip(texts, replies, strict=True)
+    ]
 
 
 def _history(row: Row) -> list[LogMessage]:
@@ -154,14 +191,19 @@ def _reply(value: Any, row: Row, column: str, *, in_pair: bool = False) -> list[
 
 def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
     row, values = columns.row, {name: columns.value(name) for name in ("chosen", "rejected")}
+    prompt = _messages(columns)
+    if values["chosen"] is None:  # as in ms-swift, where only the rejected side stands apart
+        asked = max((n for n, m in enumerate(prompt, start=1) if m["role"] == "user"), default=0)
+        if columns.template("rejected") == "{rejected_messages}":  # a whole dialogue
+            asked = 0
+        prompt, values["chosen"] = prompt[:asked], prompt[asked:] or columns.value("response")
     if name := next((name for name, value in values.items() if value is None), None):
         raise row.error(f"the pair has no {name} side. Mend it, or set trajectories.{name}.")
     sides = [_reply(v, row, f"the {name} side", in_pair=True) for name, v in values.items()]
-    prompt = _messages(columns)
     if prompt and prompt[-1]["role"] == "assistant":  # the messages repeat the chosen side
         prompt = prompt[: -len(sides[0])] if sides[0][0]["role"] == "assistant" else []
     elif not prompt and columns.has("prompt"):
-        prompt = _prompt(columns)
+        prompt, sides = _prompt(columns), _after_a_transcript(columns, sides)
     elif not prompt and not any(map(holds_messages, values.values())):
         sides = _split_texts(*map(as_text, values.values()))
     chosen, rejected = (_append_reply(_as_context(prompt), side, row) for side in sides)
@@ -177,15 +219,8 @@ def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
 def _split_texts(first: str, second: str) -> list[list[LogMessage]]:
     """Parses two texts that include the prompt, as "Human:" transcripts or as a shared start."""
     texts = (first, second)
-    if all(map(_TRANSCRIPT_SPEAKER.match, texts)):
-        parts = (_TRANSCRIPT_SPEAKER.split(text)[1:] for text in texts)
-        return [
-            [
-                {"role": "user" if speaker == "Human" else "assistant", "content": said}
-                for speaker, said in zip(part[::2], part[1::2], strict=True)
-            ]
-            for part in parts
-        ]
+    if all(map(is_transcript, texts)):
+        return list(map(transcript_messages, texts))
     shared = first[: shared_prefix(first, second)]
     end = max(map(shared.rfind, " \n"))
     opening = [{"role": "user", "content": shared[:end]}] if end > 0 else []
@@ -217,6 +252,8 @@ def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
     """Adds the row's system message, and gives weight 0 to replies that are only context."""
     if (system := columns.text("system")) and messages[0]["role"] not in ("system", "developer"):
         messages = [{"role": "system", "content": system}, *messages]
+    if columns.spec.reasoning == "drop":
+        messages = [{k: v for k, v in m.items() if k not in REASONING} for m in messages]
     roles = [message["role"] for message in messages]
     start = roles.index("user") if "user" in roles else len(roles)  # a greeting answers nothing
     turns = turn_indices(messages)
@@ -243,7 +280,12 @@ def _label(value: Any, row: Row) -> bool | None:
     return _TRUTHS.get(text)
 
 
-def _reward(value: Any, row: Row) -> float | None:
+def _reward(value: Any, columns: Columns) -> float | None:
+    number, pass_at = _number(value, columns.row), columns.spec.pass_at
+    return number if number is None or pass_at is None else float(number >= pass_at)
+
+
+def _number(value: Any, row: Row) -> float | None:
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     text = as_text(value).strip().lower()
