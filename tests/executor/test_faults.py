@@ -59,7 +59,7 @@ KILLS = {
         {"curriculum": (3, 12), "credit": (3, 12)},
     ),
     "nft": (QUICK | {"train.method": "nft", "train.max_steps": 1}, {"group": (3, 12)}),
-    "logs": (IMPORT, {"tokenize": (3, 12)}),
+    "logs": (IMPORT | {"filter.personal_data": "redact"}, {"filter": (4, 30), "tokenize": (3, 12)}),
 }
 
 

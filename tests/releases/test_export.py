@@ -10,8 +10,7 @@ from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrai
 
 import driftline
 from driftline import BadInputError, Task
-from driftline.core.logs import calls_of
-from driftline.releases.exports.dialogues import with_call_ids
+from driftline.core.logs import calls_of, with_call_ids
 from driftline.scorers.cases import Case
 from support.logs import Logs, call
 from support.models import tiny_chat, tiny_model, tiny_tokenizer, trl_template

@@ -47,7 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             keys = {"key": self.headers["Authorization"], "api-key": self.headers["api-key"]}
             server.calls.append(body | keys | {"path": self.path, "at": time.monotonic()})
-            reply = server.script("\n".join(message["content"] for message in body["messages"]))
+            reply = server.script(
+                "\n".join(message["content"] or "" for message in body["messages"])
+            )
         with suppress(OSError):
             if reply is HANG:
                 server.closing.wait()

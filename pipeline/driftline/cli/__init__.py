@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from driftline.cli import reading, releasing, running
+from driftline.core import progress
 from driftline.core.errors import DriftlineError
 
 app = typer.Typer(
@@ -44,5 +45,5 @@ def main() -> None:
     try:
         app(prog_name="driftline")
     except DriftlineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        progress.say(f"error: {error}")
         sys.exit(error.exit_status)

@@ -7,9 +7,14 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from driftline.core.tables import aligned
+from driftline.core.tables import aligned, printable
 
 Rows = Sequence[Mapping[str, Any]]
+
+
+def show(result: object) -> None:
+    """Prints a result, which may quote users' text, with its control characters escaped."""
+    print(printable(str(result)))
 
 
 def distinct(names: Sequence[str]) -> list[str]:

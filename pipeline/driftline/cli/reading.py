@@ -26,7 +26,9 @@ def sql(
     table = driftline.sql(recipe, query, **api_options(assignments, store))
     names = output.distinct(table.column_names)
     rows = table.rename_columns(names).to_pylist()
-    print(output.as_json(rows) if form == "json" else output.as_table(names, rows, null="NULL"))
+    output.show(
+        output.as_json(rows) if form == "json" else output.as_table(names, rows, null="NULL")
+    )
 
 
 @app.command()
@@ -58,7 +60,7 @@ def agree(
 ) -> None:
     """Measure how far two scorers agree, and their biases."""
     found = driftline.agree(recipe, first, second, **api_options(assignments, store))
-    print(output.as_json(vars(found)) if as_json else found)
+    output.show(output.as_json(vars(found)) if as_json else found)
 
 
 @app.command()
@@ -82,7 +84,7 @@ def export(
 ) -> None:
     """Write the recipe's data for another trainer."""
     choices: dict[str, Any] = {"format": form, "table": table, "split": split, "plain": plain}
-    print(driftline.export(recipe, file, **choices, **api_options(assignments, store)))
+    output.show(driftline.export(recipe, file, **choices, **api_options(assignments, store)))
 
 
 @app.command()
@@ -101,4 +103,4 @@ def report(
     store: StorePath = None,
 ) -> None:
     """Write one HTML page on the data, the training and the result."""
-    print(driftline.report(recipe, file, build=build, **api_options(assignments, store)))
+    output.show(driftline.report(recipe, file, build=build, **api_options(assignments, store)))

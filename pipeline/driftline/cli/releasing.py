@@ -40,19 +40,19 @@ def release(
     """Give the recipe's data set or model a name that never changes. Runs what is missing."""
     options = api_options(assignments, store)
     made = driftline.release(recipe, name, model=model, cards=cards, **options)
-    print(f"{made.name}: {made.path}\ncard: {made.card}")
+    output.show(f"{made.name}: {made.path}\ncard: {made.card}")
 
 
 @app.command()
 def push(name: Name, url: Url, store: StorePath = None) -> None:
     """Copy a release to another place."""
-    print(driftline.push(name, url, store=store))
+    output.show(driftline.push(name, url, store=store))
 
 
 @app.command()
 def pull(name: Name, url: Url, store: StorePath = None) -> None:
     """Copy a release into the store, or mend the one that is there."""
-    print(driftline.pull(name, url, store=store).path)
+    output.show(driftline.pull(name, url, store=store).path)
 
 
 @app.command()
@@ -64,7 +64,7 @@ def lineage(
 ) -> None:
     """Trace a model or a data set back to its tasks."""
     found = driftline.lineage(target, **api_options(assignments, store))
-    print(output.as_json(list(map(vars, found))) if as_json else "\n".join(map(str, found)))
+    output.show(output.as_json(list(map(vars, found))) if as_json else "\n".join(map(str, found)))
 
 
 @app.command()
@@ -76,7 +76,7 @@ def diff(
 ) -> None:
     """Show the settings, figures and rows that differ between two releases."""
     found = driftline.diff(first, second, store=store)
-    print(output.as_json(vars(found)) if as_json else found)
+    output.show(output.as_json(vars(found)) if as_json else found)
 
 
 @app.command()
@@ -90,7 +90,7 @@ def verify(
 ) -> None:
     """Check every file against its digest, and name what is damaged."""
     found = driftline.verify(targets or (), **api_options(assignments, store))
-    print(found)
+    output.show(found)
     if found.damage:
         raise typer.Exit(1)
 
@@ -104,4 +104,4 @@ def gc(
     store: StorePath = None,
 ) -> None:
     """Remove the artifacts that no release, running command or latest run needs."""
-    print(driftline.gc(dry_run=dry_run, keep_runs=not everything, store=store))
+    output.show(driftline.gc(dry_run=dry_run, keep_runs=not everything, store=store))

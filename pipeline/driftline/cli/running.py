@@ -21,7 +21,7 @@ def init(
     ] = "quickstart",
 ) -> None:
     """Write a shipped recipe here, with comments."""
-    print(driftline.init(name))
+    output.show(driftline.init(name))
 
 
 @app.command()
@@ -29,7 +29,7 @@ def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath 
     """Validate the recipe, its data and the chat template. Loads no weights."""
     counts = driftline.check(recipe, **api_options(assignments, store))
     tasks = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
-    print(f"{recipe} is ready to run: {tasks}. Every gold answer is readable.")
+    output.show(f"{recipe} is ready to run: {tasks}. Every gold answer is readable.")
 
 
 @app.command()
@@ -45,7 +45,7 @@ def estimate(
     """Predict each stage's tokens, memory and time. Loads no weights."""
     stages = driftline.estimate(recipe, gpus=gpus, **api_options(assignments, store))
     rows = list(map(vars, stages))
-    print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
+    output.show(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
     if not all(stage.fits for stage in stages):
         raise typer.Exit(driftline.BadInputError.exit_status)
 
@@ -60,7 +60,7 @@ def run(
     store: StorePath = None,
 ) -> None:
     """Run what is missing."""
-    print(driftline.run(recipe, until=until, **api_options(assignments, store)).report)
+    output.show(driftline.run(recipe, until=until, **api_options(assignments, store)).report)
 
 
 @app.command()
@@ -79,7 +79,7 @@ def compare(
     """Train several methods from one sample, and print their results and costs."""
     names = " ".join([*(methods or ()), *(further or ())]).replace(",", " ").split()
     comparison = driftline.compare(recipe, names, **api_options(assignments, store))
-    print(comparison)
+    output.show(comparison)
     if any(result.error for result in comparison.results):
         raise typer.Exit(1)
 
@@ -95,7 +95,7 @@ def status(
     rows = [vars(entry) for entry in driftline.status(recipe, **api_options(assignments, store))]
     if rows[-1]["round"] == 1:
         rows = [{name: value for name, value in row.items() if name != "round"} for row in rows]
-    print(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
+    output.show(output.as_json(rows) if as_json else output.as_table(list(rows[0]), rows, null="-"))
 
 
 @app.command()
@@ -107,7 +107,7 @@ def retrain(
 ) -> None:
     """Train on what is new, and promote the result if it passes the gate. Made for cron."""
     cycle = driftline.retrain(recipe, **api_options(assignments, store))
-    print(output.as_json(cycle.record) if as_json else cycle)
+    output.show(output.as_json(cycle.record) if as_json else cycle)
     if cycle.outcome == "refused":
         raise typer.Exit(_EXIT_REFUSED)
 
@@ -115,4 +115,4 @@ def retrain(
 @app.command()
 def rollback(recipe: RecipePath, assignments: Assignments = None, store: StorePath = None) -> None:
     """Restore the champion before the current one."""
-    print(driftline.rollback(recipe, **api_options(assignments, store)))
+    output.show(driftline.rollback(recipe, **api_options(assignments, store)))

@@ -4,11 +4,18 @@ import difflib
 import importlib.util
 from collections.abc import Collection, Iterable
 
+from driftline.core.secrets import hidden
+from driftline.core.tables import printable
+
 
 class DriftlineError(Exception):
     """A run failed. The message names the cause and what to do next."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        """It may quote a row, a setting or a server, and ends up in terminals and logs."""
+        return printable(hidden(super().__str__()))
 
 
 class BadInputError(DriftlineError):
@@ -45,5 +52,5 @@ def require_extra(module: str, extra: str, needed_by: str) -> None:
 
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
-    text = " ".join(str(error).split())
+    text = " ".join(hidden(str(error)).split())
     return f"{type(error).__name__}: {text[:400]}" if text else type(error).__name__

@@ -1,10 +1,10 @@
 """Imported dialogues, which are kept in OpenAI's chat format, and their conversion to text."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 from driftline.core import exact_json
@@ -17,6 +17,11 @@ Call = dict[str, Any]
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 """The fields that servers put a reply's reasoning in."""
+_CUT_OFF = {
+    *("length", "maxtokens", "maxoutputtokens", "modellength", "modelcontextwindowexceeded"),
+    *("incomplete", "contentfilter", "safety", "recitation", "blocklist", "prohibitedcontent"),
+    *("spii", "malformedfunctioncall", "abort", "error"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,11 @@ class Log:
     """If this is the chosen side of an imported pair, the id of the rejected side."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The source row's other columns."""
+
+
+def is_cut_off(reason: Any) -> bool:
+    """Whether a reply that ended for this reason was stopped before the model had finished it."""
+    return isinstance(reason, str) and reason.strip().lower().replace("_", "") in _CUT_OFF
 
 
 def turn_indices(messages: Sequence[LogMessage]) -> list[int]:
@@ -75,6 +85,24 @@ def in_call_order(messages: Sequence[LogMessage]) -> list[LogMessage]:
                 results.sort(key=lambda result: ids.index(result.get("tool_call_id")))
                 ordered[place + 1 : place + 1 + len(results)] = results
     return ordered
+
+
+def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:
+    """Adds missing tool call ids. A tool output without one answers the oldest open call.
+
+    An output that answers no call, such as a code block's, becomes a user message.
+    """
+    fresh = (f"call{number:05d}" for number in count())
+    waiting: list[str] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            given = message.get("tool_calls", ())
+            calls = [call if "id" in call else call | {"id": next(fresh)} for call in given]
+            message = message | ({"tool_calls": calls} if calls else {})
+            waiting = [call["id"] for call in calls]
+        elif message["role"] == "tool" and "tool_call_id" not in message:
+            message = message | ({"tool_call_id": waiting.pop(0)} if waiting else {"role": "user"})
+        yield message
 
 
 def loads_lenient(text: str) -> Any:

@@ -5,9 +5,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from driftline.core.secrets import hidden
+from driftline.core.tables import printable
+
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable(hidden(message)), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -18,7 +21,7 @@ def bar(label: str, total: int, unit: str, done: int = 0) -> Any:
     """A progress bar, which redraws rarely when it is being written to a log file."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(
-        desc=label,
+        desc=printable(label),
         total=total,
         initial=done,
         unit=f" {unit}",

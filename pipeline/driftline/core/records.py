@@ -23,6 +23,8 @@ NEW_CONTEXTS: Final = "new_contexts"
 """The event of a turn after which the policy read something other than the dialogue so far."""
 OVERRIDDEN: Final = "agent_settings_overridden"
 """The event of a turn whose request asked for sampling settings, which the recipe's replaced."""
+REDACTED: Final = "redacted"
+"""The event of the first turn that the filter changed, in its reply or in its context."""
 DERIVED_AS: Final = "driftline_derived_as"
 """The column that marks a task as made from an earlier round's replies."""
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from driftline.core.secrets import redacted
+
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -37,7 +39,11 @@ def as_written(value: Any) -> str:
 
 def settings_table(settings: Mapping[str, Any]) -> Table:
     """A table of settings by dotted key. Empty and unset values are left out."""
-    pairs = ((name, value) for name, value in flattened(settings) if value not in (None, {}, []))
+    pairs = (
+        (name, value)
+        for name, value in flattened(redacted(settings))
+        if value not in (None, {}, [])
+    )
     return Table(("Setting", "Value"), [(name, as_written(value)) for name, value in pairs])
 
 

@@ -59,7 +59,8 @@ def overlap(held_out: Collection[str], trained: Iterable[str]) -> dict[str, int]
 
 
 def ngrams(words: Sequence[str], size: int) -> Iterator[tuple[str, ...]]:
-    return (tuple(words[start : start + size]) for start in range(len(words) - size + 1))
+    """Each run of `size` consecutive words."""
+    return zip(*(words[start:] for start in range(size)), strict=False)
 
 
 def _runs(prompt: str) -> Iterator[tuple[str, ...]]:

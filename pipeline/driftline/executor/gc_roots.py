@@ -28,7 +28,7 @@ def record_latest_run(project: Project, steps: Sequence[Step], owner: Owner | No
     begun: dict[str, list[str]] = defaultdict(list)
     for step in steps:
         if step.job:
-            begun[step.stage].append(f"{step.job.stage}/{step.job.key}")
+            begun[step.stage].append(f"{step.job.stage}/{project.store.folder(step.job).name}")
     unfinished = {step.stage for step in steps if step.artifact is None}
     if steps[-1].round < recipe.rounds.count and not recipe.dataset.is_online:
         unfinished |= begun.keys()  # the later rounds are not among these steps

@@ -12,7 +12,7 @@ from driftline.models.policy import Policy
 from driftline.recipe.defaults import settled
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
-from driftline.stages import LAST, STAGES, up_to, upstream
+from driftline.stages import LAST, STAGES, up_to, upstream, without_replaced
 from driftline.stages.shared.planning import Round, Step
 from driftline.stages.tasks import first_job
 from driftline.store.artifacts import Artifact
@@ -143,17 +143,22 @@ class Project:
         wanted = up_to(until)
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
         if until != "evaluate" and not any(step.stage == until for step in steps):
-            if until in ("curriculum", "credit"):
+            if until in ("curriculum", "filter", "credit"):
                 raise BadInputError(f"This recipe has no {until} stage. Add a `{until}` section.")
             raise BadInputError(
                 f"Here, {self.recipe.train.method.name} has no {until} stage. Run it until train."
             )
-        if STAGES[until].is_data:
+        if STAGES[until].is_data and until != "filter":
             asked = self._upstream(until)  # whether or not the method needs them
-            steps = [step for step in steps if step.stage in asked or step.artifact]
+            steps = [step for step in steps if step.stage in asked or self._is_shown(step)]
         else:
-            steps = [step for step in steps if step.is_needed or step.artifact]
+            steps = [step for step in steps if step.is_needed or self._is_shown(step)]
         return [first, *(step for step in steps if step.round == 1 or "train" in wanted)]
+
+    def _is_shown(self, step: Step) -> bool:
+        """A sample or a score that the method does not need may have no redacted copy."""
+        is_raw = step.stage in ("sample", "score") and not step.is_needed
+        return bool(step.artifact) and not (is_raw and self.recipe.filter.personal_data)
 
     def data_steps(self) -> list[Step]:
         """The steps that make the data which the last round trains on."""
@@ -183,9 +188,18 @@ class Project:
 
     def data(self) -> dict[str, Artifact]:
         """The finished artifacts by key, without the tokenized copy of imported logs."""
-        return {
-            a.manifest.key: a for a in self.artifacts() if not STAGES[a.manifest.stage].replaces
-        }
+        untokenized = (one for one in self.artifacts() if one.manifest.stage != "tokenize")
+        return {one.manifest.key: one for one in without_replaced(untokenized)}
+
+    def require_filtered(self, reader: str) -> None:
+        """Raises if something has been sampled that the recipe's filter has yet to go through."""
+        steps = self.steps()
+        sampled = {step.round for step in steps if step.stage == "sample" and step.artifact}
+        if any(s.stage == "filter" and not s.artifact and s.round in sampled for s in steps):
+            raise BadInputError(
+                f"{reader} would hold what the filter removes. Run `driftline run --until filter`, "
+                "or with several rounds, finish the run."
+            )
 
     def artifacts(self, until: str = LAST) -> list[Artifact]:
         """The stages' finished artifacts, without the intermediate ones that they are made from."""

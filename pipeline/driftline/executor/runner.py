@@ -51,6 +51,8 @@ class Runner:
             due |= {"sample", "score"}  # these stages sample and score on their own
         if address := recipe.replicas.cluster_for(due):
             check_cluster(address)
+        if "filter" in due:
+            checks.check_filter(recipe, store.lookups)
         checks.check_splits(recipe, task_set.manifest.counts, due)
         if project.warm_start:
             earlier = self._build_tasks(project.warm_start.tasks_job)

@@ -31,7 +31,9 @@ class Conversation:
     def __init__(
         self, chat: Chat, opening: Sequence[Mapping[str, Any]], tools: Sequence[ToolSchema] = ()
     ) -> None:
-        self.chat, self._tools = chat, tools
+        self.chat, self.tools = chat, tools
+        self.said: list[LogMessage] = list(map(dict, opening))
+        """The context's messages as they were given. Sampled replies are not among them."""
         self.messages = [as_message(dict(message)) for message in opening]
         self.repairs: set[Repair] = set()
         """The workarounds that the chat template has needed so far."""
@@ -46,6 +48,7 @@ class Conversation:
     def copy(self) -> Self:
         other = copy.copy(self)  # the lists of ids are replaced, and never changed
         other.messages, other._history = list(self.messages), list(self._history)
+        other.said = list(self.said)
         return other
 
     def write(self, message: LogMessage, next_role: str | None = None) -> list[int]:
@@ -54,8 +57,8 @@ class Conversation:
         If the reply has reasoning and the prompt had turned reasoning off, `context` changes.
         """
         chat, dialect, reasoning = self.chat, self.chat.dialect, self.chat.dialect.reasoning
-        reply = dialect.prepare(message, self._tools, next_role)
-        prompt, text = dialect.write(self._rendered, reply, self._tools, self.repairs)
+        reply = dialect.prepare(message, self.tools, next_role)
+        prompt, text = dialect.write(self._rendered, reply, self.tools, self.repairs)
         if prompt != self._rendered:  # no id of a logged dialogue was sampled, so encode it anew
             context = self._encode_anew(prompt)
             self.kept = min(self.kept, shared_prefix(self.context, context))
@@ -65,10 +68,11 @@ class Conversation:
         if reasoning.is_verbatim and reasoning.is_open_in(prompt) and THINK_END in reply["content"]:
             rest = reply["content"].removeprefix(THINK).lstrip()  # as if it had been sampled
             reply["content"] = reasoning.prefill(prompt) + rest
-        stop_id = chat.stop_id(dialect.stop_token(reply, self._tools, next_role))
+        stop_id = chat.stop_id(dialect.stop_token(reply, self.tools, next_role))
         self._reply, self._reply_text = [*chat.encode_continuation(text), stop_id], text
         self.messages.append(as_message(message))
         self._history.append(reply)
+        self.said.append(message)
         return self._reply
 
     def begin_with(self, lead: str) -> list[int]:
@@ -102,7 +106,7 @@ class Conversation:
         """Adds a sampled reply, and returns its text without the stop token."""
         chat, written = self.chat, self.chat.without_stop(ids)
         self._reply, self._reply_text = list(ids), chat.tokens.decode_disguised(written)
-        parsed = chat.read(ids, self._rendered, self._tools, is_cut_off=is_cut_off)
+        parsed = chat.read(ids, self._rendered, self.tools, is_cut_off=is_cut_off)
         self.messages.append(Message(role="assistant", content=parsed.text))
         self._history.append(parsed.message)
         return chat.decode(written)
@@ -111,8 +115,9 @@ class Conversation:
         """Adds the environment's feedback on the last reply, and updates `context`."""
         chat, has_calls = self.chat, bool(self._history[-1].get("calls"))
         self.messages += (as_message(dict(message)) for message in feedback)
-        self._history += chat.prepare(feedback, self._tools)
-        rendered = chat.dialect.render(self._history, self._tools, self.repairs)
+        self.said += map(dict, feedback)
+        self._history += chat.prepare(feedback, self.tools)
+        rendered = chat.dialect.render(self._history, self.tools, self.repairs)
         so_far = self._rendered + self._reply_text
         if has_calls and not rendered.startswith(so_far):
             so_far = self._up_to_end_of_calls(rendered) or so_far
@@ -139,7 +144,7 @@ class Conversation:
     def _up_to_end_of_calls(self, rendered: str) -> str | None:
         """The text up to the end of the last calls, if the template has only reformatted them."""
         dialect = self.chat.dialect
-        stop_token = dialect.tool_use(bool(self._tools)).stop_token
+        stop_token = dialect.tool_use(bool(self.tools)).stop_token
         if not (stop_token and rendered.startswith(self._rendered)):
             return None
         respelled, stop, _ = rendered.removeprefix(self._rendered).partition(stop_token)

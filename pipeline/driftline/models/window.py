@@ -59,14 +59,14 @@ class WindowedConversation(Conversation):
     def verify(self) -> None:
         """Raises NeedsHistoryError unless the windows' texts add up to the whole dialogue's."""
         whole = [*self._opening, *chain(*self._exchanges)]
-        if self.chat.dialect.render(whole, self._tools, self.repairs) != "".join(self._texts):
+        if self.chat.dialect.render(whole, self.tools, self.repairs) != "".join(self._texts):
             raise NeedsHistoryError
 
     def _cut(self) -> None:
         count = len(self._exchanges)
         shown = sorted({*self._first, *range(count - _KEPT, count)})
         self._history = [*self._opening, *chain(*(self._exchanges[place] for place in shown))]
-        self._rendered = self.chat.dialect.render(self._history, self._tools, self.repairs)
+        self._rendered = self.chat.dialect.render(self._history, self.tools, self.repairs)
 
     def _encode_anew(self, rendered: str) -> list[int]:
         raise NeedsHistoryError

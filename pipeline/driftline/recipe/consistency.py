@@ -15,6 +15,7 @@ def first_problem(recipe: Recipe) -> str | None:
     groups = (
         _of_training,
         _of_scoring,
+        _of_a_teacher,
         _of_rounds,
         _of_pairs,
         _of_branching,
@@ -55,6 +56,18 @@ def _of_scoring(recipe: Recipe) -> Iterator[str]:
         yield "evaluate.sampler: it must load the trained model. Use vllm or auto"
 
 
+def _of_a_teacher(recipe: Recipe) -> Iterator[str]:
+    if recipe.teacher is None or recipe.imitates_demonstrations:
+        return
+    if recipe.needs_plain_samples or recipe.dataset.keeps_ties:
+        yield (
+            f"train.method: {recipe.train.method.name} holds only for the policy's own samples, "
+            "and sample.sampler is a teacher. Choose sft, awr or a preference method"
+        )
+    if recipe.rounds.count > 1:
+        yield "rounds: a teacher is the same in every round. Raise sample.per_task instead"
+
+
 def _of_rounds(recipe: Recipe) -> Iterator[str]:
     rounds, is_online = recipe.rounds, recipe.dataset.is_online
     if (rounds.count > 1 or is_online) and not recipe.sample.sampler.loads_weights:
@@ -63,6 +76,8 @@ def _of_rounds(recipe: Recipe) -> Iterator[str]:
         yield "rounds: a later round samples, so it needs `tasks` and not logs"
     if is_online and len(set(recipe.source_weights.values())) > 1:
         yield "trajectories.mix: this method plays every prompt alike. Remove the weights"
+    if is_online and recipe.filter:
+        yield f"filter: {recipe.train.method.name} samples as it trains, so nothing can be filtered"
     if rounds.previous and recipe.needs_plain_samples:
         yield (
             f"rounds.previous: {recipe.train.method.name} holds only for samples of the model "

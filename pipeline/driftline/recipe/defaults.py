@@ -11,6 +11,8 @@ def settled(recipe: Recipe, tasks: Manifest | None) -> Recipe:
 
     def all_give(thing: str) -> bool:
         """In a mix of kinds, scores are what all sources have, so none is left out."""
+        if recipe.release and recipe.filter:  # its own would name trajectories that are dropped
+            return False
         return bool(counts.get(f"given_{thing}")) and all(one[thing] for one in sources.values())
 
     if recipe.trajectories and not recipe.score.scorers and counts and not counts["given_rewards"]:

@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from driftline.core import secrets
 from driftline.core.errors import BadInputError
 from driftline.core.spec import Spec
 from driftline.recipe.consistency import first_problem
@@ -69,6 +70,7 @@ class RecipeText:
         return text
 
     def amended(self, overrides: Mapping[str, Any]) -> "RecipeText":
+        secrets.remember([self.settings, overrides])
         settings = dict(self.settings)
         for key, value in overrides.items():
             _assign(settings, key.split("."), value)
@@ -91,6 +93,7 @@ class RecipeText:
     def _validated(
         self, kind: type[Settings], settings: dict[str, Any], store: Path | None
     ) -> Settings:
+        secrets.remember(self.settings)
         context = {"folder": self.path.parent, "store": store}
         try:
             return kind.model_validate(settings, context=context)
@@ -105,6 +108,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
+            secrets.remember(assignment)
             raise BadInputError(f"--set {assignment}: expected KEY=VALUE, as in weigh.beta=0.2")
         overrides[key.strip()] = _parse_value(text)
     return overrides

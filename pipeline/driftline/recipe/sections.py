@@ -10,6 +10,7 @@ from driftline.core.plugins import load_plugin
 from driftline.core.spec import IF_SET, RUNTIME, Spec, refuse_unknown
 from driftline.derive.credit.weights import CreditSpec
 from driftline.derive.curriculum import CurriculumSpec
+from driftline.derive.filters import FilterSpec
 from driftline.derive.groups import GroupSpec
 from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
@@ -21,6 +22,7 @@ from driftline.methods.datasets.imitation import Demonstrations
 from driftline.methods.datasets.preferences import Preferences
 from driftline.models.policy import PolicySpec
 from driftline.models.samplers import AnySampler
+from driftline.models.samplers.teacher import ChatSampler
 from driftline.recipe.evaluation import EvaluateSpec
 from driftline.recipe.retraining import RetrainSpec
 from driftline.recipe.rounds import RoundsSpec
@@ -66,6 +68,7 @@ class Recipe(Spec):
     trajectories: AnyLogs | None = None
     sample: SampleSpec = Field(default_factory=SampleSpec, validate_default=True)
     score: ScoreSpec = ScoreSpec()
+    filter: Annotated[FilterSpec, IF_SET] = FilterSpec()
     reward: RewardSpec = RewardSpec()
     weigh: WeighSpec = WeighSpec()
     credit: Annotated[CreditSpec, IF_SET] = CreditSpec()
@@ -92,6 +95,11 @@ class Recipe(Spec):
     def release(self) -> Artifact | None:
         """The release that the recipe's trajectories come from, if any."""
         return self.trajectories.release if self.trajectories else None
+
+    @property
+    def teacher(self) -> ChatSampler | None:
+        """The model that plays in the policy's place, if any."""
+        return sampler if isinstance(sampler := self.sample.sampler, ChatSampler) else None
 
     @property
     def source_weights(self) -> dict[str, float]:
@@ -208,6 +216,17 @@ class Recipe(Spec):
     @property
     def imitates_demonstrations(self) -> bool:
         return isinstance(self.dataset, Demonstrations)
+
+    def trains_on(self, sample: str) -> bool:
+        """Whether the method takes that one of a round's samples, such as `demonstrations`."""
+        if self.imitates_demonstrations:
+            return sample == ("sample" if self.trajectories else "demonstrations")
+        return sample != "demonstrations" or self.pairs_with_experts
+
+    def scores(self, sample: str) -> bool:
+        """Whether a run scores it. What is imitated needs no score, unless the filter reads one."""
+        is_filtered = self.filter.reads_scores and bool(self.score.scorers)
+        return self.trains_on(sample) and (is_filtered or not self.imitates_demonstrations)
 
     @property
     def has_its_own_weighing(self) -> bool:

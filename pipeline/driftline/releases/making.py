@@ -9,14 +9,16 @@ from typing import Any
 
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
+from driftline.core.secrets import redacted
+from driftline.derive.filters.redaction import Redactor
 from driftline.derive.statistics import overlap
 from driftline.executor.plan import Project, needed_artifacts
 from driftline.executor.runner import Runner
+from driftline.methods.datasets.mixing import expected_shares
 from driftline.releases import data_sets, rebuilding
-from driftline.releases.rebuilding import redacted
 from driftline.reports.cards import Card
 from driftline.sources.splits import identity_of
-from driftline.stages import STAGES
+from driftline.stages import STAGES, without_replaced
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
 from driftline.stages.tasks import evaluation_tasks
@@ -25,6 +27,7 @@ from driftline.store.claims import Claim
 from driftline.store.files import link_or_copy, write_text
 from driftline.store.jobs import complete
 from driftline.store.lineage import LINEAGE, Lineage
+from driftline.store.manifests import Manifest
 from driftline.store.releases import CARD, LATEST, Releases, as_name, parse_name
 from driftline.store.rows import read_tasks
 
@@ -61,7 +64,7 @@ def publish(
     inputs = needed_artifacts(steps if model else data)
     spec = _model_spec(project, inputs) if model else data_sets.spec(project)
     spec["license"] = origin.stated_license(project.store.lookups)
-    spec["overlap"] = _overlap(project, inputs["tasks"])
+    spec["overlap"] = _overlap(project, inputs.get("filter tasks", inputs["tasks"]))
     spec["contents"] = digest(spec, [artifact.manifest.digest for artifact in inputs.values()])
 
     releases = Releases(project.store.root)
@@ -92,10 +95,13 @@ def _write(
     if spec["kind"] == "model":
         _copy_model(_last_model(inputs), draft.path)
     else:
-        data_sets.write(draft, spec, inputs)
+        data = {one.manifest.name: one for one in without_replaced(inputs.values())}
+        data_sets.write(draft, spec, data)
+        if weights := spec.get("mix"):
+            draft.details["sources"] = expected_shares(weights, project.settled().dataset, data)
     shown = [with_all_figures(artifact, project.recipe) for artifact in inputs.values()]
     ancestors = Lineage.of(shown, project.store.root).manifests
-    lineage = Lineage(one.model_copy(update={"spec": redacted(one.spec)}) for one in ancestors)
+    lineage = Lineage(_publishable(one, project) for one in ancestors)
     found = {label: lineage.find(artifact.manifest.link()) for label, artifact in inputs.items()}
     manifests = {label: manifest for label, manifest in found.items() if manifest}
     write_text(draft.path / CARD, str(Card(key, spec, draft.details, manifests, lineage)))
@@ -104,13 +110,24 @@ def _write(
     complete(draft, RELEASE, key, spec, inputs)
 
 
+def _publishable(manifest: Manifest, project: Project) -> Manifest:
+    """An earlier version's settings may hold a credential, and a warning may quote a row."""
+    warnings = manifest.warnings
+    warnings = Redactor().value(warnings) if project.recipe.filter.personal_data else warnings
+    return manifest.model_copy(update={"spec": redacted(manifest.spec), "warnings": warnings})
+
+
 def _last_model(inputs: Mapping[str, Artifact]) -> Artifact:
     return [artifact for artifact in inputs.values() if artifact.manifest.stage == "train"][-1]
 
 
 def _model_spec(project: Project, inputs: Mapping[str, Artifact]) -> dict[str, Any]:
     weights = _last_model(inputs).manifest.weights
-    return {"kind": "model", "weights": weights, "policy": project.nearest_policy.spec.identity()}
+    return {
+        "kind": "model",
+        "weights": weights,
+        "policy": redacted(project.nearest_policy.spec.identity()),
+    }
 
 
 def _copy_model(model: Artifact, folder: Path) -> None:

@@ -1,21 +1,17 @@
 """The recipe and the command that rebuild a release, with secrets redacted."""
 
 import json
-import re
 import shlex
 from typing import Any
 
 import yaml
 
+from driftline.core.secrets import redacted
 from driftline.core.tables import flattened
 from driftline.executor.plan import Project
 from driftline.recipe.loading import parse_overrides
 from driftline.store.releases import LATEST, Releases, is_reference
 
-_SECRET = re.compile(
-    r"(?i)(^|\.)(hook|headers|token)$"
-    r"|(^|[._-])((hf|hub|api|access|auth)[_-]?token|api[_-]?key|secret|password|authorization)$"
-)
 _LEFT_OUT = ("retrain", "methods")
 """Sections that a rebuild does not need: the method's settings are merged into the others."""
 
@@ -23,27 +19,20 @@ _LEFT_OUT = ("retrain", "methods")
 def recipe(project: Project) -> str:
     settings = project.text.amended(_pins(project)).settings
     kept = {name: section for name, section in settings.items() if name not in _LEFT_OUT}
-    return yaml.safe_dump(redacted(kept), allow_unicode=True, sort_keys=False)
+    return yaml.safe_dump(_as_plain(kept), allow_unicode=True, sort_keys=False)
 
 
 def command(project: Project, key: str, *, model: bool) -> str:
     words = ["driftline", "release", project.text.path.name, key, *(["--model"] if model else [])]
-    for name, value in redacted({**project.text.overrides, **_pins(project)}).items():
+    for name, value in _as_plain({**project.text.overrides, **_pins(project)}).items():
         if name.partition(".")[0] != "retrain":
             words += ["--set", _assignment(name, value)]
     return shlex.join(words)
 
 
-def redacted(settings: Any) -> Any:
-    """Copies settings as plain data, hiding the value of each key that is named like a secret."""
-    if isinstance(settings, dict):
-        return {
-            key: "REDACTED" if value and _SECRET.search(str(key)) else redacted(value)
-            for key, value in settings.items()
-        }
-    if isinstance(settings, list | tuple):
-        return list(map(redacted, settings))
-    return settings if isinstance(settings, str | int | float | None) else str(settings)
+def _as_plain(settings: Any) -> Any:
+    """An override from Python may be a path or the like, which YAML has no type for."""
+    return redacted(json.loads(json.dumps(settings, default=str)))
 
 
 def _pins(project: Project) -> dict[str, str]:

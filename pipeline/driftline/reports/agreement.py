@@ -60,7 +60,11 @@ def measure(
     has_given = any(a.manifest.counts.get("given_rewards") for a in artifacts.values())
     second = second or (GIVEN if has_given else None)
     known = [*recipe.scorers, *([GIVEN] if has_given else [])]
-    scored = {a.manifest.spec["name"] for a in artifacts.values() if a.manifest.stage == "score"}
+    scored = {
+        a.manifest.spec["name"]
+        for a in artifacts.values()
+        if a.manifest.stage in ("score", "filter") and a.has("scores")
+    }
     for name in filter(None, (first, second)):
         require_known("scorer", name, known)
         if name in recipe.scorers and name not in scored:

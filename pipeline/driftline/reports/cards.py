@@ -9,6 +9,7 @@ from typing import Any
 from driftline.core.tables import Table, counted, number, percent, settings_table
 from driftline.derive.gains import gain_lines, loss_warning
 from driftline.derive.statistics import RUN_OF_WORDS
+from driftline.models.samplers.teacher import teacher_of
 from driftline.reports import markdown as md
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
@@ -115,6 +116,7 @@ class Card:
         if evaluations:
             last = evaluations[-1]
             yield md.text(provenance.evaluation_text(last, self.lineage))
+            yield from (f"> **Warning:** {md.text(warning)}" for warning in last.warnings)
             for table in last.details:
                 yield md.table(before_and_after(last, table))
                 yield from (f"{line.capitalize()}." for line in gain_lines(last, table))
@@ -123,6 +125,8 @@ class Card:
         yield "## Training"
         done = {name: training.counts.get(name) for name in ("steps", "trained_tokens")}
         yield _settings({**training.spec, "policy": self.spec["policy"], **done})
+        for step in (one for one in self._of("filter")[:1] if "kept" in one.counts):
+            yield _settings({"filter": step.spec | {"version": None}})
 
     def _source(self) -> Iterator[str]:
         tasks = self._of("tasks")[0]
@@ -130,8 +134,12 @@ class Card:
         yield "## Source"
         yield f"Its licence: {md.text(self.spec['license'] or 'not stated')}."
         settings = dict(tasks.spec.get("trajectories", tasks.spec))
-        if "release" in settings["source"]:  # it keeps its splits, whatever the shares
+        if "release" in settings.get("source", ()):  # it keeps its splits, whatever the shares
             settings |= {"holdout": None, "validation": None}
+        if "mix" in settings:  # its sources are given in words, under their dotted keys
+            settings["mix"] = {
+                name: own | {"source": None} for name, own in settings["mix"].items()
+            }
         yield _settings(settings | sources)
 
     def _sampling(self) -> Iterator[str]:
@@ -143,7 +151,11 @@ class Card:
         yield "## Policy and sampling"
         for label, sample in samples.items():
             step = f" in the step {md.text(label)}" if len(samples) > 1 else ""
-            yield f"Sampled{step} from {md.text(provenance.policy_text(sample, self.lineage))}."
+            policy = md.text(provenance.policy_text(sample, self.lineage))
+            if teacher := teacher_of(sample.spec):
+                yield f"Written{step} by the teacher {md.text(teacher)}, for {policy}."
+            else:
+                yield f"Sampled{step} from {policy}."
             yield _settings(provenance.sampling_settings(sample))
             yield f"It holds {md.text(counted(sample.counts))}."
         for one in self._of("curriculum"):
@@ -159,6 +171,10 @@ class Card:
             yield from ("## Scorers", md.table(scorers))
         rows = [step.cells() for step in funnel(self._steps, self.lineage)]
         yield from ("## Funnel", md.table(Table(_FUNNEL, rows)))
+        trained = next((one.details.get("sources") for one in self._of("train")[::-1]), None)
+        if shares := trained or self.details.get("sources"):
+            yield "Of the training split, the sources make up:"
+            yield md.table(provenance.sources_table(shares, is_estimate=not trained))
         if warnings := [warning for step in self._steps.values() for warning in step.warnings]:
             yield "\n".join(f"- Warning: {md.text(warning)}" for warning in warnings)
 
@@ -182,7 +198,7 @@ class Card:
                     "solved."
                 )
                 yield _settings({"reward": step.spec["reward"]["spec"]})
-            elif STAGES[step.stage].keeps:
+            elif STAGES[step.stage].keeps and not provenance.repeats_rows(step):
                 yield _settings({step.stage: step.spec | {"version": None}})
 
     def _overlap(self) -> Iterator[str]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
-from driftline.core.records import Split
+from driftline.core.records import REDACTED, Split
 from driftline.core.tables import counted
-from driftline.stages import STAGES
+from driftline.stages import STAGES, original_of
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
@@ -52,7 +52,7 @@ def funnel(steps: Mapping[str, Manifest], lineage: Lineage) -> list[FunnelStep]:
 
 def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator[FunnelStep]:
     counts, dropped = own.counts, own.dropped
-    logs = sum(one.counts.get("logs", 0) for one in inputs if one.stage == "tasks")
+    logs = sum(one.counts.get("logs", 0) for one in inputs if one.stage in ("tasks", "filter"))
     trajectories = sum(_trajectories(one) for one in inputs)
     if own.stage == "tasks" and "logs" in counts:
         kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
@@ -72,7 +72,14 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
         yield _sampling(label, own, inputs)
     elif own.stage == "curriculum" and "drafts" in own.details:
         yield FunnelStep(label, "new tasks", own.details["drafts"], _new_tasks(own), dropped)
-    elif STAGES[own.stage].keeps:
+    elif own.stage == "filter" and REDACTED in counts:
+        entering, changed = counts["trajectories"], counts[REDACTED]
+        kinds = {n.partition("_")[2]: c for n, c in counts.items() if n.startswith(f"{REDACTED}_")}
+        kept, giving = {"unchanged": entering - changed, REDACTED: changed}, counted(kinds)
+        yield FunnelStep(
+            label, "trajectories", entering, kept, {}, giving and f"placeholders: {giving}"
+        )
+    elif STAGES[own.stage].keeps and not original_of(own):
         entering = sum(sum(_kept(one).values()) for one in inputs) or trajectories or logs
         turns = counted({n[6:]: c for n, c in counts.items() if n.startswith("turns_")})
         giving = f"{counts['pairs']:,} pairs" if "pairs" in counts else turns and f"turns: {turns}"
@@ -106,7 +113,7 @@ def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> FunnelStep:
 
 def _trajectories(manifest: Manifest) -> int:
     counts = manifest.counts
-    if manifest.stage not in ("sample", "tokenize"):
+    if manifest.stage not in ("sample", "filter", "tokenize"):
         return 0
     return counts.get("trajectories") or counts.get("imported") or counts.get("demonstrations", 0)
 

@@ -56,7 +56,9 @@ class Transcript:
 
     def __rich__(self) -> Text:
         text = Text()
-        text.append(f"{printable(self.trajectory_id)}, ended: {self.end_reason}\n", "bold")
+        text.append(
+            f"{printable(self.trajectory_id)}, ended: {printable(self.end_reason)}\n", "bold"
+        )
         text.append(f"Tokens between {_OPEN} and {_CLOSE} carry the loss.\n\n", "dim")
         for span in self.spans:
             if span.trained:
@@ -65,7 +67,7 @@ class Transcript:
                 text.append(printable(span.text), "cyan" if span.turn else "")
         text.append("\n\n")
         for line in self.score_lines():
-            text.append(f"{line}\n")
+            text.append(f"{printable(line)}\n")
         if self.weight is not None:
             text.append(f"return {self.total_return:.4g}, weight {self.weight:.4g}\n", "bold")
         text.append(printable(self.note or ""))

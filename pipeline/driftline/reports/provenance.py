@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from driftline.core.tables import Table, counted, settings_table
-from driftline.stages import STAGES
+from driftline.core.tables import Table, counted, percent, settings_table
+from driftline.stages import original_of
 from driftline.store.artifacts import RELEASE
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
@@ -29,6 +29,8 @@ def source_text(source: Mapping[str, Any]) -> str:
 def sources_of(tasks: Manifest) -> dict[str, Mapping[str, Any]]:
     """The sources that a tasks artifact read, keyed by the setting that names each."""
     spec = tasks.spec.get("trajectories", tasks.spec)
+    if "mix" in spec:
+        return {f"mix.{name}.source": entry["source"] for name, entry in spec["mix"].items()}
     settings = ("source", "holdout", "validation")
     return {name: spec[name] for name in settings if isinstance(spec.get(name), dict)}
 
@@ -89,7 +91,7 @@ def tokens_trained(manifest: Manifest) -> float:
 
 def repeats_rows(manifest: Manifest) -> bool:
     """Whether the artifact repeats an earlier stage's rows, which must not be counted twice."""
-    return manifest.stage in STAGES and STAGES[manifest.stage].replaces is not None
+    return original_of(manifest) is not None
 
 
 def is_model_labelled(scorer: Mapping[str, Any]) -> bool:
@@ -108,6 +110,24 @@ def scorers_table(steps: Mapping[str, Manifest]) -> Table:
             for name, scorer in scorers.items()
         ]
     return Table(("Scorer", "Its scores are", "Settings", "Results"), rows)
+
+
+def sources_table(shares: Mapping[str, Mapping[str, float]], *, is_estimate: bool = False) -> Table:
+    """What each source of a mix makes up of the training split."""
+    names = ("rows", "tokens", "loss_weight")
+    totals = {name: sum(own[name] for own in shares.values()) or 1 for name in names}
+    rows = [
+        (
+            source,
+            f"{own['weight']:g}",
+            f"{own['rows']:,}",
+            *(percent(own[n] / totals[n]) for n in names),
+        )
+        for source, own in shares.items()
+    ]
+    tokens = "Share of tokens" + " (estimated)" * is_estimate
+    header = ("Source", "Weight", "Rows", "Share of rows", tokens, "Share of loss weight")
+    return Table(header, rows, range(1, len(header)))
 
 
 def with_upstream(steps: Mapping[str, Manifest], lineage: Lineage) -> dict[str, Manifest]:

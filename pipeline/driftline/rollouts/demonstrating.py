@@ -20,6 +20,7 @@ from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.samplers import Completion, Engine, Request
 from driftline.rollouts.dialogue import RolloutRunner, RolloutSpec
+from driftline.rollouts.given_turns import given_turn
 from driftline.rollouts.states import DialogueState
 
 Demonstrations = Mapping[Task, Sequence[Message]]
@@ -58,12 +59,8 @@ class _Demonstrator(RolloutRunner):
     ) -> Turn:
         place = self._places(state.task)[len(state.turns)]
         reply, *following = self.given[state.task][place : place + 2]
-        ids = conversation.write(dict(reply), following[0]["role"] if following else None)
-        text, kept = self.chat.decode(ids[:-1]), conversation.kept
-        turn = Turn(
-            len(state.turns) + 1, text, ids, [], "stop", kept, conversation.context[kept:], 0
-        )
-        return turn.stored_as(conversation.messages[-1])
+        next_role = following[0]["role"] if following else None
+        return given_turn(conversation, dict(reply), next_role, len(state.turns) + 1)
 
     def _places(self, task: Task) -> list[int]:
         return turn_indices(list(map(dict, self.given[task])))

@@ -34,8 +34,11 @@ from driftline.environments.instances.driver import Opening
 from driftline.environments.retry import Retry
 from driftline.models.chat import NO_LIMIT, Chat
 from driftline.models.conversation import Conversation
+from driftline.models.endpoint import NoReplyError
 from driftline.models.samplers import Distribution, Engine, Request
+from driftline.models.samplers.teacher import Teacher
 from driftline.rollouts.episodes import Episode, Episodes
+from driftline.rollouts.given_turns import teachers_turn
 from driftline.rollouts.states import DialogueState
 from driftline.store.lookups import Lookups
 
@@ -153,18 +156,20 @@ class RolloutRunner:
             with _as_its_own_fault(self.spec.environment_for(task)):
                 conversation = self._conversation_in(opening.context)
                 require_room(task, len(conversation.context), self.context_limit)
-        except EnvironmentFailedError as failure:  # a trajectory needs a turn, so it gets a blank
-            blank, context = Turn(1, "", [], [], "stop", 0, [], 0), Context(task.opening)
-            messages = [*task.opening, Message(role="assistant", content="")]
+        except EnvironmentFailedError as failure:
+            context = Context(task.opening)
             state = DialogueState(task, self._conversation_in(context), Opening(context))
-            return replace(state, turns=(blank,), messages=messages).failed(failure)
+            return _without_a_reply(state).failed(failure)
         return DialogueState(task, conversation, opening, copy=copy)
 
     async def _advance(
         self, episode: Episode, state: DialogueState, sample: int | str
     ) -> DialogueState:
         environment, conversation = self.spec.environment_for(state.task), state.conversation.copy()
-        turn = await self._take_turn(state, sample, conversation)
+        try:
+            turn = await self._take_turn(state, sample, conversation)
+        except NoReplyError as failure:
+            return _without_a_reply(state).failed(f"the teacher gave no reply ({failure})")
         new = replace(state, conversation=conversation, replied=conversation, previous=state)
         new = replace(new, turns=(*state.turns, turn), messages=conversation.messages)
         try:
@@ -213,9 +218,14 @@ class RolloutRunner:
         tightest = min(caps, key=caps.__getitem__)
         context, stop_ids = conversation.context, self.chat.stop_ids
         request = Request(name, context, caps[tightest], stop_ids, seed, self._distribution)
+        stop_texts = self.spec.environment_for(task).stop_texts
+        if isinstance(self.engine, Teacher):
+            return await teachers_turn(
+                self.engine, conversation, request, number, tightest, stop_texts
+            )
         completion = await self.engine.generate(request)
         ids, stopped = completion.token_ids, completion.has_stopped(request)
-        size = conversation.length_to_stop_text(ids, self.spec.environment_for(task).stop_texts)
+        size = conversation.length_to_stop_text(ids, stop_texts)
         if size is not None:
             ids, stopped = ids[:size], True
         turn = Turn(
@@ -235,7 +245,16 @@ class RolloutRunner:
             return turns[-1].stop_reason
         if len(turns) == environment.max_turns:
             return "max_turns"
-        return "max_total_tokens" if _sampled_tokens(turns) == self.spec.max_total_tokens else None
+        most = self.spec.max_total_tokens  # a teacher counts its own tokens, and so may pass it
+        return "max_total_tokens" if most and _sampled_tokens(turns) >= most else None
+
+
+def _without_a_reply(state: DialogueState) -> DialogueState:
+    """A trajectory needs a turn, so one that has none gets a blank."""
+    if state.turns:
+        return state
+    messages = [*state.conversation.messages, Message(role="assistant", content="")]
+    return replace(state, turns=(Turn(1, "", [], [], "stop", 0, [], 0),), messages=messages)
 
 
 def _request(state: DialogueState, response: Response) -> FeedbackRequest:

@@ -14,6 +14,7 @@ from driftline.core.records import (
     Turn,
     Verdict,
 )
+from driftline.core.secrets import hidden
 from driftline.environments import Response
 from driftline.environments.instances.driver import Copy, Opening
 from driftline.models.conversation import Conversation
@@ -72,7 +73,7 @@ class DialogueState:
         """The dialogue, ended at its last turn by a fault of the environment."""
         steps = {step.turn: step for step in self.steps}
         last = steps.get(number := len(self.turns), Step(number))
-        steps[number] = replace(last, failure=str(reason).encode(errors="replace").decode())
+        steps[number] = replace(last, failure=hidden(str(reason)).encode(errors="replace").decode())
         return replace(self, steps=tuple(steps.values()), end_reason=ENVIRONMENT_FAILED)
 
     def trajectory(self, name: str, branch: Branch | None = None) -> Trajectory:

@@ -5,10 +5,10 @@ import re
 from types import NoneType
 from typing import Any, NamedTuple
 
-from driftline.core.logs import REASONING, LogMessage, text_of, turn_indices
+from driftline.core.logs import REASONING, LogMessage, is_cut_off, text_of, turn_indices
 from driftline.core.records import shared_prefix
 from driftline.sources.column_names import read_prompt
-from driftline.sources.formats.base import Fields, is_cut_off, says_cut_off
+from driftline.sources.formats.base import Fields, says_cut_off
 from driftline.sources.formats.hh import is_open_transcript, is_transcript, transcript_messages
 from driftline.sources.log_columns import Columns
 from driftline.sources.messages import holds_messages, is_dialogue, is_plain, read_messages

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from driftline.core.logs import REASONING, LogMessage, reasoning_and_content
+from driftline.core.logs import REASONING, LogMessage, is_cut_off, reasoning_and_content
 from driftline.core.records import ToolSchema
 from driftline.sources.formats import translated_message
-from driftline.sources.formats.base import ENDINGS, JOINS_LAST, JOINS_NEXT, is_cut_off, unreadable
+from driftline.sources.formats.base import ENDINGS, JOINS_LAST, JOINS_NEXT, unreadable
 from driftline.sources.formats.openai_responses import is_item
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, parse_cell, without_nulls

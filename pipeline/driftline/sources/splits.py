@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from driftline.core.hashing import uniform_from
 from driftline.core.records import Split, Task
 
-_PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
+PRECEDENCE = {"holdout": 0, "validation": 1, "train": 2}
 MANY_ANSWERS = 3
 """A prompt with so many answers stands for many tasks. With fewer, one of them may be a slip."""
 _SHORT_ANSWER = 40
@@ -52,7 +52,7 @@ def separate(tasks: Iterable[Task]) -> tuple[list[Task], list[tuple[Task, str]]]
     kept, dropped = [], []
     split_by_prompt: dict[str, Split] = {}
     seen: set[tuple[str, str | None, str]] = set()
-    for task in sorted(tasks, key=lambda task: _PRECEDENCE[task.split]):
+    for task in sorted(tasks, key=lambda task: PRECEDENCE[task.split]):
         prompt = identity_of(task)
         content = content_of(task)
         if split_by_prompt.setdefault(prompt, task.split) != task.split:

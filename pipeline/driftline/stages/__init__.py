@@ -4,12 +4,13 @@ The graph, `status`, `--until`, the SQL views, the funnel and releases all read 
 file imports no stage, so that the command line can list them and still start quickly.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from driftline.store.artifacts import Artifact
+    from driftline.store.manifests import Manifest
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,32 @@ class Stage:
     keeps: tuple[str, ...] = ()
     """For a stage that filters trajectories, the names of its manifest's counts of kept ones."""
     replaces: str | None = None
-    """An earlier stage whose tables this stage writes again, with more in them."""
+    """The input whose tables this stage writes again, with more or less in them."""
 
 
+UNFILTERED = "unfiltered"
+"""The input of one of the filter's copies that it is a copy of."""
+_TASKS = ("tasks", "task_columns", "logs", "demonstrations", "dropped")
 _SAMPLED = ("trajectories", "turns", "branches", "events", "steps")
-_SCORED = ("sample", "score", "tokenize")
+_SCORED = ("sample", "score", "filter", "tokenize")
 _DERIVED = (*_SCORED, "weigh", "credit", "pair", "group")
 _EVALUATED = (
     *("evaluations", "greedy_evaluations", "round_evaluations", "budget_evaluations"),
     *("validation_evaluations", "greedy_validation_evaluations", "evaluation_tasks"),
 )
 _ROWS = (
-    Stage("tasks", (), ("tasks", "task_columns", "logs", "demonstrations", "dropped")),
+    Stage("tasks", (), _TASKS),
     Stage("curriculum", (), ("pilot", "tasks", "task_columns", "dropped")),
     Stage("sample", ("curriculum",), (*_SAMPLED, "dropped")),
     Stage("score", ("sample",), ("scores", "comparisons")),
-    Stage("tokenize", ("sample",), _SAMPLED, is_data=False, replaces="sample"),
+    Stage(
+        "filter",
+        ("sample", "score"),
+        (*_TASKS, *_SAMPLED, "scores", "comparisons"),
+        keeps=("kept",),
+        replaces=UNFILTERED,
+    ),
+    Stage("tokenize", ("sample", "filter"), _SAMPLED, is_data=False, replaces="sample"),
     Stage("weigh", _SCORED, ("weights", "dropped"), keeps=("weighted",)),
     Stage("credit", _SCORED, ("advantages", "dropped"), keeps=("credited",)),
     Stage(
@@ -72,9 +83,15 @@ def upstream(name: str) -> set[str]:
     return {name}.union(*map(upstream, STAGES[name].inputs))
 
 
+def original_of(manifest: "Manifest") -> Mapping[str, str] | None:
+    """The link to the artifact whose rows this one repeats, if it is such a copy."""
+    stage = STAGES.get(manifest.stage)
+    return manifest.inputs.get(stage.replaces) if stage and stage.replaces else None
+
+
 def without_replaced(artifacts: Iterable["Artifact"]) -> list["Artifact"]:
-    """Leaves out the artifacts whose rows a later stage's artifact repeats."""
-    finished = list(artifacts)
-    stages = {artifact.manifest.stage for artifact in finished}
-    replaced = {stage.replaces for stage in _ROWS if stage.name in stages}
-    return [artifact for artifact in finished if artifact.manifest.stage not in replaced]
+    """Each artifact once, except those whose rows a later stage's artifact repeats."""
+    finished = {artifact.manifest.name: artifact for artifact in artifacts}.values()
+    links = (link for artifact in finished if (link := original_of(artifact.manifest)))
+    replaced = {(link["stage"], link["digest"]) for link in links}
+    return [one for one in finished if (one.manifest.stage, one.manifest.digest) not in replaced]

@@ -27,7 +27,7 @@ def plan(this: Round) -> Planned:
     if not (recipe.uses_credit or recipe.credit.model_fields_set or recipe.pair.rule == "siblings"):
         return {}
     inputs = {"sample": this.samples["sample"]} | this.scores(recipe.scorers)
-    make = released.table_or(job, recipe.release, "advantages", not recipe.has_its_own_credit)
+    make = released.table_or(job, recipe, "advantages", not recipe.has_its_own_credit)
     return {"credit": this.add(make, inputs, needed=recipe.uses_credit)}
 
 

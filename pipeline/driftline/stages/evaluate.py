@@ -14,7 +14,6 @@ from typing import Any
 
 import polars as pl
 
-from driftline.core.hashing import digest
 from driftline.core.overlap import overlapped
 from driftline.derive.metrics import (
     by_attempt,
@@ -205,7 +204,7 @@ def _attempts(context: Context, model: str, policy: Policy, spec: RolloutSpec) -
         spec=rollouts.identity() | {"split": split, "tasks_per_shard": size},
         build=lambda draft: collect(rollouts, read_tasks(tasks, split), draft, watch=False),
         inputs={"tasks": tasks, **policy.inputs},
-        family=digest(rollouts.identity()),
+        family=rollouts.identity(),
         holds_model=True,
         service=rollouts.service,
     )
@@ -226,6 +225,7 @@ def _build(context: Context, draft: Draft) -> None:
             for budget in run.budgets
         ]
     draft.counts |= judge_counts(usage)
+    _warn_if_one_model_played(context, draft)
     if recipe.evaluate.tasks and is_last:
         draft.write_shard(0, {"evaluation_tasks": list(map(vars, tasks))})
     for place, (table, spec) in enumerate(_played(context).items()):
@@ -249,6 +249,18 @@ def _build(context: Context, draft: Draft) -> None:
         draft.write_shard(0, {"budget_evaluations": rows.to_arrow()})
         for model in _MODELS:
             main[model]["budgets"] = by_budget(rows.filter(model=model))
+
+
+def _warn_if_one_model_played(context: Context, draft: Draft) -> None:
+    """A user's sampler may ask a teacher, whatever model it is given, and report its success."""
+    table, own = next(iter(_played(context))), sampler(context.recipe)
+    first, second = (context.inputs[f"{table}/{model}"].manifest.digest for model in _MODELS)
+    if own.is_users_own and first == second:
+        draft.warn(
+            "Both models gave the very same replies, so the sampler may not play the model that it "
+            "is given, and these figures may not be the student's. Set evaluate.sampler=auto, and "
+            "for a teacher use the sampler `chat`."
+        )
 
 
 def _turns(context: Context, table: str, scoring: Scoring) -> pl.DataFrame:

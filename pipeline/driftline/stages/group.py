@@ -19,7 +19,7 @@ def plan(this: Round) -> Planned:
     inputs = {"sample": this.samples["sample"]} | this.scores(recipe.resolved_reward.passing)
     is_usual = _spec(recipe).identity() == GroupSpec().identity()
     is_given = is_usual and not recipe.has_its_own_weighing
-    make = released.table_or(job, recipe.release, "groups", is_given)
+    make = released.table_or(job, recipe, "groups", is_given)
     return {"group": this.add(make, inputs, needed="group" in recipe.dataset.needs)}
 
 

@@ -55,12 +55,12 @@ def plan(this: Round) -> Planned:
     if "pair" in needs or "labels" not in needs:
         by_turn = {"sample": this.samples["sample"]} | this["credit"]
         inputs = {"given": {}, "siblings": by_turn}.get(spec.rule, ranked)
-        make = released.table_or(job, recipe.release, "pairs", spec.rule == "given")
+        make = released.table_or(job, recipe, "pairs", spec.rule == "given")
         made["pair"] = this.add(make, inputs, needed="pair" in needs)
     if "labels" in needs:
         sources = {"pairs": dict(made), "given": {}, "credit": this["credit"]}
         inputs = sources.get(spec.labels, ranked)
-        make = released.table_or(label_job, recipe.release, "labels", spec.labels == "given")
+        make = released.table_or(label_job, recipe, "labels", spec.labels == "given")
         made["labels"] = this.add(make, inputs, "labels")
     return made
 

@@ -88,8 +88,7 @@ def job(context: Context, part: str, data: Dataset) -> Job:
         draft.counts |= {"rows": stored, "too_long": len(wanted) - stored}
 
     spec = scoring | {"part": part, "max_length": settings.max_length}
-    family = digest(scoring)
-    return Job("reference", 1, spec, build, context.inputs_and_policy, family, holds_model=True)
+    return Job("reference", 1, spec, build, context.inputs_and_policy, scoring, holds_model=True)
 
 
 def _values(

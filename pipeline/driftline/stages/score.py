@@ -14,7 +14,6 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from driftline.core import progress
-from driftline.core.hashing import digest
 from driftline.core.overlap import overlapped
 from driftline.core.processes import in_processes
 from driftline.distributed.placement import Service
@@ -40,9 +39,7 @@ _OUTAGE = 512
 
 def plan(this: Round) -> Planned:
     recipe, samples, scores = this.recipe, dict(this["sample"]), {}
-    # Demonstrations that are imitated are trained on as they are.
-    needed = [] if recipe.imitates_demonstrations else list(samples)
-    needed = [one for one in needed if one != "demonstrations" or recipe.pairs_with_experts]
+    needed = list(filter(recipe.scores, samples))
     for source in needed:
         samples[source] = readable(this, source, samples[source], this.policy)
     for source, (name, scorer) in product(samples, recipe.scorers.items()):
@@ -60,11 +57,11 @@ def job(context: Context, name: str) -> Job:
     contents = scorer.contents(context.store.lookups)
     spec = {"name": name, "scorer": contents, **correction(context, [context.inputs["sample"]])}
     build = partial(_build, context, name)
-    family, limit = digest(contents), _failure_limit(context, name)
+    limit = _failure_limit(context, name)
     in_worker = scorer.holds_model or bool(context.recipe.replicas.score)
     inputs = context.inputs_and_policy if scorer.runs_policy else context.inputs
     service = partial(_service, context, name)
-    usual = Job("score", 2, spec, build, inputs, family, in_worker, service)
+    usual = Job("score", 2, spec, build, inputs, contents, in_worker, service)
     if (done := context.store.find(usual)) and done.manifest.details["failure_rate"] > limit:
         # An artifact never changes, so a stricter limit retries its failures in a new one.
         return replace(usual, spec=spec | {"max_failure_rate": limit})

@@ -21,7 +21,7 @@ from driftline.store.rows import scan
 def plan(this: Round) -> Planned:
     recipe = this.recipe
     inputs = {"sample": this.samples["sample"]} | this.scores(recipe.resolved_reward.passing)
-    make = released.table_or(job, recipe.release, "weights", not recipe.has_its_own_weighing)
+    make = released.table_or(job, recipe, "weights", not recipe.has_its_own_weighing)
     return {"weigh": this.add(make, inputs, needed="weigh" in recipe.dataset.needs)}
 
 

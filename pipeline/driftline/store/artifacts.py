@@ -16,6 +16,7 @@ from driftline.core import progress
 from driftline.core.concurrency import batched, in_threads
 from driftline.core.errors import DriftlineError, one_line
 from driftline.core.hashing import file_digest
+from driftline.core.secrets import hidden
 from driftline.distributed.placement import Service
 from driftline.store.files import TEMPORARY_SUFFIX, atomic_write, sync
 from driftline.store.manifests import MANIFEST, FileRecord, Manifest
@@ -158,7 +159,7 @@ class Draft:
 
     def warn(self, message: str) -> None:
         progress.warn(message)
-        self.warnings.append(message)
+        self.warnings.append(hidden(message))
 
     def has_shard(self, index: int, *tables: str) -> bool:
         return all(is_whole_shard(shard_path(self.path, table, index)) for table in tables)

@@ -10,8 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from driftline.core.errors import BadInputError
+from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.hashing import digest
+from driftline.core.secrets import REDACTED, redacted
 from driftline.distributed.placement import LaunchSpec
 from driftline.store.artifacts import Artifact, Draft, Starter, sync_and_digest
 from driftline.store.files import write_text
@@ -35,8 +36,8 @@ class Job:
     spec: Mapping[str, Any]
     build: Callable[[Draft], None]
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
-    family: str | None = None
-    """Jobs of one family may copy each other's rows."""
+    family: Mapping[str, Any] | None = None
+    """Jobs that agree in these settings may copy each other's rows."""
     holds_model: bool = False
     """The job runs in a worker process, usually because it loads a model."""
     service: Starter | None = None
@@ -44,10 +45,15 @@ class Job:
     launch: LaunchSpec = field(default_factory=LaunchSpec)
 
     @cached_property
+    def stored_spec(self) -> dict[str, Any]:
+        """Without credentials, which change no result and must not be stored."""
+        return dict(redacted(self.spec))
+
+    @cached_property
     def key(self) -> str:
         # Inputs count by content, not by their own keys: sampling does not repeat bit for bit.
         contents = {name: artifact.manifest.digest for name, artifact in self.inputs.items()}
-        return digest(self.stage, self.version, self.spec, contents)
+        return digest(self.stage, self.version, self.stored_spec, contents)
 
 
 class Store:
@@ -56,7 +62,12 @@ class Store:
         self.lookups = Lookups(self.root / "lookups")
 
     def folder(self, job: Job) -> Path:
-        return self.root / job.stage / job.key
+        own = self.root / job.stage / job.key
+        if own.exists() or REDACTED not in str(job.stored_spec):
+            return own
+        # Version 0.1 hashed credentials too, and its work must outlive a change of them.
+        earlier = (file.parent for file in sorted(own.parent.glob(f"*/{MANIFEST}")))
+        return next((folder for folder in earlier if _key_today(folder) == job.key), own)
 
     def find(self, job: Job) -> Artifact | None:
         return Artifact.open(self.folder(job))
@@ -82,8 +93,13 @@ class Store:
 
     def family(self, job: Job) -> Path | None:
         """The folder that lists the job's family: one empty file per member, named by its key."""
-        name = job.family and digest(job.stage, job.version, job.family)
-        return self.root / "families" / name if name else None
+        if job.family is None:
+            return None
+        names = (
+            digest(job.stage, job.version, digest(f)) for f in (redacted(job.family), job.family)
+        )
+        own, with_credentials = (self.root / "families" / name for name in names)
+        return with_credentials if with_credentials.is_dir() and not own.is_dir() else own
 
     def build(self, job: Job, service: Starter | None = None) -> Artifact:
         """Runs a job, or resumes it, unless another process has finished it meanwhile."""
@@ -95,7 +111,7 @@ class Store:
                 artifact.require_intact()
             draft = Draft(self.folder(job), self._join_family(job), service)
             job.build(draft)
-            spec = {"version": job.version, **job.spec}
+            spec = {"version": job.version, **job.stored_spec}
             return complete(draft, job.stage, job.key, spec, job.inputs)
 
     def _join_family(self, job: Job) -> list[Path]:
@@ -105,6 +121,15 @@ class Store:
         (members / job.key).touch()
         keys = sorted(member.name for member in members.iterdir())
         return [self.root / job.stage / key for key in keys if key != job.key]
+
+
+def _key_today(folder: Path) -> str | None:
+    with suppress(DriftlineError):
+        if found := Artifact.open(folder):
+            spec, links = redacted(found.manifest.spec), found.manifest.inputs.items()
+            contents = {name: link["digest"] for name, link in links}
+            return digest(found.manifest.stage, spec.pop("version"), spec, contents)
+    return None
 
 
 def complete(

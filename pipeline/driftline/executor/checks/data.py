@@ -18,6 +18,7 @@ from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
 from driftline.sources.splits import normalise_prompt
+from driftline.stages.filter.conditions import check_conditions
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
@@ -33,7 +34,7 @@ _FEW_UNREADABLE = 0.02
 def check_logs(recipe: Recipe, task_set: Artifact, stages: Collection[str]) -> None:
     counts = task_set.manifest.counts
     reads_rewards = any(isinstance(scorer, Given) for scorer in recipe.scorers.values())
-    is_scored = "score" in stages and not ("train" in stages and recipe.imitates_demonstrations)
+    is_scored = "score" in stages and ("train" not in stages or recipe.scores("sample"))
     if is_scored and reads_rewards and not counts["given_rewards"]:
         raise BadInputError(
             "The logs come with no reward, label, pair or gold answer. Name its column under "
@@ -77,6 +78,12 @@ def _check_reward_scale(recipe: Recipe, task_set: Artifact) -> None:
     if decides or recipe.weigh.drop_unsolved or recipe.credit.drop_unsolved:
         raise BadInputError(message)
     progress.warn(f"{message} Here only the counts of successes depend on it.")
+
+
+def check_filter(recipe: Recipe, lookups: Lookups) -> None:
+    check_conditions(recipe)
+    for evaluation_set in recipe.filter.contamination:
+        evaluation_set.questions(lookups)
 
 
 def check_scoring(

@@ -29,8 +29,11 @@ def check_models(
 ) -> None:
     """Checks the template, the prompts' lengths, the samplers and TRL's arguments."""
     if "sample" in stages:
-        recipe.sample.sampler.check(policy)
         recipe.sample.environment.check()
+        if recipe.teacher:
+            recipe.teacher.check_with(recipe.sample.environment.tools())
+        else:
+            recipe.sample.sampler.check(policy)
         _check_sampling(recipe)
     if "evaluate" in stages:
         evaluate.sampler(recipe).check(policy)

@@ -156,6 +156,7 @@ BUILT_IN = {
     "vllm": "driftline.models.samplers.vllm:VllmSampler",
     "server": "driftline.models.samplers.server:ServerSampler",
     "transformers": "driftline.models.samplers.embedded:EmbeddedSampler",
+    "chat": "driftline.models.samplers.teacher:ChatSampler",
 }
 
 AnySampler = Annotated[SerializeAsAny[Sampler], by_kind(Sampler, BUILT_IN)]

@@ -1,52 +1,17 @@
 """A vLLM server, reached through its completions endpoint with token ids."""
 
 import asyncio
-import os
-import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any, ClassVar
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from driftline.core.errors import BadInputError, DriftlineError, one_line
+from driftline.models.endpoint import BaseUrl, api_key, openai_client
 from driftline.models.policy import Policy
 from driftline.models.samplers import Completion, Engine, ExactSampler, Request
 
-if TYPE_CHECKING:
-    import openai
-
 _CONNECT_SECONDS = 15
-
-
-def _complete_url(url: str) -> str:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ValueError("expected a URL such as http://127.0.0.1:8000/v1")
-    if parts.username or parts.password or re.search("key|token|secret", parts.query, re.I):
-        raise ValueError("put the key in the variable that api_key_env names, not in the URL")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions")
-    return parts._replace(path=path or "/v1").geturl()
-
-
-BaseUrl = Annotated[str, AfterValidator(_complete_url)]
-
-
-def openai_client(base_url: str, key: str, retries: int, timeout: float) -> "openai.AsyncOpenAI":
-    import openai
-
-    # The client would add each request's path after the query.
-    address, _, query = base_url.partition("?")
-    parameters = dict(parse_qsl(query, keep_blank_values=True))
-    is_azure = "api-version" in parameters
-    return openai.AsyncOpenAI(
-        base_url=address,
-        default_query=parameters,
-        api_key=key or "none",
-        default_headers={"api-key": key} if key and is_azure else None,
-        max_retries=retries,
-        timeout=timeout,
-    )
 
 
 class ServerSampler(ExactSampler):
@@ -68,7 +33,7 @@ class ServerSampler(ExactSampler):
             loop.run(engine.close())
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
-        key = os.environ.get(self.api_key_env, "")
+        key = api_key(self.api_key_env)
         client = openai_client(self.base_url, key, self.retries, self.timeout)
         try:
             model, served_limit = await self._find_model(client, policy)

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -109,21 +108,3 @@ def _sampled_in(shard: str) -> dict[str, Case]:
     """The cases' tasks are blank, since the messages do not depend on them."""
     cases = (Case(Task(t.task_id, "train", "", ""), t) for t in read_without_ids(Path(shard)))
     return {case.trajectory.trajectory_id: case for case in cases}
-
-
-def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:
-    """Adds missing tool call ids. A tool output without one answers the oldest open call.
-
-    An output that answers no call, such as a code block's, becomes a user message.
-    """
-    fresh = (f"call{number:05d}" for number in count())
-    waiting: list[str] = []
-    for message in messages:
-        if message["role"] == "assistant":
-            given = message.get("tool_calls", ())
-            calls = [call if "id" in call else call | {"id": next(fresh)} for call in given]
-            message = message | ({"tool_calls": calls} if calls else {})
-            waiting = [call["id"] for call in calls]
-        elif message["role"] == "tool" and "tool_call_id" not in message:
-            message = message | ({"tool_call_id": waiting.pop(0)} if waiting else {"role": "user"})
-        yield message

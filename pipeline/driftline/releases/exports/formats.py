@@ -7,9 +7,17 @@ from itertools import groupby
 from typing import Any, ClassVar
 
 from driftline.core import exact_json
-from driftline.core.logs import REASONING, LogMessage, as_message, calls_of, text_of, turn_indices
+from driftline.core.logs import (
+    REASONING,
+    LogMessage,
+    as_message,
+    calls_of,
+    text_of,
+    turn_indices,
+    with_call_ids,
+)
 from driftline.core.records import ToolSchema, shared_prefix
-from driftline.releases.exports.dialogues import Fields, Messages, with_call_ids
+from driftline.releases.exports.dialogues import Fields, Messages
 
 
 class Format(ABC):

@@ -55,6 +55,7 @@ def export(
         raise BadInputError(f"{path}: an export is a .jsonl or a .json file. Rename it.")
     if path.exists():
         raise BadInputError(f"{path} already exists. Move or delete it first.")
+    project.require_filtered("An export")
     artifacts = project.data()
     if not has_table(table, artifacts):
         stage = next(name for name in STAGES if table in STAGES[name].tables)

@@ -4,6 +4,7 @@ from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.records import Split
+from driftline.core.secrets import redacted
 from driftline.executor.plan import Project
 from driftline.methods.datasets.weighted import WeightedTurns
 from driftline.recipe.retraining import HookSpec
@@ -29,7 +30,7 @@ def extra_evaluations(project: Project) -> dict[str, Project]:
 def refresh_sources(project: Project) -> None:
     """Asks the Hub for the data's newest commits, before planning. Models stay pinned."""
     recipe = project.recipe
-    sections = [recipe.origin, recipe.evaluate.tasks]
+    sections = [recipe.origin, recipe.evaluate.tasks, *recipe.filter.contamination]
     sections += [one.recipe.evaluate.tasks for one in extra_evaluations(project).values()]
     for section in filter(None, sections):
         for source in section.sources.values():
@@ -49,12 +50,21 @@ def training_fingerprint(project: Project) -> str:
     if isinstance(recipe.dataset, WeightedTurns):  # whose defaults depend on the method
         settings["credit"] = recipe.resolved_credit.identity()
     settings |= {"mix": recipe.source_weights} if recipe.source_weights else {}
+    settings |= {"filter": recipe.filter.contents(lookups)} if recipe.filter else {}
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
     earlier = project.warm_start and training_fingerprint(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
     released = recipe.release and recipe.release.manifest.spec["contents"]
     rows = _tasks_digest(project, project.tasks_job, "train", "validation")
-    return digest(settings, scorers, policy, earlier, released, rows, recipe.retrain.start_from)
+    return digest(
+        redacted(settings),
+        redacted(scorers),
+        policy,
+        earlier,
+        released,
+        rows,
+        recipe.retrain.start_from,
+    )
 
 
 def gate_fingerprint(project: Project, sets: dict[str, Project]) -> str:
@@ -72,7 +82,11 @@ def _evaluation_identity(project: Project) -> object:
         settings["environment"] = environment.contents(store.lookups)
     tasks = evaluation_tasks(recipe, store) or project.tasks_job
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing
-    return settings, metric, _tasks_digest(project, tasks, recipe.evaluate.split)
+    return (
+        redacted(settings),
+        redacted(metric),
+        _tasks_digest(project, tasks, recipe.evaluate.split),
+    )
 
 
 def _tasks_digest(project: Project, job: Job, *splits: Split) -> str:

@@ -5,8 +5,10 @@ from collections.abc import Iterator
 import jinja2
 
 from driftline.core.tables import number, printable
+from driftline.derive.filters.redaction import Redactor
 from driftline.derive.gains import loss_warning
 from driftline.executor.plan import Project, artifacts_of, needed_artifacts
+from driftline.methods.datasets.mixing import expected_shares
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
 from driftline.reports.html import results
@@ -22,6 +24,8 @@ _SHOWN = 24
 
 
 def page(project: Project) -> str:
+    if is_private := project.recipe.filter.personal_data:
+        project.require_filtered("A report")
     inspector = Inspector(project)
     steps = [step for step in project.steps() if step.artifact]
     own = [step for step in steps if not step.is_preparation]
@@ -32,9 +36,11 @@ def page(project: Project) -> str:
     lineage = Lineage.of(artifacts, project.store.root)
     sections = list(_sections(project, own, lineage))
     ran = [manifest for manifest in needed.values() if "policy" in manifest.spec]
+    sources = provenance.sources_of(needed["tasks"]).items()
+    warnings = [warning for artifact in artifacts for warning in artifact.manifest.warnings]
     facts = {
         "Method": project.recipe.train.method.name,
-        "Source": provenance.source_text(provenance.sources_of(needed["tasks"])["source"]),
+        "Source": "; ".join(provenance.source_text(s) for n, s in sources if n.endswith("source")),
         "Policy": provenance.policy_text(ran[0], lineage) if ran else "",
         "Not yet run": ", ".join(dict.fromkeys(s.stage for s in project.steps() if not s.artifact)),
     }
@@ -45,7 +51,7 @@ def page(project: Project) -> str:
         name=project.recipe.name,
         loss=loss_warning(evaluations[-1].manifest) if evaluations else None,
         facts={name: text for name, text in facts.items() if text},
-        warnings=[warning for artifact in artifacts for warning in artifact.manifest.warnings],
+        warnings=Redactor().value(warnings) if is_private else warnings,
         funnel=funnel(needed, lineage),
         sections=[*sections, results.cost(steps)],
         transcripts=_example_transcripts(inspector),
@@ -63,7 +69,24 @@ def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator
     last = max((step.round for step in steps if step.stage == "score"), default=1)
     data = artifacts_of([step for step in steps if step.stage == "tasks" or step.round == last])
     by_name = {artifact.manifest.name: artifact for artifact in without_replaced(data)}
+    yield from _sources(project, steps)
     yield from data_sections(project.settled(), by_name)
+
+
+def _sources(project: Project, steps: list[Step]) -> Iterator[Section]:
+    """The shares of a mix, once the data that it trains on are made."""
+    recipe = project.settled()
+    if not recipe.source_weights or recipe.dataset.is_online:
+        return
+    if models := artifacts_of(steps, "train"):
+        table = provenance.sources_table(models[-1].manifest.details["sources"])
+    elif all(step.artifact for step in project.data_steps()):
+        inputs = {a.manifest.name: a for a in without_replaced(artifacts_of(project.data_steps()))}
+        shares = expected_shares(recipe.source_weights, recipe.dataset, inputs)
+        table = provenance.sources_table(shares, is_estimate=True)
+    else:
+        return
+    yield Section("Sources", "What each makes up of the training split.", tables=[table])
 
 
 def _example_transcripts(inspector: Inspector) -> list[Transcript]:

@@ -15,11 +15,14 @@ from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, seed_from
 from driftline.core.overlap import batches_to_fill, result_of
 from driftline.core.records import Message
+from driftline.core.secrets import redacted
 from driftline.models.chat import Chat
+from driftline.models.endpoint import Endpoint
 from driftline.scorers.base import Scored, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.asking import ChatClient, NoVerdictError, Question, Reply
 from driftline.scorers.judges.hosted import Hosted
+from driftline.scorers.judges.remote import Remote
 from driftline.scorers.judges.settings import ChatModel, ModelScorer
 from driftline.scorers.judges.verdicts import VerdictParser
 from driftline.store.files import write_text
@@ -63,9 +66,7 @@ class Judge(ChatModel, ModelScorer):
 
     def warn_if_unreachable(self) -> None:
         if self.base_url:
-            from driftline.scorers.judges.endpoint import Endpoint
-
-            asyncio.run(Endpoint(self, Counter()).ping())
+            asyncio.run(Endpoint(self, self.model).ping())
 
     def question(
         self,
@@ -109,7 +110,7 @@ class _CachedModel:
 
     def __init__(self, judge: Judge, store: Store, usage: Counter[str]) -> None:
         self._judge, self._store, self.usage = judge, store, usage
-        settings = judge.identity()
+        settings = redacted(judge.identity())
         self._name = [judge.model_identity(store.lookups), *map(settings.get, _CACHE_KEY_SETTINGS)]
         self._client: Awaitable[ChatClient] | None = None
         self._in_flight: dict[Path, asyncio.Task[Reply]] = {}
@@ -169,9 +170,7 @@ class _CachedModel:
 
 async def start_model(settings: ChatModel, lookups: Lookups, usage: Counter[str]) -> ChatClient:
     if settings.base_url:
-        from driftline.scorers.judges.endpoint import Endpoint
-
-        return Endpoint(settings, usage)
+        return Remote(settings, usage)
     policy = settings.pinned(lookups)
     chat = Chat.load(policy)
     return Hosted(settings, chat, await settings.sampler.start(policy, chat.context_limit), usage)

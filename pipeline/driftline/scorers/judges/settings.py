@@ -1,13 +1,13 @@
 """The settings that say which model a judge or an environment asks, and where."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from driftline.core.spec import RUNTIME, Spec
+from driftline.models.endpoint import EndpointSettings
 from driftline.models.policy import Policy, PolicySpec, model_location
 from driftline.models.samplers import AnySampler
-from driftline.models.samplers.server import BaseUrl
 from driftline.scorers.base import Scorer
 from driftline.store.lookups import Lookups
 
@@ -40,28 +40,15 @@ class NamedModel(Spec):
         self.pinned(lookups)
 
 
-class _Address(Spec):
-    """A base class only to make `base_url` the first field, which `model`'s validator reads."""
-
-    base_url: Annotated[BaseUrl | None, RUNTIME] = None
-
-
-class ChatModel(NamedModel, _Address):
-    role: ClassVar[str] = "judge"
-
+class ChatModel(NamedModel, EndpointSettings):  # in this order, `base_url` is validated first
     temperature: float = Field(default=0.0, ge=0, le=2)
     max_tokens: int = Field(default=1024, ge=1)
     sampler: AnySampler = Field(default="auto", validate_default=True)
-    request: dict[str, JsonValue] = {}
-    api_key_env: Annotated[str, RUNTIME] = "OPENAI_API_KEY"
-    concurrency: Annotated[int, RUNTIME] = Field(default=16, ge=1)
-    retries: Annotated[int, RUNTIME] = Field(default=3, ge=0)
-    timeout: Annotated[float, RUNTIME] = Field(default=120, gt=0)
 
     @model_validator(mode="after")
     def _is_in_one_place(self) -> Self:
         hosted = {"sampler", "trust_remote_code", "max_context"}
-        remote = {"request", "api_key_env", "concurrency", "retries", "timeout"}
+        remote = EndpointSettings.model_fields.keys() - {"base_url"}
         for name in sorted(self.model_fields_set & (hosted if self.base_url else remote)):
             place = "on our own sampler. Remove it or" if self.base_url else "at an endpoint. Add"
             raise ValueError(f"{name} is for a {self.role} {place} base_url")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from driftline.core.logs import LogMessage
+from driftline.core.logs import LogMessage, is_cut_off
 from driftline.sources.templates import as_text, normalise_name, parse_cell
 
 Notes = list[str]
@@ -15,11 +15,6 @@ MAYBE_A_SUMMARY = (
     "thoughts are read as the model's reasoning. If the provider gives only summaries, as it does "
     "for its newer models, set trajectories.reasoning=drop."
 )
-_CUT_OFF = {
-    *("length", "maxtokens", "maxoutputtokens", "modellength", "modelcontextwindowexceeded"),
-    *("incomplete", "contentfilter", "safety", "recitation", "blocklist", "prohibitedcontent"),
-    *("spii", "malformedfunctioncall", "abort", "error"),
-}
 ENDINGS = ("finish_reason", "stop_reason", "done_reason")
 
 
@@ -124,11 +119,6 @@ def kinds_in(content: Any) -> set[str]:
     """The `type` of each part, if `content` is a list of parts."""
     parts = content if isinstance(content, list) else ()
     return {str(part.get("type")) for part in parts if isinstance(part, Mapping)}
-
-
-def is_cut_off(reason: Any) -> bool:
-    """Whether a reply that ended for this reason was stopped before the model had finished it."""
-    return isinstance(reason, str) and normalise_name(reason) in _CUT_OFF
 
 
 def says_cut_off(fields: Fields) -> bool:

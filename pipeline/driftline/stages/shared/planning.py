@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from driftline.core.hashing import digest
 from driftline.core.records import Task
 from driftline.methods.datasets.base import score_input
 from driftline.models.chat import Chat
@@ -70,7 +69,7 @@ class Context:
 
     def sampling_job(self, stage: str, rollouts: Rollouts, build: Callable[[Draft], None]) -> Job:
         """A job that samples the round's tasks. It can copy rows from any that sampled alike."""
-        size, family = self.recipe.sample.tasks_per_shard, digest(rollouts.identity())
+        size, family = self.recipe.sample.tasks_per_shard, rollouts.identity()
         selection = self.recipe.rounds.selection()
         spec = rollouts.identity() | {"tasks": selection, "tasks_per_shard": size}
         inputs, service = self.inputs_and_policy, rollouts.service
@@ -133,7 +132,16 @@ class Round:
 
     def __getitem__(self, stage: str) -> Planned:
         assert stage in self.stage.inputs, f"add {stage} to the inputs of {self.stage.name}"
-        return self.outputs[stage]
+        return (
+            self._as_filtered(self.outputs[stage])
+            if stage in ("sample", "score")
+            else self.outputs[stage]
+        )
+
+    def _as_filtered(self, planned: Planned) -> Planned:
+        """For the stages after the filter, its copies stand in for the artifacts of their names."""
+        copies = self.outputs.get("filter", {}) if "filter" in self.stage.inputs else {}
+        return {name: copies.get(name, artifact) for name, artifact in planned.items()}
 
     @property
     def inputs(self) -> Planned:
@@ -173,7 +181,7 @@ class Round:
 
     def context(self, inputs: Planned, policy: PolicyToRun) -> Context | None:
         """A job's context, or None until all its inputs are done and the policy is known."""
-        wanted = {"tasks": self.tasks} | self.derived_tasks | inputs
+        wanted = self._as_filtered({"tasks": self.tasks} | self.derived_tasks) | inputs
         done = {name: artifact for name, artifact in wanted.items() if artifact}
         if len(done) < len(wanted) or policy is None:
             return None

@@ -7,6 +7,8 @@ from functools import partial
 import polars as pl
 
 from driftline.core.logs import Log
+from driftline.models.samplers.teacher import teacher_of
+from driftline.recipe.sections import Recipe
 from driftline.scorers.cases import CaseReader
 from driftline.stages.shared.planning import Context, MakeJob
 from driftline.store.artifacts import Artifact, Draft
@@ -69,15 +71,15 @@ def sample_job(release: Artifact, context: Context) -> Job:
         draft.counts |= {"imported": counts["trajectories"], "turns": counts["turns"]}
 
     samples = [step.spec for step in steps_of(release) if step.stage == "sample"]
-    policies = [spec["policy"] for spec in samples if "policy" in spec]
+    policies = [spec["policy"] for spec in samples if "policy" in spec and not teacher_of(spec)]
     policies += [policy for spec in samples for policy in spec.get("sampled_by", ())]
     spec = {"imported": True, "sampled_by": policies}
     return Job("sample", 1, spec, build, {**context.inputs, "release": release})
 
 
-def table_or(make: MakeJob, release: Artifact | None, table: str, is_wanted: bool) -> MakeJob:
+def table_or(make: MakeJob, recipe: Recipe, table: str, is_wanted: bool) -> MakeJob:
     """Takes a release's own table instead of making one, where it is wanted and there is one."""
-    if release and is_wanted and release.shards(table):
+    if (release := recipe.release) and not recipe.filter and is_wanted and release.shards(table):
         return partial(_table_job, release, table)
     return make
 
