@@ -38,6 +38,7 @@ BENCHMARKS = {
     "pairing": "growth:pairing",
     "tokenising": "growth:tokenising",
     "scale": "scale:run",
+    "filter": "filtering:run",
     "online_rl": "online_rl:run",
     "gpu_train_shared_prompt": "long_rows:shared_prompt_on_a_gpu",
     "gpu_train_long_reply": "long_rows:long_reply_on_a_gpu",

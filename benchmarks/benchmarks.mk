@@ -1,5 +1,5 @@
 # docs/speed.md describes these. Each merges its results into build/bench.json.
-.PHONY: bench bench-scale bench-memory bench-grpo bench-gpu
+.PHONY: bench bench-scale bench-filter bench-memory bench-grpo bench-gpu
 
 WITH_VLLM := sample_embedded sample_vllm
 ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo train_agent \
@@ -14,6 +14,9 @@ bench: $(if $(HERE),$(INSTALLED)) $(if $(THERE),$(VLLM_INSTALLED))
 
 bench-scale: $(INSTALLED)
 	@$(BIN)/python -m benchmarks pairing tokenising scale
+
+bench-filter: $(INSTALLED)
+	@$(BIN)/python -m benchmarks filter
 
 bench-memory: $(INSTALLED)
 	@$(BIN)/python -m benchmarks memory

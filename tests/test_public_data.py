@@ -1,6 +1,8 @@
 """The scorers and the importer on public data sets. docs/results.md names their sources."""
 
 import json
+import random
+import re
 
 import pytest
 
@@ -8,6 +10,8 @@ import driftline
 from driftline.core.logs import calls_of
 from support.public_data import public_file
 from support.sandboxes import needs_bubblewrap
+from support.stores import text_in
+from support.whole_way import train_and_read
 
 pytestmark = pytest.mark.slow
 
@@ -136,3 +140,60 @@ def test_tool_match_reads_the_gold_calls_of_tau_bench(logs):
     stored = [json.loads(text) for text in logs.column("SELECT messages FROM logs")]
     assert sum(len(calls_of(message)) for messages in stored for message in messages) == 514
     assert len(found) == 80 and 0 < sum(found.values()) < 80
+
+
+def test_reworded_test_questions_are_found_among_gsm8ks_training_questions(logs):
+    draw = random.Random(0)
+
+    def reworded(question):
+        case = draw.choice([str.upper, str.lower, str.title])
+        spaced = "".join(word + draw.choice([" ", "  ", "\n"]) for word in case(question).split())
+        return f"My son has this for homework: {spaced}Can you explain it slowly?"
+
+    train, test = (
+        list(map(json.loads, public_file(f"gsm8k_{name}.jsonl").read_text().splitlines()))
+        for name in ("train", "test")
+    )
+    rows = [
+        {"id": f"a{n}", "prompt": r["question"], "response": r["answer"]}
+        for n, r in enumerate(train)
+    ]
+    rows += [
+        {"id": f"b{n}", "prompt": reworded(r["question"]), "response": "?"}
+        for n, r in enumerate(test)
+    ]
+    sets = [str(public_file("gsm8k_test.jsonl"))]
+    logs.write(rows).amend(filter={"contamination": sets}, train={"method": "sft"}).run("filter")
+    found = "".join(logs.column("SELECT id[1] FROM dropped"))
+    print(f"{found.count('b')} of {len(test)} found, {found.count('a')} of {len(train)} others")
+    assert found.count("b") >= 0.97 * len(test) and found.count("a") < 0.005 * len(train)
+
+
+ADDRESS = re.compile(r"\w@\w+\.\w")
+
+
+def test_no_address_is_left_in_tau_bench_and_no_dialogue_is_lost(logs):
+    original = json.loads(public_file(TAU).read_text())
+    assert sum(bool(ADDRESS.search(str(row["traj"]))) for row in original) == 52
+    read(logs, TAU).amend(filter={"personal_data": "redact"}).run("filter")
+    exported = logs.export("out.jsonl", format="openai")
+    assert len(exported) == 80 and not ADDRESS.search(str(exported))
+    assert len({row["task_id"] for row in exported}) == 20
+    assert set(logs.column("SELECT event FROM events")) == {"redacted", "redacted_email"}
+
+
+def test_two_public_logs_are_mixed_filtered_trained_and_released(logs, roomy_model):
+    agents = {"source": str(public_file(TAU)), "name": "airline"}
+    chats = {"source": str(public_file("sharegpt_toolcalls.json")), "name": "chats", "weight": 3}
+    logs.settings["trajectories"] = {"mix": [agents, chats]}
+    logs.amend(policy={"model": str(roomy_model)}, train={"method": "sft", "batch_size": 1})
+    logs.amend(filter={"where": "n_turns <= 15", "near_duplicates": 0.9, "personal_data": "redact"})
+    model, _, _ = train_and_read(logs, {})
+    card = (logs.release(model=True).path / "README.md").read_text()
+    print(card[card.index("## Funnel") : card.index("## Overlap")])
+    assert all(own["rows"] for own in model.manifest.details["sources"].values())
+    used = model.manifest.details["trained"] + model.manifest.details["validated"]
+    assert used + logs.column("SELECT count(DISTINCT id) FROM dropped")[0] == 140
+    assert "unaccounted" not in card and not ADDRESS.search(
+        text_in(logs.store / "release", "*.parquet")
+    )

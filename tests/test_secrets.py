@@ -1,5 +1,6 @@
 """No credential in a recipe is stored or printed, and a new one repeats no work."""
 
+import re
 import sys
 
 import pytest
@@ -125,7 +126,7 @@ def test_no_planted_secret_is_in_the_store_a_release_or_any_output(
 def test_an_environments_address_and_command_are_stored_without_theirs(workspace, environment):
     workspace.run("tasks", settings := {"sample.environment": environment})
     job = workspace.project(settings).steps("sample")[-1].job
-    assert MARK in str(job.spec) and MARK not in str(job.stored_spec)
+    assert MARK in str(job.spec) and MARK not in str([job.hashed_spec, secrets.redacted(job.spec)])
 
 
 def test_settings_that_only_sound_secret_still_decide_results():
@@ -139,7 +140,28 @@ def test_settings_that_only_sound_secret_still_decide_results():
         "api_key_env": "MY_LONG_KEY_NAME_2",
         "system": "The password: ask",
     }
-    assert secrets.redacted(settings) == settings
+    settings |= {"where": "url = 'x?key=batch-2024-01'"}
+    assert secrets.without_credentials(settings) == settings
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"secret": "hunter"},
+        {"password": 12345678},
+        {"headers": "X-Key: hunter"},
+        {"appSecret": "hunter"},
+        {"url": "https://me:p@hunter@host/?api_key=hunter"},
+        {"command": ["serve", "--password", "hunter!", "--api-key=hunter#1"]},
+    ],
+)
+def test_what_may_be_a_credential_is_never_stored(settings):
+    assert not re.search("hunter|123", str(secrets.redacted(settings)))
+
+
+def test_a_plain_header_is_not_hidden_in_replies():
+    secrets.remember({"extra_headers": {"version": "2023-06-01", "X-Title": "customer support"}})
+    assert secrets.hidden("customer support, 2023-06-01") == "customer support, 2023-06-01"
 
 
 def test_samples_that_were_stored_under_a_credential_outlive_it(workspace, server, monkeypatch):
@@ -151,7 +173,8 @@ def test_samples_that_were_stored_under_a_credential_outlive_it(workspace, serve
 
     server.script = lambda _: "5"
     with monkeypatch.context() as patch:
-        patch.setattr(jobs, "redacted", lambda settings: settings)
+        for name in ("redacted", "without_credentials"):
+            patch.setattr(jobs, name, lambda settings: settings)
         earlier = workspace.run("sample", settings("the-first-key"))
     server.take_calls()
     assert workspace.run("sample", settings("the-second-key")).path == earlier.path

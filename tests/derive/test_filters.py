@@ -23,6 +23,7 @@ PEM = "-----BEGIN RSA PRIVATE " + "KEY-----\nTWFk-ZSB1cA==\n-----END RSA PRIVATE
     [
         ("first.last+tag@mail.example.co.uk", "EMAIL"),
         ("zoë@exämple.org", "EMAIL"),
+        ("o'neill@example.ie", "EMAIL"),
         ("buyer%40example.com", "EMAIL"),
         ("(212) 555-0142", "PHONE"),
         ("555-010-4477", "PHONE"),
@@ -53,6 +54,7 @@ def test_what_is_found_is_replaced_whole(value, kind, around):
         "x[::2], std::vec, @decorator, a @ b.T, 127.0.0.1, numpy==1.26.4.1",
         "password = os.environ['PASSWORD']; token = tokenizer.encode(text)",
         "The key is 42, and sk-learn-compatible models need max_tokens=100000000000000",
+        'git@github.com:a/b.git, logo@2x.png, Basic understanding, password: "<yours>"',
         "commit 9f86d081884c7d659a2feaa0c55ad015a3bf4f1b, call_oIHazX6yQrB8hUwl4cRilFKj",
     ],
 )
@@ -72,6 +74,22 @@ def test_a_value_has_one_placeholder_in_text_arguments_and_keys():
     assert json.loads(written) == {"to": "[EMAIL_2]", "card": "[CARD_1]", "password": "[SECRET_1]"}
     assert nested == {"[EMAIL_2]": {"phone": "[PHONE_1]"}}
     assert Redactor().text("db://app:s3cret-word@db/x") == "db://app:[SECRET_1]@db/x"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("7,415-555-2671,4111111111111111,12/27", "7,[PHONE_1],[CARD_1],12/27"),
+        ("chats2:415-555-2671/0", "chats2:[PHONE_1]/0"),
+        ("ES91 2100 0418 4502 0005 1332 EUR", "[IBAN_1] EUR"),
+        ("+44 20 7946 0958 2 times", "[PHONE_1] 2 times"),
+        ('"password": "p(s) w&rd!", "n": "1"', '"password": "[SECRET_1]", "n": "1"'),
+        ('{\\"password\\": \\"a b c d\\"}', '{\\"password\\": \\"[SECRET_1]\\"}'),
+        ("Authorization: Basic dXNlcjpwYXNzd29yZA==", "Authorization: Basic [SECRET_1]"),
+    ],
+)
+def test_a_value_ends_where_its_neighbours_begin(text, expected):
+    assert Redactor().text(text) == expected
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
@@ -115,3 +133,9 @@ def test_of_texts_that_are_alike_the_first_in_the_order_stays():
     assert np.flatnonzero(
         minhash.near_duplicates(signatures, kinds, order[::-1], 0.9)
     ).tolist() == [0, 1]
+
+
+def test_another_operator_makes_another_text():
+    assert (
+        minhash.shingles_of("12+3") == minhash.shingles_of("12 + 3") != minhash.shingles_of("12-3")
+    )

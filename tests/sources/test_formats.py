@@ -197,7 +197,10 @@ def test_of_several_inspect_scorers_one_must_be_named():
     [
         (REQUESTS["responses"](False) | {"previous_response_id": "r"}, "a stored response"),
         (
-            {"input": "Q", "output": [{"type": "reasoning"}, {"type": "web_search_call"}]},
+            {
+                "input": "Q",
+                "output": [{"type": "reasoning", "summary": []}, {"type": "web_search_call"}],
+            },
             "web_search",
         ),
         ({"contents": [{"parts": [{"inlineData": {"data": ""}}]}]}, "type 'inlineData'"),
@@ -218,3 +221,20 @@ def test_a_column_that_looks_like_a_reply_or_a_label_and_is_not_read_is_reported
         "tasks", {"trajectories.reward": "rating", "trajectories.response": "model_output"}
     )
     assert named.manifest.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "more"),
+    [
+        ("Q", '[{"type": "reasoning", "difficulty": 2}]', {}),
+        ("Q", '{"choices": [{"message": "go left"}]}', {}),
+        ("Human: hi\nAssistant:", "a", {}),
+        ("Q", "a", {"params": {"input": "other", "system": "S", "score": 3}}),
+        ("Q", "a", {"chosen_response": 1, "stop_reason": ["stop", "stop"]}),
+    ],
+)
+@pytest.mark.parametrize("column", ["output", "response"])
+def test_a_plain_row_that_only_resembles_a_producers_stays_as_it_is(prompt, reply, more, column):
+    assert read({"instruction": prompt, column: reply} | more) == {
+        "": (dialogue(prompt, reply), [], None)
+    }

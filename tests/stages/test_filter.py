@@ -268,3 +268,21 @@ def test_demonstrations_are_filtered_too(workspace):
     train_and_read(workspace, settings)
     assert {loss for _, loss in trained_rows(workspace, settings)} == {"[EMAIL_1]<|im_end|>"}
     assert not ADDRESS.search(text_in(workspace.store / "release"))
+
+
+def test_a_password_that_only_a_call_names_goes_from_the_prompt_too(logs):
+    messages = [
+        said("user", "Log in with hunter2xyz9"),
+        said("assistant", None, tool_calls=[call("login", password="hunter2xyz9")]),
+    ]
+    rows = [{"id": name, "messages": messages} for name in ("Bo@example.com", "bo@example.com")]
+    logs.write(rows).amend(filter={"personal_data": "redact"}, train={"method": "sft"})
+    assert "hunter2" not in text_in(logs.release().path)
+    assert logs.column("SELECT prompt FROM tasks") == ["Log in with [SECRET_1]"]
+    assert logs.column("SELECT count(DISTINCT trajectory_id) FROM logs") == [2]
+
+
+def test_one_question_about_other_documents_is_no_duplicate(logs):
+    rows = [{"system": words(100 * n), "prompt": "Sum it up.", "response": "a"} for n in range(3)]
+    logs.write(rows).amend(filter={"near_duplicates": 0.9}, train={"method": "sft"}).run("filter")
+    assert dropped(logs) == {}

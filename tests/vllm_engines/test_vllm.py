@@ -115,6 +115,7 @@ def server(tmp_path_factory):
     command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--max-model-len=512"]
     command += ["--enforce-eager", "--no-enable-chunked-prefill", "--max-num-seqs=16"]
     command += ["--max-num-batched-tokens=512"]
+    command += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     log = folder / "server.log"
     with log.open("w") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
@@ -126,11 +127,13 @@ def server(tmp_path_factory):
         sampler = {"kind": "server", "base_url": f"http://127.0.0.1:{port}/v1"}
         artifact = sample(folder / "sampling", trained, {"sample.sampler": sampler})
         judged = judge(folder / "judging", trained, sampler)
+        taught = teach(folder / "teaching", trained, sampler["base_url"])
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    return artifact, AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32), judged
+    model = AutoModelForCausalLM.from_pretrained(trained, dtype=torch.float32)
+    return artifact, model, judged, taught
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +159,30 @@ def judge(folder, model, sampler):
     )
     logs.run("score")
     return logs
+
+
+def teach(folder, model, base_url):
+    """The served model plays a tool environment for a tiny student."""
+    workspace = Workspace(
+        folder, save_tiny(folder.with_name("student"), max_position_embeddings=2048)
+    )
+    workspace.write_tasks(sums(4))
+    (folder / "tools.py").write_text(
+        'def flip(side: bool):\n    """Flips."""\n    return not side\n'
+    )
+    named = {"type": "function", "function": {"name": "flip"}}  # it would make no call by itself
+    teacher = {"kind": "chat", "base_url": base_url, "model": str(model)}
+    tools = {"kind": "tools", "functions": ["tools.py:flip"], "max_turns": 2, "verifier": "exact"}
+    settings = {
+        "sample.sampler": teacher | {"request": {"tool_choice": named}},
+        "sample.environment": tools | {"sandbox": {"isolation": "process"}},
+        "sample.per_task": 1,
+        "sample.max_tokens": 24,
+        "sample.temperature": 0,
+        "tasks.holdout": 0,
+        "tasks.validation": 0,
+    }
+    return workspace.run("sample", settings)
 
 
 def is_healthy(port):
@@ -199,6 +226,15 @@ def test_stop_tokens_are_kept_and_cut_off_replies_are_named(run):
         ("max_tokens", False),
     }
     assert {len(turn.token_ids) for turn in turns if turn.cut_off} == {16}
+
+
+def test_a_real_teachers_calls_are_run_and_written_for_the_student(server):
+    for [trajectory] in stream_groups(server[3]):
+        call, result = trajectory.messages[-3:-1]
+        assert [turn.tool_status for turn in trajectory.turns] == ["ok", "not_run"]
+        assert result["content"].lower() == ("false" if "true" in call["content"] else "true")
+        assert trajectory.turns[0].text.startswith('<tool_call>\n{"name": "flip"')
+    assert server[3].manifest.counts["trajectories"] == 4
 
 
 def test_each_judge_gets_verdicts_and_odds_from_a_real_server(server):

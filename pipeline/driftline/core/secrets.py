@@ -6,24 +6,29 @@ this process has been told of, since a server or a library may quote a key in an
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 REDACTED = "REDACTED"
-_SHORTEST = 6
-"""Shorter keys are placeholders, such as EMPTY, and would match ordinary words."""
-
-_SURE_NAME = (
-    r"(?:api|access|secret|private|subscription)[_-]?key|(?:hf|hub|api|access|auth|refresh|bearer)"
-    r"[_-]?token|client[_-]?secret|password|passwd|authorization|cookie|credentials?"
-)
-_SURE = re.compile(rf"(?i)(?:{_SURE_NAME})$")
-_HEADERS = re.compile(r"(?i)headers$")
-# A game may have a `secret` and a template a `bos_token`, so with these names the value decides.
-_POSSIBLE = re.compile(r"(?i)(?:^|[^a-z])(?:key|token|secret|auth|sig|signature)$")
-_RANDOM = re.compile(r"(?![a-z_.]+$)[\w.+/=~%-]{12,}")
 KNOWN_FORMS = re.compile(r"(?a)\b(?:sk-|hf_|gsk_|github_pat_|AIza)(?=[\w-]{0,99}[\dA-Z])[\w-]{16,}")
-_BEARER = re.compile(r"(?<=\bBearer )[\w.+/=~-]{12,}")
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+AUTHORIZATION = re.compile(r"\b(?:Bearer|Basic) (?![A-Za-z][a-z-]*(?![\w+/=]))([\w.+/=~-]{12,})")
+
+_SURE = re.compile(
+    r"(?i)(?:(?:api|access|secret|private|subscription)[_-]?key|client[_-]?secret|passw(?:or)?d"
+    r"|(?:hf|hub|api|access|auth|refresh|bearer|session)[_-]?token|authorization|cookie"
+    r"|credentials?|headers(?:\..+)?)$"
+)
+# A game may have a `secret` and a template a `bos_token`, so with these names the value decides.
+_POSSIBLE = re.compile(
+    r"(?i:(?:^|[^a-z])(?:key|token|secret|auth|sig|signature)$)|[a-z](?:Key|Token|Secret)$"
+)
+_RANDOM = re.compile(r"(?![a-z_.]+$|[<\[{])\S{12,}")
+_SUSPECT = re.compile(r"(?i)(?:^|\.)token$|secret$")
+_ORDINARY = re.compile(r".{,5}|[A-Za-z][a-z]{,14}|\d{,7}|[\d.-]+[.-]\d+|.* .*|application/\S+")
+"""Such as `ollama`, or a header's date. Hiding them would garble messages and replies."""
+
+_URL = re.compile(r"[\w+]+://\S+")
+_USER_AND_PASSWORD = re.compile(r"(?<=://)([^/\s]+)(?=@)")
 _ASSIGNED = re.compile(
     r"""(?<![\w-])(?:(--[\w-]+) +|([\w-]+)(?:=|["']?: *))["']?(?=([^\s&"',;}]+))"""
 )
@@ -31,19 +36,25 @@ _ASSIGNED = re.compile(
 _told: set[str] = set()
 
 
+def without_credentials(settings: Any) -> Any:
+    """The settings that decide a result. Prompts and conditions stay whole, whatever they hold."""
+    return _Search(lambda _: REDACTED, is_wary=False).of(settings)
+
+
 def redacted(settings: Any) -> Any:
-    """A copy of settings as plain data, with each credential replaced."""
-    return _replaced(settings, lambda _: REDACTED)
+    """The settings as they may be stored or shown: also without what only may be a credential."""
+    return _Search(lambda _: REDACTED, is_wary=True).of(settings)
 
 
 def remember(settings: Any) -> None:
     """Notes the credentials among these settings, for `hidden`."""
 
     def note(secret: str) -> str:
-        _told.update(part for part in (secret, secret.split()[-1]) if len(part) >= _SHORTEST)
+        parts = (secret, *re.split("[ :]", secret))  # without its scheme, or its user
+        _told.update(part for part in parts if not _ORDINARY.fullmatch(part))
         return secret
 
-    _replaced(settings, note)
+    _Search(note, is_wary=True).of(settings)
 
 
 def hidden(text: str) -> str:
@@ -59,33 +70,44 @@ def is_credential(name: str, value: str) -> bool:
     return bool(_SURE.search(name) or (_POSSIBLE.search(name) and _RANDOM.fullmatch(value)))
 
 
-def _replaced(value: Any, replace: Callable[[str], str], name: str = "") -> Any:
-    if isinstance(value, Mapping):
-        are_headers = _HEADERS.search(name)
-        return {
-            key: _replaced(item, replace, "authorization" if are_headers else str(key))
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):  # in a command, a flag names the word after it
-        flags = (one if isinstance(one, str) and one.startswith("--") else name for one in value)
-        return [
-            _replaced(item, replace, flag)
-            for item, flag in zip(value, [name, *flags], strict=False)
-        ]
-    if not isinstance(value, str):
-        return value
-    is_header = "headers." in name.lower()  # in an override's dotted key
-    if is_credential("authorization" if is_header else name, value):
-        return replace(value)
-    return _in_text(value, replace)
+@dataclass(frozen=True)
+class _Search:
+    replace: Callable[[str], str]
+    is_wary: bool
 
+    def of(self, value: Any, name: str = "") -> Any:
+        if isinstance(value, Mapping):
+            are_headers = name.lower().endswith("headers")
+            return {k: self.of(v, "headers" if are_headers else str(k)) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [
+                self._word(word, before, name)
+                for before, word in zip([None, *value], value, strict=False)
+            ]
+        if type(value) not in (str, int):
+            return value
+        text = str(value)
+        if is_credential(name, text) or (self.is_wary and text and _SUSPECT.search(name)):
+            return self.replace(text)
+        is_searched = self.is_wary or name == "command" or _URL.fullmatch(text)
+        is_searched = is_searched or KNOWN_FORMS.fullmatch(text) or AUTHORIZATION.fullmatch(text)
+        return self._in_text(text) if is_searched and isinstance(value, str) else value
 
-def _in_text(text: str, replace: Callable[[str], str]) -> str:
-    """In a URL or a command line."""
-    for pattern in (KNOWN_FORMS, _BEARER, _USER_AND_PASSWORD):
-        text = pattern.sub(lambda found: replace(found[0]), text)
-    for found in reversed(list(_ASSIGNED.finditer(text))):
-        name, value = found[1] or found[2], found[3]
-        if is_credential(name, value) and _RANDOM.fullmatch(value):
-            text = text[: found.start(3)] + replace(value) + text[found.end(3) :]
-    return text
+    def _word(self, word: Any, before: Any, name: str) -> Any:
+        """In a command, a flag names the word after it."""
+        is_flagged = isinstance(before, str) and before.startswith("--") and "=" not in before
+        if is_flagged and isinstance(word, str) and is_credential(before, word):
+            return self.replace(word)
+        return self.of(word, name)
+
+    def _in_text(self, text: str) -> str:
+        text = KNOWN_FORMS.sub(lambda found: self.replace(found[0]), text)
+        for pattern in (AUTHORIZATION, _USER_AND_PASSWORD):
+            for found in reversed(list(pattern.finditer(text))):
+                text = text[: found.start(1)] + self.replace(found[1]) + text[found.end(1) :]
+        for found in reversed(list(_ASSIGNED.finditer(text))):
+            name, value = found[1] or found[2], found[3]
+            is_prose = ":" in found[0] and not _RANDOM.fullmatch(value)
+            if is_credential(name, value) and not is_prose:
+                text = text[: found.start(3)] + self.replace(value) + text[found.end(3) :]
+        return text

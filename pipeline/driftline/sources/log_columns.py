@@ -164,6 +164,8 @@ class Columns:
             nested = usual_template(self.row, ["input.messages"])
             return nested or column_names.prompt_template(self.row)
         found = usual_template(self.row, _USUAL_COLUMNS[role])
+        if found == "{chosen_response}" and not self.template("rejected"):  # it is then a number
+            return None
         # A column that the recipe gives to one role does not also play its usual one.
         return None if found in self.spec.all_templates else found
 

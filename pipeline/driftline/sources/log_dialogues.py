@@ -84,6 +84,8 @@ def read_dialogues(columns: Columns) -> dict[str, Dialogue]:
 def _cut_off(columns: Columns, count: int) -> list[bool]:
     """For each response, whether the row says that it was cut off."""
     reasons = parse_cell(columns.value("finish_reason"))
+    if isinstance(reasons, list) and count == 1 and reasons:  # perhaps one for each turn
+        return [is_cut_off(reasons[-1])]
     if isinstance(reasons, list):
         return list(map(is_cut_off, columns.per_response("finish_reason", count)))
     around, _, _ = (columns.template("response") or "").strip("{}").rpartition(".")

@@ -85,7 +85,8 @@ def read_tools(value: Any, row: Row) -> list[ToolSchema]:
 
 def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
     """A flat definition, as all but OpenAI's chat API have them."""
-    kept = {name: value for name, value in tool.items() if name not in ("type", "cache_control")}
+    extra = ("cache_control", *(["type"] if tool.get("type") in ("function", "custom") else []))
+    kept = {name: value for name, value in tool.items() if name not in extra}
     return {"parameters" if name == "input_schema" else name: v for name, v in kept.items()}
 
 

@@ -9,7 +9,15 @@ from driftline.sources.templates import normalise_name
 
 _REPLIES = (
     *("response", "responses", "completion", "completions", "output", "outputs", "reply"),
-    *("choices", "candidates", "generation", "generations", "generatedtext", "assistant"),
+    *(
+        "content",
+        "choices",
+        "candidates",
+        "generation",
+        "generations",
+        "generatedtext",
+        "assistant",
+    ),
     *("modeloutput", "modelresponse", "assistantresponse", "finalresponse", "prediction"),
 )
 _LABELS = (

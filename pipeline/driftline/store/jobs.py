@@ -12,7 +12,7 @@ from typing import Any
 
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.hashing import digest
-from driftline.core.secrets import REDACTED, redacted
+from driftline.core.secrets import REDACTED, redacted, without_credentials
 from driftline.distributed.placement import LaunchSpec
 from driftline.store.artifacts import Artifact, Draft, Starter, sync_and_digest
 from driftline.store.files import write_text
@@ -45,15 +45,14 @@ class Job:
     launch: LaunchSpec = field(default_factory=LaunchSpec)
 
     @cached_property
-    def stored_spec(self) -> dict[str, Any]:
-        """Without credentials, which change no result and must not be stored."""
-        return dict(redacted(self.spec))
+    def hashed_spec(self) -> dict[str, Any]:
+        return dict(without_credentials(self.spec))
 
     @cached_property
     def key(self) -> str:
         # Inputs count by content, not by their own keys: sampling does not repeat bit for bit.
         contents = {name: artifact.manifest.digest for name, artifact in self.inputs.items()}
-        return digest(self.stage, self.version, self.stored_spec, contents)
+        return digest(self.stage, self.version, self.hashed_spec, contents)
 
 
 class Store:
@@ -63,7 +62,7 @@ class Store:
 
     def folder(self, job: Job) -> Path:
         own = self.root / job.stage / job.key
-        if own.exists() or REDACTED not in str(job.stored_spec):
+        if own.exists() or REDACTED not in str(job.hashed_spec):
             return own
         # Version 0.1 hashed credentials too, and its work must outlive a change of them.
         earlier = (file.parent for file in sorted(own.parent.glob(f"*/{MANIFEST}")))
@@ -96,7 +95,8 @@ class Store:
         if job.family is None:
             return None
         names = (
-            digest(job.stage, job.version, digest(f)) for f in (redacted(job.family), job.family)
+            digest(job.stage, job.version, digest(f))
+            for f in (without_credentials(job.family), job.family)
         )
         own, with_credentials = (self.root / "families" / name for name in names)
         return with_credentials if with_credentials.is_dir() and not own.is_dir() else own
@@ -111,7 +111,7 @@ class Store:
                 artifact.require_intact()
             draft = Draft(self.folder(job), self._join_family(job), service)
             job.build(draft)
-            spec = {"version": job.version, **job.stored_spec}
+            spec = {"version": job.version, **redacted(job.spec)}
             return complete(draft, job.stage, job.key, spec, job.inputs)
 
     def _join_family(self, job: Job) -> list[Path]:
@@ -126,7 +126,7 @@ class Store:
 def _key_today(folder: Path) -> str | None:
     with suppress(DriftlineError):
         if found := Artifact.open(folder):
-            spec, links = redacted(found.manifest.spec), found.manifest.inputs.items()
+            spec, links = without_credentials(found.manifest.spec), found.manifest.inputs.items()
             contents = {name: link["digest"] for name, link in links}
             return digest(found.manifest.stage, spec.pop("version"), spec, contents)
     return None

@@ -1,5 +1,6 @@
 """Finds texts that are nearly the same, by MinHash and banded hashing (Broder 1997)."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import chain
@@ -14,12 +15,14 @@ PERMUTATIONS = 128
 Signatures = NDArray[np.uint16]
 """[text, permutation]. Two 16-bit hashes agree by chance too seldom to matter."""
 _SHINGLE = 3
+_OPERATOR = re.compile(r"[-+*/<>=^]")
+"""These count as words, since 12 + 3 is not 12 - 3."""
 _FEW_TEXTS, _BOILERPLATE_SHARE = 10, 0.9
 _COMPARED_AT_ONCE = 2**16
 
 
 def shingles_of(text: str) -> set[str]:
-    words = words_of(text)
+    words = words_of(_OPERATOR.sub(lambda sign: f" op{ord(sign[0])} ", text))
     return set(map(" ".join, ngrams(words, min(_SHINGLE, len(words)))))
 
 

@@ -6,11 +6,11 @@ fetches a list. No detector here uses the network.
 
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from driftline.core.secrets import KNOWN_FORMS, is_credential
+from driftline.core.secrets import AUTHORIZATION, KNOWN_FORMS, is_credential
 
 
 class Finding(NamedTuple):
@@ -20,13 +20,14 @@ class Finding(NamedTuple):
 
 
 # In JSON that is quoted as text, the n of \n would pass for the first letter of what follows.
-_ESCAPE = re.compile(r"""\\+(?:[nrt]|u00[0-3][0-9a-fA-F]|(?=["']))""")
+_ESCAPE = re.compile(r"""(?<!\\)\\++(?:[nrt]|u00[0-3][0-9a-fA-F]|(?=["']))""")
 _LETTER = "A-Za-z\u00c0-\u024f\u0370-\u04ff"
+_LOCAL = rf"[{_LETTER}\d_.+-]"
 _EMAIL = re.compile(
-    rf"(?<![{_LETTER}\d_.+-])[._+-]*+([{_LETTER}\d_.+-]++(?:@|%40)"
-    rf"(?:[{_LETTER}\d-]++\.)+[{_LETTER}]{{2,}})"
+    rf"(?<!{_LOCAL})[._+-]*+((?:[OoDd]')?{_LOCAL}++(?:@|%40)(?:[{_LETTER}\d-]++\.)+[{_LETTER}]{{2,}})"
 )
-_START, _END = r"(?<![A-Za-z\d])(?<!\d[.,:/-])", r"(?![A-Za-z\d]|[.,:/-]\d)"
+_NO_MAILBOX = re.compile(r"git@.*|.*\.(?:png|jpe?g|gif|svg|webp|js|css|json)")
+_START, _END = r"(?<![A-Za-z\d])(?<!\d[.-])", r"(?![A-Za-z\d]|[.-]\d)"
 """Not inside a word, or a longer number."""
 _HAS_NUMBERS = re.compile(r"\d(?:[\d ().-]{5}|[A-Z ]{4}\d)|:[\da-fA-F]{0,4}:")
 _CARD = re.compile(
@@ -56,24 +57,33 @@ _PRIVATE_KEY = re.compile(
     r"(-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^-]*+(?:-(?!----)[^-]*+)*+"
     r"(?:-----END[A-Z ]*-----)?)"
 )
-_BEARER = re.compile(r"Bearer ([A-Za-z\d_.+/=~-]{16,})")
+_URL_PASSWORD = re.compile(r"://[^\s/:@]{0,200}:([^\s/]{1,200})@")
 _NAMED_SECRET = re.compile(
-    r"""(?i)(?<![\w-])([\w-]{0,40}(?:password|passwd|secret|token|key))(?: is|["'\s]*[:=])\s*+"""
-    r"""(?:["']|(?=[^\s"',;&]{0,200}\d))"""  # without quotes or a digit, it may be prose or code
-    r"""([^\s"',;&(){}<>\[\]]{5,}[^\s"',;&(){}<>\[\].])(?![\w(\[])"""
+    r"""(?i)(?<![\w-])(?P<name>[\w-]{0,40}(?:password|passwd|secret|token|key))"""
+    r"""(?: is|["'\s]{0,9}[:=])\s*+(?:"""
+    r"""(?P<quote>["'])(?![<{$\[])(?P<quoted>[^\n]{3,200}?\S) *(?:(?P=quote)|\Z)"""
+    # Without quotes or a digit, it may be prose or code.
+    r"""|(?=[^\s"',;&]{0,200}\d)(?P<bare>[^\s"',;&(){}<>\[\]]{5,200}[^\s"',;&(){}<>\[\].])"""
+    r"""(?![\w(\[]))"""
 )
+_WINDOW = 1024
+"""A long word is searched in overlapping pieces, since some patterns take quadratic time."""
 _SECRET_WORDS = ("passw", "secret", "token", "key")
 _REST_OF_A_KEY = re.compile(r"[A-Za-z\d_+=-]*(?:\.[A-Za-z\d_+=-]{8,})*")
-_NOISY = ("ArtifactoryDetector", "IPPublicDetector")
-"""The first takes any word that starts with APE for a key."""
+_NOISY = ("ArtifactoryDetector", "BasicAuthDetector", "IPPublicDetector")
+"""The first takes any word that starts with APE for a key. We have our own of the others."""
 
 
 def findings_in(text: str) -> list[Finding]:
-    """In order. Of two that overlap, the earlier is stretched over both."""
     if "\\" in text:
         text = _ESCAPE.sub(lambda escape: " " * len(escape[0]), text)
+    return merged(_candidates(text))
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """In order. Of two that overlap, the earlier is stretched over both."""
     found: list[Finding] = []
-    for one in sorted(_candidates(text), key=lambda one: (one.start, -one.end)):
+    for one in sorted(findings, key=lambda one: (one.start, -one.end)):
         if found and one.start < found[-1].end:
             found[-1] = found[-1]._replace(end=max(one.end, found[-1].end))
         else:
@@ -87,15 +97,20 @@ def _candidates(text: str) -> Iterator[Finding]:
     def matches(
         pattern: re.Pattern[str], kind: str, holds: Callable[[str], object] = bool
     ) -> Iterator[Finding]:
-        return (Finding(*one.span(1), kind) for one in pattern.finditer(text) if holds(one[1]))
+        for one in pattern.finditer(text):
+            value = one[1]
+            while value and not holds(value):  # the pattern may have taken in what follows
+                value = value.rpartition(" ")[0]
+            if value:
+                yield Finding(one.start(1), one.start(1) + len(value), kind)
 
     if "@" in text or "%40" in text:
-        yield from matches(_EMAIL, "EMAIL")
+        yield from matches(_EMAIL, "EMAIL", lambda address: not _NO_MAILBOX.fullmatch(address))
     if _HAS_NUMBERS.search(text):
-        from stdnum import iban, luhn
+        from stdnum import iban
         from stdnum.us import ssn
 
-        yield from matches(_CARD, "CARD", lambda number: luhn.is_valid(re.sub(r"\D", "", number)))
+        yield from matches(_CARD, "CARD", _is_card_number)
         yield from matches(_IBAN, "IBAN", iban.is_valid)
         yield from matches(_SSN, "SSN", ssn.is_valid)
         yield from matches(_IP, "IP", _is_address)
@@ -105,23 +120,30 @@ def _candidates(text: str) -> Iterator[Finding]:
     if "PRIVATE KEY" in text:
         yield from matches(_PRIVATE_KEY, "SECRET")
     if any(map(text.lower().__contains__, _SECRET_WORDS)):
-        named = (one for one in _NAMED_SECRET.finditer(text) if is_credential(one[1], one[2]))
-        yield from (Finding(*one.span(2), "SECRET") for one in named)
-    if max(map(len, text.split()), default=0) >= 16:
-        yield from matches(_BEARER, "SECRET")
-        yield from _keys(text)
+        for one in _NAMED_SECRET.finditer(text):
+            group = "quoted" if one["quote"] else "bare"
+            if is_credential(one["name"], one[group]):
+                yield Finding(*one.span(group), "SECRET")
+    if "://" in text:
+        yield from matches(_URL_PASSWORD, "SECRET")
+    if max(map(len, text.split()), default=0) >= 12:
+        yield from matches(AUTHORIZATION, "SECRET")
+        for word in _LONG_WORD.finditer(text):
+            yield from () if word[0].isalpha() and word[0].islower() else _keys(text, *word.span())
 
 
-def _keys(text: str) -> Iterator[Finding]:
-    """Keys that their form gives away. A plug-in's pattern may match only the start of one."""
-    for word in _LONG_WORD.finditer(text):
-        for pattern in () if word[0].isalpha() and word[0].islower() else _key_patterns():
-            for key in pattern.finditer(text, *word.span()):
-                is_inside = key.start() > word.start() and text[key.start() - 1].isalnum()
-                if key[0].startswith("://"):  # a URL's password
-                    yield Finding(*key.span(1), "SECRET")
-                elif not is_inside and (rest := _REST_OF_A_KEY.match(text, key.end(), word.end())):
-                    yield Finding(key.start(), rest.end(), "SECRET")
+def _keys(text: str, start: int, end: int) -> Iterator[Finding]:
+    """The keys in one word that their form gives away. A pattern may match only a key's start."""
+    for pattern in _key_patterns():
+        at = start
+        while at < end:
+            key = pattern.search(text, at, min(at + _WINDOW, end))
+            if key is None:
+                at = end if at + _WINDOW >= end else at + _WINDOW // 2
+            elif key.start() > start and text[key.start() - 1].isalnum():
+                at = key.end()
+            elif rest := _REST_OF_A_KEY.match(text, key.end(), end):
+                yield Finding(key.start(), at := rest.end(), "SECRET")
 
 
 @cache
@@ -134,6 +156,12 @@ def _key_patterns() -> list[re.Pattern[str]]:
     # The others need a name or a space beside the key, which one word never has.
     own = [p for patterns in lists for p in patterns if not p.flags & re.I or "xox" in p.pattern]
     return [KNOWN_FORMS, *own]
+
+
+def _is_card_number(text: str) -> bool:
+    from stdnum import luhn
+
+    return len(digits := re.sub(r"\D", "", text)) >= 15 and bool(luhn.is_valid(digits))
 
 
 def _is_address(text: str) -> bool:

@@ -97,6 +97,7 @@ def _message(choice: Any) -> LogMessage:
     message |= {"finish_reason": "length"} if is_cut_off(choice.get("finish_reason")) else {}
     for call in choice["message"].get("tool_calls") or ():
         function = {name: call["function"][name] for name in ("name", "arguments")}
+        function = {k: hidden(v) if isinstance(v, str) else v for k, v in function.items()}
         own = {name: value for name, value in call.items() if value is not None}
         message.setdefault("tool_calls", []).append(
             own | {"type": "function", "function": function}

@@ -4,7 +4,7 @@ from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.records import Split
-from driftline.core.secrets import redacted
+from driftline.core.secrets import without_credentials
 from driftline.executor.plan import Project
 from driftline.methods.datasets.weighted import WeightedTurns
 from driftline.recipe.retraining import HookSpec
@@ -57,9 +57,7 @@ def training_fingerprint(project: Project) -> str:
     released = recipe.release and recipe.release.manifest.spec["contents"]
     rows = _tasks_digest(project, project.tasks_job, "train", "validation")
     return digest(
-        redacted(settings),
-        redacted(scorers),
-        policy,
+        *without_credentials([settings, scorers, policy]),
         earlier,
         released,
         rows,
@@ -83,8 +81,8 @@ def _evaluation_identity(project: Project) -> object:
     tasks = evaluation_tasks(recipe, store) or project.tasks_job
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing
     return (
-        redacted(settings),
-        redacted(metric),
+        without_credentials(settings),
+        without_credentials(metric),
         _tasks_digest(project, tasks, recipe.evaluate.split),
     )
 

@@ -15,7 +15,7 @@ from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, seed_from
 from driftline.core.overlap import batches_to_fill, result_of
 from driftline.core.records import Message
-from driftline.core.secrets import redacted
+from driftline.core.secrets import without_credentials
 from driftline.models.chat import Chat
 from driftline.models.endpoint import Endpoint
 from driftline.scorers.base import Scored, Scoring
@@ -110,7 +110,7 @@ class _CachedModel:
 
     def __init__(self, judge: Judge, store: Store, usage: Counter[str]) -> None:
         self._judge, self._store, self.usage = judge, store, usage
-        settings = redacted(judge.identity())
+        settings = without_credentials(judge.identity())
         self._name = [judge.model_identity(store.lookups), *map(settings.get, _CACHE_KEY_SETTINGS)]
         self._client: Awaitable[ChatClient] | None = None
         self._in_flight: dict[Path, asyncio.Task[Reply]] = {}

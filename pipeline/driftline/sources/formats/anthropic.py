@@ -21,6 +21,7 @@ from driftline.sources.formats.base import (
     kinds_in,
     unreadable,
 )
+from driftline.sources.templates import as_text
 
 _BLOCKS = ("thinking", "tool_use", "tool_result")
 """How the types end. Tools that the provider runs have such as `web_search_tool_result`."""
@@ -33,9 +34,11 @@ class Anthropic(Format):
         found: dict[str, Any] = {}
         if kinds_in(blocks := fields.list("system")) == {"text"}:
             fields.take("system")
-            found["system"] = "\n".join(Fields(block)["text"] or "" for block in blocks)
+            found["system"] = "\n".join(as_text(Fields(block)["text"]) for block in blocks)
         request = fields.list("messages")
-        is_reply = fields["role"] == "assistant" or kinds_in(fields.list("content"))
+        is_reply = fields["role"] == "assistant" or fields["stop_reason"]
+        if request and Fields(request[-1])["role"] == "user":  # so it lacks its reply
+            is_reply = is_reply or kinds_in(fields.list("content"))
         if request and is_reply and fields["content"] is not None:
             content = fields.list("content") or fields["content"]
             reply = [ended({"role": "assistant", "content": content}, fields)]

@@ -134,7 +134,7 @@ def ended(message: Any, fields: Fields) -> Any:
 def exchange(request: list[Any], replies: list[list[Any]]) -> dict[str, Any]:
     """The columns of one request and its replies. The request's own replies are then context."""
     context = [
-        message | {"weight": 0} if Fields(message)["role"] in ("assistant", "model") else message
-        for message in request
+        one.rest() | {"weight": 0} if (one := Fields(m))["role"] in ("assistant", "model") else m
+        for m in request
     ]
     return ({"messages": context} if request else {}) | {"responses": replies}

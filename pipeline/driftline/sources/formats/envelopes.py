@@ -5,6 +5,7 @@ from typing import Any
 from driftline.sources.formats.base import Fields, Format, Notes
 from driftline.sources.formats.openai_responses import is_item
 
+_PROMPTS = ("messages", "conversations", "contents", "prompt", "question", "instruction", "input")
 _REQUESTS = ("request", "requestbody", "body", "params", "responsescreateparams")
 _RESPONSES = ("response", "responsebody", "result")
 _OWN = ("id", "created", "createdat", "usage", "usagemetadata", "object")
@@ -16,7 +17,9 @@ class Envelopes(Format):
 
     def row(self, fields: Fields, notes: Notes) -> dict[str, Any] | None:
         found: dict[str, Any] = {}
-        for name in (*_RESPONSES, *_REQUESTS):  # the request wins where a response echoes it
+        has_a_prompt = any(fields[name] for name in _PROMPTS)
+        # The request comes last, and so wins where a response echoes it.
+        for name in (*_RESPONSES, *(() if has_a_prompt else _REQUESTS)):
             outer = Fields(fields[name])
             for inner in (outer, Fields(outer["body"]), Fields(outer["message"])):
                 if _is_request(inner) if name in _REQUESTS else _is_response(inner):
@@ -35,8 +38,12 @@ def _is_request(fields: Fields) -> bool:
 
 def _is_response(fields: Fields) -> bool:
     """Not true of a reply whose text happens to be JSON with such a key."""
-    marks = {"choices": ("message",), "candidates": ("content", "finishreason")}
-    if any(Fields(one).has_any(keys) for name, keys in marks.items() for one in fields.list(name)):
+    if any(Fields(Fields(one)["message"])["role"] for one in fields.list("choices")):
+        return True
+    if any(
+        Fields(Fields(one)["content"])["parts"] or Fields(one)["finish_reason"]
+        for one in fields.list("candidates")
+    ):
         return True
     is_anthropic = fields["role"] == "assistant" and fields.has_any(["stopreason"])
     return is_anthropic or any(map(is_item, fields.list("output")))

@@ -14,7 +14,7 @@ def is_transcript(value: Any) -> bool:
 
 def is_open_transcript(text: str) -> bool:
     """Whether it is a prompt, which ends where the assistant is to go on."""
-    return is_transcript(text) and text.rstrip().endswith("\nAssistant:")
+    return is_transcript(text) and text.rstrip().endswith(("\n\nAssistant:", "\n\r\nAssistant:"))
 
 
 def transcript_messages(text: str) -> list[LogMessage]:

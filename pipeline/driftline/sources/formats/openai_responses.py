@@ -20,12 +20,19 @@ from driftline.sources.formats.base import (
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
+_KEYS = {
+    "message": ("role",),
+    "reasoning": ("summary", "content", "encrypted_content"),
+    **dict.fromkeys((*_CALLS, *_RESULTS), ("call_id",)),
+}
+"""An item has one of its type's keys, which a reply that happens to be JSON does not."""
 _UNFINISHED = ("incomplete", "failed", "cancelled", "in_progress")
 
 
 def is_item(value: Any) -> bool:
-    kind = value.get("type") if isinstance(value, Mapping) else None
-    return kind in ("message", "reasoning", *_CALLS, *_RESULTS)
+    if not isinstance(value, Mapping):
+        return False
+    return not value.keys().isdisjoint(_KEYS.get(str(value.get("type")), ()))
 
 
 class Responses(Format):
@@ -34,7 +41,7 @@ class Responses(Format):
     def row(self, fields: Fields, notes: Notes) -> dict[str, Any] | None:
         if not any(map(is_item, items := fields.list("output"))):
             return None
-        if fields["previous_response_id"] or fields["conversation"]:
+        if fields["previous_response_id"] or Fields(fields["conversation"])["id"]:
             raise ValueError("it goes on from a stored response, whose messages it does not hold")
         fields.take("instructions", "output")
         status = "incomplete" if fields["status"] in _UNFINISHED else None

@@ -4,6 +4,7 @@ A trajectory keeps one shard number in all tables. Shards that become empty are 
 """
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import lru_cache, partial
@@ -24,6 +25,7 @@ from driftline.stages.filter.redacting import Tables
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, shard_path
 from driftline.store.columns import largest_size, read_columns
+from driftline.store.files import write_text
 from driftline.store.jobs import Job
 from driftline.store.rows import SPARSE, scan_shards
 
@@ -75,22 +77,38 @@ def _job(context: Context, build: Callable[[Context, Draft], None], **spec: obje
 def _copy_tasks(context: Context, draft: Draft) -> None:
     copier, original = _Copier(context, draft), context.inputs[UNFILTERED]
     gone = pa.array(_emptied_tasks(context, copier.rename), pa.string())
-    shards = original.shards("tasks")
+    shards, named = original.shards("tasks"), redacting.Named()
+    if original.has("logs"):
+        named = _copy_logs(copier, draft)
+        draft.counts["logs"] = context.inputs["choice"].manifest.counts["kept"]
 
     def copy(index: int) -> None:
         if not draft.has_shard(index, "tasks", "task_columns"):
             tables = copier.read(index, "tasks", "task_columns", "demonstrations", "dropped")
             for name in tables.keys() - {"dropped"}:
                 tables[name] = _without(tables[name], ["task_id"], gone)
-            draft.write_shard(index, redacting.in_tasks(tables) if copier.redacts else tables)
+            draft.write_shard(
+                index, redacting.in_tasks(tables, named) if copier.redacts else tables
+            )
 
     for _ in in_processes(copy, range(len(shards)), largest_size(shards)):
         pass
     splits = scan_shards(draft.path, "tasks").group_by("split").len().collect()
     draft.counts |= dict(splits.sort("split").iter_rows())
-    if original.has("logs"):
-        copier.shards("logs", redact=lambda tables, _: redacting.in_logs(tables))
-        draft.counts["logs"] = context.inputs["choice"].manifest.counts["kept"]
+
+
+def _copy_logs(copier: "_Copier", draft: Draft) -> redacting.Named:
+    """Gives the values that a task's prompt may hold too, without a name to give them away."""
+
+    def redact(tables: Tables, index: int) -> Tables:
+        tables, named = redacting.in_logs(tables)
+        if named:  # through a file, which outlives a fork and a kill
+            write_text(draft.scratch / f"named-{index}.json", json.dumps(named))
+        return tables
+
+    copier.shards("logs", redact=redact)
+    notes = (json.loads(note.read_bytes()) for note in draft.scratch.glob("named-*.json"))
+    return {task: named for note in notes for task, named in note.items()}
 
 
 def _emptied_tasks(context: Context, rename: Callable[[str], str]) -> list[str]:

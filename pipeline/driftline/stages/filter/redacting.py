@@ -18,13 +18,15 @@ from driftline.store.columns import read_columns
 from driftline.store.schemas import SCHEMAS
 
 Tables = dict[str, pa.Table]
+Named = dict[str, dict[str, str]]
+"""For each task, the `Redactor.named` of its logs."""
 _NO_IDS = {"token_ids": [], "logprobs": [], "context_kept": 0, "context_added": []}
 
 
-def in_tasks(tables: Tables) -> Tables:
+def in_tasks(tables: Tables, named: Named) -> Tables:
     tasks, columns = tables["tasks"].to_pylist(), tables["task_columns"].to_pylist()
     for task, more in zip(tasks, columns, strict=True):
-        redactor = Redactor()
+        redactor = Redactor(named.get(task["task_id"]))
         task |= redactor.value({name: task[name] for name in ("system", "prompt")})
         redactor.numbers_new_values = False  # only the dialogue knows what number they have there
         task["answer"], more["columns"] = (
@@ -34,16 +36,18 @@ def in_tasks(tables: Tables) -> Tables:
     made = {"tasks": tasks, "task_columns": columns}
     for name in tables.keys() & {"demonstrations"}:
         shown = tables[name].to_pylist()
-        made[name] = [row | {"messages": Redactor().value(row["messages"])} for row in shown]
+        made[name] = [row | {"messages": Redactor().dialogue(row["messages"])} for row in shown]
     return tables | _as_tables(made)
 
 
-def in_logs(tables: Tables) -> Tables:
-    logs = tables["logs"].to_pylist()
+def in_logs(tables: Tables) -> tuple[Tables, Named]:
+    logs, named = tables["logs"].to_pylist(), Named()
     for log in logs:
         redactor = Redactor()
         log |= {name: _json(redactor, log[name]) for name in ("messages", "tools", "columns")}
-    return _as_tables({"logs": logs})
+        if redactor.named:
+            named.setdefault(log["task_id"], {}).update(redactor.named)
+    return _as_tables({"logs": logs}), named
 
 
 def as_in_logs(tables: Tables, logs: Path) -> Tables:
@@ -69,7 +73,7 @@ def in_sample(tables: Tables, chat: Chat) -> Tables:
     trajectories, turns, events = _rows(tables)
     for row in trajectories:
         name, redactor = row["trajectory_id"], Redactor()
-        row["messages"] = redactor.value(row["messages"])
+        row["messages"] = redactor.dialogue(row["messages"])
         old = [
             Turn(**{k: v for k, v in turn.items() if k != "trajectory_id"}) for turn in turns[name]
         ]
@@ -113,7 +117,7 @@ def _redacted_turns(turns: Sequence[Turn], redactor: Redactor, chat: Chat) -> It
 
 def _json(redactor: Redactor, text: str) -> str:
     value = exact_json.loads_own(text)
-    return text if (redacted := redactor.value(value)) == value else exact_json.dumps(redacted)
+    return text if (redacted := redactor.dialogue(value)) == value else exact_json.dumps(redacted)
 
 
 def _events(trajectory: dict[str, Any], turn: int) -> Rows:

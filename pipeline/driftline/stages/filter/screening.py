@@ -1,6 +1,7 @@
 """Reads each dialogue once, on all cores, for the filter's detectors."""
 
 import hashlib
+import zlib
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -32,7 +33,8 @@ class Screened:
     """A hash of each log that is still kept."""
     tasks: list[str] = field(default_factory=list)
     signatures: minhash.Signatures | None = None
-    """One for each of `tasks`."""
+    systems: list[int] = field(default_factory=list)
+    """A hash of the system prompt. There is one of these, and a signature, for each of `tasks`."""
 
 
 class Screen:
@@ -65,6 +67,7 @@ class Screen:
                 if (own := minhash.shingles_of(_asked(row)) - self._boilerplate)
             }
             screened.tasks = list(shingles)
+            screened.systems = [_system_hash(firsts[task]["messages"][0]) for task in shingles]
             screened.signatures = minhash.signatures_of(shingles.values())
         return screened
 
@@ -101,6 +104,10 @@ def _asked(row: Row) -> str:
     return "\n".join(message["content"] for message in messages if message["role"] == "user")
 
 
+def _system_hash(first: Mapping[str, str]) -> int:
+    return zlib.crc32(first["content"].encode()) if first["role"] == "system" else 0
+
+
 def _contents(rows: list[Row]) -> Iterator[tuple[str, int]]:
     """A given pair counts as one. Rollouts that were sampled may repeat, as the policy does."""
     logs = {row["trajectory_id"]: row for row in rows if row["end_reason"] == IMPORTED}
@@ -122,12 +129,14 @@ class Resemblance:
         most = self._all_tasks.select(pl.len()).collect().item()
         self._signatures = np.empty((most, minhash.PERMUTATIONS), np.uint16)
         self._tasks: list[str] = []
+        self._systems = np.zeros(most, np.uint64)
         self._seen: set[int] = set()
 
     def repeats(self, screened: Screened) -> dict[str, str]:
         """Takes a shard in, and gives the reason of each of its logs that equals an earlier one."""
         start = len(self._tasks)
         self._tasks += screened.tasks
+        self._systems[start : len(self._tasks)] = screened.systems
         if screened.signatures is not None:
             self._signatures[start : len(self._tasks)] = screened.signatures
         found = {}
@@ -138,13 +147,14 @@ class Resemblance:
         return found
 
     def near_duplicate_tasks(self, threshold: float) -> set[str]:
-        """Of tasks that are alike and have one answer, all but the one furthest from training."""
+        """Of like tasks with one system prompt and answer, all but the furthest from training."""
         rank = pl.col("split").replace_strict(PRECEDENCE)
         known = self._all_tasks.select("task_id", rank=rank, kind=pl.col("answer").hash())
         tasks = pl.LazyFrame({"task_id": pl.Series(self._tasks, dtype=pl.String)})
         found = tasks.join(known, on="task_id", maintain_order="left").collect()
         order = np.argsort(found["rank"].to_numpy(), kind="stable")
-        signatures, kinds = self._signatures[: len(found)], found["kind"].to_numpy()
+        signatures = self._signatures[: len(found)]
+        kinds = found["kind"].to_numpy() ^ self._systems[: len(found)]
         return set(
             found["task_id"].filter(minhash.near_duplicates(signatures, kinds, order, threshold))
         )
