@@ -15,7 +15,7 @@ sample:
     functions: [../pipeline/driftline/recipes/calculator.py:calculate]
     max_turns: 3
     sandbox: {isolation: process}
-  per_task: 2
+  per_task: 1
   temperature: 0.7
   max_tokens: 120
 train: {method: sft, learning_rate: 1.0e-4, batch_size: 8, epochs: 2}

@@ -1,5 +1,6 @@
 """A teacher behind a chat endpoint plays the environment, and the student is trained on it."""
 
+import json
 import re
 
 import pytest
@@ -132,3 +133,14 @@ def test_a_users_sampler_that_ignores_the_model_is_exposed_in_the_card(workspace
         "**Warning:** Both models gave the very same replies"
         in (release.path / "README.md").read_text()
     )
+
+
+@pytest.mark.parametrize("arguments", [{"n": 2}, '{"n": 2}', json.dumps('{"n": 2}')])
+def test_arguments_are_read_however_often_the_server_encodes_them(workspace, server, arguments):
+    calls = [{"id": "a", "function": {"name": "add", "arguments": arguments}}]
+    server.script = lambda _: Raw(body={"choices": [{"message": {"tool_calls": calls}}]})
+    workspace.run("sample", settings := teacher(server) | {"sample.environment.max_turns": 1})
+    [row] = workspace.sql(
+        "SELECT DISTINCT messages[-1].content AS said FROM trajectories", settings
+    )
+    assert '"arguments": {"n": 2}' in row["said"]

@@ -4,6 +4,7 @@ It answers in messages and not in ids, so its replies are written in the student
 """
 
 import asyncio
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar
@@ -96,10 +97,18 @@ def _message(choice: Any) -> LogMessage:
     message |= {"reasoning_content": thought} if thought else {}
     message |= {"finish_reason": "length"} if is_cut_off(choice.get("finish_reason")) else {}
     for call in choice["message"].get("tool_calls") or ():
-        function = {name: call["function"][name] for name in ("name", "arguments")}
-        function = {k: hidden(v) if isinstance(v, str) else v for k, v in function.items()}
+        name, arguments = call["function"]["name"], _arguments(call["function"]["arguments"])
+        function = {"name": name, "arguments": arguments}
         own = {name: value for name, value in call.items() if value is not None}
         message.setdefault("tool_calls", []).append(
             own | {"type": "function", "function": function}
         )
     return message
+
+
+def _arguments(given: Any) -> str:
+    """Where a model writes its arguments as a string, as Granite does, vLLM encodes them twice."""
+    text = given if isinstance(given, str) else json.dumps(given)
+    with suppress(ValueError):
+        text = inner if isinstance(inner := json.loads(text), str) else text
+    return hidden(text)
