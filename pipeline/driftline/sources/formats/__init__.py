@@ -36,28 +36,35 @@ FORMATS: tuple[Format, ...] = (
     swift.Swift(),
 )
 ROW_KEYS = frozenset(key for one in FORMATS for key in one.row_keys)
+_BESIDE_TEXT = ("messages", "candidates")
 
 
 def translated_row(row: Row, named: Collection[str]) -> Row:
     """The row with our usual columns for its producer's. The `named` columns stay in any case."""
-    if not _may_be_foreign(tuple(row.values)):
+    if not any(_is_structured(row.values[key]) for key in _row_keys_among(tuple(row.values))):
         return row
     values: dict[str, Any] = without_nulls(row.values) if row.form == "table" else dict(row.values)
-    is_changed = False
+    fields, translated = Fields(values), row
     for one in FORMATS:
-        fields = Fields(values)
         try:
             new = one.row(fields, row.notes) if fields.has_any(one.row_keys) else None
         except ValueError as error:
             raise row.error(f"{error}. Mend or remove the row.") from error
         if new is not None:
-            values, is_changed = fields.rest(keeping=named) | new, True
-    return replace(row, values=values) if is_changed else row
+            translated = replace(row, values=fields.rest(keeping=named) | new)
+            fields = Fields(translated.values)
+    return translated
 
 
 @lru_cache(maxsize=256)
-def _may_be_foreign(columns: tuple[str, ...]) -> bool:
-    return not ROW_KEYS.isdisjoint(map(normalise_name, columns))
+def _row_keys_among(columns: tuple[str, ...]) -> list[str]:
+    """The columns of which a producer's row has at least one that is no plain text."""
+    keys = [name for name in columns if normalise_name(name) in ROW_KEYS]
+    return keys and keys + [name for name in columns if normalise_name(name) in _BESIDE_TEXT]
+
+
+def _is_structured(value: Any) -> bool:
+    return isinstance(value, dict | list) or str(value).lstrip()[:1] in ("[", "{")
 
 
 def translated_message(given: dict[str, Any], notes: Notes) -> Iterator[LogMessage]:
