@@ -164,6 +164,7 @@ def test_what_a_trainer_would_trip_over_or_misread_is_counted(logs, capsys):
         for task, prompts in (("same", "aa"), ("differs", "bc"))
         for n, prompt in enumerate(prompts, start=1)
     ]
+    logs.amend(trajectories={"known_by": "task_id"})
     logs.write([*rows, {"prompt": "d", "response": "The ans", "finish_reason": "length"}]).run(
         "pair"
     )

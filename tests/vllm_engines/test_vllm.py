@@ -170,14 +170,16 @@ def teach(folder, model, base_url):
     (folder / "tools.py").write_text(
         'def flip(side: bool):\n    """Flips."""\n    return not side\n'
     )
-    named = {"type": "function", "function": {"name": "flip"}}  # it would make no call by itself
+    # So small a model makes no call by itself. The server's parser still has to read this one.
+    call = r'<tool_call>\{"name": "flip", "arguments": \{"side": (true|false)\}\}</tool_call>'
     teacher = {"kind": "chat", "base_url": base_url, "model": str(model)}
     tools = {"kind": "tools", "functions": ["tools.py:flip"], "max_turns": 2, "verifier": "exact"}
     settings = {
-        "sample.sampler": teacher | {"request": {"tool_choice": named}},
+        "sample.sampler": teacher | {"request": {"structured_outputs": {"regex": call}}},
         "sample.environment": tools | {"sandbox": {"isolation": "process"}},
         "sample.per_task": 1,
-        "sample.max_tokens": 24,
+        "sample.max_tokens": 96,
+        "train.method": "sft",
         "sample.temperature": 0,
         "tasks.holdout": 0,
         "tasks.validation": 0,

@@ -24,6 +24,8 @@ _POSSIBLE = re.compile(
 )
 _RANDOM = re.compile(r"(?![a-z_.]+$|[<\[{])\S{12,}")
 _SUSPECT = re.compile(r"(?i)(?:^|\.)token$|secret$")
+_NEVER_STORED = re.compile(rf"{_SUSPECT.pattern}|(?:^|\.)hook$")
+"""A hook's URL often has a secret in its path."""
 _ORDINARY = re.compile(r".{,5}|[A-Za-z][a-z]{,14}|\d{,7}|[\d.-]+[.-]\d+|.* .*|application/\S+")
 """Such as `ollama`, or a header's date. Hiding them would garble messages and replies."""
 
@@ -38,12 +40,12 @@ _told: set[str] = set()
 
 def without_credentials(settings: Any) -> Any:
     """The settings that decide a result. Prompts and conditions stay whole, whatever they hold."""
-    return _Search(lambda _: REDACTED, is_wary=False).of(settings)
+    return _Search(lambda _: REDACTED, None).of(settings)
 
 
 def redacted(settings: Any) -> Any:
     """The settings as they may be stored or shown: also without what only may be a credential."""
-    return _Search(lambda _: REDACTED, is_wary=True).of(settings)
+    return _Search(lambda _: REDACTED, _NEVER_STORED).of(settings)
 
 
 def remember(settings: Any) -> None:
@@ -54,7 +56,7 @@ def remember(settings: Any) -> None:
         _told.update(part for part in parts if not _ORDINARY.fullmatch(part))
         return secret
 
-    _Search(note, is_wary=True).of(settings)
+    _Search(note, _SUSPECT).of(settings)
 
 
 def hidden(text: str) -> str:
@@ -73,7 +75,8 @@ def is_credential(name: str, value: str) -> bool:
 @dataclass(frozen=True)
 class _Search:
     replace: Callable[[str], str]
-    is_wary: bool
+    suspects: re.Pattern[str] | None
+    """More names whose values are replaced. With any, all text is searched too."""
 
     def of(self, value: Any, name: str = "") -> Any:
         if isinstance(value, Mapping):
@@ -87,9 +90,9 @@ class _Search:
         if type(value) not in (str, int):
             return value
         text = str(value)
-        if is_credential(name, text) or (self.is_wary and text and _SUSPECT.search(name)):
+        if is_credential(name, text) or (self.suspects and text and self.suspects.search(name)):
             return self.replace(text)
-        is_searched = self.is_wary or name == "command" or _URL.fullmatch(text)
+        is_searched = self.suspects or name == "command" or _URL.fullmatch(text)
         is_searched = is_searched or KNOWN_FORMS.fullmatch(text) or AUTHORIZATION.fullmatch(text)
         return self._in_text(text) if is_searched and isinstance(value, str) else value
 
