@@ -1,6 +1,5 @@
 """SQL over a recipe's tables."""
 
-import glob
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 from driftline.core.errors import BadInputError
 from driftline.stages import STAGES, without_replaced
 from driftline.store.artifacts import Artifact
-from driftline.store.schemas import OPTIONAL
+from driftline.store.views import add_view
 
 
 class Tables:
@@ -21,12 +20,7 @@ class Tables:
         self.names: list[str] = []
         finished = without_replaced(artifacts)
         for table in dict.fromkeys(name for stage in STAGES.values() for name in stage.tables):
-            if shards := [str(shard) for artifact in finished for shard in artifact.shards(table)]:
-                # DuckDB reads these as globs, and folders named like a=b as columns.
-                patterns = [glob.escape(shard) for shard in shards]
-                self._connection.read_parquet(
-                    patterns, hive_partitioning=False, union_by_name=table in OPTIONAL
-                ).create_view(table)
+            if add_view(self._connection, table, finished):
                 self.names.append(table)
 
     def query(self, query: str, parameters: Sequence[Any] = ()) -> pa.Table:

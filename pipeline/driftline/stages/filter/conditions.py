@@ -1,6 +1,5 @@
 """`filter.where` and `filter.function`: the user's own conditions on a trajectory's row."""
 
-import glob
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from driftline.core.plugins import load_member
 from driftline.recipe.sections import Recipe
 from driftline.store.artifacts import Artifact
 from driftline.store.schemas import SCHEMAS
+from driftline.store.views import add_view
 
 _AT_ONCE = 1024
 
@@ -70,9 +70,7 @@ def _rows(
     limits: Any = {"memory_limit": "1GB", "temp_directory": str(scratch)} if scratch else {}
     with duckdb.connect(config=limits | {"preserve_insertion_order": False}) as connection:
         for table in ("trajectories", "tasks", "task_columns", "logs", "scores"):
-            if shards := [glob.escape(str(s)) for one in artifacts for s in one.shards(table)]:
-                connection.read_parquet(shards, hive_partitioning=False).create_view(table)
-            else:
+            if not add_view(connection, table, artifacts):
                 connection.register(table, SCHEMAS[table].empty_table())
         try:
             yield connection.sql(f"SELECT {selected} FROM trajectories t {' '.join(joins)}")
