@@ -139,3 +139,7 @@ def test_another_operator_makes_another_text():
     assert (
         minhash.shingles_of("12+3") == minhash.shingles_of("12 + 3") != minhash.shingles_of("12-3")
     )
+
+
+def test_vowel_marks_are_part_of_a_word():
+    assert minhash.shingles_of("दिन") == {"दिन"} != minhash.shingles_of("दान")

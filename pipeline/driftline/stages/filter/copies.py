@@ -38,7 +38,7 @@ _PSEUDONYMOUS = {
 
 
 def pseudonyms(context: Context) -> Callable[[str], str]:
-    """Redacts an id. The salt is in no release, so nobody can try out addresses against one."""
+    """Redacts an id. The salt differs between data sets, so their ids cannot be matched up."""
     if not context.recipe.filter.personal_data:
         return str
     salt = hashlib.blake2b(context.inputs["tasks"].shards("tasks")[0].read_bytes()).digest()
