@@ -14,4 +14,4 @@ _ONLY_WORDS = {code: " " for code in range(128) if not chr(code).isalnum()}
 def words_of(text: str) -> list[str]:
     if text.isascii():  # the same result, several times quicker
         return text.lower().translate(_ONLY_WORDS).split()
-    return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+    return list(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
