@@ -264,6 +264,14 @@ def test_degenerate_replies_are_read_without_stalling():
         "$1",
         "A:\n",
         "1=",
+        "**1** ",
+        "sqrt(",
+        "(1, ",
+        "1 + ",
+        "111 ",
+        r"\(",
+        r"\boxed{1}",
+        "√2 or ",
     )
     for piece, start in product(pieces, ("", "The answer is 2", "#### 2")):
         assert verdict("17", f"{start}{piece * 30_000}x").value == 0

@@ -81,6 +81,16 @@ def test_exact_with_aliases_f1_and_no_normalising():
         ("A city, so I pick B", "B"),
         ("It must be (C).", "C"),
         ("rome", "B"),
+        ("b. 12", "B"),
+        ("**c.** Oslo", "C"),
+        ("d: the last", "D"),
+        ("The answer is b because it is Rome.", "B"),
+        ("After all that, I choose c.", "C"),
+        ("The answer is D. Note that A is a usual trap.", "D"),
+        ("a. Paris\nb. Rome", None),
+        ("The answer is a or b.", None),
+        ("I pick b) or c)", None),
+        ("e.g. a city", None),
         ("Option A: Paris is in France.\nSo the correct option is B.", "B"),
         ("Option A is tempting, but Rome is right. So option B.", "B"),
         (r"The answer is \(B\).", "B"),
@@ -150,6 +160,21 @@ def test_json_schema(reply, value, status):
     inline = verdict(JsonSchema(schema=SCHEMA), reply)
     assert (inline.value, inline.status) == (value, status)
     assert verdict(JsonSchema(), reply, schema=json.dumps(SCHEMA)) == inline
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda slow: {"patternProperties": {slow: {"type": "integer"}}},
+        lambda slow: {"patternProperties": {slow: {}}, "additionalProperties": False},
+        lambda slow: {"propertyNames": {"pattern": "^(a|aa)+$"}},
+    ],
+)
+def test_a_pattern_that_backtracks_is_null_and_the_next_reply_is_scored(place):
+    schema = place("^([a-z]+-?)+$")
+    found = verdict(JsonSchema(schema=schema, timeout=0.3), json.dumps({"a" * 200 + "!": 1}))
+    assert (found.value, found.status) == (None, "timeout")
+    assert verdict(JsonSchema(schema=schema), '{"aa": 1}').value == 1
 
 
 def test_a_schema_is_checked_and_its_references_are_never_fetched(server):

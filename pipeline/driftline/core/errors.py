@@ -28,6 +28,10 @@ class DivergedError(DriftlineError):
     """Training produced a NaN or collapsed. A rerun with the same settings would do the same."""
 
 
+class UnscoredError(DriftlineError):
+    """Too many of an evaluation's attempts could not be scored."""
+
+
 def suggest(given: str, known: Iterable[str]) -> str:
     """A hint for an error message: the closest known name, or else a list of all of them."""
     names = list(known)

@@ -52,6 +52,9 @@ class Scorer(Plugin):
     runs_policy: ClassVar[bool] = False
     """Whether the scorer measures the sampling policy instead of the task's success."""
 
+    verdicts_version: ClassVar[int] = 1
+    """Raise it when a correction changes verdicts. Stored samples are then scored again."""
+
     pass_at: float | None = None
 
     @abstractmethod
@@ -120,6 +123,10 @@ class Scorer(Plugin):
     def gold_problem(self, task: Task) -> str | None:
         """Why the task's gold answer is unusable, or None if it is fine. Called before sampling."""
         return problem_in(lambda: self._read_gold(task))
+
+    def gold_reading(self, task: Task) -> str | None:
+        """What a usable gold answer is taken to mean, for `check` to show."""
+        return None
 
     def columns_read(self, task: Task) -> Any:
         """The values that the scorer reads from a task's row. Changing others repeats no work."""

@@ -2,7 +2,7 @@
 
 import re
 from string import ascii_uppercase
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
@@ -16,9 +16,13 @@ _LEAD = rf"{_OPEN}(?:(?i:option|choice)\s+{_OPEN})?"
 _ALONE = re.compile(rf"{_LEAD}([A-Za-z]){_CLOSE}[\s.:!*]*")
 # Before a word, "A" and "I" are English, so a letter needs a mark or a verb after it.
 _OPENING = re.compile(
-    rf"{_LEAD}([A-Z](?=[*$)\]:,\n`\"]|\\\)|\.(?!\w)| [-(]| (?:is|because|since|as)\b)|[a-z](?=\)))"
+    rf"{_LEAD}([A-Z](?=[*$)\]:,\n`\"]|\\\)|\.(?!\w)| [-(]| (?:is|because|since|as)\b)"
+    r"|[a-z](?=\)|\*{0,2}[.:]\*{0,2} )|[b-hj-z](?= [-(]| (?:because|since)\b))"
 )
-_LETTER = rf"{_LEAD}\b([A-Z])\b(?!'[a-z]|(?<=[AI]) (?!because|since)[a-z]{{3}}){_CLOSE}"
+_LETTER = (
+    rf"{_LEAD}\b([A-Z]|[a-j](?=[)\]*]|[.!]?\s*\Z|\. ))\b"
+    rf"(?!'[a-z]|(?<=[AI]) (?!because|since)[a-z]{{3}}){_CLOSE}"
+)
 _CONCLUSIONS = [
     re.compile(pattern)
     for pattern in (
@@ -27,18 +31,22 @@ _CONCLUSIONS = [
         rf"{_LETTER} is (?:the )?(?:correct|right|best)",
     )
 ]
-_HEDGE = re.compile(rf"{_CLOSE}(?:,? (?:or|and|&) |[,/] ?){_LEAD}(?!I )[A-Z]\b(?!')")
+_HEDGE = re.compile(
+    rf"{_CLOSE}(?:,? (?:or|and|&) |[,/] ?){_LEAD}(?:(?!I )[A-Z]|[b-h]|a(?! \w))\b(?!'|\.\w)"
+)
 _DOUBT = re.compile(rf"{_CLOSE} is (?:wrong|not|incorrect|tempting)")
 _MAX_CHARS = 2000
 
 
 class Choice(Verifier):
+    verdicts_version: ClassVar[int] = 2
+
     options: str | None = None
     numbered_from: Literal[0, 1] | None = None
 
     def verify(self, task: Task, reply: str) -> Verdict:
         options = self._options(task)
-        letter = _picked(without_reasoning(reply).strip(), options)
+        letter = picked(without_reasoning(reply).strip(), options)
         if letter is None or (options and ascii_uppercase.index(letter) >= len(options)):
             return NO_ANSWER
         return Verdict(float(letter == self._read_gold(task)), answer=letter)
@@ -47,6 +55,9 @@ class Choice(Verifier):
         letter = self._read_gold(task)
         spelled = self._options(task)[ascii_uppercase.index(letter) :][:1]
         return any(mentions(text, form) for form in (letter, *spelled))
+
+    def gold_reading(self, task: Task) -> str:
+        return self._read_gold(task)
 
     def columns_read(self, task: Task) -> Any:
         return column(task, "options", self.options, "options", "choices")
@@ -76,7 +87,7 @@ class Choice(Verifier):
         return ascii_uppercase[place]
 
 
-def _picked(reply: str, options: list[str]) -> str | None:
+def picked(reply: str, options: list[str]) -> str | None:
     """The letter picked in a marked answer, the last line, the last conclusion or the opening."""
     if (marked := marked_text(reply)) and (letter := _letter(marked[:_MAX_CHARS], options)):
         return letter

@@ -1,15 +1,20 @@
 """The `code_tests` verifier: runs a reply's Python against the task's tests, in the sandbox."""
 
 import ast
+import builtins
 import inspect
 import re
 import secrets
+import sys
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, lru_cache
+from types import ModuleType
+from typing import Annotated, Any, ClassVar
 
 from driftline.core.records import Task, Verdict, without_reasoning
-from driftline.core.sandbox import testing
+from driftline.core.sandbox import remote, solution, testing
 from driftline.core.sandbox.running import Sandbox
+from driftline.core.spec import IF_SET
 from driftline.scorers.base import NO_ANSWER, Verifier
 from driftline.scorers.columns import column
 from driftline.scorers.marks import fenced_blocks
@@ -18,6 +23,15 @@ from driftline.store.lookups import Lookups
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _PREPARATIONS = (ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign)
+_SHARED = "The tests shared the solution's interpreter."
+_SETUP_COLUMNS = ("test_imports", "test_setup_code")
+_PLAIN_LIBRARIES = {*sys.stdlib_module_names, "numpy", "pytest", "solution"}
+_REACHING_IN = {
+    *("mock", "patch", "builtins", "inspect", "globals", "stdin", "environ", "chdir", "seed"),
+    *("asyncio", "threading", "concurrent", "multiprocessing", "pickle", "deepcopy", "dataclasses"),
+    *("warnings", "warns", "assertWarns", "logging", "assertLogs"),
+}
+_READS_A_CLASS = re.compile(r"\btype\(.{0,80}\)(?:\.__name__| (?:is|==) [A-Z])|__class__")
 _MAX_PARSED = 2**20
 """In characters. Parsing happens outside the sandbox, and takes far more memory than the text."""
 _MIN_OUTPUT_BYTES = 400
@@ -29,12 +43,17 @@ class _Exercise:
     tests: str
     entry_point: str
     starter: str
+    setup: str
 
 
 class CodeTests(Verifier):
+    verdicts_version: ClassVar[int] = 2
+
     tests: str | None = None
     entry_point: str | None = None
     starter: str | None = None
+    setup: Annotated[str | None, IF_SET] = None
+    shared_interpreter: Annotated[bool | None, IF_SET] = None
     sandbox: Sandbox = Sandbox()
 
     def verify(self, task: Task, reply: str) -> Verdict:
@@ -44,13 +63,17 @@ class CodeTests(Verifier):
         continues = code.lstrip("\n")[:1] in " \t"
         programs = [f"{exercise.starter}\n{code}"] if continues else [exercise.starter, code]
         receipt = secrets.token_hex(16)
-        request = {"programs": programs, "tests": exercise.tests, "receipt": receipt}
-        request["entry_point"] = exercise.entry_point
-        room = {"max_output_bytes": max(self.sandbox.max_output_bytes, _MIN_OUTPUT_BYTES)}
-        sandbox = self.sandbox.model_copy(update=room)
-        outcome = sandbox.run(inspect.getsource(testing), {"REQUEST": request})
+        holder = None if self._shares(exercise) else _source(remote, solution)
+        request = {"programs": programs, "holder": holder, "receipt": receipt}
+        request |= {name: getattr(exercise, name) for name in ("setup", "tests", "entry_point")}
+        room = {
+            "max_output_bytes": max(self.sandbox.max_output_bytes, _MIN_OUTPUT_BYTES),
+            "processes": self.sandbox.processes + 1,  # the tests' own
+        }
+        sandbox, script = self.sandbox.model_copy(update=room), _source(remote, solution, testing)
+        outcome = sandbox.run(script, {"REQUEST": request}, is_private=True)
         if outcome.status == "ok" and outcome.output.endswith(receipt):
-            return Verdict(1.0, answer=code)
+            return Verdict(1.0, answer=code, detail=None if holder else _SHARED)
         if receipt in outcome.output:  # the tests are faulty, which says nothing of the reply
             return Verdict(None, "error", code, outcome.output.rpartition(receipt)[2].strip())
         if outcome.status == "ok":
@@ -61,7 +84,13 @@ class CodeTests(Verifier):
         self.sandbox.check()
 
     def columns_read(self, task: Task) -> Any:
-        return vars(self._exercise(task))
+        read = vars(self._exercise(task))
+        return {name: value for name, value in read.items() if value or name != "setup"}
+
+    def _shares(self, exercise: _Exercise) -> bool:
+        if self.shared_interpreter is None:
+            return _need_the_interpreter(f"{exercise.setup}\n{exercise.tests}")
+        return self.shared_interpreter
 
     def _read_gold(self, task: Task) -> None:
         exercise = self._exercise(task)
@@ -69,6 +98,8 @@ class CodeTests(Verifier):
             raise ValueError("it has no test that asserts anything. Name their column in `tests`")
         if len(exercise.tests) < _MAX_PARSED and not _statements(exercise.tests):
             raise ValueError("its tests are not valid Python")
+        if exercise.setup.strip() and _parsed(exercise.setup) is None:
+            raise ValueError("its set-up code is not valid Python")
         is_uncalled = len(re.findall(r"\bcheck\(", exercise.tests)) == 1
         if "def check(" in exercise.tests and is_uncalled and not exercise.entry_point:
             raise ValueError("nothing calls its `check`. Name the function for it in `entry_point`")
@@ -83,8 +114,38 @@ class CodeTests(Verifier):
             kinds = (*_DEFINITIONS, ast.Import, ast.ImportFrom)
             code = (text for text in usual if any(isinstance(s, kinds) for s in _statements(text)))
             starter = next(code, "")
-        lines = map(as_text, tests if isinstance(tests, list) else [tests])
-        return _Exercise("\n".join(lines), entry_point, starter)
+        usual_setups = (column(task, "setup", None, name) for name in _SETUP_COLUMNS)
+        setups = usual_setups if self.setup is None else [column(task, "setup", self.setup)]
+        setup = "\n".join(filter(None, (_lines(parse_cell(one)) for one in setups)))
+        return _Exercise(_lines(tests), entry_point, starter, setup)
+
+
+def _lines(code: Any) -> str:
+    return "\n".join(map(as_text, code if isinstance(code, list) else [code]))
+
+
+@cache
+def _source(*modules: ModuleType) -> str:
+    return "\n".join(map(inspect.getsource, modules))
+
+
+@lru_cache(maxsize=256)
+def _need_the_interpreter(tests: str) -> bool:
+    """Whether tests reach into the solution's process, or handle more than plain data."""
+    nodes = [node for statement in _statements(tests) for node in ast.walk(statement)]
+    imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+    imported |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)}
+    words = {part for name in imported for part in name.split(".")}
+    words |= {getattr(n, field, "") for n in nodes for field in ("id", "attr", "name")}
+    classes = [n for n in nodes if isinstance(n, ast.ClassDef)]
+    known = {n.name for n in nodes if isinstance(n, ast.ClassDef | ast.alias)} | set(dir(builtins))
+    return bool(
+        words & _REACHING_IN
+        or _READS_A_CLASS.search(tests)
+        or {name.partition(".")[0] for name in imported} - _PLAIN_LIBRARIES
+        or any(isinstance(n, ast.Await) for n in nodes)
+        or any(isinstance(b, ast.Name) and b.id not in known for n in classes for b in n.bases)
+    )
 
 
 def _code(reply: str) -> str:
@@ -103,7 +164,11 @@ def _code(reply: str) -> str:
 
 def _statements(code: str) -> list[ast.stmt]:
     """The code's top-level statements, or an empty list if it does not parse."""
+    return _parsed(code) or []
+
+
+def _parsed(code: str) -> list[ast.stmt] | None:
     try:
         return ast.parse(code).body if len(code) < _MAX_PARSED else []
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+        return None

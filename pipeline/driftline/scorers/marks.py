@@ -10,18 +10,23 @@ _TEXT_COMMAND = re.compile(r"\\(?:text\w*|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
 _FENCE = re.compile(r"```([\w+#-]*+)([^\n`]*+)(\n|\Z)?")
 
 
-def last_box(text: str) -> str | None:
-    found = None
+def boxes(text: str) -> list[slice]:
+    """Where the content of each closed box lies, in the order of their ends."""
+    found = []
     opened: list[int | None] = []  # where each open box's content starts; None for a plain brace
     for token in _BOX_OR_BRACE.finditer(text):
         if token[0] == "}":
             if opened and (start := opened.pop()) is not None:
-                found = slice(start, token.start())
+                found.append(slice(start, token.start()))
         elif token[0] == "{":
             opened.append(None)
         elif token[0].endswith("{") and token[0] != r"\{":
             opened.append(token.end())
-    return text[found] if found else None
+    return found
+
+
+def last_box(text: str) -> str | None:
+    return text[found[-1]] if (found := boxes(text)) else None
 
 
 def last_tag(text: str) -> str | None:

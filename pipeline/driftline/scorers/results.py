@@ -33,7 +33,7 @@ def judge_counts(usage: Mapping[str, int]) -> dict[str, int]:
 
 @contextmanager
 def limiting_failures(
-    scoring: Scoring, name: str, limit: float
+    scoring: Scoring, name: str, limit: float, error: type[DriftlineError] = DriftlineError
 ) -> Iterator[Callable[[Sequence[Case]], list[Verdicts]]]:
     """Yields a function that scores cases. On exit, raises if over `limit` of all cases failed."""
     causes, sizes = list[str | None](), list[int]()
@@ -46,11 +46,15 @@ def limiting_failures(
         return verdicts
 
     yield score
-    summary_of_failures(name, causes, sum(sizes), limit)
+    summary_of_failures(name, causes, sum(sizes), limit, error)
 
 
 def summary_of_failures(
-    name: str, causes: Sequence[str | None], total: int, limit: float
+    name: str,
+    causes: Sequence[str | None],
+    total: int,
+    limit: float,
+    error: type[DriftlineError] = DriftlineError,
 ) -> str | None:
     """Returns a warning about failed trajectories, or raises if their share exceeds `limit`."""
     if not causes:
@@ -61,7 +65,7 @@ def summary_of_failures(
         f"The scorer {name} failed on {len(causes)} of {total} trajectories, first with: {first}."
     )
     if len(causes) / total > limit:
-        raise DriftlineError(
+        raise error(
             f"{summary} All other work is kept. Run again to retry the failures, or accept them by "
             f"raising score.max_failure_rate (now {limit:g})."
         )

@@ -19,10 +19,13 @@ READY = b"\x02"
 PASSED, FAILED = b"0", b"1"
 """How a session says that a program has ended."""
 _FILE = "<code>"
+_PR_SET_DUMPABLE = 4
 
 
 def main() -> None:
     request = json.loads(sys.stdin.readline())
+    if request.get("is_private"):
+        _hide_memory()
     if child := os.fork():
         # Ends the code even if the caller was killed before it could.
         signal.signal(signal.SIGALRM, lambda *_: _end_everything())
@@ -45,6 +48,14 @@ def main() -> None:
         _serve(vars(module))
     else:
         _run(request, vars(module))
+
+
+def _hide_memory() -> None:
+    """Closes this process's and its forks' memory and files to the programs that they start."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
 def _serve(names: dict[str, Any]) -> None:

@@ -55,15 +55,23 @@ class Sandbox(Spec):
         return [os.path.normpath(str(path)) for path in found.values()]
 
     def run(
-        self, code: str, inputs: Mapping[str, Any] | None = None, files: Sequence[str] = ()
+        self,
+        code: str,
+        inputs: Mapping[str, Any] | None = None,
+        files: Sequence[str] = (),
+        *,
+        is_private: bool = False,
     ) -> Execution:
         """Runs code in a new interpreter, with `inputs` as its globals and `files` readable.
 
+        If it `is_private`, the programs that it starts cannot read its memory or its inputs.
         Errors and timeouts of the code are returned. Only a sandbox that cannot start raises.
         """
         output = Output(self.max_output_bytes)
         with tempfile.TemporaryFile() as request:
-            request.write(json.dumps(self.request(code, inputs or {})).encode())
+            request.write(
+                json.dumps(self.request(code, inputs or {}) | {"is_private": is_private}).encode()
+            )
             request.seek(0)
             with self.started(request, files, output) as process:
                 in_time = output.read_until_exit(process, self.timeout)

@@ -5,6 +5,7 @@ secret, the `receipt`, only if every test passed. Faulty tests give the receipt 
 """
 
 import ast
+import builtins
 import inspect
 import os
 import re
@@ -13,7 +14,12 @@ import traceback
 import types
 import unittest
 from collections.abc import Callable
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:  # in the sandbox, this follows those modules' source
+    from driftline.core.sandbox.remote import Link, LinkClosed
+    from driftline.core.sandbox.solution import Borrowed
 
 _NOTE = "__an_assertion_ran__"
 
@@ -22,30 +28,121 @@ class _UnusableTestsError(Exception):
     pass
 
 
-def serve(programs: list[str], tests: str, entry_point: str, receipt: str) -> None:
+def serve(
+    programs: list[str], setup: str, tests: str, entry_point: str, holder: str | None, receipt: str
+) -> None:
+    """`holder` is the source of the solution's own process. Without it, they share this one."""
     write, leave, output = os.write, os._exit, os.dup(1)
 
     def end(status: int, text: str) -> NoReturn:
         write(output, f"\n{text}".encode(errors="replace"))
         leave(status)
 
-    # Not `__main__` yet, so that a solution's own demonstration does not run.
-    module = sys.modules["solution"] = types.ModuleType("solution")
     try:
-        for program in programs:
-            exec(compile(program, "<solution>", "exec"), vars(module))
-        _test(tests, entry_point, vars(module))
+        if holder:
+            names = _apart(holder, programs, setup, tests, entry_point)
+        else:
+            names = _together(programs, setup)
+        _test(tests, entry_point, names)
     except _UnusableTestsError as error:
         end(1, f"{receipt} {error}")
+    except LinkClosed:
+        end(1, "The program exited before its tests had run.")
     except BaseException as error:
         frames = traceback.extract_tb(error.__traceback__)
-        if isinstance(error, ModuleNotFoundError) and frames[-1].filename == "<tests>":
+        if isinstance(error, ModuleNotFoundError) and frames[-1].filename in ("<tests>", "<setup>"):
             end(1, f"{receipt} The tests import {error.name}, which is not installed.")
         lines = tests.split("\n")
         tried = [lines[(f.lineno or 1) - 1].strip() for f in frames if f.filename == "<tests>"]
         failed = [f"In the test: {line}\n" for line in tried[-1:]]
         end(1, "".join([*failed, *traceback.format_exception_only(error)]))
     end(0, receipt)
+
+
+def _together(programs: list[str], setup: str) -> dict[str, Any]:
+    # Not `__main__` yet, so that a solution's own demonstration does not run.
+    module = sys.modules["solution"] = types.ModuleType("solution")
+    for program in programs:
+        exec(compile(program, "<solution>", "exec"), vars(module))
+    exec(compile(setup, "<setup>", "exec"), vars(module))
+    return vars(module)
+
+
+def _apart(
+    holder: str, programs: list[str], setup: str, tests: str, entry_point: str
+) -> dict[str, Any]:
+    """The tests' namespace, in which a name that they lack is the solution's."""
+    names: dict[str, Any] = {}
+    prepared: set[str] = set()
+
+    def lend(name: str) -> Any:
+        """Of what the tests define, classes and modules. Any other name could hold the answers."""
+        value = names[name]
+        is_a_class = isinstance(value, type) and not re.search("(?i)test", str(value.__mro__))
+        if name in prepared or is_a_class or isinstance(value, types.ModuleType):
+            return value
+        raise KeyError(name)
+
+    link, program = _start(holder, lend), ast.parse(f"{setup}\n{tests}")
+    is_captured = bool(re.search("stdout|stderr", tests))
+    defined = {name for one in programs for name in link.ask("run", one, is_captured)}
+    names["__builtins__"] = borrowed = Borrowed(lambda name: link.ask("name", name))
+    sys.modules["solution"] = module = types.ModuleType("solution")
+    vars(module).update(
+        __getattr__=lambda name: _of_module(borrowed, name), __all__=sorted(defined)
+    )
+    used = {node.id for node in ast.walk(program) if isinstance(node, ast.Name)} & defined
+    # A solution may be asked to define `sum`, but may not replace the `abs` that tests it.
+    for name in {entry_point, *(used if len(used) == 1 else ())} & defined & vars(builtins).keys():
+        del borrowed[name]
+    names |= _tools(program, programs[0] if len(programs) > 1 and entry_point else "", entry_point)
+    before = set(names)
+    exec(compile(setup, "<setup>", "exec"), names)
+    prepared |= names.keys() - before
+    return names
+
+
+def _start(holder: str, lend: Callable[[str], Any]) -> "Link":
+    """A new interpreter, since a fork's memory would hold the tests and the receipt."""
+    (from_it, its_output), (its_input, to_it) = os.pipe(), os.pipe()
+    for descriptor in (its_input, its_output):
+        os.set_inheritable(descriptor, True)
+    source = f"{holder}\nhold_solution({its_input}, {its_output})"
+    # Standard input is the request's file.
+    no_input = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
+    command = [sys.executable, "-sPBu", "-Xutf8", "-c", source]
+    os.posix_spawn(sys.executable, command, os.environ, file_actions=[no_input])
+    os.close(its_input)
+    os.close(its_output)
+    return Link(os.fdopen(from_it, "rb"), os.fdopen(to_it, "wb"), lend, True)
+
+
+def _of_module(borrowed: dict[str, Any], name: str) -> Any:
+    try:
+        return borrowed[name]
+    except KeyError:
+        raise AttributeError(name) from None
+
+
+def _tools(tests: ast.Module, starter: str, entry_point: str) -> dict[str, Any]:
+    """What tests use without defining it, and must not take from the solution.
+
+    These are the standard library's modules, and the finished functions beside the entry point.
+    """
+    tools: dict[str, Any] = {}
+    with suppress(Exception):  # a starter may need the solution to complete it
+        exec(compile(starter, "<starter>", "exec"), scope := dict[str, Any]())
+        for one in ast.parse(starter).body:
+            is_done = any(isinstance(node, ast.Return) and node.value for node in ast.walk(one))
+            if isinstance(one, ast.FunctionDef) and is_done and one.name != entry_point:
+                tools[one.name] = scope[one.name]
+    for node in ast.walk(tests):
+        match node:
+            case ast.Attribute(ast.Name(name), member) if name in sys.stdlib_module_names:
+                with suppress(ImportError):
+                    if member in vars(module := __import__(name)) and member != name:
+                        tools[name] = module
+    return tools
 
 
 def _test(tests: str, entry_point: str, names: dict[str, Any]) -> None:
@@ -61,16 +158,19 @@ def _test(tests: str, entry_point: str, names: dict[str, Any]) -> None:
             # One that takes arguments is a helper, if the tests have called it themselves.
             _call(value, may_skip=f"{name}(" in tests.replace(f"def {name}(", ""))
         elif isinstance(value, type) and issubclass(value, unittest.TestCase):
-            result = unittest.defaultTestLoader.loadTestsFromTestCase(value).run(
-                unittest.TestResult()
-            )
-            for case, trace in (*result.failures, *result.errors):
-                raise AssertionError(f"{case.id()}: {trace.strip().splitlines()[-1]}")
+            _run_case(value, may_skip=bool(re.search("(?i)skip", tests)))
         elif isinstance(value, type) and name.startswith("Test"):
             for method in (method for method in dir(value) if method.startswith("test")):
                 _call(getattr(value(), method))
     if not ran:
         raise _UnusableTestsError("No assertion ran. A `check(candidate)` needs an `entry_point`.")
+
+
+def _run_case(case: type[unittest.TestCase], may_skip: bool) -> None:
+    """A test that is skipped, though the tests skip none, was skipped by the solution."""
+    result = unittest.defaultTestLoader.loadTestsFromTestCase(case).run(unittest.TestResult())
+    for test, trace in (*result.failures, *result.errors, *(() if may_skip else result.skipped)):
+        raise AssertionError(f"{test.id()}: {trace.strip().rpartition(chr(10))[2]}")
 
 
 def _call(test: Callable[..., Any], may_skip: bool = False) -> None:

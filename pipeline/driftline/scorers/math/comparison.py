@@ -6,7 +6,7 @@ from itertools import pairwise
 from string import ascii_lowercase
 
 from driftline.scorers.marks import without_text_commands
-from driftline.scorers.math.numbers import SCALES, Quantity, plain_number
+from driftline.scorers.math.numbers import SCALES, Quantity, is_rounded, plain_number
 from driftline.scorers.math.pool import POOL
 
 _LAYOUT = re.compile(r"\\(?:left|right)\b|\\[!,; ]|\$|(?<!\w)\s+|\s+(?!\w)")
@@ -16,6 +16,8 @@ _NAMES_A_VALUE = re.compile(
 )
 _ASKS_FOR_A_PERCENTAGE = r"percent|per cent|%(?![^?]*[.?]\s[^?]*\?)"
 """A % sign counts only if no other question follows the sentence that it is in."""
+_SEVERAL = re.compile(r",(?!\d{3})|[;<>]|\b(?:or|and)\b|\\(?:pm|cup|[lg]eq?)(?![a-z])")
+_ARGUMENTS = re.compile(r"(?<=[A-Za-z])\([^()]*\)|_\{[^{}]*\}")
 _CLOCK = re.compile(r"0?(\d{1,2}:\d\d)")
 _FRACTION = re.compile(r"\\frac\{(-?\d+)\}\{(\d+)\}|\\frac(\d)(\d)|(\d+)/(\d+)")
 _OPERATION = re.compile(
@@ -26,6 +28,8 @@ _OPERATION = re.compile(
 
 def same(gold: Quantity, given: Quantity, question: str, timeout: float) -> bool:
     """Compares two answers. A unit may be omitted, but % or "million" only if it is understood."""
+    if "=" not in gold.value and _is_unsolved(given.value, question, timeout):
+        return False
     factors = {gold.unit, given.unit} & _FACTORS.keys()
     if gold.unit == given.unit or not factors:
         is_compatible = gold.unit == given.unit or None in (gold.unit, given.unit)
@@ -44,22 +48,45 @@ def _equal(gold: str, answer: str, timeout: float) -> bool:
         return True
     gold_value, value = plain_number(bare_gold), plain_number(bare)
     if gold_value is not None and value is not None:
-        return gold_value == value
+        is_close = is_rounded(bare_gold, value) or is_rounded(bare, gold_value)
+        return gold_value == value or is_close
     # math-verify would read a clock time as a division.
     if (times := _CLOCK.fullmatch(bare_gold)) and re.fullmatch(r"[\d:]+", bare):
         return bare.removeprefix("0") == times[1] or f"{bare}:00" == times[1]
     if is_a_word(gold):  # math-verify would multiply its letters
         return bare_gold.casefold() == bare.casefold()
-    if gold_value is not None and re.search(r"\bor\b", without_text_commands(answer)):
-        options = re.split(r"\bor\b", without_text_commands(answer))
-        return all(_equal(gold, option.strip(" ()"), timeout) for option in options)
+    if not _SEVERAL.search(gold) and len(options := _options(answer)) > 1:
+        return all(_equal(gold, option, timeout) for option in options)
     # math-verify reads only the last side of `17 = 18`, and none of `15 - 15 = 0`.
     sides = re.split(r"(?<![<>!])=", answer)
     claims = [c for c in pairwise(sides) if not _NAMES_A_VALUE.search(_normalised(" ".join(c)))]
     if claims and claims[-1][1] is sides[-1] and "=" not in gold:
         return all(_equal(left, right, timeout) for left, right in [(gold, sides[-1]), *claims])
     holds = all(_equal(left, right, timeout) for left, right in claims)
-    return holds and POOL.ask("equal", [gold, answer], timeout)
+    return holds and bool(POOL.ask("equal", [gold, answer], timeout))
+
+
+def _options(answer: str) -> list[str]:
+    """The values that "or" or "and" joins, without brackets around a whole aside."""
+    parts = re.split(r"\b(?:or|and)\b", without_text_commands(answer).replace("(or", "or"))
+    bare = (part.strip(" ,") for part in parts)
+    return [part.removesuffix(")") if part.count(")") > part.count("(") else part for part in bare]
+
+
+def _is_unsolved(answer: str, question: str, timeout: float) -> bool:
+    """Whether an answer is an equation such as `2x + 3 = 7`, whose right side is no result.
+
+    `x + y = 7` gives a result, and so does an equation whose left side the question asks for.
+    """
+    sides = re.split(r"(?<![<>!])=", answer)
+    if len(sides) != 2 or not _NAMES_A_VALUE.search(left := _normalised(sides[0])):
+        return False
+    whole, asked = _normalised(answer), _normalised(question)
+    if left in asked and whole not in asked:
+        return False
+    terms = re.split(r"(?<!^)[-+]", _ARGUMENTS.sub("", left))
+    has_numbers = any(re.search(r"(?<![_\d])\d", term) for term in terms)
+    return len(terms) > 1 and has_numbers and not _equal(sides[0], sides[1], timeout)
 
 
 def _normalised(answer: str) -> str:

@@ -2,14 +2,19 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 from driftline.core.records import without_reasoning
-from driftline.scorers.marks import after_statement, last_box, last_tag
+from driftline.scorers.marks import after_statement, boxes, last_tag
+from driftline.scorers.math import formulas
+from driftline.scorers.math.notation import as_latex
 from driftline.scorers.math.numbers import DIGITS, IN_WORDS, UNIT, plain_number
 from driftline.sources.splits import normalise_prompt
 
 Rule = Literal["box", "tag", "hashes", "stated", "number"]
+Shape = Literal["number", "word", "formula", "equation"]
+"""What kind of answer is wanted. It decides how much of an unmarked one is read."""
 
 # A minus is a sign only where it cannot be a subtraction, as it is in "7-5".
 _NUMBER = (
@@ -19,6 +24,7 @@ _NUMBER = (
 )
 _LATEX_VALUE = (
     r"-?\\[dt]?frac\{-?\d+\}\{\d+\}|(?<!\d)-?\d*\\sqrt\{\d+\}|(?<!\d)\d+\^(?:\d+|\{-?\d+\})"
+    r"|\\pi(?![a-z])|(?<![\w.])\d[\dA-F.]*_(?:\d+|\{\d+\})"
 )
 _VALUE = re.compile(rf"(?P<value>{_LATEX_VALUE}|{_NUMBER})(?: ?{UNIT})?", re.ASCII)
 _SPELLED = re.compile(rf"(?P<value>{IN_WORDS.pattern})", re.IGNORECASE)
@@ -28,12 +34,20 @@ _CHANGE_OF_MIND = re.compile(
     r"\b(?:wait|oops|actually|mean|sorry|mistake|wrong|correction|however|but|no|or)\b", re.I
 )
 _DECORATED = re.compile(r"""[~≈"'\s]*-?[\d.]+(?:["'}\s]|[\U0001f300-\U0001faff\u2705])*""")
-_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,(?=\d{3}))(?=\d)")
-# Thin and no-break spaces group digits as commas do. A plain space may separate two numbers.
-_SPACED_GROUPS = re.compile(r"(?<!\d)\d{1,3}(?:[\u00a0\u2009\u202f]\d{3}(?!\d))+")
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,(?=\d{3}))(?=\d)")
+_BETWEEN_BOXES = re.compile(
+    r"(?:[\s$*,;]|\\[()\[\], ]|\\q?quad|(?:\\text\{\s*)?\b(?:and|or)\b(?:\s*\})?)*+"
+    r"(?:[a-z](?:_\{?\d\}?)?\s*=[\s$]*)?"
+)
+_BOLD = re.compile(r"\*\*(?=[^\s*])((?:[^*\n]|\*(?!\*)){1,200}+)\*\*")
+_HEADING = re.compile(r"(?i:\b(?:step|part|case|day|week|year|method|option) \d+\b)|^\d+[.)] |:$")
+_GOES_ON = re.compile(
+    r"=|(?i:\b(?:so|therefore|thus|hence|then|now|finally|leav\w+|mak\w+|giv\w+|total\w*|"
+    r"altogether|plus|minus|times|and)\b)"
+)
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _CHANGES_A_NUMBER = re.compile(r"\\(?![%$])|[\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not)\b")
-_SENTENCE_END = re.compile(r"(?<![ap]\.m)[.!?](?:\s|$)|\n")
+_SENTENCE_END = re.compile(r"(?<![ap]\.m)(?:[.?]|(?<!\\)!(?! [-+*/=\\]))(?:\s|$)|\n")
 
 _NOISE = r"[\s$*(\\]*$"
 _DENIED = re.compile(
@@ -46,21 +60,22 @@ _RESULT_CUE = re.compile(
 _ALTERNATIVE = re.compile(rf"(?i:\bor(?: maybe| perhaps| possibly)?){_NOISE}")
 _RANGE = re.compile(rf"(?i:\bbetween) \S+ and{_NOISE}")
 _QUALIFIER = re.compile(r"[a-z%\d] (?<!results )(?:in|per|for|after|every|each|over|within) \$?$")
+_LISTED = re.compile(r"[\d})\]$](?:,|,? and) $")
+_AND = r" \text{ and } "
 _LOOK_BACK = 40
-_LONGEST_FORMULA = 200
+_LONGEST_LIST = 200
 _MAX_CANDIDATES = 16
 
 
 def extract(
-    reply: str, rules: Iterable[Rule], question: str = "", *, may_be_a_word: bool = True
+    reply: str, rules: Iterable[Rule], question: str = "", shape: Shape = "word"
 ) -> str | None:
     """The answer found by the first rule that finds one, outside any reasoning block."""
-    visible = without_reasoning(reply).replace("\u2212", "-")
-    visible = _DASH_AS_A_SIGN.sub("-", visible)
+    visible = without_reasoning(reply)
     is_a_question = "?" in visible and _WORD.search(visible)
     if is_a_question and normalise_prompt(visible) in normalise_prompt(question):
         return None  # it only repeats the question
-    visible = _SPACED_GROUPS.sub(lambda number: ",".join(number[0].split()), visible)
+    visible = _DASH_AS_A_SIGN.sub("-", as_latex(visible))
     for rule in rules:
         match rule:
             case "box":
@@ -68,26 +83,29 @@ def extract(
             case "tag":
                 found = _without_prose(last_tag(visible) or "")
             case "hashes":
-                found = _after_hashes(visible, may_be_a_word)
+                found = _after_hashes(visible, may_be_a_word=shape == "word")
             case "stated":
-                found = _stated(visible, question, may_be_a_word)
+                found = _stated(visible, question, shape)
             case "number":
-                found = _last_number(visible, question)
+                found = _unmarked(visible, question, shape)
         if found and found.strip():
             return found.strip()
     return None
 
 
 def _boxed(text: str) -> str | None:
-    """The last box. Two boxes joined by "or" are returned together, so hedging does not pass."""
-    last = last_box(text)
-    earlier = text.rpartition(r"\boxed")[0]
-    is_alternative = re.search(r"\}[\s$\\)]*or[\s$\\(]*$", earlier[-_LOOK_BACK:])
-    other = last_box(earlier) if last and is_alternative else None
-    return f"{other} \\text{{ or }} {last}" if other and other != last else last
+    """The last box, with those right before it. They are one answer, so hedging does not pass."""
+    found = boxes(text)[-_MAX_CANDIDATES:]
+    adjacent = found[-1:]
+    for box in reversed(found[:-1]):
+        gap = box.stop + 1, text.rfind("\\", 0, adjacent[0].start)
+        if gap[0] > gap[1] or not _BETWEEN_BOXES.fullmatch(text, *gap):
+            break
+        adjacent.insert(0, box)
+    return _AND.join(dict.fromkeys(filter(None, (text[box].strip() for box in adjacent))))
 
 
-def _after_hashes(text: str, may_be_a_word: bool) -> str | None:
+def _after_hashes(text: str, *, may_be_a_word: bool) -> str | None:
     _, hashes, rest = text.rpartition("####")
     line, _, below = rest.strip().partition("\n")
     # "#### Step 2" with text below it is a Markdown heading.
@@ -97,20 +115,21 @@ def _after_hashes(text: str, may_be_a_word: bool) -> str | None:
     return _without_prose(line) if hashes and not is_heading else None
 
 
-def _stated(text: str, question: str, may_be_a_word: bool) -> str | None:
+def _stated(text: str, question: str, shape: Shape) -> str | None:
     """The sentence that states the answer, unless the reply goes on to change its mind."""
     stated = re.sub(r"\A(?:\$\$|\\\[)\s*", "", after_statement(text) or "")
     sentence, *later = _SENTENCE_END.split(stated, maxsplit=1)
     if any(_VALUE.search(rest) and _CHANGE_OF_MIND.search(rest) for rest in later):
         return None
     aside = r",? (?:because|since|as|which|and not)\b|(?<=\d) \((?!or\b)"
-    sentence = re.split(aside, sentence)[0].strip(" *`").removesuffix(r"\]")
+    said = re.split(aside, sentence)[0]
+    sentence = said.strip(" *`").removesuffix(r"\]")
     has_words = _WORD.search(sentence) or re.search(r"\b(?:or|is|to)\b", sentence)
     is_a_word = sentence.isalpha() and len(sentence) > 1
-    if is_a_word and may_be_a_word:
+    if is_a_word and shape == "word":
         return sentence
     if has_words or is_a_word or _DECORATED.fullmatch(sentence):
-        return _last_number(sentence, question)
+        return _unmarked(said, question, shape)
     return sentence.strip("$").removeprefix(r"\(").removesuffix(r"\)")
 
 
@@ -122,9 +141,45 @@ def _without_prose(marked: str) -> str:
     return values[0] if is_prose and len(values) == 1 else marked
 
 
-def _last_number(text: str, question: str) -> str | None:
-    """The last value that is not denied or copied from the question. None if the reply hedges."""
+def _unmarked(text: str, question: str, shape: Shape) -> str | None:
     text = _THOUSANDS.sub(",", text)
+    text = _up_to_the_bold_result(text, question)
+    if shape != "number" and (found := formulas.in_latex(text, len(text), len(text))):
+        last, before = found[-1], text[max(0, found[-1].start - _LOOK_BACK) : found[-1].start]
+        is_an_aside = (
+            len(last.text) == 1 and last.text.islower() and len(found) > 1
+        )  # as in "..., whatever $k$ is"
+        if not (is_an_aside or _VALUE.search(text, last.end) or _DENIED.search(before)):
+            listed = formulas.with_those_before(text, last)
+            return _AND.join(_as_wanted(one, shape) for one in listed)
+    return _last_number(text, question, shape)
+
+
+def _up_to_the_bold_result(text: str, question: str) -> str:
+    """Cuts off what follows the last number in bold, unless the reply goes on to another result."""
+    spans = (bold for bold in _BOLD.finditer(text) if not _HEADING.search(bold[1]))
+    if not (bolds := [bold for bold in spans if _VALUE.search(bold[1])]):
+        return text
+    bold, rest = bolds[-1], text[bolds[-1].end() :]
+    is_given = {value["value"] for value in _VALUE.finditer(bold[1])} <= _values_in(question)
+    if is_given or re.match(r" ?[-+*/^\u00d7\u00f7:]", rest):
+        return text
+    for place, sentence in enumerate(_SENTENCE_END.split(rest)):
+        if later := [*_VALUE.finditer(sentence)][-_MAX_CANDIDATES:]:
+            leads = (sentence[max(0, one.start() - _LOOK_BACK) : one.start()] for one in later)
+            is_a_result = place and any(_RESULT_CUE.search(lead.rstrip("$")) for lead in leads)
+            goes_on = _GOES_ON.search(sentence, 0, later[-1].start())
+            if is_a_result or goes_on or _CHANGE_OF_MIND.search(sentence):
+                return text
+    return text[: bold.end()]
+
+
+def _values_in(question: str) -> set[str]:
+    return {given["value"] for given in _VALUE.finditer(question)}
+
+
+def _last_number(text: str, question: str, shape: Shape) -> str | None:
+    """The last value that is not denied or copied from the question. None if the reply hedges."""
     exponents = {found.end() for found in _EXPONENT_OF_A_NAME.finditer(text)}
     candidates = [c for c in _VALUE.finditer(text) if not {c.end(), c.end() + 1} & exponents]
     if not candidates:
@@ -139,28 +194,41 @@ def _last_number(text: str, question: str) -> str | None:
             if is_alone or _CONTRAST.search(before):
                 continue
             return None  # in "4 + 4 is not 10", the 4 is no answer either
-        if formula := _formula_around(last):
-            return formula
+        if formula := _formula_around(last, shape):
+            lead = text[max(0, formula.start - _LOOK_BACK) : formula.start]
+            if _DENIED.search(lead) or _RANGE.search(lead):
+                return None
+            is_listed = _ALTERNATIVE.search(lead) or (shape != "number" and _LISTED.search(lead))
+            if not is_listed:
+                return _as_wanted(formula, shape)
+            earlier = _last_number(text[: formula.start][-_LONGEST_LIST:], question, shape)
+            return _AND.join(filter(None, (earlier, _as_wanted(formula, shape))))
         if is_alone:
             return last[0]
         if _RANGE.search(before) or (_ALTERNATIVE.search(before) and _differ(candidates[-1], last)):
             return None
-        givens = ("1", *(given["value"] for given in _VALUE.finditer(question)))
+        givens = {"1", *_values_in(question)}
         if not (_QUALIFIER.search(before) and last["value"] in givens):
             return last[0]
     return None
 
 
-def _formula_around(value: re.Match[str]) -> str | None:
-    """If the number is part of a LaTeX formula, that formula's right-hand side."""
-    before = value.string[max(0, value.start() - _LONGEST_FORMULA) : value.start()]
-    after = value.string[value.start() : value.end() + _LONGEST_FORMULA]
-    *outside, start = re.split(r"(?<!\\)\$|\\[(\[]", before)
-    end, *beyond = re.split(r"(?<!\\)\$(?!\d)|\\[)\]]", after, maxsplit=1)
-    formula = re.split(r"=|\\approx", start + end)[-1].strip()
-    without_text = re.sub(r"\\text\{.*?\}", "", formula)
-    is_latex = re.search(r"\\[a-z]|\^", formula) and not _WORD.search(without_text)
-    return formula if outside and beyond and is_latex and "$" not in formula else None
+def _formula_around(value: re.Match[str], shape: Shape) -> formulas.Formula | None:
+    """The formula that a number is part of, unless the number alone is the answer."""
+    text, span = value.string, value.span("value")
+    latex = formulas.latex_around(text, *span)
+    if latex and (shape != "number" or re.search(r"\\[a-z]|\^", latex.result)):
+        return latex
+    if not latex and value.end() > span[1] and shape == "number":  # it has a unit
+        return None
+    formula = latex or formulas.plain_around(text, *span)
+    return formula if shape in ("formula", "equation") or formula.is_more_than_a_number else None
+
+
+def _as_wanted(formula: formulas.Formula, shape: Shape) -> str:
+    if shape != "number":  # the exact value, and not the decimal that follows it
+        formula = replace(formula, text=re.split(r"\\approx|≈", formula.text)[0] or formula.text)
+    return formula.text if shape == "equation" else formula.result
 
 
 def _is_offered(spelled: re.Match[str]) -> bool:

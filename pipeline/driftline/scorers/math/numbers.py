@@ -61,9 +61,11 @@ _ALTERS_A_VALUE = (
 )
 _WORDS = rf"(?:[\s/-]*+(?!(?:{_ALTERS_A_VALUE}|thirds?|[a-z]+ths)\b)[A-Za-z]++)*+"
 _MEASURED = re.compile(rf"(.*?[\d}})])({_GAP})({UNIT})(?:\^\{{?[23]\}}?)?{_WORDS}\.?", re.DOTALL)
-_COUNTED = re.compile(rf"([-$\\\d.,]*\d){_GAP}(?=[A-Za-z/-]{{3}})(?<=\s){_WORDS}\.?")
+_COUNTED = re.compile(rf"([-$\\\d.,/]*\d|\d+ \d+/\d+){_GAP}(?=[A-Za-z/-]{{3}})(?<=\s){_WORDS}\.?")
 _ONLY_A_NUMBER = re.compile(r"[-$\\\d.,:/{}]+|\\[dt]?frac[\d{}]+")
 _LONGEST = 200
+_FEWEST_PLACES, _FEWEST_DIGITS = 6, 4
+_FLOAT_DIGITS, _FLOAT_NOISE = 15, Fraction(1, 10**14)
 _BASE = re.compile(r"([0-9A-F.]+)_\{?(\d+)\}?")
 
 
@@ -83,6 +85,19 @@ def plain_number(answer: str) -> Fraction | None:
         return value / int(denominator or 1)
     except (ZeroDivisionError, ValueError):  # x/0, or more digits than int() will read
         return None
+
+
+def is_rounded(short: str, long: Fraction) -> bool:
+    """Whether a decimal is a value cut to six places or more, or differs by a float's noise."""
+    found, value = re.fullmatch(r"-?([\d,]*)\.(\d+)", short), plain_number(short)
+    if not found or value is None:
+        return False
+    places, digits = len(found[2]), len((found[1].replace(",", "") + found[2]).lstrip("0"))
+    gap, unit = abs(long - value), Fraction(1, 10**places)
+    if digits >= _FLOAT_DIGITS and places >= _FEWEST_PLACES and gap <= _FLOAT_NOISE * abs(value):
+        return True
+    is_cut = 0 < abs(long) - abs(value) < unit and gap < unit
+    return places >= _FEWEST_PLACES and digits >= _FEWEST_DIGITS and (2 * gap <= unit or is_cut)
 
 
 def _from_words(words: list[str]) -> Fraction | None:

@@ -2,15 +2,20 @@
 
 import re
 from dataclasses import replace
+from typing import ClassVar
 
 from pydantic import Field
 
-from driftline.core.records import Task, Verdict
+from driftline.core.pool import WorkerError
+from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
-from driftline.scorers.math.comparison import is_a_word, is_evaluated, same
+from driftline.scorers.choice import picked
+from driftline.scorers.marks import without_text_commands
+from driftline.scorers.math.comparison import is_evaluated, same
 from driftline.scorers.math.extraction import Rule, extract
+from driftline.scorers.math.gold import read_gold
 from driftline.scorers.math.numbers import DIGITS, IN_WORDS, plain_number, quantity
-from driftline.scorers.math.pool import POOL, WorkerError
+from driftline.scorers.math.pool import POOL
 
 _MAX_ANSWER_LENGTH = 1000
 _LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm)\s*\{[^{}]*\}|\\[A-Za-z]+")
@@ -20,6 +25,8 @@ _COMMAND = re.compile(r"\d*\\[A-Za-z]+(?:\{(?:[^{}]|\{[^{}]*\})*\})*")
 
 
 class MathVerifier(Verifier):
+    verdicts_version: ClassVar[int] = 2
+
     extract: tuple[Rule, ...] = Field(
         default=("box", "tag", "hashes", "stated", "number"), min_length=1
     )
@@ -27,13 +34,15 @@ class MathVerifier(Verifier):
     timeout: float = Field(default=5.0, gt=0)
 
     def verify(self, task: Task, reply: str) -> Verdict:
-        gold = quantity(_gold(task))
-        answer = extract(reply, self.extract, task.prompt, may_be_a_word=is_a_word(gold.value))
+        wanted = read_gold(task.answer)
+        gold, answer = wanted.amount, extract(reply, self.extract, task.prompt, wanted.shape)
+        if wanted.letter and (letter := self._letter(reply, answer)):
+            return Verdict(float(letter == wanted.letter), answer=letter)
         if answer is None:
             return NO_ANSWER
         if len(answer) > _MAX_ANSWER_LENGTH:
             return Verdict(0.0, "no_answer", detail=f"over {_MAX_ANSWER_LENGTH} characters long")
-        given = quantity(answer)
+        given = quantity(wanted.without_label(answer))
         if self.strict and not is_evaluated(given.value, gold.value):
             return Verdict(0.0, answer=answer, detail="it is not in evaluated form")
         try:
@@ -47,26 +56,38 @@ class MathVerifier(Verifier):
         pieces |= {match[0] for form in (IN_WORDS, _COMMAND) for match in form.finditer(text)}
         signed = {f"-{number}" for piece in pieces if (number := plain_number(piece))}
         marked = (f"<answer>{piece}</answer>" for piece in pieces | signed)
-        lenient, gold = MathVerifier(timeout=self.timeout), replace(task, answer=_gold(task))
+        lenient, gold = (
+            MathVerifier(timeout=self.timeout),
+            replace(task, answer=str(read_gold(task.answer))),
+        )
         return any(Verifier.reveals(lenient, gold, one) for one in (text, *marked))
 
+    def gold_reading(self, task: Task) -> str:
+        gold = read_gold(task.answer)
+        if gold.shape in ("number", "word") or gold.letter:
+            return str(gold)
+        read = POOL.ask("reading", [gold.amount.value], self.timeout)
+        return " ".join(filter(None, (read, gold.amount.unit)))
+
     def gold_problem(self, task: Task) -> str | None:
-        if not (gold := quantity(_gold(task)).value):
+        gold = read_gold(task.answer)
+        if not (value := gold.amount.value):
             return NO_GOLD
-        if plain_number(gold) is not None:
+        if plain_number(value) is not None:
             return None
-        if len(gold) > _MAX_ANSWER_LENGTH or _PROSE.search(_LATEX_WORDS.sub("0", gold)):
+        if len(value) > _MAX_ANSWER_LENGTH or _PROSE.search(_LATEX_WORDS.sub("0", value)):
             return (
                 r"it is prose, with no \boxed{}, <answer> tag, #### or 'Answer:' to mark the result"
             )
         try:
-            readable = POOL.ask("readable", [gold], self.timeout)
+            if not POOL.ask("reading", [value], self.timeout):
+                return "it is neither a number nor LaTeX that math-verify can parse"
         except WorkerError as failure:
             return str(failure)
-        return None if readable else "it is neither a number nor LaTeX that math-verify can parse"
+        own = MathVerifier(timeout=self.timeout).verify(task, rf"\boxed{{{value}}}")
+        return None if own.value else f"a reply of {value!r} would be rejected"
 
-
-def _gold(task: Task) -> str:
-    """The final gold answer, extracted if the column holds a whole worked solution."""
-    marked = extract(task.answer, ("box", "tag", "hashes", "stated"))
-    return marked or task.answer.strip().replace("\u2212", "-")
+    def _letter(self, reply: str, answer: str | None) -> str | None:
+        """The option that the reply picks. Where only marks count, that of the marked answer."""
+        said = without_reasoning(reply) if "number" in self.extract else answer or ""
+        return picked(without_text_commands(said).strip(), [])

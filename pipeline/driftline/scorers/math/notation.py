@@ -1,0 +1,53 @@
+"""Rewrites maths as it is typed in plain text, such as `6*sqrt(3)` or `2π²`, as LaTeX."""
+
+import re
+import unicodedata
+
+_SYMBOLS = str.maketrans(
+    {
+        "\u2212": "-",
+        "\u2044": "/",
+        "π": r"\pi",
+        "∞": r"\infty",
+        "\u222a": r"\cup ",
+        "±": r"\pm ",
+    }
+)
+_SUPERSCRIPT = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_FRACTION = re.compile(r"(?:(\d) ?)?([¼-¾⅐-⅞])")
+_PI = re.compile(r"(?<![\\A-Za-z])pi(?![A-Za-z])")
+_BRACKETED = r"\((?P<inside>(?:[^()\n]|\([^()\n]{0,80}+\)){1,80}+)\)"
+_ROOT = re.compile(
+    r"(?P<root>\\?(?<![A-Za-z])(?:sqrt|cbrt)|\\sqrt|(?<=\b[a-z])sqrt|[√∛]) ?"
+    rf"(?:{_BRACKETED}|(?P<bare>\d++(?:\.\d++)?|[a-z]\b)|(?=\{{))"
+)
+_POWER = re.compile(rf"\^{_BRACKETED}")
+_STARS = re.compile(r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[a-z]))\*\*(?=[\d(])")
+_SPACED_GROUPS = re.compile(r"(?<![\d.,/^])[1-9]\d{0,2}(?:[ \u00a0\u2009\u202f]\d{3}(?![\d/]))+")
+_DEEPEST = 3
+
+
+def as_latex(text: str) -> str:
+    """Prose, and what is LaTeX already, stay as they are."""
+    text = _SUPERSCRIPT.sub(lambda raised: f"^{{{unicodedata.normalize('NFKC', raised[0])}}}", text)
+    text = _FRACTION.sub(_written_out, text)
+    text = re.sub(r"π(?=[A-Za-z])", "π*", _PI.sub("π", text)).translate(_SYMBOLS)
+    text = _SPACED_GROUPS.sub(lambda number: ",".join(number[0].split()), text)
+    text = _STARS.sub("^", text)
+    for _ in range(_DEEPEST):
+        text = _POWER.sub(r"^{\g<inside>}", _ROOT.sub(_root, text))
+    return text
+
+
+def _written_out(fraction: re.Match[str]) -> str:
+    return " ".join(filter(None, (fraction[1], unicodedata.normalize("NFKC", fraction[2]))))
+
+
+def _root(found: re.Match[str]) -> str:
+    command = r"\sqrt[3]" if found["root"].endswith(("cbrt", "∛")) else r"\sqrt"
+    if (
+        found["root"] == r"\sqrt" and found["bare"]
+    ):  # LaTeX, in which \sqrt12 is twice the root of 1
+        return found[0]
+    inside = found["inside"] or found["bare"]
+    return f"{command}{{{inside}}}" if inside else command
