@@ -33,7 +33,7 @@ REQUIRE_GPU = $(BARE_PYTHON) -c \
 	'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no GPU.")'
 RUN = $(BIN)/driftline run "$(RECIPE)" $(ARGS)
 
-.PHONY: quickstart calculator guess install run check estimate status compare retrain rollback
+.PHONY: quickstart calculator guess install run check estimate status compare sweep retrain rollback
 .PHONY: lint test test-quick test-slow test-vllm test-gpu check-constraints
 
 quickstart calculator guess: $(INSTALLED)
@@ -41,7 +41,7 @@ quickstart calculator guess: $(INSTALLED)
 
 include stages/*.mk benchmarks/benchmarks.mk
 
-run check estimate status compare retrain rollback: $(INSTALLED)
+run check estimate status compare sweep retrain rollback: $(INSTALLED)
 	@$(BIN)/driftline $@ "$(RECIPE)" $(ARGS)
 
 install: $(INSTALLED)

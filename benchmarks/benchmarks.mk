@@ -1,5 +1,5 @@
-# docs/speed.md describes these. Each merges its results into build/bench.json.
-.PHONY: bench bench-scale bench-filter bench-memory bench-grpo bench-gpu
+# docs/speed.md describes these. Each but bench-gate merges its results into build/bench.json.
+.PHONY: bench bench-scale bench-filter bench-gate bench-memory bench-grpo bench-gpu
 
 WITH_VLLM := sample_embedded sample_vllm
 ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo train_agent \
@@ -17,6 +17,9 @@ bench-scale: $(INSTALLED)
 
 bench-filter: $(INSTALLED)
 	@$(BIN)/python -m benchmarks filter
+
+bench-gate: $(INSTALLED)
+	@$(BIN)/python -m benchmarks.gate
 
 bench-memory: $(INSTALLED)
 	@$(BIN)/python -m benchmarks memory

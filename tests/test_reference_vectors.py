@@ -61,7 +61,7 @@ def test_drift_weights(case):
         orient="row",
     )
     tasks = pl.Series([row["prompt_id"] for row in trajectories])
-    scores = turns.with_columns(scorer=pl.lit("correct"), status=pl.lit("ok"))
+    scores = turns.with_columns(scorer=pl.lit("correct"), status=pl.lit("ok"), detail=pl.lit(""))
     rows = (
         returns(scores, pl.LazyFrame(), reward)
         .sort("trajectory_id")

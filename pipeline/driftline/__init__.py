@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from driftline.api.reading import agree, export, report, show, sql
     from driftline.api.releasing import diff, gc, lineage, pull, push, release, verify
-    from driftline.api.running import check, compare, estimate, init, retrain, rollback, run, status
+    from driftline.api.running import (
+        check,
+        compare,
+        estimate,
+        evaluate,
+        init,
+        retrain,
+        rollback,
+        run,
+        status,
+    )
+    from driftline.api.sweeping import sweep
     from driftline.core.errors import BadInputError, DriftlineError
     from driftline.core.records import Task, Turn, Verdict
     from driftline.derive.credit import CreditRule
@@ -56,6 +67,7 @@ __all__ = [
     "compare",
     "diff",
     "estimate",
+    "evaluate",
     "export",
     "gc",
     "init",
@@ -70,6 +82,7 @@ __all__ = [
     "show",
     "sql",
     "status",
+    "sweep",
     "verify",
 ]
 
@@ -77,7 +90,7 @@ _HOMES = (
     *("core.errors", "core.records", "scorers.base", "environments", "environments.instances"),
     *("models.samplers", "derive.credit", "training.batches", "methods.base"),
     *(f"methods.datasets.{name}" for name in ("groups", "imitation", "preferences", "weighted")),
-    *("api.running", "api.reading", "api.releasing"),
+    *("api.running", "api.reading", "api.releasing", "api.sweeping"),
 )
 
 

@@ -25,7 +25,7 @@ def total(spec, answers="abcdef", **values):
         rows += [(name, n + 1, value, answers[n]) for n, value in enumerate(turns)]
         rows.append((name, None, turns[-1] if turns else given, None))
     scores = pl.LazyFrame(rows, SCORES, orient="row").with_columns(
-        trajectory_id=pl.lit("t"), status=pl.lit("ok")
+        trajectory_id=pl.lit("t"), status=pl.lit("ok"), detail=pl.lit(None, str)
     )
     turns = pl.LazyFrame({"trajectory_id": "t", "token_ids": [[1] * 30, [1] * 20]})
     reward = resolve_reward(RewardSpec.model_validate(spec), SCORERS, None)
@@ -91,6 +91,7 @@ def test_not_finishing_never_beats_a_negative_score():
             "trajectory_id": ["a", "b", "c"],
             "value": [-3.0, -1.0, 0.0],
             "status": ["ok", "ok", "truncated"],
+            "detail": "",
         }
     ).with_columns(scorer=pl.lit("rm"), turn=pl.lit(None, pl.Int32), answer=pl.lit(None, str))
     reward = resolve_reward(RewardSpec(), {"rm": Given(pass_at=0)}, None)

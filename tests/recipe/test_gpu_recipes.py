@@ -53,8 +53,8 @@ def shipped(workspace, roomy_model):
 @pytest.mark.parametrize("name", [*LARGE, *WITH_PYTHON, "on-policy-sft-1.5b"])
 def test_check_passes_and_counts_the_row_without_an_answer(workspace, shipped, name, capsys):
     counts = workspace.check(shipped(name)).manifest.counts
-    assert (counts["dropped_bad_row"], counts["holdout"]) == (1, len(ANSWERS))
-    assert "1 of 91 gold answers are unreadable" in capsys.readouterr().err
+    assert (counts["dropped_bad_row"], counts["holdout"]) == (2, len(ANSWERS))
+    assert "Skipped 1 bad row(s) for their gold answers" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", [*LARGE, "mdpo-7b", "mkto-7b"])

@@ -11,6 +11,7 @@ from driftline.reports.cards import Card
 from driftline.reports.funnel import funnel
 from driftline.store.lineage import Lineage
 from support.logs import attempts, dialogue
+from support.whole_way import train_and_read
 from support.workspace import sums
 
 HOSTILE = "<script>x</script> | `a` **b** _c_ [d](http://e) ![f](g) $h$ &amp;\n# i\n```\n---\n\x1b"
@@ -127,3 +128,12 @@ def test_overlap_counts_equal_and_close_prompts_apart():
     words = [f"w{n}" for n in range(20)]
     held_out = ["short", " ".join(words[:13]) + " more", " ".join(words[:12]) + " other", "new"]
     assert overlap(held_out, ["short", " ".join(words)]) == {"held_out": 4, "equal": 1, "close": 1}
+
+
+def test_the_card_and_the_report_give_one_length_bias_also_after_training(logs, model_folder):
+    # The rejected side has fewer characters, and at one token a byte, more tokens.
+    rows = [{"prompt": f"Case {n}", "chosen": "abc", "rejected": "éé"} for n in range(4)]
+    logs.write(rows).amend(policy={"model": str(model_folder)}, train={"method": "simpo"})
+    _, page, card = train_and_read(logs, None)
+    sentence = "The chosen side is the longer in 100.0% of the pairs, and the shorter in 0.0%."
+    assert sentence in page and sentence in card

@@ -125,3 +125,36 @@ class FailsOnFives(Verifier):
         if "5" in reply:
             raise RuntimeError("the judge is down")
         return Verdict(float(reply == task.answer))
+
+
+class Holdouts(Sampler):
+    """Answers "What is n + 3?". From n = 100, a model solves the first so many tasks.
+
+    A trained one first says "idk" to `unsure` of them. Below 100, the seed decides.
+    """
+
+    before: int = 60
+    after: int = 80
+    unsure: int = 0
+
+    async def start(self, policy, context_limit):
+        is_trained = "policy" in policy.inputs
+        solved, unsure = (self.after, self.unsure) if is_trained else (self.before, 0)
+        return HoldoutsEngine(Chat.load(policy), range(100 + unsure), 100 + unsure + solved)
+
+
+class HoldoutsEngine(Engine):
+    def __init__(self, chat, unsure, first_wrong):
+        self.chat, self.unsure, self.first_wrong = chat, unsure, first_wrong
+
+    async def generate(self, request):
+        n = int(re.search(r"(\d+) \+ 3", self.chat.decode(request.prompt_ids))[1])
+        miss = request.seed % 2 if n < 100 else n >= self.first_wrong
+        reply = "idk" if n >= 100 and n in self.unsure else str(n + 3 + miss)
+        ids = [*self.chat.encode(reply), request.stop_ids[0]]
+        return Completion(ids, [-1.0] * len(ids))
+
+
+def is_the_integer(reply, answer):
+    """A verifier that fails on anything but digits."""
+    return int(reply) == int(answer)

@@ -9,7 +9,8 @@ from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
 from driftline.reports.comparison import Comparison, MethodResult
 from driftline.reports.summaries import evaluation_title
-from driftline.stages.evaluate import decodings, sampler, with_all_figures
+from driftline.stages.evaluate import with_all_figures
+from driftline.stages.evaluate.attempts import decodings, sampler
 
 
 def compare(runners: Mapping[str, Runner]) -> Comparison:
@@ -37,17 +38,24 @@ def compare(runners: Mapping[str, Runner]) -> Comparison:
 
 
 def _require_comparable(projects: Mapping[str, Project]) -> None:
-    (first, expected), *others = ((method, _conditions(one)) for method, one in projects.items())
-    for method, found in others:
-        for name in (name for name in found if found[name] != expected[name]):
+    first, expected = next(iter(projects.items()))
+    for method, project in projects.items():
+        if name := difference_between(expected, project):
             raise BadInputError(
                 f"The settings under `methods` give {first} and {method} a different {name}, so "
                 "their results cannot be compared. Set it once, outside `methods`."
             )
 
 
+def difference_between(first: Project, second: Project, but: str = "") -> str | None:
+    """The name of a condition, if any, that makes their evaluations incomparable."""
+    expected, found = _conditions(first), _conditions(second)
+    return next((name for name in found if name != but and found[name] != expected[name]), None)
+
+
 def _conditions(project: Project) -> dict[str, Any]:
     recipe = project.recipe
+    project.require_training("A comparison")
     if not recipe.evaluates:
         raise BadInputError("Methods are compared by their evaluations. Set evaluate.tasks.")
     table, decoding = next(iter(decodings(recipe).items()))

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from driftline.api.arguments import Location, Overrides, opened
+from driftline.api.arguments import Location, Overrides, in_store, opened
 from driftline.core.errors import BadInputError
+from driftline.executor.absent_models import finished_artifacts
 from driftline.executor.runner import Runner
+from driftline.recipe.loading import RecipeText
 from driftline.releases.exports import writing
 from driftline.reports.agreement import Agreement, measure
 from driftline.store.files import write_text
@@ -20,11 +22,12 @@ if TYPE_CHECKING:
 def sql(
     recipe: Location, query: str, *, overrides: Overrides = None, store: Location | None = None
 ) -> "pa.Table":
-    """Runs a DuckDB query over the tables of the recipe's finished stages."""
+    """Runs a DuckDB query over the tables of the recipe's finished stages. It needs no model."""
     from driftline.reports.queries import Tables
 
-    with opened(recipe, overrides, store) as project:
-        return Tables(project.artifacts()).query(query)
+    with in_store(store) as root:
+        text = RecipeText.read(Path(recipe), overrides or {})
+        return Tables(finished_artifacts(text, root)).query(query)
 
 
 def show(

@@ -102,7 +102,7 @@ def estimate(
     with opened(recipe, overrides, store) as project:
         from driftline.executor.estimate import fitting, stages  # which import torch
 
-        task_set = project.store.build(project.tasks_job)
+        task_set = project.build_tasks()
         return fitting.estimate(stages.StageCosts(project, task_set, hardware))
 
 
@@ -123,6 +123,8 @@ def run(
     done = {artifact.manifest.stage: artifact for artifact in artifacts}  # of the last round
     model, evaluation = done.get("train"), done.get("evaluate")
     outcome = f"model: {model.path}" if model else f"{last}: {done[last].path}"
+    if project.recipe.evaluate.model:
+        outcome = f"`trained` is {project.recipe.evaluate.model}\n{outcome}"
     if last == "evaluate" and not evaluation:
         progress.say("evaluate: skipped, since the logs come with no evaluate.tasks")
     rounds = [artifact.manifest for artifact in artifacts if artifact.manifest.stage == "evaluate"]
@@ -136,6 +138,27 @@ def run(
         evaluation=evaluation.manifest.details if evaluation else None,
         report="\n\n".join([*tables, outcome]),
     )
+
+
+def evaluate(
+    recipe: Location,
+    model: Location,
+    *,
+    overrides: Overrides = None,
+    store: Location | None = None,
+) -> RunResult:
+    """Runs the recipe's evaluation with any model in the trained one's place. It trains nothing."""
+    name = str(Path(model).absolute() if Path(model).is_dir() else model)
+    overrides = {**(overrides or {}), "evaluate.model": name}
+    with opened(recipe, overrides, store) as project:
+        if not project.recipe.evaluates:
+            raise BadInputError("These logs come with no tasks to play. Set evaluate.tasks.")
+        if project.warm_start and project.policy is None:
+            raise BadInputError(
+                f"The reference is the model of {project.warm_start.text.path.name}, which is not "
+                "trained yet. Run that recipe, or name another with --set policy.model=NAME."
+            )
+    return run(recipe, overrides=overrides, store=store)
 
 
 def compare(

@@ -64,6 +64,44 @@ def run(
 
 
 @app.command()
+def evaluate(
+    recipe: RecipePath,
+    model: Annotated[str, typer.Option(metavar="NAME", help="A Hub name, a folder or a release.")],
+    as_json: AsJson = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Run the recipe's evaluation for any model. It samples no data and trains nothing."""
+    result = driftline.evaluate(recipe, model, **api_options(assignments, store))
+    output.show(output.as_json(result.evaluation or {}) if as_json else result.report)
+
+
+@app.command()
+def sweep(
+    recipe: RecipePath,
+    grid: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B", help="The values to try, as in weigh.beta=0.1,0.3."),
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="Training runs for each combination.")] = 3,
+    holdout: Annotated[
+        bool, typer.Option("--holdout", help="Report the holdout too. It never decides the order.")
+    ] = False,
+    as_json: AsJson = False,
+    assignments: Assignments = None,
+    store: StorePath = None,
+) -> None:
+    """Train a grid of settings with several seeds, and rank them on the validation tasks."""
+    from driftline.recipe.loading import parse_grid
+
+    options = api_options(assignments, store)
+    found = driftline.sweep(recipe, parse_grid(grid or ()), seeds=seeds, holdout=holdout, **options)
+    output.show(output.as_json([one.as_row() for one in found.results]) if as_json else found)
+    if any(result.error for result in found.results):
+        raise typer.Exit(1)
+
+
+@app.command()
 def compare(
     recipe: RecipePath,
     further: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="METHOD")] = None,

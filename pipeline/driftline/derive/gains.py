@@ -19,6 +19,8 @@ class Measure:
     name: str
     key: str
     """The gain's name in an evaluation's figures."""
+    column: str
+    """The column of `evaluations` that it is the mean of."""
     scale: int
     digits: str
     unit: str
@@ -48,8 +50,8 @@ class Measure:
         return results.get(f"{self.key}_without_cut_offs")
 
 
-SUCCESS = Measure("success", "gain", 100, ".1f", " points", "more right answers")
-SCORE = Measure("score", "score_gain", 1, ".3g", "", "better answers")
+SUCCESS = Measure("success", "gain", "solved", 100, ".1f", " points", "more right answers")
+SCORE = Measure("score", "score_gain", "reward", 1, ".3g", "", "better answers")
 
 
 def main_measure(evaluation: Manifest) -> Measure:

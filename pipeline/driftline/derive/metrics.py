@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from driftline.derive.gains import SCORE, SUCCESS
 from driftline.derive.reward import normalised_answer
 
-_GAINS = {"gain": "solved", "score_gain": "reward"}
+_GAINS = {measure.key: measure.column for measure in (SUCCESS, SCORE)}
 """Maps each gain's name in a manifest to the column that it is computed from."""
 _RESAMPLES = 10_000
 _BATCH_SIZE = 500
@@ -76,12 +77,15 @@ def gains_by_cut_offs(evaluations: pl.DataFrame) -> dict[str, Any]:
 
     `evaluations` has a row for each attempt of either model. A figure is None if no task has it.
     """
-    without_cut_offs = evaluations.filter(pl.col("cut_off").sum().over("task_id") == 0)
     figures: dict[str, Any] = {}
     for name, column in _GAINS.items():
         figures[f"{name}_parts"] = gain_parts(evaluations, column)
-        figures[f"{name}_without_cut_offs"] = paired_gain(without_cut_offs, column)
+        figures[f"{name}_without_cut_offs"] = paired_gain(without_cut_offs(evaluations), column)
     return figures
+
+
+def without_cut_offs(evaluations: pl.DataFrame) -> pl.DataFrame:
+    return evaluations.filter(pl.col("cut_off").sum().over("task_id") == 0)
 
 
 def gain_parts(evaluations: pl.DataFrame, column: str) -> dict[str, float] | None:

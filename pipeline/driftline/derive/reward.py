@@ -20,6 +20,8 @@ _PRESETS: dict[str, dict[str, float]] = {
     "ufo": {"gamma": 0.5},
     "attempts": {"gamma": 1.0, "repeat_penalty": 0.0, "format_penalty": 0.0},
 }
+OVERRULED = "the environment took this for wrong, and went on"
+"""The `detail` of a turn that passes only since its verifier was corrected. It earns nothing."""
 
 
 class Term(Spec):
@@ -99,7 +101,8 @@ def returns(
     spec, value, scorer = reward.spec, pl.col("value"), pl.col("scorer")
     worst = worst or worst_values(scores, reward)
     unfinished = scorer.replace_strict(worst, default=None, return_dtype=pl.Float64)
-    rows = scores.with_columns(
+    is_overruled = pl.col("detail").eq_missing(OVERRULED)
+    rows = scores.with_columns(value=pl.when(is_overruled).then(0.0).otherwise(value)).with_columns(
         value=pl.when(pl.col("status") == "truncated").then(unfinished).otherwise(value),
         passes=(value >= scorer.replace_strict(reward.passing, default=None))
         & (pl.col("status") == "ok"),

@@ -45,6 +45,12 @@ def with_length_gaps(pairs: pl.DataFrame, lengths: pl.DataFrame) -> pl.DataFrame
     return pairs.with_columns(gap=pl.col("chosen") - pl.col("rejected"))
 
 
+def longer_side(gaps: pl.Series) -> dict[str, float]:
+    """The shares of pairs in which the `chosen` side is the longer, and the `rejected` one."""
+    sides = {"chosen": gaps > 0, "rejected": gaps < 0}
+    return {side: int(is_longer.sum()) / len(gaps) for side, is_longer in sides.items()}
+
+
 def overlap(held_out: Collection[str], trained: Iterable[str]) -> dict[str, int]:
     """How many held-out prompts equal a training prompt, and how many others are close to one."""
     wanted = {run for prompt in held_out for run in _runs(prompt)}

@@ -13,11 +13,11 @@ from driftline.store.jobs import Store
 def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
     """The folders that the steps read or write, and the job families they may copy rows from."""
     for step in steps:
-        if step.job:
-            yield store.folder(step.job)
-            yield from (artifact.path for artifact in step.job.inputs.values())
-            if step.artifact is None and (family := store.family(step.job)):
-                yield family
+        for job in filter(None, (step.job, step.correction)):
+            yield store.folder(job)
+            yield from (artifact.path for artifact in job.inputs.values())
+        if step.due and (family := store.family(step.due)):
+            yield family
 
 
 def record_latest_run(project: Project, steps: Sequence[Step], owner: Owner | None) -> None:
@@ -27,9 +27,9 @@ def record_latest_run(project: Project, steps: Sequence[Step], owner: Owner | No
     owner = owner or (str(text.path.resolve()), [recipe.train.method.kind, bool(text.overrides)])
     begun: dict[str, list[str]] = defaultdict(list)
     for step in steps:
-        if step.job:
-            begun[step.stage].append(f"{step.job.stage}/{project.store.folder(step.job).name}")
-    unfinished = {step.stage for step in steps if step.artifact is None}
+        for job in filter(None, (step.job, step.correction)):
+            begun[step.stage].append(f"{job.stage}/{project.store.folder(job).name}")
+    unfinished = {step.stage for step in steps if not step.is_final}
     if steps[-1].round < recipe.rounds.count and not recipe.dataset.is_online:
         unfinished |= begun.keys()  # the later rounds are not among these steps
     finished = {stage: names for stage, names in begun.items() if stage not in unfinished}

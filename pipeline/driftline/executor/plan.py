@@ -14,8 +14,9 @@ from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
 from driftline.stages import LAST, STAGES, up_to, upstream, without_replaced
 from driftline.stages.shared.planning import Round, Step
-from driftline.stages.tasks import first_job
+from driftline.stages.tasks import evaluation_tasks, first_job, with_readable_gold
 from driftline.store.artifacts import Artifact
+from driftline.store.claims import Claim
 from driftline.store.jobs import Job, Store
 
 State = Literal["done", "partial", "missing"]
@@ -41,6 +42,12 @@ def needed_artifacts(steps: list[Step]) -> dict[str, Artifact]:
     return {step.label(steps[-1].round): step.artifact for step in own if step.artifact}
 
 
+def as_released(artifacts: Iterable[Artifact]) -> dict[str, Artifact]:
+    """By key, without those that are replaced, and without the tokenized copy of imported logs."""
+    untokenized = (one for one in artifacts if one.manifest.stage != "tokenize")
+    return {one.manifest.key: one for one in without_replaced(untokenized)}
+
+
 class Project:
     """A recipe together with the store that holds its artifacts."""
 
@@ -52,7 +59,8 @@ class Project:
         self.recipe = text.validate(store)
         self.store = Store(store)
         self._pinned: Policy | None = None
-        self._tasks_job = cache(partial(first_job, self.recipe, self.store))
+        self._first_job = cache(partial(first_job, self.recipe, self.store))
+        self._tasks_recipe = self.recipe
         self.warm_start: Project | None = None
         """The project whose trained model this recipe starts from, if there is one."""
         if earlier := self.recipe.policy.recipe:
@@ -61,7 +69,7 @@ class Project:
     def amended(self, overrides: Mapping[str, Any]) -> "Project":
         """A copy with overridden settings, which shares this project's tasks and warm start."""
         other = Project(self.text.amended(overrides), self.store.root)
-        other._tasks_job = self._tasks_job
+        other._first_job, other._tasks_recipe = self._first_job, self._tasks_recipe
         if other.warm_start:
             other.warm_start = self.warm_start
         return other
@@ -108,11 +116,21 @@ class Project:
     @property
     def tasks_job(self) -> Job:
         """The job that reads the tasks. It is cached, so a growing source cannot restart a run."""
-        return self._tasks_job()
+        return with_readable_gold(self._first_job(), self._tasks_recipe, self.store)
+
+    def build_tasks(self, *, of_evaluation: bool = False, claim: Claim | None = None) -> Artifact:
+        """Builds the tasks, or `evaluate.tasks` if there are any."""
+        for _ in range(2):  # the first reading may show gold answers that the second skips
+            own = evaluation_tasks(self.recipe, self.store) if of_evaluation else None
+            job = own or self.tasks_job
+            if claim:
+                claim.add([self.store.folder(job)])
+            found = self.store.build(job)
+        return found
 
     def settled(self, task_set: Artifact | None = None) -> Recipe:
         """The recipe, with the defaults that depend on its data filled in."""
-        task_set = task_set or self.store.find(self.tasks_job)
+        task_set = task_set or self.store.newest_finished(self.tasks_job)[1]
         return settled(self.recipe, task_set.manifest if task_set else None)
 
     def possible_steps(self, task_set: Artifact | None) -> list[Step]:
@@ -121,6 +139,8 @@ class Project:
         stages, count = list(STAGES.values())[1:], recipe.rounds.count
         if recipe.dataset.is_online:  # its rounds are inside the train stage
             stages, count = [STAGES["train"], STAGES["evaluate"]], 1
+        if recipe.evaluate.model:
+            stages, count = [STAGES["evaluate"]], 1
         steps: list[Step] = []
         policy, before = start, None
         for n in range(1, count + 1):
@@ -128,7 +148,7 @@ class Project:
             for this.stage in stages:
                 module = import_module(f"driftline.stages.{this.stage.name}")
                 this.outputs[this.stage.name] = module.plan(this)
-            model = this.outputs["train"]["train"]
+            model = this.outputs.get("train", {}).get("train")
             policy, before = policy.trained_in(model) if policy and model else None, this
         return steps
 
@@ -137,9 +157,11 @@ class Project:
 
         If `until` comes before `train`, only the first round is listed.
         """
-        first = Step("tasks", self.tasks_job, self.store.find(self.tasks_job))
+        first = Step.of("tasks", self.tasks_job, self.store)
         if until == "tasks":  # tasks need no policy, and resolving one may use the network
             return [first]
+        if until != "evaluate":
+            self.require_training(f"The {until} stage")
         wanted = up_to(until)
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
         if until != "evaluate" and not any(step.stage == until for step in steps):
@@ -155,6 +177,13 @@ class Project:
             steps = [step for step in steps if step.is_needed or self._is_shown(step)]
         return [first, *(step for step in steps if step.round == 1 or "train" in wanted)]
 
+    def require_training(self, needed_by: str) -> None:
+        if self.recipe.evaluate.model:
+            raise BadInputError(
+                f"{needed_by} needs the recipe to sample and train, and with evaluate.model it "
+                "only evaluates. Remove that setting."
+            )
+
     def _is_shown(self, step: Step) -> bool:
         """A sample or a score that the method does not need may have no redacted copy."""
         is_raw = step.stage in ("sample", "score") and not step.is_needed
@@ -162,6 +191,7 @@ class Project:
 
     def data_steps(self) -> list[Step]:
         """The steps that make the data which the last round trains on."""
+        self.require_training("A data set")
         first = self.steps("tasks")[0]
         steps = [step for step in self.possible_steps(first.artifact) if step.is_needed]
         last, data = steps[-1].round, (name for name in STAGES if STAGES[name].is_data)
@@ -187,9 +217,7 @@ class Project:
         return entries
 
     def data(self) -> dict[str, Artifact]:
-        """The finished artifacts by key, without the tokenized copy of imported logs."""
-        untokenized = (one for one in self.artifacts() if one.manifest.stage != "tokenize")
-        return {one.manifest.key: one for one in without_replaced(untokenized)}
+        return as_released(self.artifacts())
 
     def require_filtered(self, reader: str) -> None:
         """Raises if something has been sampled that the recipe's filter has yet to go through."""

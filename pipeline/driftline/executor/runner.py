@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from driftline.core import progress
@@ -16,10 +17,8 @@ from driftline.scorers.cases import CaseReader
 from driftline.stages import LAST, STAGES
 from driftline.stages.shared.planning import Step
 from driftline.stages.shared.summary import stage_summary
-from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import Claim, Owner
-from driftline.store.jobs import Job
 from driftline.store.manifests import Manifest
 from driftline.store.releases import release_in
 from driftline.store.rows import read_tasks, stream_tasks
@@ -40,7 +39,7 @@ class Runner:
             with Claim(self.project.store) as claim:
                 return replace(self, claim=claim).check(stages)
         project, store = self.project, self.project.store
-        task_set = self._build_tasks(project.tasks_job)
+        task_set = self._build_tasks(project)
         recipe = project.settled(task_set)
         due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
         if recipe.trajectories:
@@ -55,12 +54,12 @@ class Runner:
             checks.check_filter(recipe, store.lookups)
         checks.check_splits(recipe, task_set.manifest.counts, due)
         if project.warm_start:
-            earlier = self._build_tasks(project.warm_start.tasks_job)
+            earlier = self._build_tasks(project.warm_start)
             held_out, seen = read_tasks(task_set, "holdout"), stream_tasks(earlier, "train")
             checks.check_unseen(held_out, seen, "The recipe in policy.model")
         evaluated = read_tasks(task_set, recipe.evaluate.split) if "evaluate" in due else []
-        if "evaluate" in due and (own := evaluation_tasks(recipe, store)):
-            evaluated = read_tasks(self._build_tasks(own))
+        if "evaluate" in due and recipe.evaluate.tasks:
+            evaluated = read_tasks(self._build_tasks(project, of_evaluation=True))
             checks.check_unseen(evaluated, stream_tasks(task_set, "train"), "This recipe")
         if "evaluate" in due and (release := release_in(Path(recipe.policy.model))):
             checks.check_unseen(evaluated, checks.tasks_behind(release, store.root), "policy.model")
@@ -80,10 +79,8 @@ class Runner:
             self.dispatch(WorkerRequest(project.text, store.root, task_set, check=sorted(due)))
         return task_set
 
-    def _build_tasks(self, job: Job) -> Artifact:
-        assert self.claim
-        self.claim.add([self.project.store.folder(job)])
-        task_set = self.project.store.build(job)
+    def _build_tasks(self, project: Project, *, of_evaluation: bool = False) -> Artifact:
+        task_set = project.build_tasks(of_evaluation=of_evaluation, claim=self.claim)
         task_set.require_intact()
         return task_set
 
@@ -121,7 +118,7 @@ class Runner:
         built: set[str] = set()
         while True:
             steps = plan()
-            job = next((step.job for step in steps if step.artifact is None), None)
+            job = next((step.due for step in steps if not step.is_final), None)
             if job and self.claim.add(folders_used(project.store, steps)):
                 continue  # `gc` may have removed one just before it was claimed, so plan again
             record_latest_run(project, steps, self.owner)
@@ -129,8 +126,10 @@ class Runner:
             if job is None:
                 return None
             if job.stage != "tasks" and task_set is None:
-                task_set = self.check([step.stage for step in steps if step.artifact is None])
+                task_set = self.check([step.stage for step in steps if not step.is_final])
             built.add(job.key)
+            if job.stage != "tasks" and any(step.correction is job for step in steps):
+                progress.say(f"{job.stage}: the verifier has been corrected, so it scores again")
             if task_set and job.holds_model:
                 where = project.text, project.store.root, task_set
                 self.dispatch(WorkerRequest(*where, build=job.key, launch=job.launch))
@@ -139,7 +138,7 @@ class Runner:
 
     @staticmethod
     def _announce(steps: list[Step], announced: set[str], built: set[str]) -> None:
-        for step in steps:
+        for step in takewhile(lambda step: not step.correction, steps):
             if step.artifact and not step.is_preparation:
                 manifest = step.artifact.manifest
                 if manifest.key not in announced:

@@ -72,8 +72,9 @@ class WorkerRequest:
 
     def _job(self, project: Project) -> Job:
         for step in project.possible_steps(self.tasks):
-            if step.job and step.job.key == self.build:
-                return step.job
+            for job in filter(None, (step.job, step.correction)):
+                if job.key == self.build:
+                    return job
         raise DriftlineError(
             "A model or plug-in file changed during the run, or differs between nodes. Run again."
         )

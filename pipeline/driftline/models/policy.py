@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,7 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_va
 from driftline.core.errors import BadInputError, one_line
 from driftline.core.hashing import digest
 from driftline.core.spec import RUNTIME, Spec, locate
+from driftline.models.stand_ins import STAND_INS, StandIn
 from driftline.store.artifacts import Artifact
 from driftline.store.lookups import Lookups
 from driftline.store.manifests import MANIFEST
@@ -29,7 +31,7 @@ def model_location(written: str, info: ValidationInfo) -> str:
             raise ValueError(f"{written} is a data set. `driftline release --model` makes a model")
         return str(release.path)
     folder = locate(written, info)
-    if folder is None and _HUB_NAME.fullmatch(written):
+    if folder is None and (_HUB_NAME.fullmatch(written) or STAND_INS.get() is not None):
         return written
     if folder is None or not folder.is_dir():
         raise ValueError(f"'{written}' is no folder, release, or Hub name such as owner/model")
@@ -79,6 +81,8 @@ class PolicySpec(Spec):
         if written is None:
             return None
         folder = locate(written, info)
+        if folder is None and STAND_INS.get() is not None:
+            return written
         if folder is None or not (folder / "adapter_config.json").is_file():
             raise ValueError(f"'{written}' is not a folder that holds an adapter_config.json")
         return str(folder)
@@ -114,6 +118,20 @@ class Policy:
 
     @classmethod
     def pin(cls, spec: PolicySpec, lookups: Lookups, setting: str = "policy.model") -> "Policy":
+        stand_ins, name = STAND_INS.get(), " with ".join(filter(None, (spec.model, spec.adapter)))
+        if stand_ins is None:
+            return cls._pinned(spec, lookups, setting)
+        if name not in stand_ins:
+            with suppress(BadInputError, FileNotFoundError):
+                return cls._pinned(spec, lookups, setting)
+        stand_in = stand_ins.setdefault(name, StandIn())
+        moved = spec.model_copy(
+            update={"model": str(stand_in.folder or Path(spec.model).absolute())}
+        )
+        return cls(moved, stand_in.contents, setting=setting)
+
+    @classmethod
+    def _pinned(cls, spec: PolicySpec, lookups: Lookups, setting: str) -> "Policy":
         inputs: dict[str, Artifact] = {}
         if Path(spec.model).is_absolute() and (release := release_in(Path(spec.model))):
             release.require_intact(quick=True)

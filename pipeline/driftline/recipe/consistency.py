@@ -15,6 +15,7 @@ def first_problem(recipe: Recipe) -> str | None:
     groups = (
         _of_training,
         _of_scoring,
+        _of_the_gate,
         _of_a_teacher,
         _of_rounds,
         _of_pairs,
@@ -54,6 +55,14 @@ def _of_scoring(recipe: Recipe) -> Iterator[str]:
         yield f"evaluate.metric: there is no scorer named '{name}'. {hint}"
     if recipe.evaluate.sampler and not recipe.evaluate.sampler.loads_weights:
         yield "evaluate.sampler: it must load the trained model. Use vllm or auto"
+
+
+def _of_the_gate(recipe: Recipe) -> Iterator[str]:
+    drops, names = recipe.retrain.max_benchmark_drop, [b.name for b in recipe.evaluate.benchmarks]
+    if drops is not None and not names:
+        yield "retrain.max_benchmark_drop: list the benchmarks in evaluate.benchmarks"
+    for name in drops.keys() - names if isinstance(drops, dict) else ():
+        yield f"retrain.max_benchmark_drop: no benchmark is named '{name}'. {suggest(name, names)}"
 
 
 def _of_a_teacher(recipe: Recipe) -> Iterator[str]:

@@ -1,16 +1,21 @@
 """The `evaluate` section of a recipe."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationInfo, field_validator
 
 from driftline.core.spec import IF_SET, Spec
 from driftline.environments import AnyEnvironment
+from driftline.models.benchmarks import BenchmarkSpec
 from driftline.models.policy import model_location
 from driftline.models.samplers import AnySampler
 from driftline.scorers import AnyScorer
 from driftline.scorers.base import Scorer
 from driftline.sources.tasks import TasksSpec
+
+PLAIN = {"evaluate.greedy": False, "evaluate.benchmarks": [], "retrain.max_benchmark_drop": None}
+"""Overrides for an evaluation that is wanted only for its main figure."""
 
 
 class EvaluateSpec(Spec):
@@ -26,6 +31,8 @@ class EvaluateSpec(Spec):
     environment: AnyEnvironment | None = None
     sampler: AnySampler | None = None
     against: str | None = None
+    model: Annotated[str | None, IF_SET] = None
+    benchmarks: Annotated[tuple[BenchmarkSpec, ...], IF_SET] = ()
     budgets: Annotated[tuple[PositiveInt, ...], IF_SET] = ()
 
     @field_validator("metric", mode="plain")
@@ -45,7 +52,20 @@ class EvaluateSpec(Spec):
     def _in_order(cls, budgets: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(sorted(set(budgets)))
 
-    @field_validator("against")
+    @field_validator("benchmarks", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str | dict) else given or []
+
+    @field_validator("benchmarks")
+    @classmethod
+    def _each_once(cls, benchmarks: tuple[BenchmarkSpec, ...]) -> tuple[BenchmarkSpec, ...]:
+        for name, count in Counter(one.name for one in benchmarks).items():
+            if count > 1:
+                raise ValueError(f"{name} is listed {count} times. Keep one")
+        return benchmarks
+
+    @field_validator("against", "model")
     @classmethod
     def _locate(cls, written: str | None, info: ValidationInfo) -> str | None:
         return written and model_location(written, info)

@@ -114,6 +114,26 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """Reads `a.b=1,2` strings. A comma in brackets or quotes belongs to its value."""
+    grid: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        secrets.remember(assignment)
+        key, _, text = map(str.strip, assignment.partition("="))
+        try:
+            entries = getattr(yaml.compose(listed := f"[{text}]", Loader), "value", [])
+        except yaml.YAMLError:
+            entries = []
+        if not (key and entries):
+            raise BadInputError(
+                f"--grid {assignment}: expected KEY=A,B, as in weigh.beta=0.1,0.3. Quote a value "
+                "that holds a comma or braces."
+            )
+        written = (listed[entry.start_mark.index : entry.end_mark.index] for entry in entries)
+        grid.setdefault(key, []).extend(map(_parse_value, written))
+    return grid
+
+
 def _parse_value(text: str) -> Any:
     try:
         value = yaml.load(text, Loader)

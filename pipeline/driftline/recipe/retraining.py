@@ -2,7 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    field_validator,
+    model_validator,
+)
 
 from driftline.core.spec import Spec
 
@@ -28,10 +35,12 @@ class HookSpec(Spec):
 class RetrainSpec(HookSpec):
     start_from: Literal["base", "champion"] = "base"
     min_gain: float = 0.0
+    error_budget: float | None = Field(default=0.05, gt=0, lt=1)
     min_tasks: int = Field(default=10, ge=1)
     max_cut_off: float | None = Field(default=None, ge=0, le=1)
     max_cut_off_rise: float | None = Field(default=0.05, ge=0, le=1)
     max_length_ratio: float | None = Field(default=1.5, gt=0)
+    max_benchmark_drop: NonNegativeFloat | dict[str, NonNegativeFloat] | None = None
     sets: dict[str, ExtraEvaluation] = {}
 
 

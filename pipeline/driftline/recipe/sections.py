@@ -63,6 +63,7 @@ class SampleSpec(RolloutSpec):
 class Recipe(Spec):
     name: Annotated[str, RUNTIME] = Field(min_length=1)
     seed: int = 0
+    training_seed: Annotated[int | None, IF_SET] = None
     policy: PolicySpec = PolicySpec()
     tasks: TasksSpec | None = None
     trajectories: AnyLogs | None = None
@@ -90,6 +91,10 @@ class Recipe(Spec):
         section = self.tasks or self.trajectories
         assert section
         return section
+
+    @property
+    def seed_of_training(self) -> int:
+        return self.seed if self.training_seed is None else self.training_seed
 
     @property
     def release(self) -> Artifact | None:
@@ -136,7 +141,7 @@ class Recipe(Spec):
         outcome = self.outcome_scorer
         setup = Setup(
             method=self.train.method.name,
-            seed=self.seed,
+            seed=self.seed_of_training,
             sample=self.sample,
             pair=self.pair,
             train=self.train,

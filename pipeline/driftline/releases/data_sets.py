@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from driftline.core import exact_json
 from driftline.core.errors import BadInputError
 from driftline.core.records import Split
-from driftline.derive.statistics import lengths, spread, with_length_gaps
+from driftline.derive.statistics import lengths, longer_side, spread, with_length_gaps
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import Dialogues, records_of
 from driftline.releases.exports.formats import Trl
@@ -120,8 +120,7 @@ def _statistics(records: pl.DataFrame, inputs: Artifacts) -> dict[str, Any]:
         "chosen": f"{unit} of the chosen",
         "rejected": f"{unit} of the rejected",
     }
-    longer = {"chosen": (rows["gap"] > 0).mean(), "rejected": (rows["gap"] < 0).mean()}
-    return {"spreads": _spreads(rows, names), "longer_side": longer}
+    return {"spreads": _spreads(rows, names), "longer_side": longer_side(rows["gap"])}
 
 
 def _spreads(rows: pl.DataFrame, names: Mapping[str, str]) -> dict[str, dict[str, float]]:

@@ -12,13 +12,13 @@ from driftline.core.hashing import digest
 from driftline.core.secrets import redacted
 from driftline.derive.filters.redaction import Redactor
 from driftline.derive.statistics import overlap
-from driftline.executor.plan import Project, needed_artifacts
+from driftline.executor.plan import Project, as_released, needed_artifacts
 from driftline.executor.runner import Runner
 from driftline.methods.datasets.mixing import expected_shares
 from driftline.releases import data_sets, rebuilding
 from driftline.reports.cards import Card
 from driftline.sources.splits import identity_of
-from driftline.stages import STAGES, without_replaced
+from driftline.stages import STAGES
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
 from driftline.stages.tasks import evaluation_tasks
@@ -95,7 +95,7 @@ def _write(
     if spec["kind"] == "model":
         _copy_model(_last_model(inputs), draft.path)
     else:
-        data = {one.manifest.name: one for one in without_replaced(inputs.values())}
+        data = as_released(inputs.values())
         data_sets.write(draft, spec, data)
         if weights := spec.get("mix"):
             draft.details["sources"] = expected_shares(weights, project.settled().dataset, data)

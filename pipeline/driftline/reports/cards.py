@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from driftline.core.tables import Table, counted, number, percent, settings_table
+from driftline.core.tables import Table, counted, number, settings_table
 from driftline.derive.gains import gain_lines, loss_warning
 from driftline.derive.statistics import RUN_OF_WORDS
 from driftline.models.samplers.teacher import teacher_of
 from driftline.reports import markdown as md
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
-from driftline.reports.summaries import before_and_after
+from driftline.reports.summaries import (
+    before_and_after,
+    benchmarks_table,
+    length_bias_text,
+    weights_text,
+)
 from driftline.stages import STAGES
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
@@ -120,6 +125,8 @@ class Card:
             for table in last.details:
                 yield md.table(before_and_after(last, table))
                 yield from (f"{line.capitalize()}." for line in gain_lines(last, table))
+            if benchmarks := benchmarks_table(last):
+                yield md.table(benchmarks)
         else:
             yield "It has not been evaluated."
         yield "## Training"
@@ -184,19 +191,10 @@ class Card:
         yield "## Statistics of the training split"
         yield md.table(Table(_SPREAD, rows, range(1, len(_SPREAD))))
         if sides := self.details.get("longer_side"):
-            yield (
-                f"The chosen side is the longer in {percent(sides['chosen'])} of the pairs, and "
-                f"the shorter in {percent(sides['rejected'])}."
-            )
+            yield length_bias_text(sides)
         for step in self.inputs.values():
             if step.stage == "weigh":
-                found = step.details
-                yield (
-                    f"At β = {found['beta']:.3g}, the effective sample size is "
-                    f"{found['effective_sample_size']:,.0f}, or {found['effective_share']:.0%} of "
-                    f"the rows. Of the tasks, {percent(found['never_solved_share'])} were never "
-                    "solved."
-                )
+                yield weights_text(step)
                 yield _settings({"reward": step.spec["reward"]["spec"]})
             elif STAGES[step.stage].keeps and not provenance.repeats_rows(step):
                 yield _settings({step.stage: step.spec | {"version": None}})

@@ -1,10 +1,10 @@
-"""An evaluation's before-and-after tables, as text."""
+"""Tables and sentences that the command line, the cards and the report all show alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from driftline.core.tables import Table, aligned, percent
-from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_results
+from driftline.core.tables import Table, aligned, number, percent
+from driftline.derive.gains import SCORE, SUCCESS, decoding_text, gain_lines, main_results
 from driftline.store.manifests import Manifest
 
 
@@ -21,7 +21,36 @@ def evaluation_table(manifest: Manifest) -> str:
         lines += ["  {:<38}{:>10}{:>10}".format(*row) for row in table.rows]
         lines += [f"  {line}" for line in gain_lines(manifest, name)]
         blocks.append("\n".join(lines))
+    if benchmarks := benchmarks_table(manifest):
+        blocks.append(aligned([benchmarks.header, *benchmarks.rows]))
     return "\n\n".join(blocks)
+
+
+def benchmarks_table(manifest: Manifest) -> Table | None:
+    rows = []
+    for name, metrics in main_results(manifest).get("benchmarks", {}).items():
+        for metric, found in metrics.items():
+            values = (number(found[model]) for model in ("reference", "trained"))
+            count = f"{found['change']['tasks']:,}" if found["change"] else "-"
+            rows.append((name, metric, count, *values, SCORE.short(found["change"])))
+    header = ("benchmark", "metric", "documents", "reference", "trained", "change (95% interval)")
+    return Table(header, rows, range(2, len(header))) if rows else None
+
+
+def length_bias_text(longer_side: Mapping[str, float]) -> str:
+    return (
+        f"The chosen side is the longer in {percent(longer_side['chosen'])} of the pairs, and the "
+        f"shorter in {percent(longer_side['rejected'])}."
+    )
+
+
+def weights_text(weigh: Manifest) -> str:
+    found = weigh.details
+    return (
+        f"At β = {found['beta']:.3g}, the effective sample size is "
+        f"{found['effective_sample_size']:,.0f}, or {found['effective_share']:.0%} of the rows. Of "
+        f"the tasks, {percent(found['never_solved_share'])} were never solved."
+    )
 
 
 def before_and_after(manifest: Manifest, table: str) -> Table:

@@ -6,7 +6,7 @@ killed import go on where it was.
 
 import shutil
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, groupby, islice
@@ -37,8 +37,13 @@ class Imported:
     """One for each source."""
 
 
-def import_logs(entries: Mapping[str, LogsSpec], lookups: Lookups, scratch: Path) -> Imported:
-    """Reads all sources into `scratch`, except the parts that a killed run left there."""
+def import_logs(
+    entries: Mapping[str, LogsSpec], lookups: Lookups, scratch: Path, without: Collection[str] = ()
+) -> Imported:
+    """Reads all sources into `scratch`, except the parts that a killed run left there.
+
+    The logs of the tasks in `without` are left out.
+    """
     origins = [Origin(number, *entry) for number, entry in enumerate(entries.items())]
     # Parts are known by their numbers, so they hold only for untouched files that are cut alike.
     stamps = {prefix: [number, spec.source.stamp()] for number, prefix, spec in origins}
@@ -73,7 +78,7 @@ def import_logs(entries: Mapping[str, LogsSpec], lookups: Lookups, scratch: Path
                 f"The source {prefix[:-1]} in trajectories.mix" if prefix else "trajectories.source"
             )
             raise BadInputError(f"{name} has no rows. Point it at a source of dialogues.")
-    return Imported(LogIndex.of(parts, len(summaries), trusted), summaries, validators)
+    return Imported(LogIndex.of(parts, len(summaries), trusted, without), summaries, validators)
 
 
 def _items(origins: Sequence[Origin], lookups: Lookups, parts: Parts) -> Iterator[_Item]:

@@ -27,9 +27,13 @@ class LogIndex:
     """The short columns of the `logs` table, and where each log is from and its texts are."""
     tasks: pa.Table
     """Positions in `logs`: each task's `first`, and one that is `answered`, or null if none is."""
+    left_out: list[str]
+    """For each row of the tasks that the index is `without`, the id of its first log."""
 
     @classmethod
-    def of(cls, parts: Parts, count: int, trusted: Collection[int]) -> "LogIndex":
+    def of(
+        cls, parts: Parts, count: int, trusted: Collection[int], without: Collection[str] = ()
+    ) -> "LogIndex":
         """Indexes the first `count` parts. Raises BadInputError at their first contradiction.
 
         The sources in `trusted` keep their task ids, whatever their prompts.
@@ -37,7 +41,13 @@ class LogIndex:
         logs = _named(pl.scan_parquet(list(map(parts.index_file, range(count))), glob=False))
         logs = with_reused_ids_apart(logs, trusted)
         _refuse_contradictions(logs, parts)
-        logs = logs.drop("row_id").sort("task_id", "trajectory_id")
+        is_wanted = ~pl.col("task_id").is_in(list(without))
+        left_out = sorted(logs.filter(~is_wanted, "is_first_of_row")["trajectory_id"])
+        logs = (
+            logs.filter(is_wanted)
+            .drop("row_id", "is_first_of_row")
+            .sort("task_id", "trajectory_id")
+        )
         answered = pl.when(pl.col("answer").is_not_null()).then("position").backward_fill()
         tasks = (
             logs.select("task_id", "answer")
@@ -47,7 +57,7 @@ class LogIndex:
         )
         is_own = pl.col("answered") < pl.col("position").shift(-1, fill_value=len(logs))
         tasks = tasks.select(first="position", answered=pl.when(is_own).then("answered"))
-        return cls(parts, logs, tasks.to_arrow())
+        return cls(parts, logs, tasks.to_arrow(), left_out)
 
     def texts(self, logs: pa.Table) -> Iterator[Texts]:
         """The texts of some rows of `logs`."""
@@ -64,7 +74,7 @@ def _named(entries: pl.LazyFrame) -> pl.DataFrame:
         stem = pl.when(is_copy).then(pl.format("{}-{}", stem, "copy")).otherwise(stem)
     return logs.select(
         *("task_id", "row_id", "answer", "reward", "label", *_LOCATION),
-        *("prompt", "is_conversation", "source", "file"),
+        *("prompt", "is_conversation", "source", "file", "is_first_of_row"),
         trajectory_id=pl.when(suffix == "").then(stem).otherwise(stem + "/" + suffix),
         rejected_id=pl.when(suffix == "chosen").then(stem + "/rejected"),
     )

@@ -37,6 +37,7 @@ _DERIVED = (*_SCORED, "weigh", "credit", "pair", "group")
 _EVALUATED = (
     *("evaluations", "greedy_evaluations", "round_evaluations", "budget_evaluations"),
     *("validation_evaluations", "greedy_validation_evaluations", "evaluation_tasks"),
+    "benchmarks",
 )
 _ROWS = (
     Stage("tasks", (), _TASKS),

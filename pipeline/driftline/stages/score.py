@@ -16,16 +16,20 @@ import pyarrow.parquet as pq
 from driftline.core import progress
 from driftline.core.overlap import overlapped
 from driftline.core.processes import in_processes
+from driftline.core.records import DEMONSTRATION, Verdict
+from driftline.derive.reward import OVERRULED
 from driftline.distributed.placement import Service
 from driftline.distributed.pool import spread
 from driftline.methods.datasets.base import score_input
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.given import Given, given_scores
+from driftline.scorers.rejections import suspect_rejections
 from driftline.scorers.results import score_rows, summary_of_failures
 from driftline.stages.shared.final_calls import correction
 from driftline.stages.shared.planning import Context, Planned, PolicyToRun, Round
 from driftline.stages.shared.translation import readable
+from driftline.stages.shared.verdicts import changed_text, count_changed, steers, versioned
 from driftline.store.artifacts import Draft, Rows, shard_path
 from driftline.store.columns import largest_size
 from driftline.store.files import write_text
@@ -61,11 +65,15 @@ def job(context: Context, name: str) -> Job:
     in_worker = scorer.holds_model or bool(context.recipe.replicas.score)
     inputs = context.inputs_and_policy if scorer.runs_policy else context.inputs
     service = partial(_service, context, name)
+
+    def within_the_limit(usual: Job) -> Job:
+        """An artifact never changes, so a stricter limit retries its failures in a new one."""
+        done = context.store.find(usual)
+        is_over = done and done.manifest.details["failure_rate"] > limit
+        return replace(usual, spec={**usual.spec, "max_failure_rate": limit}) if is_over else usual
+
     usual = Job("score", 2, spec, build, inputs, contents, in_worker, service)
-    if (done := context.store.find(usual)) and done.manifest.details["failure_rate"] > limit:
-        # An artifact never changes, so a stricter limit retries its failures in a new one.
-        return replace(usual, spec=spec | {"max_failure_rate": limit})
-    return usual
+    return versioned(usual, scorer, within_the_limit)
 
 
 def _scorer(context: Context, name: str) -> Scorer:
@@ -109,6 +117,29 @@ def _build(context: Context, name: str, draft: Draft) -> None:
         draft.warn(f"{summary} Those scores are null, and give no weight and no pair.")
     draft.details["failure_rate"] = len(causes) / total
     _count(scorer, draft)
+    if _has_steered(context, scorer):
+        _warn_of_changed_dialogues(context, scorer, total, draft)
+    if name == context.recipe.reward_scorer:
+        cases = map(CaseReader.among(context.inputs.values()).of, sources)
+        rows = (read_rows(shard_path(draft.path, "scores", n)) for n in range(len(sources)))
+        if warning := suspect_rejections(name, scorer, zip(cases, rows, strict=True)):
+            draft.warn(warning)
+
+
+def _has_steered(context: Context, scorer: Scorer) -> bool:
+    recipe, lookups = context.recipe, context.store.lookups
+    return not recipe.trajectories and steers(recipe.sample.environment, scorer, lookups)
+
+
+def _warn_of_changed_dialogues(context: Context, scorer: Scorer, total: int, draft: Draft) -> None:
+    passes = (pl.col("value") >= scorer.passing) & (pl.col("status") == "ok")
+    verdicts = scan_shards(draft.path, "scores").drop_nulls("value").with_columns(passes=passes)
+    if changed := count_changed(verdicts, scan("trajectories", context.inputs)):
+        draft.counts["dialogues_changed"] = changed
+        draft.warn(
+            f"{changed_text(changed, total)} They are kept, and a right answer that the dialogue "
+            "went on from earns no return. To sample anew instead, change `seed`."
+        )
 
 
 def _scored(
@@ -170,13 +201,25 @@ def _shard_scorer(
     """`folders` may hold scores that need not be paid for again."""
     scorer, reader = _scorer(context, name), CaseReader.among(context.inputs.values())
     earlier = Reusable(folders, "scores", "scored_digest", _settled_scores)
+    has_steered = _has_steered(context, scorer)
     with scorer.opened(context.store, usage) as scoring:
 
         def score(source: Path) -> dict[str, Rows]:
-            rows = _score(scorer, scoring, reader.of(source), earlier)
+            rows = _score(scorer, scoring, cases := reader.of(source), earlier)
+            if has_steered:
+                _mark_overruled(scorer, cases, rows["scores"])
             return {t: [row | {"scorer": name} for row in rows[t]] for t in _tables(scorer)}
 
         yield score
+
+
+def _mark_overruled(scorer: Scorer, cases: Sequence[Case], scores: Rows) -> None:
+    played = (case.trajectory for case in cases if case.trajectory.end_reason != DEMONSTRATION)
+    last_turns = {one.trajectory_id: len(one.turns) for one in played}
+    for row in scores:
+        is_early = row["turn"] and row["turn"] < last_turns.get(row["trajectory_id"], 0)
+        if is_early and scorer.passes(Verdict(row["value"], row["status"])):
+            row["detail"] = OVERRULED
 
 
 def _tables(scorer: Scorer) -> tuple[str, ...]:

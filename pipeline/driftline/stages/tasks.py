@@ -13,6 +13,13 @@ from driftline.sources.rows import RowValidator
 from driftline.sources.splits import content_of, identity_of, normalise_prompt, separate
 from driftline.sources.tasks import ReadTask, TasksSpec, load_tasks
 from driftline.stages.shared import logs, released
+from driftline.stages.shared.gold import (
+    ALL_READABLE,
+    Reader,
+    Unreadable,
+    report_skipped,
+    skipping_unreadable,
+)
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job, Store
 from driftline.store.lookups import Lookups
@@ -42,7 +49,32 @@ def evaluation_tasks(recipe: Recipe, store: Store) -> Job | None:
         recipe.evaluate.tasks,
         recipe.evaluate.environment or recipe.sample.environment,
     )
-    return _job_in(environment, own, store, recipe.evaluate.split) if own else None
+    if own is None:
+        return None
+    job = _job_in(environment, own, store, recipe.evaluate.split)
+    return skipping_unreadable(job, recipe, store, _evaluators, {"": own.skip_bad_rows})
+
+
+def with_readable_gold(first: Job, recipe: Recipe, store: Store) -> Job:
+    """`first_job`, without the rows whose gold answers `skip_bad_rows` is to leave out."""
+    if recipe.tasks:
+        sources = {"": recipe.tasks.skip_bad_rows and recipe.tasks.join == 1}
+    elif recipe.trajectories and recipe.scores("sample") and not recipe.release:
+        sources = {prefix: one.skip_bad_rows for prefix, one in recipe.trajectories.entries.items()}
+    else:
+        return first
+    return skipping_unreadable(first, recipe, store, _readers, sources)
+
+
+def _readers(recipe: Recipe) -> list[Reader]:
+    if recipe.trajectories:
+        return [*recipe.scorers.values()]
+    evaluators = [] if recipe.evaluate.tasks else _evaluators(recipe)
+    return [recipe.sample.environment, *recipe.scorers.values(), *evaluators]
+
+
+def _evaluators(recipe: Recipe) -> list[Reader]:
+    return [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
 
 
 def _job_in(
@@ -68,21 +100,26 @@ def job(spec: TasksSpec, lookups: Lookups, only: Split | None = None) -> Job:
     """With `only`, every row goes to that split: these are the tasks of `evaluate`."""
     contents = spec.contents(lookups)
 
-    def build(draft: Draft) -> None:
+    def build(draft: Draft, unreadable: Unreadable = ALL_READABLE) -> None:
         validator = RowValidator("evaluate.tasks" if only else "tasks", spec.skip_bad_rows)
         rows = list(load_tasks(spec, lookups, validator, only))
         if only:
             rows = [replace(row, task=replace(row.task, split=only)) for row in rows]
         if spec.contents(lookups) != contents:  # the key would stand for other rows
             raise DriftlineError("A task file changed while it was being read. Run again.")
-        _write(spec, rows, validator, only or "train", draft)
+        _write(spec, rows, validator, only or "train", unreadable, draft)
 
     releases = {name: s.artifact for name, s in spec.sources.items() if isinstance(s, Released)}
     return Job("tasks", 2, contents | ({"only": only} if only else {}), build, releases)
 
 
 def _write(
-    spec: TasksSpec, rows: list[ReadTask], validator: RowValidator, needed: Split, draft: Draft
+    spec: TasksSpec,
+    rows: list[ReadTask],
+    validator: RowValidator,
+    needed: Split,
+    unreadable: Unreadable,
+    draft: Draft,
 ) -> None:
     skipped = validator.report(draft)
     places = {id(row.task): row.place for row in rows}
@@ -90,6 +127,10 @@ def _write(
     if limit := spec.max_prompt_chars:
         dropped += [(task, "prompt_too_long") for task in tasks if len(task.prompt) > limit]
         tasks = [task for task in tasks if len(task.prompt) <= limit]
+    skipped += report_skipped(
+        draft, unreadable, [t.task_id for t in tasks if t.task_id in unreadable]
+    )
+    tasks = [task for task in tasks if task.task_id not in unreadable]
 
     owners: dict[str, Task] = {}
     for task in tasks:
@@ -129,7 +170,7 @@ def _write(
             f"None of the {len(rows)} row(s) is left for the {needed} split. Add tasks, or lower "
             "tasks.holdout and tasks.validation."
         )
-    draft.counts |= {"rows": len(rows) + len(skipped)}
+    draft.counts |= {"rows": len(rows) + len(validator.skipped)}
     draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
     if spec.join > 1:
         draft.counts["joined"] = spec.join * len(tasks)

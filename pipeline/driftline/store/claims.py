@@ -83,8 +83,8 @@ def forget_runs(store: Store, schedule: object, *, but: Iterable[object]) -> Non
         note.unlink(missing_ok=True)
 
 
-def in_latest_runs(store: Store) -> Iterator[str]:
-    for note in store.root.glob("latest/*.json"):
+def in_latest_runs(store: Store, recipe: str | None = None) -> Iterator[str]:
+    for note in store.root.glob(f"latest/{digest(recipe) if recipe else ''}*.json"):
         try:
             stages = json.loads(note.read_bytes())
         except FileNotFoundError:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.hashing import digest
@@ -34,7 +34,7 @@ class Job:
     version: int
     """Increase it when a change of code gives another result for the same spec and inputs."""
     spec: Mapping[str, Any]
-    build: Callable[[Draft], None]
+    build: Callable[Concatenate[Draft, ...], None]
     inputs: Mapping[str, Artifact] = field(default_factory=dict)
     family: Mapping[str, Any] | None = None
     """Jobs that agree in these settings may copy each other's rows."""
@@ -43,6 +43,8 @@ class Job:
     service: Starter | None = None
     """Starts the service that each replica of the job runs."""
     launch: LaunchSpec = field(default_factory=LaunchSpec)
+    supersedes: "Job | None" = None
+    """The job before a correction. Readers are given its artifact until this one is built."""
 
     @cached_property
     def hashed_spec(self) -> dict[str, Any]:
@@ -70,6 +72,15 @@ class Store:
 
     def find(self, job: Job) -> Artifact | None:
         return Artifact.open(self.folder(job))
+
+    def newest_finished(self, job: Job) -> tuple[Job, Artifact | None]:
+        """The job with its artifact, or while there is none, a finished one that it supersedes."""
+        candidate: Job | None = job
+        while candidate:
+            if found := self.find(candidate):
+                return candidate, found
+            candidate = candidate.supersedes
+        return job, None
 
     def rekey_if_wrong(self, job: Job, mark: str, is_wrong: Callable[[Artifact], bool]) -> Job:
         """Returns the job, with a new key if an earlier version stored a wrong result for it.

@@ -131,6 +131,14 @@ _COLUMNS = {
     "greedy_validation_evaluations": _EVALUATIONS,
     "round_evaluations": _EVALUATIONS | {"round": _COUNT},
     "budget_evaluations": _EVALUATIONS | {"budget": _COUNT, "feedback": pa.bool_()},
+    "benchmarks": {
+        **dict.fromkeys(("model", "benchmark", "task"), _TEXT),
+        "doc_id": _COUNT,
+        "doc_hash": _TEXT,
+        "metric": _TEXT,
+        "value": _REAL,
+        "higher_is_better": pa.bool_(),
+    },
 }
 SCHEMAS: dict[str, pa.Schema] = {table: pa.schema(columns) for table, columns in _COLUMNS.items()}
 

@@ -1,14 +1,15 @@
 """Checks of the tasks, the logs and what the scorers need of them."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
 import polars as pl
 
 from driftline.core import progress
-from driftline.core.concurrency import batched, in_threads
 from driftline.core.errors import BadInputError
+from driftline.core.pool import WorkerError
 from driftline.core.records import Split, Task
 from driftline.environments import Environment
 from driftline.methods.datasets.groups import Outcomes
@@ -19,16 +20,16 @@ from driftline.scorers.given import Given
 from driftline.sources.kinds import Released
 from driftline.sources.splits import normalise_prompt
 from driftline.stages.filter.conditions import check_conditions
+from driftline.stages.shared.gold import Reader, gold_problems
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
 from driftline.store.rows import read_tasks, scan
 
 _MAX_SHOWN = 5
-_THREADS = 4
-_AT_ONCE = 4096
+_MAX_READ = 100
 _FEW_UNREADABLE = 0.02
-"""With `skip_bad_rows`, this share of unreadable gold answers gets only a warning."""
+"""With `skip_bad_rows`, where rows cannot be skipped, as in a release, this share only warns."""
 
 
 def check_logs(recipe: Recipe, task_set: Artifact, stages: Collection[str]) -> None:
@@ -94,9 +95,9 @@ def check_scoring(
     stages: Collection[str],
 ) -> None:
     """Checks each scorer's and environment's setup, and that they can read every gold answer."""
-    readers: list[Scorer | Environment] = [recipe.sample.environment] if "sample" in stages else []
+    readers: list[Reader] = [recipe.sample.environment] if "sample" in stages else []
     readers += recipe.scorers.values() if {"sample", "score"} & set(stages) else ()
-    evaluators: list[Scorer | Environment] = []
+    evaluators: list[Reader] = []
     if "evaluate" in stages:
         evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
     for part in (*readers, *evaluators):
@@ -114,28 +115,24 @@ def check_scoring(
                 "turn, so name one in weigh.scorer."
             )
     limit = _FEW_UNREADABLE if recipe.origin.skip_bad_rows else 0
-    checks = [part.gold_problem for part in readers if not isinstance(part, Given)]
-    _check_gold(tasks, checks, limit)
     held_out = [task for task in evaluated if task.split == recipe.evaluate.split]
-    _check_gold(held_out, [part.gold_problem for part in evaluators], limit)
+    scored, played = _check_gold(tasks, readers, limit), _check_gold(held_out, evaluators, limit)
+    _show_readings(scored, readers)
+    _show_readings(played if recipe.evaluate.tasks or not scored else [], evaluators)
 
 
-def _check_gold(
-    tasks: Iterable[Task], checks: Sequence[Callable[[Task], str | None]], limit: float
-) -> None:
-    def problem(task: Task) -> str | None:
-        if task.derived_as == "verify":  # its answer is yes or no, whatever the verifier
-            return None
-        return next(filter(None, (check(task) for check in checks)), None)
-
+def _check_gold(tasks: Iterable[Task], readers: Sequence[Reader], limit: float) -> list[Task]:
+    """Returns the first tasks whose answers are readable."""
     shown: list[tuple[Task, str]] = []
+    readable: list[Task] = []
     total, unreadable, has_gold = 0, 0, False
-    for batch in batched(tasks if checks else (), _AT_ONCE):
-        found = zip(batch, in_threads(_THREADS, problem, batch), strict=True)
-        problems = [(task, why) for task, why in found if why]
-        has_gold |= any(t.answer for t in batch) or any(why != NO_GOLD for _, why in problems)
-        total, unreadable = total + len(batch), unreadable + len(problems)
-        shown = (shown + problems)[:_MAX_SHOWN]
+    for task, why in gold_problems(tasks, readers):
+        has_gold |= bool(task.answer) or why not in (None, NO_GOLD)
+        total, unreadable = total + 1, unreadable + bool(why)
+        if why and len(shown) < _MAX_SHOWN:
+            shown.append((task, why))
+        elif not why and len(readable) < _MAX_READ:
+            readable.append(task)
     if shown and not has_gold:
         raise BadInputError(
             f"No column holds the gold answer. The rows have {', '.join(shown[0][0].columns)}. "
@@ -147,10 +144,25 @@ def _check_gold(
         found_out, listed = f"{unreadable} of {total} gold answers are unreadable.", "".join(lines)
         if unreadable > limit * total:
             raise BadInputError(
-                f"{found_out} Point the source's `answer` setting at the final answer, or mend "
-                f"these rows:{listed}"
+                f"{found_out} Point the source's `answer` setting at the final answer, leave "
+                f"them out with its `skip_bad_rows`, or mend these rows:{listed}"
             )
         progress.warn(f"{found_out} Their tasks are kept, and may never be solved:{listed}")
+    return readable
+
+
+def _show_readings(tasks: Sequence[Task], readers: Sequence[Reader]) -> None:
+    """A readable answer may still be misread, so a few are shown, the altered ones first."""
+    parts = (getattr(reader, "verifier", reader) for reader in readers)
+    scorers = [part for part in parts if isinstance(part, Scorer)]
+    readings = {}
+    for task in (task for task in tasks if task.derived_as != "verify"):
+        with suppress(WorkerError):
+            if read := next(filter(None, (one.gold_reading(task) for one in scorers)), None):
+                readings[task.answer] = read
+    if shown := sorted(readings.items(), key=lambda pair: pair[0] == pair[1])[:_MAX_SHOWN]:
+        listed = ", ".join(f"{written[-40:]!r} as {read[:40]}" for written, read in shown)
+        progress.say(f"gold answers are read: {listed}")
 
 
 def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:

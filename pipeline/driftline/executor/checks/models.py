@@ -19,7 +19,7 @@ from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_
 from driftline.rollouts.openings import first_opening
 from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.sources.templates import columns_in
-from driftline.stages import evaluate
+from driftline.stages.evaluate import attempts
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import read_tasks, stream_logs, stream_tasks
 
@@ -36,8 +36,10 @@ def check_models(
             recipe.sample.sampler.check(policy)
         _check_sampling(recipe)
     if "evaluate" in stages:
-        evaluate.sampler(recipe).check(policy)
+        attempts.sampler(recipe).check(policy)
         (recipe.evaluate.environment or recipe.sample.environment).check()
+        for benchmark in recipe.evaluate.benchmarks:
+            benchmark.check()
     chat = Chat.load(policy)
     if ("sample" in stages or not recipe.trajectories) and not recipe.sample.environment.has_state:
         _check_prompts(recipe.sample, chat, read_tasks(task_set))

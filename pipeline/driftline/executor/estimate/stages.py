@@ -14,7 +14,7 @@ from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.gpu_shares import gpu_shares
 from driftline.scorers.judges.settings import ChatModel, ModelScorer
-from driftline.stages import evaluate
+from driftline.stages.evaluate import attempts
 from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact
 
@@ -105,9 +105,9 @@ class StageCosts:
         recipe, store, total = self._recipe, self.project.store, Cost()
         own = evaluation_tasks(recipe, store)
         tasks, split = store.build(own) if own else self.task_set, recipe.evaluate.split
-        for spec in evaluate.decodings(recipe).values():
+        for spec in attempts.decodings(recipe).values():
             work = played(tasks, split, spec, self._policy.context)
-            total += self._rollouts(evaluate.sampler(recipe), spec, work)
+            total += self._rollouts(attempts.sampler(recipe), spec, work)
         trained_models = 1 if recipe.dataset.is_online else recipe.rounds.count
         return total.times(1 + trained_models)
 

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from driftline.core import progress
+from driftline.core.hashing import digest
 from driftline.core.records import Split
 from driftline.executor.checks.data import count_seen, tasks_behind
 from driftline.executor.plan import Project, artifacts_of
 from driftline.executor.runner import Runner
+from driftline.recipe.evaluation import PLAIN
 from driftline.releases.making import model_name, publish
 from driftline.releases.retraining import fingerprints, gate
 from driftline.releases.retraining.ledger import Outcome, Record, State
-from driftline.stages.evaluate import with_all_figures
+from driftline.stages.evaluate import main_rows, with_all_figures
 from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import forget_runs
@@ -26,6 +28,8 @@ class GateDecision:
     reasons: list[str] = field(default_factory=list)
     release: str | None = None
     """The new champion's release, after a promotion."""
+    evidence: str | None = None
+    """The digest of the evaluation that the gate judged."""
 
 
 @dataclass(frozen=True)
@@ -59,14 +63,38 @@ class CandidateRun:
         if candidate.manifest.weights in self.state.withdrawn:
             return GateDecision("refused", ["This very model has been rolled back before."])
 
-        main = self.record["evaluation"] = self._evaluate(against, "gate", champion)
-        for label, further in sets.items():
-            self.record["sets"][label] = self._evaluate(further, f"set {label}", champion)
+        evidence = self._judge(against, sets, champion)
         forget_runs(project.store, self._owner, but=self._parts)
-        if reasons := list(gate.objections(project.recipe.retrain, main, self.record["sets"])):
-            return GateDecision("refused", reasons)
+        main, further_results = self.record["evaluation"], self.record["sets"]
+        if reasons := list(gate.objections(project.recipe.retrain, main, further_results)):
+            return GateDecision("refused", reasons, evidence=evidence)
         release = publish(project, steps, model_name(project), None, model=True)
         return GateDecision("promoted", release=release.manifest.key)
+
+    def _judge(self, project: Project, sets: dict[str, Project], champion: Artifact | None) -> str:
+        """Fills in the record's results, and returns a digest of the attempts' scores."""
+        spec, results = project.recipe.retrain, self.record["sets"]
+        evaluation = self._evaluate(project, "gate", champion)
+        first = self.record["evaluation"] = gate.result_of(evaluation)
+        for label, further in sets.items():
+            results[label] = gate.result_of(self._evaluate(further, f"set {label}", champion))
+
+        def look_again() -> gate.Result:
+            progress.say("gate: the gain may be luck, so both models play more attempts")
+            attempts = gate.MORE_ATTEMPTS * project.recipe.evaluate.per_task
+            longer = project.amended(
+                PLAIN | {"evaluate.per_task": attempts, "evaluate.budgets": []}
+            )
+            return gate.result_of(self._evaluate(longer, "second look", None))
+
+        is_sampled = next(iter(evaluation.manifest.spec["tables"].values()))["temperature"] > 0
+        can_help = is_sampled and not any(gate.over_limits(spec, first, results))
+        evidence = digest(main_rows(evaluation).select("model", "trajectory_id", "reward").rows())
+        decision = self.state.decision_on(evidence)
+        self.record["evaluation"] = gate.within_budget(
+            spec, decision, first, look_again if can_help else None
+        )
+        return evidence
 
     @property
     def _owner(self) -> object:
@@ -78,19 +106,26 @@ class CandidateRun:
         runner.run()
         return runner.hold(project.steps)
 
-    def _evaluate(self, project: Project, part: str, champion: Artifact | None) -> gate.Result:
+    def _evaluate(self, project: Project, part: str, champion: Artifact | None) -> Artifact:
         stored = artifacts_of(self._run_stages(project, part), "evaluate")[-1]
-        evaluation = with_all_figures(stored, project.recipe).manifest
+        evaluation = stored.manifest
         inputs = inputs_in(project.store.root, evaluation)
         task_sets = (artifact for artifact in inputs if artifact.manifest.stage == "tasks")
         tasks = [task for one in task_sets for task in read_tasks(one, evaluation.spec["split"])]
         if leaked := champion and count_seen(tasks, tasks_behind(champion, project.store.root)):
-            warning = (
+            self._warn(
                 f"The champion was trained on {leaked} of the {len(tasks)} tasks of the {part}."
             )
-            progress.warn(warning)
-            self.record["warnings"].append(warning)
-        return gate.result_of(evaluation)
+        if unscored := main_rows(stored)["reward"].null_count():
+            self._warn(
+                f"{unscored} attempt(s) of the {part} could not be scored. Each counts against the "
+                "candidate."
+            )
+        return with_all_figures(stored, project.recipe)
+
+    def _warn(self, warning: str) -> None:
+        progress.warn(warning)
+        self.record["warnings"].append(warning)
 
 
 def _starting_from(project: Project, champion: Artifact) -> Project:

@@ -1,8 +1,5 @@
 """`driftline retrain` and `rollback`: one retraining cycle, and undoing a promotion."""
 
-import os
-import signal
-import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,16 +7,23 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from driftline.core import progress
-from driftline.core.errors import BadInputError, DivergedError, DriftlineError, one_line
+from driftline.core.errors import (
+    BadInputError,
+    DivergedError,
+    DriftlineError,
+    UnscoredError,
+    one_line,
+)
+from driftline.derive.significance import CYCLES
 from driftline.executor.plan import Project
 from driftline.executor.runner import Runner
 from driftline.executor.worker import WorkerRequest, run_in_worker, storage_failure
 from driftline.recipe.loading import RecipeText
-from driftline.recipe.retraining import HookSpec, Schedule
+from driftline.recipe.retraining import Schedule
 from driftline.releases.retraining import fingerprints
 from driftline.releases.retraining.candidate import CandidateRun, GateDecision
-from driftline.releases.retraining.ledger import Decision, Ledger, Record, State, log_line
+from driftline.releases.retraining.hook import Hook
+from driftline.releases.retraining.ledger import CHANGES, Decision, Ledger, Record, State
 from driftline.store.claims import Claim
 from driftline.store.locks import locked_if_free
 
@@ -63,7 +67,8 @@ class Cycle:
     def __post_init__(self) -> None:
         self._started, self._is_logged = time.monotonic(), False
         schedule = self.text.part(Schedule)
-        self._spec, self._ledger = schedule.retrain, Ledger(self.store, schedule.name)
+        self._hook = Hook(schedule.retrain, self.text.path.parent)
+        self._ledger = Ledger(self.store, schedule.name)
         self._record: Record = {
             "name": schedule.name,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -79,6 +84,7 @@ class Cycle:
         """Runs one cycle. A failure is logged and passed to the hook, and then raised."""
         try:
             with locked_if_free(self._ledger.cycle_lock) as is_ours:
+                self._hook.catch_up(self._ledger)
                 with self._ledger.state() as state:
                     self._record["champion"] = state.champion
                 if is_ours:
@@ -91,7 +97,7 @@ class Cycle:
                     self._log("failed", _cause(error))
             raise
         finally:
-            _run_hook(self._spec, self._record, self.text.path.parent)
+            self._tell()
         return self._result()
 
     def roll_back(self) -> CycleResult:
@@ -108,11 +114,18 @@ class Cycle:
             with suppress(DriftlineError):  # damage may be the reason for the rollback
                 state.withdrawn.append(releases.find(withdrawn).manifest.spec["weights"])
             self._commit(state, "rolled_back")
-        _run_hook(self._spec, self._record, self.text.path.parent)
+        self._tell()
         return self._result()
+
+    def _tell(self) -> None:
+        if self._is_logged and self._record["outcome"] in CHANGES:
+            self._hook.catch_up(self._ledger)
+        else:
+            self._hook.tell(self._record)
 
     def _retrain(self, state: State) -> None:
         project = Project(self.text, self.store)
+        project.require_training("A cycle")
         if state.champion:
             self._require_whole(state.champion)
         if not project.recipe.evaluates:
@@ -135,6 +148,9 @@ class Cycle:
             except DivergedError as error:
                 self._decide(state, training, gate, GateDecision("diverged", [str(error)]))
                 raise
+            except UnscoredError as error:  # a judge may come back, so nothing is settled
+                self._log("refused", str(error))
+                return
         self._decide(state, training, gate, decision)
 
     def _require_whole(self, champion: str) -> None:
@@ -155,6 +171,9 @@ class Cycle:
             if decision.release:
                 self._record["previous"] = state.champion
                 state.champions.append(decision.release)
+                state.refused = []
+            elif decision.evidence:
+                state.refused = list(dict.fromkeys([*state.refused, decision.evidence]))[:CYCLES]
             state.last = Decision(training=training, gate=gate, outcome=decision.outcome)
             self._commit(state, decision.outcome, *decision.reasons)
 
@@ -182,34 +201,3 @@ def _cause(error: BaseException) -> str:
         return "A signal stopped the cycle. The next one resumes it."
     error = storage_failure(error) if isinstance(error, OSError) else error
     return str(error) if isinstance(error, DriftlineError) else one_line(error)
-
-
-def _run_hook(spec: HookSpec, record: Record, folder: Path) -> None:
-    """Passes the record on standard input, never in the command. A failing hook only warns."""
-    if spec.hook is None:
-        return
-    try:
-        with subprocess.Popen(
-            spec.hook,
-            shell=isinstance(spec.hook, str),
-            cwd=folder,
-            env=os.environ | {"DRIFTLINE_OUTCOME": record["outcome"]},
-            stdin=subprocess.PIPE,
-            stdout=2,
-            start_new_session=True,
-        ) as process:
-            try:
-                process.communicate(log_line(record), spec.hook_timeout)
-            finally:
-                if process.returncode is None:
-                    with suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)
-    except subprocess.TimeoutExpired:
-        progress.warn(
-            f"retrain.hook was stopped after {spec.hook_timeout:g} s (retrain.hook_timeout)."
-        )
-    except OSError as error:
-        progress.warn(f"retrain.hook could not be started ({error.strerror}). Check its path.")
-    else:
-        if process.returncode:
-            progress.warn(f"retrain.hook failed with the status {process.returncode}.")

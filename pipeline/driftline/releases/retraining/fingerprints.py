@@ -7,12 +7,15 @@ from driftline.core.records import Split
 from driftline.core.secrets import without_credentials
 from driftline.executor.plan import Project
 from driftline.methods.datasets.weighted import WeightedTurns
+from driftline.models.policy import Policy, PolicySpec
+from driftline.recipe.evaluation import PLAIN
 from driftline.recipe.retraining import HookSpec
-from driftline.stages.tasks import evaluation_tasks
-from driftline.store.jobs import Job
+from driftline.store.artifacts import Artifact
 from driftline.store.rows import read_tasks
 
 _DIALOGUES = ("logs/", "demonstrations/")
+_ADDED = ("error_budget", "max_benchmark_drop")
+"""Settings that came after a release. They count only if set, so an upgrade starts no cycle."""
 
 
 def extra_evaluations(project: Project) -> dict[str, Project]:
@@ -21,7 +24,7 @@ def extra_evaluations(project: Project) -> dict[str, Project]:
     for name, further in project.recipe.retrain.sets.items():
         overrides = {f"evaluate.{key}": value for key, value in (further.model_extra or {}).items()}
         try:
-            projects[name] = project.amended(overrides | {"evaluate.greedy": False})
+            projects[name] = project.amended(overrides | PLAIN)
         except BadInputError as error:
             raise BadInputError(f"In retrain.sets.{name}: {error}") from error
     return projects
@@ -55,7 +58,7 @@ def training_fingerprint(project: Project) -> str:
     earlier = project.warm_start and training_fingerprint(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()
     released = recipe.release and recipe.release.manifest.spec["contents"]
-    rows = _tasks_digest(project, project.tasks_job, "train", "validation")
+    rows = _tasks_digest(project, project.build_tasks(), "train", "validation")
     return digest(
         *without_credentials([settings, scorers, policy]),
         earlier,
@@ -67,18 +70,24 @@ def training_fingerprint(project: Project) -> str:
 
 def gate_fingerprint(project: Project, sets: dict[str, Project]) -> str:
     spec = project.recipe.retrain
-    limits = spec.model_dump(exclude={"sets", "start_from", *HookSpec.model_fields})
+    unset = {name for name in _ADDED if name not in spec.model_fields_set}
+    limits = spec.model_dump(exclude={"sets", "start_from", *HookSpec.model_fields, *unset})
     drops = {name: further.max_drop for name, further in spec.sets.items()}
     return digest(limits, drops, [_evaluation_identity(one) for one in (project, *sets.values())])
 
 
 def _evaluation_identity(project: Project) -> object:
+    tasks = project.build_tasks(of_evaluation=True)
     recipe, store = project.settled(), project.store
     elsewhere = ("tasks", "metric", "against", "greedy")
     settings = {k: value for k, value in recipe.evaluate.identity().items() if k not in elsewhere}
     if environment := recipe.evaluate.environment:
         settings["environment"] = environment.contents(store.lookups)
-    tasks = evaluation_tasks(recipe, store) or project.tasks_job
+    if against := recipe.evaluate.against:
+        rival = PolicySpec().model_copy(update={"model": against})
+        settings["against"] = Policy.pin(rival, store.lookups, "evaluate.against").contents
+    if benchmarks := recipe.evaluate.benchmarks:
+        settings["benchmarks"] = [one.contents(store.lookups) for one in benchmarks]
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing
     return (
         without_credentials(settings),
@@ -87,9 +96,8 @@ def _evaluation_identity(project: Project) -> object:
     )
 
 
-def _tasks_digest(project: Project, job: Job, *splits: Split) -> str:
+def _tasks_digest(project: Project, task_set: Artifact, *splits: Split) -> str:
     """Digests the tasks of these splits. Dropped rows and other splits do not affect it."""
-    task_set = project.store.build(job)
 
     def read() -> str:
         task_set.require_intact()

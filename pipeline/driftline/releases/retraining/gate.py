@@ -1,42 +1,69 @@
 """The promotion gate: a candidate must beat the champion, and stay within the recipe's limits."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from driftline.derive.gains import SCORE, main_measure, main_results
+from driftline.derive.gains import main_measure, main_results
+from driftline.derive.metrics import gain_parts, paired_gain, without_cut_offs
+from driftline.derive.significance import at_their_worst, by_task, p_value, share_of_budget
 from driftline.recipe.retraining import RetrainSpec
-from driftline.store.manifests import Manifest
+from driftline.stages.evaluate import main_rows
+from driftline.store.artifacts import Artifact
 
 Result = dict[str, Any]
+MORE_ATTEMPTS = 4
+"""A second look plays each task so many times as often."""
+_FIRST_LOOK = 0.1
+"""The first look's share of a decision's level, where there can be a second."""
+_PROMISING = 0.1
 _ROUNDING = 1e-9
 
 
-def result_of(evaluation: Manifest) -> Result:
-    """Both models' figures at the evaluation's own temperature. A graded metric uses its score."""
-    figures, measure = main_results(evaluation), main_measure(evaluation)
+def result_of(evaluation: Artifact) -> Result:
+    """Both models' figures at the evaluation's temperature. Nulls count against the candidate."""
+    manifest = evaluation.manifest
+    figures, measure = main_results(manifest), main_measure(manifest)
+    rows, column = at_their_worst(main_rows(evaluation), manifest.spec["passing"]), measure.column
+    values = {model: by_task(rows, model, column) for model in ("reference", "trained")}
 
     def side(model: str) -> dict[str, float | None]:
         own = figures[model]
-        value = own["score"] if measure is SCORE else own["solved_by_turn"][-1]
-        shown = (name for name in ("cut_off", "tokens", "tool_use") if name in own)
-        return {"value": value} | {name: own[name] for name in shown}
+        shown = (name for name in ("cut_off", "tokens", "tool_use", "unscored") if name in own)
+        return {"value": float(values[model].mean())} | {name: own[name] for name in shown}
 
     return {
         "measure": measure.name,
-        "gain": figures[measure.key],
-        "gain_parts": figures.get(f"{measure.key}_parts"),
-        "gain_without_cut_offs": measure.without_cut_offs(figures),
+        "gain": paired_gain(rows, column),
+        "gain_parts": gain_parts(rows, column),
+        "gain_without_cut_offs": paired_gain(without_cut_offs(rows), column),
+        "p_value": p_value(values["trained"] - values["reference"]),
         "champion": side("reference"),
         "candidate": side("trained"),
-    }
+    } | ({"benchmarks": figures["benchmarks"]} if "benchmarks" in figures else {})
+
+
+def within_budget(
+    spec: RetrainSpec, decision: int, first: Result, look_again: Callable[[], Result] | None
+) -> Result:
+    """The result that decides, with the `level` that its p-value must reach.
+
+    `decision` counts the candidates since the last promotion. `look_again` plays more attempts,
+    which settles a gain that is promising but within the noise of sampling.
+    """
+    if spec.error_budget is None or spec.min_gain < 0:  # which lets candidates without a gain pass
+        return first
+    level = spec.error_budget * share_of_budget(decision)
+    if look_again is None or first["p_value"] > max(_PROMISING, level):
+        return first | {"decision": decision, "level": level}
+    if first["p_value"] <= level * _FIRST_LOOK:
+        return first | {"decision": decision, "level": level * _FIRST_LOOK}
+    return first | look_again() | {"decision": decision, "level": level * (1 - _FIRST_LOOK)}
 
 
 def objections(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> Iterator[str]:
     """Yields each reason to refuse the candidate. A missing or NaN figure fails its test."""
-    gain, old, new = main["gain"], main["champion"], main["candidate"]
-    if not gain:
-        yield "No task has a score for both models."
-    elif gain["tasks"] < spec.min_tasks:
+    gain = main["gain"]
+    if gain["tasks"] < spec.min_tasks:
         yield (
             f"An interval over {gain['tasks']} task(s) says nothing. Hold out at least "
             f"{spec.min_tasks} (retrain.min_tasks)."
@@ -47,6 +74,18 @@ def objections(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> I
             f"{gain['low']:+.3f} to {gain['high']:+.3f} is not above {spec.min_gain:g} "
             "(retrain.min_gain)."
         )
+    elif "level" in main and not main["p_value"] <= main["level"]:
+        yield (
+            f"A gain of {gain['mean']:+.3f} comes by luck with a chance of {main['p_value']:.2g}, "
+            f"and candidate {main['decision']} against one champion may risk {main['level']:.2g} "
+            "(retrain.error_budget)."
+        )
+    yield from over_limits(spec, main, sets)
+
+
+def over_limits(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> Iterator[str]:
+    """The objections that no gain would lift."""
+    old, new = main["champion"], main["candidate"]
     if spec.max_cut_off is not None and not new["cut_off"] <= spec.max_cut_off + _ROUNDING:
         yield (
             f"{new['cut_off']:.1%} of its replies are cut off, over {spec.max_cut_off:.1%} "
@@ -65,10 +104,26 @@ def objections(spec: RetrainSpec, main: Result, sets: Mapping[str, Result]) -> I
             f"{old['tokens']:.1f} (retrain.max_length_ratio)."
         )
     for name, result in sets.items():
-        if not result["gain"]:
-            yield f"No task of the set {name} has a score for both models."
-        elif not result["gain"]["mean"] >= -spec.sets[name].max_drop - _ROUNDING:
+        if not result["gain"]["mean"] >= -spec.sets[name].max_drop - _ROUNDING:
             yield (
                 f"On the set {name}, {result['measure']} falls by {-result['gain']['mean']:.3f}, "
                 f"over {spec.sets[name].max_drop:g} (retrain.sets.{name}.max_drop)."
+            )
+    for name, metrics in main.get("benchmarks", {}).items():
+        yield from _drops(spec, name, metrics)
+
+
+def _drops(spec: RetrainSpec, benchmark: str, metrics: Mapping[str, Any]) -> Iterator[str]:
+    limits = spec.max_benchmark_drop
+    if (most := limits.get(benchmark) if isinstance(limits, dict) else limits) is None:
+        return
+    for metric, found in metrics.items():
+        old, new = found["reference"], found["trained"]
+        if not found["is_paired"]:
+            yield f"The two models met different documents of {benchmark} (evaluate.benchmarks)."
+            return
+        if not (old - new if found["higher_is_better"] else new - old) <= most + _ROUNDING:
+            yield (
+                f"On {benchmark}, {metric} goes from {old:.3f} to {new:.3f}, which is worse by "
+                f"over {most:g} (retrain.max_benchmark_drop)."
             )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,10 +15,12 @@ from driftline.core.errors import DriftlineError, one_line
 from driftline.store.files import sync, write_text
 from driftline.store.locks import locked
 from driftline.store.manifests import FORMAT_VERSION, read_versioned
-from driftline.store.releases import Releases, as_name
+from driftline.store.releases import Releases, as_name, release_in
 
 Record = dict[str, Any]
 Outcome = Literal["promoted", "refused", "diverged", "unchanged"]
+CHANGES = ("promoted", "rolled_back")
+"""The outcomes that change the champion."""
 
 
 class Decision(BaseModel):
@@ -38,10 +41,18 @@ class State(BaseModel):
     last: Decision | None = None
     unlogged: Record | None = None
     """The record of a change that a crash may have left half made."""
+    unheard: list[Record] = []
+    """The records of promotions and rollbacks that the hook has yet to hear of."""
+    refused: list[str] = []
+    """The digests of the evaluations that have spent the error budget since the last promotion."""
 
     @property
     def champion(self) -> str | None:
         return self.champions[-1] if self.champions else None
+
+    def decision_on(self, evidence: str) -> int:
+        """The decision's number. Judging the same scores again, by other limits, spends nothing."""
+        return [*self.refused, evidence].index(evidence) + 1
 
 
 class Ledger:
@@ -52,6 +63,7 @@ class Ledger:
         folder = store.absolute() / "retrain" / name
         self.link = store.absolute() / "champions" / name
         self.log, self.cycle_lock = folder / "cycles.jsonl", folder / "cycle.lock"
+        self.hook_lock = folder / "hook.lock"
         self._file, self._lock = folder / "state.json", folder / "state.lock"
 
     @contextmanager
@@ -65,19 +77,35 @@ class Ledger:
     def commit(self, state: State, record: Record) -> None:
         """Saves the state and logs the record. Call it inside `with ledger.state()`."""
         state.unlogged = record
-        write_text(self._file, state.model_dump_json(indent=1))
+        state.unheard += [record] if record["outcome"] in CHANGES else []
+        self._write(state)
         self._update_link_and_log(state)
+
+    def unheard(self) -> list[Record]:
+        with self.state() as state:
+            return state.unheard
+
+    def mark_heard(self, record: Record) -> None:
+        with self.state() as state:
+            state.unheard.remove(record)
+            self._write(state)
 
     def append(self, record: Record) -> None:
         """Logs a cycle that changed nothing. It works even if the state file is damaged."""
         with locked(self._lock):
             self._append(record)
 
+    def _write(self, state: State) -> None:
+        write_text(self._file, state.model_dump_json(indent=1))
+
     def _read(self) -> State:
         try:
             return State.model_validate(read_versioned(self._file.read_bytes(), self._file))
         except FileNotFoundError:
-            return State(champions=[self.link.readlink().name] if self.link.is_symlink() else [])
+            if self.link.is_symlink():
+                return State(champions=[self.link.readlink().name])
+            copy = release_in(self.link)
+            return State(champions=[copy.manifest.key] if copy else [])
         except ValueError as error:
             raise DriftlineError(
                 f"{self._file} is damaged ({one_line(error)}). Restore it, or delete it to go on "
@@ -91,7 +119,7 @@ class Ledger:
             if not self.log.exists() or log_line(state.unlogged) not in self.log.read_bytes():
                 self._append(state.unlogged)
             state.unlogged = None
-            write_text(self._file, state.model_dump_json(indent=1))
+            self._write(state)
 
     def _point_at(self, target: Path) -> None:
         if self.link.is_symlink() and self.link.readlink() == target:
@@ -99,8 +127,22 @@ class Ledger:
         self.link.parent.mkdir(exist_ok=True)
         aside = self.link.with_name(f".{uuid.uuid4().hex}")
         aside.symlink_to(target)
+        if self.link.is_dir() and not self.link.is_symlink():
+            self._clear_copy()
         aside.replace(self.link)
         sync(self.link.parent)
+
+    def _clear_copy(self) -> None:
+        """A store that was copied with its links resolved has a release in the link's place."""
+        if (copy := release_in(self.link)) is None:
+            raise DriftlineError(f"{self.link} is a folder, and no champion. Move it elsewhere.")
+        original = self.releases.folder / copy.manifest.key
+        is_spare = original.exists()
+        moved = self.link.with_name(f".{uuid.uuid4().hex}") if is_spare else original
+        moved.parent.mkdir(exist_ok=True)
+        self.link.rename(moved)
+        if is_spare:
+            shutil.rmtree(moved)
 
     def _append(self, record: Record) -> None:
         with self.log.open("a+b") as log:

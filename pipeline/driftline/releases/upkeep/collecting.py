@@ -39,7 +39,9 @@ def artifact_folders(store: Store) -> list[Path]:
     """Every artifact's folder, finished or not, and no folder that Driftline did not make."""
     if not store.root.is_dir():
         raise BadInputError(f"There is no store at {store.root}. Name one with --store.")
-    folders = (f for stage in (*STAGES, "attempts") for f in store.root.glob(f"{stage}/*"))
+    folders = (
+        f for stage in (*STAGES, "attempts", "benchmark") for f in store.root.glob(f"{stage}/*")
+    )
     return sorted(folder for folder in folders if _KEY.fullmatch(folder.name) and folder.is_dir())
 
 

@@ -130,11 +130,13 @@ def bars(chart: Chart, shares: Mapping[str, float]) -> Chart:
     return chart
 
 
-def intervals(chart: Chart, x_label: str, gains: Mapping[str, Sequence[float]]) -> Chart:
-    """Draws each gain, given as (low, mean, high), as a dot on its interval."""
+def intervals(
+    chart: Chart, x_label: str, gains: Mapping[str, Sequence[float]], line: float = 0
+) -> Chart:
+    """Draws each gain, given as (low, mean, high), as a dot on its interval, beside a line."""
     with _drawn(chart, x_label) as axes:
         axes.grid(visible=False)
-        axes.axvline(0, color=GREY, linewidth=1)
+        axes.axvline(line, color=GREY, linewidth=1)
         for place, (low, mean, high) in enumerate(gains.values()):
             axes.plot([low, high], [place, place], color=BLUE, linewidth=2)
             axes.plot(mean, place, "o", color=BLUE)

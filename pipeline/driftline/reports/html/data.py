@@ -1,6 +1,6 @@
 """The page's sections on the data, which need no training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
@@ -11,30 +11,33 @@ from driftline.core.records import DEMONSTRATION
 from driftline.core.tables import Table, number, percent
 from driftline.derive.metrics import solved_by_turn
 from driftline.derive.reward import returns
-from driftline.derive.statistics import lengths, with_length_gaps
+from driftline.derive.statistics import lengths, longer_side, with_length_gaps
 from driftline.derive.weights import WeighSpec, beta_for, effective_share, tilted, with_weights
+from driftline.executor.plan import as_released
 from driftline.methods.datasets.weighted import WeightedTurns
 from driftline.recipe.sections import Recipe
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart, Section
+from driftline.reports.summaries import length_bias_text, weights_text
 from driftline.scorers.base import Verifier
+from driftline.stages import without_replaced
 from driftline.store.artifacts import Artifact
+from driftline.store.manifests import Manifest
 from driftline.store.rows import has_table, scan
-
-Artifacts = Mapping[str, Artifact]
 
 _TABULATED = (0.03, 0.1, 0.3, 1.0, 3.0)
 
 
-def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
+def data_sections(recipe: Recipe, stored: Sequence[Artifact]) -> Iterator[Section]:
     """Describes the training split of one round."""
+    artifacts = {one.manifest.name: one for one in without_replaced(stored)}
     training = scan("tasks", artifacts).filter(split="train").select("task_id")
     has = partial(has_table, artifacts=artifacts)
 
     def trained(rows: pl.LazyFrame) -> pl.DataFrame:
         return rows.join(training, on="task_id", maintain_order="left").collect()
 
-    unit, sizes = lengths(scan("turns", artifacts))
+    unit, sizes = lengths(scan("turns", as_released(stored)))
     played = scan("trajectories", artifacts).filter(pl.col("end_reason") != DEMONSTRATION)
     rows = trained(played.select("trajectory_id", "task_id")).join(sizes, on="trajectory_id")
     scores = scan("scores", artifacts) if has("scores") else pl.LazyFrame({"scorer": []})
@@ -56,7 +59,8 @@ def data_sections(recipe: Recipe, artifacts: Artifacts) -> Iterator[Section]:
         if (known := rows.join(totals, on="trajectory_id")).height:
             yield _reweighting_estimates(weighing, known)
     if shows_drift and has("weights") and (weights := trained(scan("weights", artifacts))).height:
-        yield _weights(weights)
+        weigh = next(one.manifest for one in artifacts.values() if one.manifest.stage == "weigh")
+        yield _weights(weights, weigh)
     if has("advantages") and (turns := trained(scan("advantages", artifacts))).height:
         yield from _credit(turns)
     if has("pilot"):
@@ -91,7 +95,7 @@ def _sample(rows: pl.DataFrame, unit: str, *, is_branched: bool) -> Section:
     )
     difficulty = Chart(
         "Task difficulty",
-        f"Of {len(share):,} tasks, {never:.0%} were never solved and {always:.0%} always.",
+        f"Of {len(share):,} tasks, {never:.0%} always end in failure, and {always:.0%} in success.",
     )
     sizes = rows["length"].to_list()
     length = Chart("Length", f"Of all its replies together. The mean is {fmean(sizes):,.1f}.")
@@ -150,16 +154,15 @@ def _reweighting_estimates(spec: WeighSpec, rows: pl.DataFrame) -> Section:
     )
 
 
-def _weights(rows: pl.DataFrame) -> Section:
-    weights, size = rows["weight"].to_list(), effective_share(rows) * rows.height
+def _weights(rows: pl.DataFrame, weigh: Manifest) -> Section:
+    weights, size = rows["weight"].to_list(), weigh.details["effective_sample_size"]
     light = percent(sum(weight < 0.01 for weight in weights) / len(weights))
     spread = Chart("Distribution", f"{light} are under 0.01. The most is {number(max(weights))}.")
     share = Chart("Share of all weight", "The steeper it is, the more thinning saves.")
     cause = Chart("Returns", "A task's weights follow these.")
     return Section(
         "Weights",
-        f"{rows.height:,} rows, which count as {size:,.0f} of equal weight. Each task's weights "
-        "average 1.",
+        f"{rows.height:,} rows. Each task's weights average 1. {weights_text(weigh)}",
         [
             charts.histogram(spread, ("weight", "rows"), weights),
             charts.concentration(share, weights),
@@ -171,13 +174,8 @@ def _weights(rows: pl.DataFrame) -> Section:
 
 def _pairs(pairs: pl.DataFrame, unit: str, sizes: pl.DataFrame) -> Section:
     gaps = with_length_gaps(pairs, sizes)["gap"]
-    longer, shorter = (side.sum() / len(gaps) for side in (gaps > 0, gaps < 0))
     margins = Chart("Margins", "The chosen side's reward minus the rejected side's.")
-    bias = Chart(
-        "Length bias",
-        f"The chosen side is the longer in {longer:.0%} of the pairs, and the shorter in "
-        f"{shorter:.0%}.",
-    )
+    bias = Chart("Length bias", length_bias_text(longer_side(gaps)))
     return Section(
         "Pairs",
         f"{pairs.height:,} training pairs. Where one side is mostly the longer, a model can learn "

@@ -15,6 +15,8 @@ from driftline.reports.html import results
 from driftline.reports.html.charts import Section
 from driftline.reports.html.data import data_sections
 from driftline.reports.inspection import Inspector, Transcript
+from driftline.reports.summaries import benchmarks_table
+from driftline.reports.sweeps import Sweep
 from driftline.stages import without_replaced
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
@@ -64,13 +66,16 @@ def _sections(project: Project, steps: list[Step], lineage: Lineage) -> Iterator
         manifests = [with_all_figures(one, project.recipe).manifest for one in evaluations]
         yield results.before_and_after_section(manifests, lineage)
         yield results.sources_of_gain(manifests[-1])
+        if benchmarks := benchmarks_table(manifests[-1]):
+            yield Section("Benchmarks", "lm-eval's tasks, on both models.", tables=[benchmarks])
+    if sweep := Sweep.latest(project.store.root, project.recipe.name):
+        yield results.sweep_section(sweep)
     if models := artifacts_of(steps, "train"):
         yield results.training(models)
     last = max((step.round for step in steps if step.stage == "score"), default=1)
     data = artifacts_of([step for step in steps if step.stage == "tasks" or step.round == last])
-    by_name = {artifact.manifest.name: artifact for artifact in without_replaced(data)}
     yield from _sources(project, steps)
-    yield from data_sections(project.settled(), by_name)
+    yield from data_sections(project.settled(), data)
 
 
 def _sources(project: Project, steps: list[Step]) -> Iterator[Section]:

@@ -12,12 +12,14 @@ from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart, Section
 from driftline.reports.provenance import evaluation_text, repeats_rows, tokens_trained
 from driftline.reports.summaries import before_and_after, evaluation_title
+from driftline.reports.sweeps import Sweep
 from driftline.stages.shared.planning import Step
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 from driftline.store.rows import scan
 
+_MOST_DRAWN = 16
 _CURVES = {
     "Loss": {"loss": "training", "eval_loss": "validation"},
     "Reward margin": {"rewards/margins": "training", "eval_rewards/margins": "validation"},
@@ -128,6 +130,27 @@ def sources_of_gain(evaluation: Manifest) -> Section:
     )
 
 
+def sweep_section(sweep: Sweep) -> Section:
+    """The chart names each row by its rank, since an image holds no user's text."""
+    scale, table = 1 if sweep.is_graded else 100, sweep.table()
+    ranges = {
+        str(rank): [scale * part for part in (one.low, one.mean, one.high) if part is not None]
+        for rank, one in enumerate(sweep.results[:_MOST_DRAWN], start=1)
+        if not one.error
+    }
+    caption = "The line is the reference's figure." * (sweep.reference["validation"] is not None)
+    chart = Chart("Each setting by rank, with its 95% interval", caption)
+    unit = "score" if sweep.is_graded else "% of validation tasks solved"
+    line = scale * (sweep.reference["validation"] or 0)
+    rows = [(str(rank or ""), *row) for rank, row in enumerate(table.rows)]
+    return Section(
+        "The latest sweep",
+        sweep.title,
+        [charts.intervals(chart, unit, ranges, line)],
+        [Table(("rank", *table.header), rows, range(2, len(table.header) + 1))],
+    )
+
+
 def cost(steps: Sequence[Step]) -> Section:
     rows, seconds, seen = [], 0.0, set()
     for step in steps:
@@ -150,7 +173,7 @@ def _label(step: Step, rounds: int) -> str:
     if not step.is_preparation:
         return step.label(rounds)
     table, _, model = (step.name or "").rpartition("/")
-    way = "greedy" if "greedy" in table else table if table.startswith("budget") else ""
+    way = table if table.startswith(("budget", "benchmark")) else "greedy" * ("greedy" in table)
     return replace(step, name=", ".join(filter(None, (model, way)))).label(rounds)
 
 

@@ -8,6 +8,7 @@ import polars as pl
 from driftline.sources.imports import Imported
 from driftline.sources.log_tasks import reworded_tasks
 from driftline.sources.mix import demonstration_sources
+from driftline.stages.shared.gold import Unreadable, report_skipped
 from driftline.store.artifacts import Draft
 
 _GIVEN = {"rewards": "reward", "pairs": "rejected_id", "labels": "label"}
@@ -19,7 +20,9 @@ _FILES_NAMED = 5
 _TRUST = "To go by the ids alone, set trajectories.known_by=task_id."
 
 
-def account(imported: Imported, prefixes: list[str], moved: int, draft: Draft) -> None:
+def account(
+    imported: Imported, prefixes: list[str], moved: int, unreadable: Unreadable, draft: Draft
+) -> None:
     """Writes the counts, the warnings and the `dropped` table."""
     logs, validators = imported.index.logs, imported.validators
     total = logs.select(_COUNTS).row(0, named=True)
@@ -37,7 +40,10 @@ def account(imported: Imported, prefixes: list[str], moved: int, draft: Draft) -
         draft.warn(
             f"The source {name} has no reward, label or answer, so its logs all count as successes."
         )
-    draft.write_dropped("tasks", [row for one in validators for row in one.report(draft)])
+    skipped = [row for one in validators for row in one.report(draft)]
+    draft.write_dropped(
+        "tasks", skipped + report_skipped(draft, unreadable, imported.index.left_out)
+    )
     draft.count_dropped()
 
 

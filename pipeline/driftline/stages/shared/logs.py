@@ -26,6 +26,7 @@ from driftline.sources.log_index import LogIndex
 from driftline.sources.log_tasks import moved_tasks
 from driftline.sources.mix import Mix
 from driftline.sources.splits import split_of
+from driftline.stages.shared.gold import ALL_READABLE, Unreadable
 from driftline.stages.shared.log_accounts import account
 from driftline.stages.shared.log_tables import as_trajectories
 from driftline.stages.shared.planning import Context
@@ -43,9 +44,9 @@ _READERS = "readers"
 def tasks_job(spec: LogsSpec | Mix, store: Store) -> Job:
     contents = spec.contents(store.lookups)
 
-    def build(draft: Draft) -> None:
+    def build(draft: Draft, unreadable: Unreadable = ALL_READABLE) -> None:
         try:
-            imported = import_logs(spec.entries, store.lookups, draft.scratch)
+            imported = import_logs(spec.entries, store.lookups, draft.scratch, unreadable)
         except BadInputError as error:
             if not isinstance(error.__cause__, OSError):  # a disk's or a network's fault may pass
                 draft.clear_scratch()  # a mended source has another key
@@ -57,7 +58,7 @@ def tasks_job(spec: LogsSpec | Mix, store: Store) -> Job:
         draft.counts["rows"] = skipped + sum(part.good_rows for part in imported.summaries)
         splits = _Splits(spec.entries, imported.index)
         _write(splits, imported.index, draft)
-        account(imported, list(spec.entries), len(splits.moved), draft)
+        account(imported, list(spec.entries), len(splits.moved), unreadable, draft)
         draft.details[_READERS] = 2
 
     def is_wrong(done: Artifact) -> bool:

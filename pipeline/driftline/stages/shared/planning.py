@@ -58,7 +58,7 @@ class Context:
             policy=self.policy,
             sampler=settings.sampler,
             spec=settings.rollout_spec(per_task=per_task),
-            stream=(recipe.seed, stream),
+            stream=(recipe.seed_of_training if recipe.dataset.is_online else recipe.seed, stream),
             tasks_per_shard=settings.tasks_per_shard,
             lookups=self.store.lookups,
             round=self.round,
@@ -103,6 +103,22 @@ class Step:
     """True for an artifact that the stage's own is made from."""
     is_needed: bool = True
     """False if the recipe's method does not need the step, which then runs only when asked for."""
+    correction: Job | None = None
+    """The job that supersedes this finished one, and that the next run builds."""
+
+    @classmethod
+    def of(cls, stage: str, wanted: Job | None, store: Store, **more: Any) -> "Step":
+        job, artifact = store.newest_finished(wanted) if wanted else (None, None)
+        return cls(stage, job, artifact, correction=None if job is wanted else wanted, **more)
+
+    @property
+    def due(self) -> Job | None:
+        """What a run must build for this step, once that is known."""
+        return self.correction if self.artifact else self.job
+
+    @property
+    def is_final(self) -> bool:
+        return self.artifact is not None and self.correction is None
 
     def label(self, rounds: int) -> str:
         own = f"{self.stage} {self.name}" if self.name else self.stage
@@ -168,16 +184,15 @@ class Round:
     ) -> Artifact | None:
         """Adds a step, and returns its artifact if that is done."""
         context = self.context(inputs, policy)
-        job = make(context) if context else None
-        artifact = self.store.find(job) if job else None
-        self.steps.append(Step(self.stage.name, job, artifact, name, self.number, is_needed=needed))
-        return artifact
+        return self._step(make(context) if context else None, name=name, is_needed=needed)
 
     def prepare(self, name: str, job: Job) -> Artifact | None:
         """Like `add`, for an artifact that the stage's own is made from."""
-        found = self.store.find(job)
-        self.steps.append(Step(self.stage.name, job, found, name, self.number, is_preparation=True))
-        return found
+        return self._step(job, name=name, is_preparation=True)
+
+    def _step(self, job: Job | None, **more: Any) -> Artifact | None:
+        self.steps.append(Step.of(self.stage.name, job, self.store, round=self.number, **more))
+        return self.steps[-1].artifact
 
     def context(self, inputs: Planned, policy: PolicyToRun) -> Context | None:
         """A job's context, or None until all its inputs are done and the policy is known."""

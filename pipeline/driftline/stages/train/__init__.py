@@ -27,7 +27,10 @@ def plan(this: Round) -> Planned:
 def job(context: Context) -> Job:
     """The job's inputs are the tasks, the samples, and what the method has derived from them."""
     recipe, is_online = context.recipe, context.recipe.dataset.is_online
-    spec = recipe.train.identity() | {"policy": context.policy.identity(), "seed": recipe.seed}
+    spec = recipe.train.identity() | {
+        "policy": context.policy.identity(),
+        "seed": recipe.seed_of_training,
+    }
     if is_online:
         spec |= on_policy.sampling_spec(context)
     else:
@@ -88,7 +91,7 @@ def _build(context: Context, draft: Draft) -> None:
     per_task = data.examples_per_task(training, len(train_set))
     tasks_per_step = max(1, int(settings.batch_size / per_task))
     policy = rounding_as_in(inputs.values(), context.policy)
-    seed, longest = recipe.seed, training.longest * len(data.sides)
+    seed, longest = recipe.seed_of_training, training.longest * len(data.sides)
     fit = Fit(policy, settings, settings.method, seed, tasks_per_step, longest, context.round)
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 

@@ -62,7 +62,9 @@ def build(context: Context, draft: Draft) -> None:
     most_tasks = max(len(recipe.rounds.tasks_of(n, training)) for n in range(1, count + 1))
     steps_per_round = math.ceil(most_tasks * sample.per_task / settings.batch_size)
     longest = sample.max_total_tokens or sample.max_tokens * sample.environment.max_turns
-    fit = Fit(policy, settings, settings.method, recipe.seed, 1, longest, is_online=True)
+    fit = Fit(
+        policy, settings, settings.method, recipe.seed_of_training, 1, longest, is_online=True
+    )
     models = sample.sampler, sample.environment, recipe.outcome_scorer
     fit = replace(fit, gpu_share=gpu_shares(*models, trainer_keeps=0)["trainer"])
     trainer = fit.trainer(empty_steps(count * steps_per_round), (), draft.scratch)
@@ -112,7 +114,7 @@ class _Rounds:
         examples.dropped |= training.drop_nulls("reason").select("trajectory_id", "reason").rows()
         names = set(training["trajectory_id"]) - examples.dropped.keys()
         kept = [trajectory for trajectory in trajectories if trajectory.trajectory_id in names]
-        kept.sort(key=lambda t: uniform_from("step", recipe.seed, number, t.task_id))
+        kept.sort(key=lambda t: uniform_from("step", recipe.seed_of_training, number, t.task_id))
         whole = ({one.trajectory_id: as_row(token_sequences(one.turns))} for one in kept)
         made = list(filter(None, map(examples.add, whole)))
         self.draft.write_dropped("train", examples.dropped.items(), number - 1)
