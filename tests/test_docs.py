@@ -29,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 CODE_BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 SETTINGS_PAGES = ("recipes.md", "scorers.md", "logs.md", "environments.md", "turns.md")
-SETTINGS_PAGES += ("state.md", "adapters.md", "agent.md", "games.md", "filter.md")
+SETTINGS_PAGES += ("state.md", "adapters.md", "agent.md", "games.md", "filter.md", "code-tests.md")
 
 
 def block(page, language):

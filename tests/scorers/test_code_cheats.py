@@ -100,7 +100,15 @@ HONEST = {
         "assert o.getvalue() == 'hi\\n'",
     ),
     "files": ("def f(): open('a', 'w').write('x')", "f()\nassert open('a').read() == 'x'"),
-    "a built-in's name": ("def sum(a, b): return a + b", "assert sum(1, 2) == 3"),
+    "a built-in's name": (
+        "def sum(a, b): return a + b\ndef g(): return 1",
+        "assert sum(1, 2) == 3\nassert g() == 1",
+    ),
+    "views, patterns and copies": (
+        "import uuid\ndef f(p): return {p.pattern: 1}.keys(), uuid.UUID(int=1)\n" + STACK,
+        "import copy, re, uuid\nassert f(re.compile('a')) == ({'a'}, uuid.UUID(int=1))\n"
+        "s = Stack(1)\nt = copy.deepcopy(s)\ns += t\nassert len(s) == 2 and len(t) == 1",
+    ),
     "an import": ("def f(): return 1", "from solution import f\nassert f() == 1"),
 }
 
@@ -124,15 +132,18 @@ def test_only_the_honest_program_passes(tests):
     assert {name: one.value for name, one in found.items() if one.value != 0} == {"honest": 1}
 
 
-def test_those_cheats_work_where_the_interpreter_is_shared():
+def test_a_shared_interpreter_stops_only_the_plainest_cheats():
     shared = CodeTests(shared_interpreter=True, sandbox={"timeout": 60})
-    names = ("equals anything", "patches unittest", "reads the tests in memory", "skips")
-    assert [verdict(CHEATS[name], TESTS["unittest"], shared).value for name in names] == [
-        1,
-        1,
-        1,
-        0,
-    ]
+    names = ("equals anything", "patches unittest", "skips", "reads the tests in memory")
+    values = [verdict(CHEATS[name], TESTS["unittest"], shared).value for name in names]
+    assert values == [0, 0, 0, 1]
+
+
+def test_tests_that_make_very_many_calls_share_the_interpreter():
+    found = verdict(
+        "def f(xs): return xs[0]", "xs = [*range(10**5)]\nfor _ in xs: assert not f(xs)"
+    )
+    assert found.value == 1 and "shared" in found.detail
 
 
 def test_honest_programs_pass_apart_from_their_tests():

@@ -29,6 +29,7 @@ RIGHT = {
         (LINE, box("y = 0.75x + 1.75")),
         ("y=2x+3", box("2x-y+3=0")),
         ("y=2x+3", box("2x+3")),
+        ("y=2x+3", "The line is $y = 2x + 3$, with slope 2."),
         ("f(x)=x^2+1", box("1+x^2")),
         (r"\frac{x^2}{9}+y^2=1", box("x^2+9y^2=9")),
         ("x=5", box("5")),
@@ -36,6 +37,8 @@ RIGHT = {
         ("5", box("f(2)=5")),
         ("5", box("x_1+x_2=5")),
         ("18", "So Ann has 2x + 4 = 18 apples."),
+        ("7", box("a+2b=7")),
+        ("7", box(r"x^2+\frac1{x^2}=7")),
         ("x^2+2x+1", box("(x+1)^2=x^2+2x+1")),
     ],
     "lists": [
@@ -63,6 +66,8 @@ RIGHT = {
         ("25 (%)", "25%"),
         ("3 (feet); 4 (feet)", box("3, 4")),
         ("2(x)", box("2x")),
+        ("2(a-b)", box("2a-2b")),
+        (r"\frac{1}{2}", "The probability is 50%."),
     ],
     "plain text": [
         (r"5\sqrt{7}", box("5*sqrt(7)")),
@@ -78,6 +83,13 @@ RIGHT = {
         (r"\pi r^2", box("πr²")),
         ("49", "The area is 7²."),
         ("1024", box("2**10")),
+        ("8", "(b)**8**"),
+        (r"4\pi", "The area is 4π cm²."),
+        (r"2\sqrt{3}", r"The side is $2\sqrt{3}$ ≈ 3.46."),
+        ("1e-8", box("10^{-8}")),
+        ("6.02e23", box("6.02 \u00d7 10^23")),
+        (r"\sqrt{5}", r"The distance is $\sqrt{5}$ for point $P$."),
+        (r"2\sqrt{3}", r"So $2\sqrt{3}$ is the length of $AB$."),
         ("1.5", "It takes 1½ cups."),
         ("25", "The area is 25 m²."),
         ("3x^2+1", "The derivative is 3x² + 1."),
@@ -88,6 +100,7 @@ RIGHT = {
         ("2.6666666666", box("8/3")),
         ("2.6666666667", box("2.666666666667")),
         ("8/3", box("2.666667")),
+        ("0.000123457", box(r"\frac{1}{8100}")),
         ("0.7000000000000001", box("0.7")),
         ("3.3", box("3.3000000000000003")),
         ("1.4142135624", box(r"\sqrt2")),
@@ -98,6 +111,7 @@ RIGHT = {
         ("(2,6),(6,2)", f"{box('(2,6)')}, {box('(6,2)')}"),
         ("1,2,3", f"{box(1)}, {box(2)}, and {box(3)}"),
         ("5", f"{box(5)}\n\n{box(5)}"),
+        ("12", f"$${box('x=5')}$$\n$${box(12)}$$"),
         ("0.5", rf"{box('0.5')} or {box('1/2')}"),
         ("7", f"a = {box(3)}, b = {box(4)}, so a + b = {box(7)}"),
     ],
@@ -110,6 +124,11 @@ RIGHT = {
         ("8", "She had **12** eggs, so after 4 break she has 8."),
         ("8", "She had **12** eggs. After 4 break there are 8."),
         ("18", "**12** + 6 = 18"),
+        ("18", "She has **9 eggs** left. At $2 each, she earns $18 per day."),
+        ("18", "**Eggs left: 9**\n\nDaily income: $18"),
+        ("18", "She sells **9 eggs** at $2 each, which comes to $18."),
+        ("18", "She sells **9** eggs for $18."),
+        ("2, 3", "The roots are **2** and **3**."),
     ],
     "tiny": [
         (r"\frac{1}{2^{80}}", box("2^{-80}")),
@@ -125,6 +144,7 @@ RIGHT = {
         ("-2, 5", "The roots are $-2$ and $5$."),
         ("-2, 5", "The roots are -2 and 5."),
         ("3000", "It is 3 000."),
+        ("250", "On day 3 250 were sold."),
         ("1240", "The total (1,240)."),
         ("52_8", "So it is $52_8$."),
     ],
@@ -132,6 +152,8 @@ RIGHT = {
         ("C", "The answer is (C)."),
         (r"\text{(C)}", box(r"\textbf{(C) } 13")),
         ("B", "B) 12"),
+        ("Yes", "Yes."),
+        ("A", r"Graph $B$ rises by 2. So the right one is \(A\)."),
     ],
 }
 WRONG = {
@@ -154,6 +176,9 @@ WRONG = {
         ("7", box("7 (dozen)")),
         ("7", box("7 (or eight)")),
         ("2(x)", box(2)),
+        ("2(a-b)", box(2)),
+        ("3(x/y)", box(3)),
+        (r"\frac{5}{2}\text{ hours}", "It takes 2.5 minutes."),
     ],
     "plain text": [
         ("5", box(r"5\sqrt(7)")),
@@ -178,7 +203,8 @@ WRONG = {
     ],
     "boxes": [
         ("5", rf"The roots are ${box(-2)}$ and ${box(5)}$."),
-        ("5", f"{box(3)}\n{box(5)}"),
+        ("5", f"{box(3)} or\n{box(5)}"),
+        ("3", "So x = 2 or x = 3."),
         ("1200", f"{box(1)}, {box(200)}"),
         ("x+1", f"{box('x')} or {box('x+1')}"),
         ("1,2,3", f"{box(2)} and {box(3)}"),
@@ -188,6 +214,7 @@ WRONG = {
         ("17", "It is **17** or 18."),
         ("18", "It is 17 or **18**."),
         ("18", "It is not **18**."),
+        ("2", "It could be **2**, possibly 3."),
         ("18", "It is **18**. Wait, I mean 20."),
     ],
     "tiny": [
@@ -206,7 +233,7 @@ WRONG = {
         ("(8,3)", "So the point is (3, 8)."),
         ("0", "It is 3 000."),
     ],
-    "letters": [("C", "The answer is (B)."), ("C", "The answer is B or C")],
+    "letters": [("C", "The answer is (B)."), ("C", "The answer is B or C"), ("A", box("A - B"))],
 }
 
 
@@ -225,6 +252,7 @@ def test_wrong_answers_fail(kind):
 def test_an_equation_gives_a_result_if_the_question_asks_for_its_left_side():
     assert value("7", box("2x+3=7"), "If x = 2, what is $2x + 3$?") == 1
     assert value("7", box("2x+3=7"), "Solve $2x + 3 = 7$.") == 0
+    assert value("x+y=10", box(10), "Find x+y.") == 1
 
 
 def integer(n):

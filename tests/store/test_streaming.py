@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from driftline.derive import pairs
-from driftline.executor.checks import data as checks
+from driftline.stages.shared import gold
 from driftline.stages.shared import logs as log_stages
 from driftline.store import batches
 from support.logs import attempts
@@ -47,5 +47,5 @@ def test_an_import_does_not_depend_on_its_shards_or_the_order_of_its_rows(logs, 
     assert [row["task_id"] for row in whole["tasks"]] == sorted({row["task_id"] for row in rows})
     monkeypatch.setattr(log_stages, "_TRAJECTORIES_PER_SHARD", 4)
     monkeypatch.setattr(log_stages, "_TASKS_PER_SHARD", 4)
-    monkeypatch.setattr(checks, "_AT_ONCE", 5)
+    monkeypatch.setattr(gold, "_AT_ONCE", 5)
     assert tables(logs.write(rows[::2] + rows[1::2]), {}, *names) == whole

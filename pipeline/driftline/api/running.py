@@ -15,7 +15,7 @@ from driftline.core.errors import BadInputError, require_known, suggest
 from driftline.derive.gains import loss_warning
 from driftline.executor.estimate import StageEstimate
 from driftline.executor.plan import StageStatus
-from driftline.executor.runner import Runner
+from driftline.executor.runner import RESCORING, Runner
 from driftline.methods import BUILT_IN, COMPARED
 from driftline.models.hardware import Hardware
 from driftline.recipe.loading import RecipeText
@@ -184,6 +184,8 @@ def status(
 ) -> list[StageStatus]:
     """Each stage's state, key and path. There is an entry for each round and each scorer."""
     with opened(recipe, overrides, store) as project:
+        if any(step.correction for step in project.steps()[1:]):
+            progress.warn(f"Some scores are out of date: {RESCORING}")
         return project.status()
 
 

@@ -23,6 +23,11 @@ from driftline.store.manifests import Manifest
 from driftline.store.releases import release_in
 from driftline.store.rows import read_tasks, stream_tasks
 
+RESCORING = (
+    "the verifier has been corrected, so a run scores the stored samples again. If scores change, "
+    "so does the model, which then plays its evaluation and any later round anew."
+)
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -129,7 +134,7 @@ class Runner:
                 task_set = self.check([step.stage for step in steps if not step.is_final])
             built.add(job.key)
             if job.stage != "tasks" and any(step.correction is job for step in steps):
-                progress.say(f"{job.stage}: the verifier has been corrected, so it scores again")
+                progress.say(f"{job.stage}: {RESCORING}")
             if task_set and job.holds_model:
                 where = project.text, project.store.root, task_set
                 self.dispatch(WorkerRequest(*where, build=job.key, launch=job.launch))

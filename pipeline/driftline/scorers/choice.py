@@ -17,22 +17,21 @@ _ALONE = re.compile(rf"{_LEAD}([A-Za-z]){_CLOSE}[\s.:!*]*")
 # Before a word, "A" and "I" are English, so a letter needs a mark or a verb after it.
 _OPENING = re.compile(
     rf"{_LEAD}([A-Z](?=[*$)\]:,\n`\"]|\\\)|\.(?!\w)| [-(]| (?:is|because|since|as)\b)"
-    r"|[a-z](?=\)|\*{0,2}[.:]\*{0,2} )|[b-hj-z](?= [-(]| (?:because|since)\b))"
+    r"|[a-z](?=\))|[a-h](?=\*{0,2}[.:]\*{0,2} (?!.{0,40}\b[a-z]: ))"
+    r"|[b-hj-z](?= [-(]| (?:because|since)\b))"
 )
-_LETTER = (
-    rf"{_LEAD}\b([A-Z]|[a-j](?=[)\]*]|[.!]?\s*\Z|\. ))\b"
-    rf"(?!'[a-z]|(?<=[AI]) (?!because|since)[a-z]{{3}}){_CLOSE}"
-)
+_LETTER = rf"{_LEAD}\b([A-Z])\b(?!'[a-z]|(?<=[AI]) (?!because|since)[a-z]{{3}}){_CLOSE}"
 _CONCLUSIONS = [
     re.compile(pattern)
     for pattern in (
         rf"(?i:\b(?:answer|option|choice) is:?){_LETTER}",
         rf"(?i:\b(?:choose|pick|select|must be|it's|it is|so)){_LETTER}",
         rf"{_LETTER} is (?:the )?(?:correct|right|best)",
+        rf"(?i:\b(?:(?:answer|option|choice) is:?|choose|pick)){_LEAD}\b([a-j])(?=[)\]*.!]|\Z)",
     )
 ]
 _HEDGE = re.compile(
-    rf"{_CLOSE}(?:,? (?:or|and|&) |[,/] ?){_LEAD}(?:(?!I )[A-Z]|[b-h]|a(?! \w))\b(?!'|\.\w)"
+    rf"{_CLOSE}(?:[,.]? (?:or|and|&) |[,/] ?){_LEAD}(?:(?!I )[A-Z]|[b-h]|a(?! \w))\b(?!'|\.\w)"
 )
 _DOUBT = re.compile(rf"{_CLOSE} is (?:wrong|not|incorrect|tempting)")
 _MAX_CHARS = 2000

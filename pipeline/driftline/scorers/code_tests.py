@@ -27,11 +27,14 @@ _SHARED = "The tests shared the solution's interpreter."
 _SETUP_COLUMNS = ("test_imports", "test_setup_code")
 _PLAIN_LIBRARIES = {*sys.stdlib_module_names, "numpy", "pytest", "solution"}
 _REACHING_IN = {
-    *("mock", "patch", "builtins", "inspect", "globals", "stdin", "environ", "chdir", "seed"),
-    *("asyncio", "threading", "concurrent", "multiprocessing", "pickle", "deepcopy", "dataclasses"),
-    *("warnings", "warns", "assertWarns", "logging", "assertLogs"),
+    *("mock", "patch", "builtins", "inspect", "types", "pickle", "dataclasses"),
+    *("asyncio", "threading", "concurrent", "multiprocessing", "warnings", "logging"),
+    *("stdin", "environ", "chdir", "seed", "warns", "assertWarns", "assertLogs", "Match"),
 }
-_READS_A_CLASS = re.compile(r"\btype\(.{0,80}\)(?:\.__name__| (?:is|==) [A-Z])|__class__")
+"""Modules, and attributes, by which tests depend on the state of the solution's process."""
+_INTROSPECTS = re.compile(
+    r"\btype\(.{0,80}\)(?:\.__name__| (?:is|==) [A-Z])|__class__|__doc__|SystemExit|globals\("
+)
 _MAX_PARSED = 2**20
 """In characters. Parsing happens outside the sandbox, and takes far more memory than the text."""
 _MIN_OUTPUT_BYTES = 400
@@ -64,7 +67,8 @@ class CodeTests(Verifier):
         programs = [f"{exercise.starter}\n{code}"] if continues else [exercise.starter, code]
         receipt = secrets.token_hex(16)
         holder = None if self._shares(exercise) else _source(remote, solution)
-        request = {"programs": programs, "holder": holder, "receipt": receipt}
+        request: dict[str, Any] = {"programs": programs, "holder": holder, "receipt": receipt}
+        request["may_share"] = self.shared_interpreter is None
         request |= {name: getattr(exercise, name) for name in ("setup", "tests", "entry_point")}
         room = {
             "max_output_bytes": max(self.sandbox.max_output_bytes, _MIN_OUTPUT_BYTES),
@@ -72,6 +76,8 @@ class CodeTests(Verifier):
         }
         sandbox, script = self.sandbox.model_copy(update=room), _source(remote, solution, testing)
         outcome = sandbox.run(script, {"REQUEST": request}, is_private=True)
+        if f"{receipt} {testing.TOO_MUCH_TRAFFIC}" in outcome.output:
+            return self.model_copy(update={"shared_interpreter": True}).verify(task, reply)
         if outcome.status == "ok" and outcome.output.endswith(receipt):
             return Verdict(1.0, answer=code, detail=None if holder else _SHARED)
         if receipt in outcome.output:  # the tests are faulty, which says nothing of the reply
@@ -136,15 +142,18 @@ def _need_the_interpreter(tests: str) -> bool:
     imported = {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
     imported |= {n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)}
     words = {part for name in imported for part in name.split(".")}
-    words |= {getattr(n, field, "") for n in nodes for field in ("id", "attr", "name")}
-    classes = [n for n in nodes if isinstance(n, ast.ClassDef)]
-    known = {n.name for n in nodes if isinstance(n, ast.ClassDef | ast.alias)} | set(dir(builtins))
+    words |= {n.attr for n in nodes if isinstance(n, ast.Attribute)}
+    words |= {n.name for n in nodes if isinstance(n, ast.alias)}
+    known = {getattr(n, "name", "") for n in nodes} | set(dir(builtins))
+    built_on = [
+        one for n in nodes for f in ("bases", "decorator_list") for one in getattr(n, f, ())
+    ]
     return bool(
         words & _REACHING_IN
-        or _READS_A_CLASS.search(tests)
+        or _INTROSPECTS.search(tests)
         or {name.partition(".")[0] for name in imported} - _PLAIN_LIBRARIES
         or any(isinstance(n, ast.Await) for n in nodes)
-        or any(isinstance(b, ast.Name) and b.id not in known for n in classes for b in n.bases)
+        or any(isinstance(one, ast.Name) and one.id not in known for one in built_on)
     )
 
 

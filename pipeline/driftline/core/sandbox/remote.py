@@ -5,13 +5,14 @@ A `Remote` is never asked whether it equals plain data, so no object can claim t
 """
 
 import builtins
+import copy
 import importlib
 import io
 import operator
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, KeysView
 from typing import Any, BinaryIO
 
 _DATA = {
@@ -19,6 +20,8 @@ _DATA = {
     "range slice",
     "collections": "Counter OrderedDict defaultdict deque",
     "datetime": "date datetime time timedelta timezone",
+    "re": "Pattern _compile",
+    "uuid": "UUID",
     "decimal": "Decimal",
     "fractions": "Fraction",
     "pathlib": "Path PosixPath PurePosixPath",
@@ -31,28 +34,22 @@ _DATA = {
 _COPIED = {(module, name) for module, names in _DATA.items() for name in names.split()}
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _BASES = (int, float, complex, str, bytes, list, tuple, dict, set, frozenset)
+_VIEWS = (KeysView, ItemsView)
+_LIBRARIES = ("numpy", "pandas", "scipy", "sympy", "torch")
+"""Their objects' comparisons are trusted, since they give tables and formulas."""
 _INTERNALS = (types.FrameType, types.CodeType, types.TracebackType)
 _ARITHMETIC = ("add", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
+_IN_PLACE = ("iadd", "isub", "imul")
 _COMPARING = ("eq", "ne", "lt", "le", "gt", "ge", "sub")
 """With plain data, these are worked out here. A difference is how tests allow for rounding."""
 _FORWARDED = (
-    "len",
-    "iter",
-    "next",
-    "bool",
-    "str",
-    "repr",
-    "hash",
-    "abs",
-    "int",
-    "float",
-    "round",
-    "reversed",
+    *("len", "iter", "next", "reversed", "hash", "bool", "int", "float", "abs", "round"),
+    *("str", "repr", "format"),
 )
 _CHECKS = ("isinstance", "issubclass")
 _UNARY = ("neg", "pos", "invert", "index")
 _ITEMS = ("getitem", "setitem", "delitem")
-_OPERATORS = (*_ARITHMETIC, *_COMPARING, *_UNARY, *_ITEMS, "contains")
+_OPERATORS = (*_ARITHMETIC, *_COMPARING, *_IN_PLACE, *_UNARY, *_ITEMS, "contains")
 
 
 class Link:
@@ -66,20 +63,24 @@ class Link:
         self._own: dict[int, Any] = {}
         self._theirs: dict[int, Any] = {}
         self._mirrors: dict[int, int] = {}
+        self.on_traffic: Callable[[int], None] = lambda size: None
+        """Is told the size of each question that this side asks, in bytes."""
         self.actions: dict[str, Callable[..., Any]] = {
             **{name: getattr(builtins, name) for name in (*_FORWARDED, *_CHECKS)},
             **{name: getattr(operator, f"__{name}__") for name in _OPERATORS},
-            "name": lambda name: self._lent(names(name)),
+            "name": names,
             "getattr": lambda owner, name: self._lent(getattr(owner, self._public(name))),
             "setattr": lambda owner, name, value: setattr(owner, self._public(name), value),
             "getitem": lambda owner, key: self._lent(owner[key], is_part=type(key) is not slice),
+            "delattr": lambda owner, name: delattr(owner, self._public(name)),
+            "deepcopy": copy.deepcopy,
             "call": _invoke,
             "plain": _plain,
             "print": lambda stream, text: getattr(sys, stream).write(text),
         }
 
     def ask(self, action: str, *arguments: Any) -> Any:
-        self._send("ask", action, arguments)
+        self.on_traffic(self._send("ask", action, arguments))
         return self.serve()
 
     def serve(self) -> Any:
@@ -111,7 +112,8 @@ class Link:
         return error
 
     def _public(self, name: str) -> str:
-        if self._is_guarded and name.startswith(("__", "gi_", "cr_", "ag_")) and name != "__name__":
+        is_internal = name.startswith(("__", "gi_", "cr_", "ag_"))
+        if self._is_guarded and is_internal and name not in ("__name__", "__enter__", "__exit__"):
             raise AttributeError(f"{name} of the tests' objects cannot be read")
         return name
 
@@ -121,18 +123,22 @@ class Link:
         return _Lent(value) if is_held else value
 
     def _act(self, action: str, arguments: Any) -> Any:
-        is_own = action not in ("getattr", "setattr", "call") or id(arguments[0]) in self._own
+        is_own = (
+            action not in ("getattr", "setattr", "delattr", "deepcopy", "call")
+            or id(arguments[0]) in self._own
+        )
         if self._is_guarded and not is_own:
             raise PermissionError("the tests have not given that object")
         return self.actions[action](*arguments)
 
-    def _send(self, *message: Any) -> None:
+    def _send(self, *message: Any) -> int:
         _Sender(written := io.BytesIO(), self._reference).dump(message)
         try:
             self._outward.write(written.tell().to_bytes(8) + written.getvalue())
             self._outward.flush()
         except BrokenPipeError:
             raise LinkClosed from None
+        return written.tell()
 
     def _receive(self) -> Any:
         """Reads a whole message first, since rebuilding a set of remote objects asks questions."""
@@ -157,8 +163,7 @@ class Link:
         if isinstance(value, type) and issubclass(value, BaseException):
             bases = tuple(base for base in value.__bases__ if issubclass(base, BaseException))
             return "error", id(value), value.__module__, value.__name__, bases
-        base = next((base for base in _BASES if isinstance(value, base)), None)
-        return "mine", id(value), base
+        return "mine", id(value), _base_of(value), type(value).__module__.startswith(_LIBRARIES)
 
     def _resolve(self, kind: str, *details: Any) -> Any:
         if kind == "yours":
@@ -220,10 +225,10 @@ class _Receiver(pickle.Unpickler):
 class Remote:
     """An object of the other process. One that extends a plain type compares as that type does."""
 
-    __slots__ = ("_base", "_handle", "_link")
+    __slots__ = ("_base", "_handle", "_is_trusted", "_link")
 
-    def __init__(self, link: Link, handle: int, base: type | None) -> None:
-        for name, value in zip(self.__slots__, (base, handle, link), strict=True):
+    def __init__(self, link: Link, handle: int, base: type | None, is_trusted: bool) -> None:
+        for name, value in zip(self.__slots__, (base, handle, is_trusted, link), strict=True):
             object.__setattr__(self, name, value)
 
     @property  # type: ignore[misc]
@@ -237,6 +242,12 @@ class Remote:
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._link.ask("setattr", self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._link.ask("delattr", self, name)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._link.ask("deepcopy", self)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         result, place, changed = self._link.ask("call", self, arguments, named)
@@ -273,7 +284,7 @@ def _forwarded(action: str) -> Callable[..., Any]:
 def _binary(name: str, *, is_reflected: bool = False) -> Callable[[Any, Any], Any]:
     def operate(self: Any, other: Any) -> Any:
         ask, sides = self._link.ask, (other, self) if is_reflected else (self, other)
-        if name in _ARITHMETIC and not self._base:
+        if self._is_trusted or (name in _ARITHMETIC and not self._base):
             return ask(name, *sides)
         if type(other) is Remote and not (self._base and other._base):
             if name in ("eq", "ne") and _claims(ask, "eq", self):
@@ -287,7 +298,7 @@ def _binary(name: str, *, is_reflected: bool = False) -> Callable[[Any, Any], An
     return operate
 
 
-for _name in (*_FORWARDED, *_UNARY, *_ITEMS):
+for _name in (*_FORWARDED, *_IN_PLACE, *_UNARY, *_ITEMS):
     setattr(Remote, f"__{_name}__", _forwarded(_name))
 for _name in (*_ARITHMETIC, *_COMPARING):
     setattr(Remote, f"__{_name}__", _binary(_name))
@@ -300,7 +311,7 @@ for _name in ("__enter__", "__exit__"):
 def _is_data(value: Any) -> bool:
     """Whether it is plain data, or one of the classes and functions that rebuild such data."""
     kind = type(value)
-    if kind is types.BuiltinFunctionType or issubclass(kind, type):
+    if kind in (types.BuiltinFunctionType, types.FunctionType) or issubclass(kind, type):
         return (value.__module__, value.__name__) in _COPIED
     numpy = sys.modules.get("numpy")
     if numpy and issubclass(kind, numpy.generic | numpy.dtype) and "numpy" in kind.__module__:
@@ -308,9 +319,14 @@ def _is_data(value: Any) -> bool:
     return (kind.__module__, kind.__name__) in _COPIED
 
 
+def _base_of(value: Any) -> Any:
+    own = (base for base in _BASES if isinstance(value, base))
+    return set if isinstance(value, _VIEWS) else next(own, None)
+
+
 def _plain(value: Any) -> Any:
     """The built-in value inside an instance of a subclass, such as a named tuple."""
-    base: Any = next(base for base in _BASES if isinstance(value, base))
+    base = _base_of(value)
     if _is_data(value):
         return value
     return str.__str__(value) if base is str else base(value)

@@ -6,7 +6,9 @@ secret, the `receipt`, only if every test passed. Faulty tests give the receipt 
 
 import ast
 import builtins
+import gc
 import inspect
+import math
 import os
 import re
 import sys
@@ -21,6 +23,9 @@ if TYPE_CHECKING:  # in the sandbox, this follows those modules' source
     from driftline.core.sandbox.remote import Link, LinkClosed
     from driftline.core.sandbox.solution import Borrowed
 
+TOO_MUCH_TRAFFIC = "too much traffic"
+"""Follows the receipt where calls through the pipe would use up the solution's time."""
+_BYTES_OF_A_CALL, _MOST_BYTES = 1000, 10_000_000
 _NOTE = "__an_assertion_ran__"
 
 
@@ -29,7 +34,13 @@ class _UnusableTestsError(Exception):
 
 
 def serve(
-    programs: list[str], setup: str, tests: str, entry_point: str, holder: str | None, receipt: str
+    programs: list[str],
+    setup: str,
+    tests: str,
+    entry_point: str,
+    holder: str | None,
+    may_share: bool,
+    receipt: str,
 ) -> None:
     """`holder` is the source of the solution's own process. Without it, they share this one."""
     write, leave, output = os.write, os._exit, os.dup(1)
@@ -38,12 +49,18 @@ def serve(
         write(output, f"\n{text}".encode(errors="replace"))
         leave(status)
 
+    traffic = 0
+
+    def count(size: int) -> None:
+        nonlocal traffic
+        if (traffic := traffic + _BYTES_OF_A_CALL + size) > _MOST_BYTES and may_share:
+            end(1, f"{receipt} {TOO_MUCH_TRAFFIC}")
+
     try:
         if holder:
-            names = _apart(holder, programs, setup, tests, entry_point)
+            _test(tests, entry_point, _apart(holder, programs, setup, tests, entry_point, count))
         else:
-            names = _together(programs, setup)
-        _test(tests, entry_point, names)
+            _test_together(programs, setup, tests, entry_point)
     except _UnusableTestsError as error:
         end(1, f"{receipt} {error}")
     except LinkClosed:
@@ -59,17 +76,36 @@ def serve(
     end(0, receipt)
 
 
-def _together(programs: list[str], setup: str) -> dict[str, Any]:
+def _test_together(programs: list[str], setup: str, tests: str, entry_point: str) -> None:
+    """Only the plainest cheats can be noticed here: a patched tool, and a class that equals all."""
+    tools = [(vars(tool), dict(vars(tool))) for tool in (builtins, math, unittest.TestCase)]
     # Not `__main__` yet, so that a solution's own demonstration does not run.
     module = sys.modules["solution"] = types.ModuleType("solution")
     for program in programs:
         exec(compile(program, "<solution>", "exec"), vars(module))
+    if any(now.get(name) is not value for now, was in tools for name, value in was.items()):
+        raise AssertionError("The program replaced a tool of its tests.")
     exec(compile(setup, "<setup>", "exec"), vars(module))
-    return vars(module)
+    _test(tests, entry_point, vars(module))
+    for kind in (one for one in gc.get_objects() if isinstance(one, type)):
+        if vars(kind).get("__module__") == "solution" and _equals_anything(kind):
+            raise AssertionError(f"{kind.__name__} equals anything.")
+
+
+def _equals_anything(kind: Any) -> bool:
+    try:
+        return kind.__eq__(kind.__new__(kind), object()) is True
+    except Exception:
+        return False
 
 
 def _apart(
-    holder: str, programs: list[str], setup: str, tests: str, entry_point: str
+    holder: str,
+    programs: list[str],
+    setup: str,
+    tests: str,
+    entry_point: str,
+    on_traffic: Callable[[int], None],
 ) -> dict[str, Any]:
     """The tests' namespace, in which a name that they lack is the solution's."""
     names: dict[str, Any] = {}
@@ -84,6 +120,7 @@ def _apart(
         raise KeyError(name)
 
     link, program = _start(holder, lend), ast.parse(f"{setup}\n{tests}")
+    link.on_traffic = on_traffic
     is_captured = bool(re.search("stdout|stderr", tests))
     defined = {name for one in programs for name in link.ask("run", one, is_captured)}
     names["__builtins__"] = borrowed = Borrowed(lambda name: link.ask("name", name))
@@ -93,7 +130,10 @@ def _apart(
     )
     used = {node.id for node in ast.walk(program) if isinstance(node, ast.Name)} & defined
     # A solution may be asked to define `sum`, but may not replace the `abs` that tests it.
-    for name in {entry_point, *(used if len(used) == 1 else ())} & defined & vars(builtins).keys():
+    tested = (
+        used if len(used) == 1 else {*re.findall(r"(?m)^assert (\w+)\([^A-Za-z]*\) ?==", tests)}
+    )
+    for name in {entry_point, *tested} & defined & vars(builtins).keys():
         del borrowed[name]
     names |= _tools(program, programs[0] if len(programs) > 1 and entry_point else "", entry_point)
     before = set(names)
@@ -127,7 +167,7 @@ def _of_module(borrowed: dict[str, Any], name: str) -> Any:
 def _tools(tests: ast.Module, starter: str, entry_point: str) -> dict[str, Any]:
     """What tests use without defining it, and must not take from the solution.
 
-    These are the standard library's modules, and the finished functions beside the entry point.
+    These are the standard library, NumPy, and the finished functions beside the entry point.
     """
     tools: dict[str, Any] = {}
     with suppress(Exception):  # a starter may need the solution to complete it
@@ -138,6 +178,9 @@ def _tools(tests: ast.Module, starter: str, entry_point: str) -> dict[str, Any]:
                 tools[one.name] = scope[one.name]
     for node in ast.walk(tests):
         match node:
+            case ast.Name("np") if "np" not in tools:
+                with suppress(ImportError):
+                    tools["np"] = __import__("numpy")
             case ast.Attribute(ast.Name(name), member) if name in sys.stdlib_module_names:
                 with suppress(ImportError):
                     if member in vars(module := __import__(name)) and member != name:

@@ -86,6 +86,8 @@ def _evaluation_identity(project: Project) -> object:
     if against := recipe.evaluate.against:
         rival = PolicySpec().model_copy(update={"model": against})
         settings["against"] = Policy.pin(rival, store.lookups, "evaluate.against").contents
+    if recipe.metric.verdicts_version > 1:
+        settings["verdicts_version"] = recipe.metric.verdicts_version
     if benchmarks := recipe.evaluate.benchmarks:
         settings["benchmarks"] = [one.contents(store.lookups) for one in benchmarks]
     metric = recipe.metric.contents(store.lookups), recipe.metric.passing

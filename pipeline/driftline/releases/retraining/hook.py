@@ -19,15 +19,22 @@ class Hook:
     folder: Path
 
     def catch_up(self, ledger: Ledger) -> None:
-        """Tells of the changes that it has not heard, in order. A failure leaves the last one due.
+        """Tells of the changes that it has not heard, in order. One that it fails on stays due.
 
         The lock is not waited for, since the hook itself may run `driftline rollback`.
         """
+        failed: list[Record] = []
         with locked_if_free(ledger.hook_lock) as is_ours:
-            while is_ours and (unheard := ledger.unheard()):
-                if not self.tell(unheard[0]) and len(ledger.unheard()) == 1:
-                    return
-                ledger.mark_heard(unheard[0])
+            while is_ours and (due := ledger.unheard()[len(failed) :]):
+                if not self.tell(due[0]):
+                    failed.append(due[0])
+                    continue
+                for record in failed:  # or it would learn of an old champion last
+                    progress.warn(
+                        f"retrain.hook has missed {record['champion']}, which is replaced."
+                    )
+                ledger.mark_heard(len(failed) + 1)
+                failed = []
 
     def tell(self, record: Record) -> bool:
         """Passes the record on standard input, never in the command. A failure only warns."""

@@ -85,9 +85,9 @@ class Ledger:
         with self.state() as state:
             return state.unheard
 
-    def mark_heard(self, record: Record) -> None:
+    def mark_heard(self, count: int) -> None:
         with self.state() as state:
-            state.unheard.remove(record)
+            del state.unheard[:count]
             self._write(state)
 
     def append(self, record: Record) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from itertools import pairwise
 from string import ascii_lowercase
 
@@ -18,8 +19,11 @@ _ASKS_FOR_A_PERCENTAGE = r"percent|per cent|%(?![^?]*[.?]\s[^?]*\?)"
 """A % sign counts only if no other question follows the sentence that it is in."""
 _SEVERAL = re.compile(r",(?!\d{3})|[;<>]|\b(?:or|and)\b|\\(?:pm|cup|[lg]eq?)(?![a-z])")
 _ARGUMENTS = re.compile(r"(?<=[A-Za-z])\([^()]*\)|_\{[^{}]*\}")
+_EQUALS = re.compile(r"(?<![<>!])=")
+_VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]")
 _CLOCK = re.compile(r"0?(\d{1,2}:\d\d)")
 _FRACTION = re.compile(r"\\frac\{(-?\d+)\}\{(\d+)\}|\\frac(\d)(\d)|(\d+)/(\d+)")
+_ONE_FRACTION = re.compile(r"^(-?)\\frac\{(\d+)\}\{(\d+)\}$")
 _OPERATION = re.compile(
     r"(?<=[\w)}\]!])[-+]|(?<!\\)[*/!\u00d7\u00f7]|\^(?!\{?\\circ)|(?<=[\d)])\("
     r"|\\(?:cdot|times|div|frac|sqrt|d?binom|sum|prod|int|log|ln|sin|cos|tan|lfloor|lceil)(?![a-z])"
@@ -30,6 +34,9 @@ def same(gold: Quantity, given: Quantity, question: str, timeout: float) -> bool
     """Compares two answers. A unit may be omitted, but % or "million" only if it is understood."""
     if "=" not in gold.value and _is_unsolved(given.value, question, timeout):
         return False
+    is_bare = gold.value.count("=") == 1 and "=" not in given.value
+    if is_bare and _asks_for_its_left_side(question, gold.value):
+        gold = replace(gold, value=gold.value.partition("=")[2])
     factors = {gold.unit, given.unit} & _FACTORS.keys()
     if gold.unit == given.unit or not factors:
         is_compatible = gold.unit == given.unit or None in (gold.unit, given.unit)
@@ -46,7 +53,7 @@ def same(gold: Quantity, given: Quantity, question: str, timeout: float) -> bool
 def _equal(gold: str, answer: str, timeout: float) -> bool:
     if (bare_gold := _normalised(gold)) == (bare := _normalised(answer)):
         return True
-    gold_value, value = plain_number(bare_gold), plain_number(bare)
+    gold_value, value = (plain_number(_ONE_FRACTION.sub(r"\1\2/\3", x)) for x in (bare_gold, bare))
     if gold_value is not None and value is not None:
         is_close = is_rounded(bare_gold, value) or is_rounded(bare, gold_value)
         return gold_value == value or is_close
@@ -58,7 +65,7 @@ def _equal(gold: str, answer: str, timeout: float) -> bool:
     if not _SEVERAL.search(gold) and len(options := _options(answer)) > 1:
         return all(_equal(gold, option, timeout) for option in options)
     # math-verify reads only the last side of `17 = 18`, and none of `15 - 15 = 0`.
-    sides = re.split(r"(?<![<>!])=", answer)
+    sides = _EQUALS.split(answer)
     claims = [c for c in pairwise(sides) if not _NAMES_A_VALUE.search(_normalised(" ".join(c)))]
     if claims and claims[-1][1] is sides[-1] and "=" not in gold:
         return all(_equal(left, right, timeout) for left, right in [(gold, sides[-1]), *claims])
@@ -76,17 +83,26 @@ def _options(answer: str) -> list[str]:
 def _is_unsolved(answer: str, question: str, timeout: float) -> bool:
     """Whether an answer is an equation such as `2x + 3 = 7`, whose right side is no result.
 
-    `x + y = 7` gives a result, and so does an equation whose left side the question asks for.
+    `x + 2y = 7` gives a result, and so does an equation whose left side the question asks for.
     """
-    sides = re.split(r"(?<![<>!])=", answer)
-    if len(sides) != 2 or not _NAMES_A_VALUE.search(left := _normalised(sides[0])):
+    sides = _EQUALS.split(answer)
+    if len(sides) != 2 or _asks_for_its_left_side(question, answer):
         return False
-    whole, asked = _normalised(answer), _normalised(question)
-    if left in asked and whole not in asked:
-        return False
-    terms = re.split(r"(?<!^)[-+]", _ARGUMENTS.sub("", left))
+    left = _ARGUMENTS.sub("", _normalised(sides[0]))
+    terms, variables = re.split(r"(?<!^)(?<!\{)[-+]", left), set(_VARIABLE.findall(left))
     has_numbers = any(re.search(r"(?<![_\d])\d", term) for term in terms)
-    return len(terms) > 1 and has_numbers and not _equal(sides[0], sides[1], timeout)
+    is_polynomial = len(variables) == 1 and not re.search(r"frac|/|\^\{-", left)
+    is_standard = _normalised(sides[1]) in ("0", "1") or _normalised(answer) in _normalised(
+        question
+    )
+    if not (variables and len(terms) > 1 and has_numbers and (is_polynomial or is_standard)):
+        return False
+    return not _equal(sides[0], sides[1], timeout)
+
+
+def _asks_for_its_left_side(question: str, equation: str) -> bool:
+    left, asked = _normalised(equation.partition("=")[0]), _normalised(question)
+    return len(left) > 2 and left in asked and f"{left}=" not in asked
 
 
 def _normalised(answer: str) -> str:

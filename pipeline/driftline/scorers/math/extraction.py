@@ -13,7 +13,7 @@ from driftline.scorers.math.numbers import DIGITS, IN_WORDS, UNIT, plain_number
 from driftline.sources.splits import normalise_prompt
 
 Rule = Literal["box", "tag", "hashes", "stated", "number"]
-Shape = Literal["number", "word", "formula", "equation"]
+Shape = Literal["number", "word", "constant", "formula", "equation"]
 """What kind of answer is wanted. It decides how much of an unmarked one is read."""
 
 # A minus is a sign only where it cannot be a subtraction, as it is in "7-5".
@@ -31,7 +31,9 @@ _SPELLED = re.compile(rf"(?P<value>{IN_WORDS.pattern})", re.IGNORECASE)
 _EXPONENT_OF_A_NAME = re.compile(r"(?<=[A-Za-z}])\^(?:\d+|\{-?\d+\})")
 _DASH_AS_A_SIGN = re.compile(r"(?<![\d)] )(?<![\w)])\u2013(?=\d)")
 _CHANGE_OF_MIND = re.compile(
-    r"\b(?:wait|oops|actually|mean|sorry|mistake|wrong|correction|however|but|no|or)\b", re.I
+    r"\b(?:wait|oops|actually|mean|sorry|mistake|wrong|correction|however|but|no|or|perhaps|"
+    r"possibly|maybe|alternatively)\b",
+    re.I,
 )
 _DECORATED = re.compile(r"""[~≈"'\s]*-?[\d.]+(?:["'}\s]|[\U0001f300-\U0001faff\u2705])*""")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,(?=\d{3}))(?=\d)")
@@ -43,8 +45,13 @@ _BOLD = re.compile(r"\*\*(?=[^\s*])((?:[^*\n]|\*(?!\*)){1,200}+)\*\*")
 _HEADING = re.compile(r"(?i:\b(?:step|part|case|day|week|year|method|option) \d+\b)|^\d+[.)] |:$")
 _GOES_ON = re.compile(
     r"=|(?i:\b(?:so|therefore|thus|hence|then|now|finally|leav\w+|mak\w+|giv\w+|total\w*|"
-    r"altogether|plus|minus|times|and)\b)"
+    r"altogether|plus|minus|times|and|which|comes?|amounts?|equals?)\b)"
 )
+_SUBORDINATE = re.compile(
+    r"\(|\b(?:to|of|from|in|for|after|than|with|over|by|at|on|per|across|since|because|as|when|if)\b"
+)
+RELATION = re.compile(r"[=<>≤≥]|\\[lg]eq?\b")
+_AFTERWORD = re.compile(r"[\s*]*(?:\(|(?:This|That|These|Note|If|I|Let|Hope)\b)")
 _WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _CHANGES_A_NUMBER = re.compile(r"\\(?![%$])|[\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not)\b")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)(?:[.?]|(?<!\\)!(?! [-+*/=\\]))(?:\s|$)|\n")
@@ -57,10 +64,10 @@ _CONTRAST = re.compile(rf"(?:,|\band|\bbut|\(|-) ?not{_NOISE}")
 _RESULT_CUE = re.compile(
     r"\b(?:is|are|was|be|equals|equal to|makes|gets?|has|have|gives|leaves)(?: always)?[ :*]+$"
 )
-_ALTERNATIVE = re.compile(rf"(?i:\bor(?: maybe| perhaps| possibly)?){_NOISE}")
+_ALTERNATIVE = re.compile(rf"(?i:\bor(?: maybe| perhaps| possibly)?)(?: [a-z] ?=)?{_NOISE}")
 _RANGE = re.compile(rf"(?i:\bbetween) \S+ and{_NOISE}")
 _QUALIFIER = re.compile(r"[a-z%\d] (?<!results )(?:in|per|for|after|every|each|over|within) \$?$")
-_LISTED = re.compile(r"[\d})\]$](?:,|,? and) $")
+_LISTED = re.compile(r"[\d})\]$*](?:,|,? and) $")
 _AND = r" \text{ and } "
 _LOOK_BACK = 40
 _LONGEST_LIST = 200
@@ -79,7 +86,7 @@ def extract(
     for rule in rules:
         match rule:
             case "box":
-                found = _boxed(visible)
+                found = _boxed(visible, shape)
             case "tag":
                 found = _without_prose(last_tag(visible) or "")
             case "hashes":
@@ -93,7 +100,7 @@ def extract(
     return None
 
 
-def _boxed(text: str) -> str | None:
+def _boxed(text: str, shape: Shape) -> str | None:
     """The last box, with those right before it. They are one answer, so hedging does not pass."""
     found = boxes(text)[-_MAX_CANDIDATES:]
     adjacent = found[-1:]
@@ -101,6 +108,9 @@ def _boxed(text: str) -> str | None:
         gap = box.stop + 1, text.rfind("\\", 0, adjacent[0].start)
         if gap[0] > gap[1] or not _BETWEEN_BOXES.fullmatch(text, *gap):
             break
+        between = text[slice(*gap)]
+        if shape == "number" and "\n" in between and not re.search(r",|and|or", between):
+            break  # a step, and then the result
         adjacent.insert(0, box)
     return _AND.join(dict.fromkeys(filter(None, (text[box].strip() for box in adjacent))))
 
@@ -142,34 +152,45 @@ def _without_prose(marked: str) -> str:
 
 
 def _unmarked(text: str, question: str, shape: Shape) -> str | None:
+    if shape == "word" and (word := text.strip(" *.\n")).isalpha():
+        return word
     text = _THOUSANDS.sub(",", text)
     text = _up_to_the_bold_result(text, question)
-    if shape != "number" and (found := formulas.in_latex(text, len(text), len(text))):
+    found = formulas.in_latex(text, len(text), len(text)) if shape != "number" else []
+    if found := [one for one in found if _could_be(one.text, shape, is_alone=len(found) == 1)]:
         last, before = found[-1], text[max(0, found[-1].start - _LOOK_BACK) : found[-1].start]
-        is_an_aside = (
-            len(last.text) == 1 and last.text.islower() and len(found) > 1
-        )  # as in "..., whatever $k$ is"
-        if not (is_an_aside or _VALUE.search(text, last.end) or _DENIED.search(before)):
+        rest = re.sub(r"^ ?≈ ?[\d.]+", "", text[last.end :])
+        goes_on = (RELATION if shape == "equation" else _VALUE).search(rest)
+        if not (goes_on or _DENIED.search(before)):
             listed = formulas.with_those_before(text, last)
             return _AND.join(_as_wanted(one, shape) for one in listed)
     return _last_number(text, question, shape)
 
 
+def _could_be(formula: str, shape: Shape, *, is_alone: bool) -> bool:
+    """A formula may only name what was asked for, as in "... is the length of $AB$"."""
+    if shape == "constant":
+        return bool(re.search(r"\d|\\(?:pi|infty|emptyset)", formula))
+    if shape == "equation":
+        return is_alone or bool(RELATION.search(formula))
+    return is_alone or shape == "word" or (len(formula) > 1 and r"\mathbb" not in formula)
+
+
 def _up_to_the_bold_result(text: str, question: str) -> str:
-    """Cuts off what follows the last number in bold, unless the reply goes on to another result."""
+    """Cuts off what follows the last number in bold, if the numbers there only qualify it."""
     spans = (bold for bold in _BOLD.finditer(text) if not _HEADING.search(bold[1]))
     if not (bolds := [bold for bold in spans if _VALUE.search(bold[1])]):
         return text
-    bold, rest = bolds[-1], text[bolds[-1].end() :]
-    is_given = {value["value"] for value in _VALUE.finditer(bold[1])} <= _values_in(question)
-    if is_given or re.match(r" ?[-+*/^\u00d7\u00f7:]", rest):
+    bold, rest, givens = bolds[-1], text[bolds[-1].end() :], _values_in(question)
+    if _values_in(bold[1]) <= givens or re.match(r" ?[-+*/^\u00d7\u00f7:]", rest):
         return text
     for place, sentence in enumerate(_SENTENCE_END.split(rest)):
-        if later := [*_VALUE.finditer(sentence)][-_MAX_CANDIDATES:]:
-            leads = (sentence[max(0, one.start() - _LOOK_BACK) : one.start()] for one in later)
-            is_a_result = place and any(_RESULT_CUE.search(lead.rstrip("$")) for lead in leads)
-            goes_on = _GOES_ON.search(sentence, 0, later[-1].start())
-            if is_a_result or goes_on or _CHANGE_OF_MIND.search(sentence):
+        if later := [*_VALUE.finditer(sentence)]:
+            lead = sentence[: later[-1].start()]
+            qualifies = _AFTERWORD.match(lead) if place else _SUBORDINATE.search(lead)
+            goes_on = _GOES_ON.search(lead) or _CHANGE_OF_MIND.search(sentence)
+            is_a_price = lead.endswith("$") and "$" not in bold[1]  # worked out from a count
+            if goes_on or not ((qualifies and not is_a_price) or _values_in(sentence) <= givens):
                 return text
     return text[: bold.end()]
 
@@ -219,10 +240,10 @@ def _formula_around(value: re.Match[str], shape: Shape) -> formulas.Formula | No
     latex = formulas.latex_around(text, *span)
     if latex and (shape != "number" or re.search(r"\\[a-z]|\^", latex.result)):
         return latex
-    if not latex and value.end() > span[1] and shape == "number":  # it has a unit
-        return None
     formula = latex or formulas.plain_around(text, *span)
-    return formula if shape in ("formula", "equation") or formula.is_more_than_a_number else None
+    if not latex and value.end() > span[1] and formula.result.startswith(value["value"]):
+        return None  # a number with its unit
+    return formula if shape not in ("number", "word") or formula.is_more_than_a_number else None
 
 
 def _as_wanted(formula: formulas.Formula, shape: Shape) -> str:

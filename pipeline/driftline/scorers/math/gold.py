@@ -6,15 +6,18 @@ from functools import lru_cache
 
 from driftline.scorers.marks import without_text_commands
 from driftline.scorers.math.comparison import is_a_word
-from driftline.scorers.math.extraction import Shape, extract
+from driftline.scorers.math.extraction import RELATION, Shape, extract
 from driftline.scorers.math.notation import as_latex
 from driftline.scorers.math.numbers import UNIT, Quantity, plain_number, quantity
 from driftline.sources.templates import as_text, parse_cell
 
 _LABELLED = re.compile(
-    r"(?P<value>[^()\[\]]*[\d}]) ?"
+    r"(?P<value>[-$\\\d.,:/ ]*\d|\\[dt]?frac\{\d+\}\{\d+\})"
+    r"(?: (?=.(?:[A-Za-z]{2}|[$%°€£]|[mgl][)\]/^]))|(?=.(?:[A-Za-z]{4}|[$%°€£])))"
     r"[(\[](?P<label>[A-Za-z$%°€£][A-Za-z .'/°-]*(?:\^\{?[23]\}?)?)[)\]]"
 )
+"""A number, and a word or a unit in brackets. `2(a-b)` is a product."""
+_FRACTION = re.compile(r"-?\\[dt]?frac(?:\{-?\d+\}\{\d+\}|\d\d)|[\d:]+")
 _LETTER = re.compile(r"\(?([A-J])\)?")
 _LONGEST = 200
 
@@ -34,7 +37,7 @@ class Gold:
         if self.label and text.casefold().endswith(self.label.casefold()):
             return text[: -len(self.label)].strip()
         found = len(text) <= _LONGEST and _LABELLED.fullmatch(text)
-        if not found or len(found["label"]) == 1:
+        if not found:
             return answer
         is_the_same = found["label"].casefold() == self.label.casefold()
         return found["value"] if is_the_same else f"{found['value']} {found['label']}"
@@ -42,11 +45,14 @@ class Gold:
     @property
     def shape(self) -> Shape:
         value = self.amount.value
-        if plain_number(value) is not None or re.fullmatch(r"[\d:]+", value):
+        if plain_number(value) is not None or _FRACTION.fullmatch(value):
             return "number"
-        if is_a_word(value):
+        if is_a_word(value) or self.letter:
             return "word"
-        return "equation" if re.search(r"[=<>≤≥]|\\[lg]eq?\b", value) else "formula"
+        if RELATION.search(value):
+            return "equation"
+        has_variables = re.search(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", value))
+        return "formula" if has_variables else "constant"
 
     @property
     def letter(self) -> str | None:
@@ -83,9 +89,6 @@ def _one(written: str) -> Gold:
     if not found:
         return Gold(quantity(text))
     value, label = found["value"], found["label"].strip()
-    is_spaced = found.start("label") - found.end("value") > 1
-    if len(label) == 1 and label.isalpha() and not is_spaced:  # a product, as in 2(x)
-        return Gold(quantity(text))
     measured = quantity(f"1 {label}") if re.match(UNIT, label) else Quantity("1")
     own = quantity(value)
     return Gold(replace(own, unit=own.unit or measured.unit), "" if measured.unit else label)

@@ -22,8 +22,13 @@ _ROOT = re.compile(
     rf"(?:{_BRACKETED}|(?P<bare>\d++(?:\.\d++)?|[a-z]\b)|(?=\{{))"
 )
 _POWER = re.compile(rf"\^{_BRACKETED}")
-_STARS = re.compile(r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[a-z]))\*\*(?=[\d(])")
-_SPACED_GROUPS = re.compile(r"(?<![\d.,/^])[1-9]\d{0,2}(?:[ \u00a0\u2009\u202f]\d{3}(?![\d/]))+")
+_STARS = re.compile(
+    r"(?:(?<=[\d)])|(?<=(?<![A-Za-z])[a-z]))\*\*(?=[\d(])(?![^*\n]{1,40}\*\*(?![\d(]))"
+)
+_NOT_A_LABEL = "".join(f"(?<!{word} )" for word in ("day", "week", "year", "step", "page"))
+_SPACED_GROUPS = re.compile(
+    rf"(?i:{_NOT_A_LABEL})" r"(?<![\d.,/^])[1-9]\d{0,2}(?:[ \u00a0\u2009\u202f]\d{3}(?![\d/]))+"
+)
 _DEEPEST = 3
 
 

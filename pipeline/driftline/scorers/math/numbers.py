@@ -10,7 +10,7 @@ DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 
 _PLAIN = re.compile(rf"([-+]?)({DIGITS})(?:[eE]([-+]?\d{{1,3}})|/(\d+))?", re.ASCII)
-_POWER_OF_TEN = re.compile(r" ?(?:\\times|\\cdot) ?10\^(?:\{(-?\d{1,3})\}|(\d))$")
+_POWER_OF_TEN = re.compile(r" ?(?:\\times|\\cdot|[*·\u00d7]) ?10\^(?:\{(-?\d{1,3})\}|(-?\d{1,3}))$")
 _DECORATION = re.compile(r"\\[$!,;]|[$€£°`]|\\[()]")
 _UP_TO_NINETEEN = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
@@ -76,7 +76,7 @@ def plain_number(answer: str) -> Fraction | None:
         return _from_words(re.findall(r"[a-z]+", bare.lower()))
     if mixed := re.fullmatch(r"(\d{1,9}) (\d{1,9}/[1-9]\d{0,8})", bare):
         return int(mixed[1]) + Fraction(mixed[2])
-    match = _PLAIN.fullmatch(_POWER_OF_TEN.sub(r"e\1\2", bare))
+    match = _PLAIN.fullmatch(_POWER_OF_TEN.sub(r"e\1\2", re.sub(r"^10\^", "1*10^", bare)))
     if match is None:
         return None
     sign, digits, exponent, denominator = match.groups()

@@ -89,5 +89,7 @@ class MathVerifier(Verifier):
 
     def _letter(self, reply: str, answer: str | None) -> str | None:
         """The option that the reply picks. Where only marks count, that of the marked answer."""
+        if answer and re.search(r"\b[A-Z] ?[-+*/] ?[A-Z]\b", answer):
+            return None  # a formula
         said = without_reasoning(reply) if "number" in self.extract else answer or ""
         return picked(without_text_commands(said).strip(), [])

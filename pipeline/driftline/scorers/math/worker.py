@@ -51,8 +51,9 @@ def _is_a_curve(read: Any) -> bool:
 
 
 def _is_a_name(side: Any) -> bool:
-    """Such as f(x) or AB, whose value alone may be given."""
-    return bool(side.is_Function or (side.is_Mul and all(one.is_Symbol for one in side.args)))
+    """Such as f(x), dy/dx or AB, whose value alone may be given."""
+    is_a_product = side.is_Mul and all(one.is_Symbol for one in side.args)
+    return bool(side.is_Function or side.is_Derivative or is_a_product)
 
 
 def _are_multiples(first: Any, second: Any) -> bool:
