@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 
 import driftline
 from driftline import BadInputError
@@ -84,6 +85,9 @@ def test_benchmarks_show_what_training_broke_and_the_gate_holds_them(tmp_path):
     assert place.states(settings)["evaluate"] != "done"
     with pytest.raises(BadInputError, match=r"no metric 'ac'\. Did you mean 'acc'"):
         place.check(settings | {"evaluate.benchmarks.0.metric": "ac"})
+    written_out = yaml.safe_load(QUIZ) | {"unsafe_code": True}
+    with pytest.raises(BadInputError, match="quiz would run the model's code outside a sandbox"):
+        place.check(settings | {"evaluate.benchmarks": [written_out]})
 
 
 def test_a_sweep_shares_one_sample_never_plays_the_holdout_and_resumes(workspace):

@@ -102,6 +102,11 @@ class BenchmarkSpec(BaseModel):
             )
         with chdir(self._folder):
             tasks = manager.load([config if len(config) > 1 else self.task])["tasks"].values()
+        if any(task.config.unsafe_code for task in tasks):
+            raise BadInputError(
+                f"evaluate.benchmarks: {self.name} would run the model's code outside a sandbox. "
+                "Remove it, and score such tasks with the code_tests verifier."
+            )
         metrics = dict.fromkeys(name for task in tasks for name in task.aggregation())
         if self.metric and self.metric.partition(",")[0] not in metrics:
             raise BadInputError(
