@@ -55,8 +55,7 @@ def _equal(gold: str, answer: str, timeout: float) -> bool:
         return True
     gold_value, value = (plain_number(_ONE_FRACTION.sub(r"\1\2/\3", x)) for x in (bare_gold, bare))
     if gold_value is not None and value is not None:
-        is_close = is_rounded(bare_gold, value) or is_rounded(bare, gold_value)
-        return gold_value == value or is_close
+        return gold_value == value or is_rounded(bare_gold, value) or is_rounded(bare, gold_value)
     # math-verify would read a clock time as a division.
     if (times := _CLOCK.fullmatch(bare_gold)) and re.fullmatch(r"[\d:]+", bare):
         return bare.removeprefix("0") == times[1] or f"{bare}:00" == times[1]

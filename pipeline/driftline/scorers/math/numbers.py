@@ -89,8 +89,8 @@ def plain_number(answer: str) -> Fraction | None:
 
 def is_rounded(short: str, long: Fraction) -> bool:
     """Whether a decimal is a value cut to six places or more, or differs by a float's noise."""
-    found, value = re.fullmatch(r"-?([\d,]*)\.(\d+)", short), plain_number(short)
-    if not found or value is None:
+    found = re.fullmatch(r"-?([\d,]*)\.(\d+)", short)
+    if not found or (value := plain_number(short)) is None:
         return False
     places, digits = len(found[2]), len((found[1].replace(",", "") + found[2]).lstrip("0"))
     gap, unit = abs(long - value), Fraction(1, 10**places)
