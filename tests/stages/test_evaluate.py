@@ -90,6 +90,37 @@ def test_benchmarks_show_what_training_broke_and_the_gate_holds_them(tmp_path):
         place.check(settings | {"evaluate.benchmarks": [written_out]})
 
 
+@pytest.mark.slow
+def test_settings_amend_lm_evals_own_tasks_and_each_task_of_a_group(workspace, model_folder):
+    sums = [{"question": f"{n}+1?", "answer": f"#### {n + 1}"} for n in range(3)]
+    workspace.write_tasks(sums, "sums.jsonl")
+    workspace.write_tasks([{"question": f"Case {n}", "label": 1} for n in range(5)], "quiz.jsonl")
+    (workspace.folder / "quiz.yaml").write_text(QUIZ)
+    (workspace.folder / "again.yaml").write_text("{include: quiz.yaml, task: again}")
+    (workspace.folder / "both.yaml").write_text("{group: both, task: [quiz, again]}")
+    mirrored = {
+        "task": "gsm8k",
+        "dataset_path": "json",
+        "dataset_name": None,
+        "dataset_kwargs": {"data_files": {"train": "sums.jsonl", "test": "sums.jsonl"}},
+        "num_fewshot": 0,
+        "generation_kwargs": {"max_gen_toks": 2, "until": ["\n"]},
+    }
+    group = {"task": "both.yaml", "limit": 4, "metric": "acc", "doc_to_text": "Q: {{question}}"}
+    settings = {"evaluate.benchmarks": [mirrored, group], "evaluate.model": str(model_folder)}
+    workspace.run("evaluate", settings)
+    query = """SELECT benchmark, task, metric, count(*) FROM benchmarks WHERE model = 'trained'
+        GROUP BY ALL ORDER BY ALL"""
+    assert [tuple(row.values()) for row in workspace.sql(query, settings)] == [
+        ("both", "again", "acc", 4),
+        ("both", "quiz", "acc", 4),
+        ("gsm8k", "gsm8k", "exact_match,flexible-extract", 3),
+        ("gsm8k", "gsm8k", "exact_match,strict-match", 3),
+    ]
+    workspace.write_tasks([{"question": "Case 1", "label": 0}], "quiz.jsonl")
+    assert workspace.states(settings)["evaluate"] != "done"
+
+
 def test_a_sweep_shares_one_sample_never_plays_the_holdout_and_resumes(workspace):
     def sweep(grid, seeds=2):
         return Sweeper(

@@ -4,6 +4,7 @@ import glob
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Self
@@ -87,21 +88,13 @@ class BenchmarkSpec(BaseModel):
 
     def _loaded(self) -> tuple[Any, list[Any]]:
         from lm_eval.tasks import TaskManager
-        from lm_eval.tasks._yaml_loader import load_yaml
+        from lm_eval.tasks._factory import TaskFactory
 
-        config = load_yaml(self._file) if self._file else {"task": self.task}
-        config |= self.model_extra or {}
-        # Listing lm-eval's own tasks takes longer than many a local one.
-        manager = TaskManager(include_defaults="dataset_path" not in config)
-        is_named = not self._file and "dataset_path" not in config
-        if is_named and self.task not in manager.all_tasks:
-            hint = suggest(self.task, manager.all_tasks).partition("Choose from")[0]
-            raise BadInputError(
-                f"evaluate.benchmarks: lm-eval has no task '{self.task}'. {hint} "
-                "`lm-eval ls tasks` lists them."
-            )
+        (entry, index), manager = self._found(), TaskManager(include_defaults=False)
         with chdir(self._folder):
-            tasks = manager.load([config if len(config) > 1 else self.task])["tasks"].values()
+            # TaskManager.load would take a name with settings for the whole of a new task.
+            built = TaskFactory().build(entry, overrides=self.model_extra, registry=index)
+        tasks = manager.load(built)["tasks"].values()
         if any(task.config.unsafe_code for task in tasks):
             raise BadInputError(
                 f"evaluate.benchmarks: {self.name} would run the model's code outside a sandbox. "
@@ -114,6 +107,28 @@ class BenchmarkSpec(BaseModel):
                 f"{suggest(self.metric, metrics)}"
             )
         return manager, list(tasks)
+
+    def _found(self) -> tuple[Any, dict[str, Any]]:
+        """lm-eval's entry for this task, group or tag, and an index that has its members."""
+        from lm_eval.tasks import TaskManager
+        from lm_eval.tasks._index import TaskIndex
+        from lm_eval.tasks._yaml_loader import load_yaml
+
+        config = load_yaml(self._file) if self._file else self.model_dump()
+        if self._file and isinstance(config.get("task"), list):  # a group
+            beside = TaskManager(include_defaults=False, include_path=self._folder).task_index
+            return TaskIndex.entry_from_config(config), _own_tasks() | beside
+        if self._file:
+            return TaskIndex.entry_from_config(config), {}
+        if {"dataset_path", "doc_to_text"} <= config.keys():  # written out in the recipe
+            return TaskIndex.entry_from_config({"task": self.task}), {}
+        if self.task not in (index := dict(_own_tasks())):
+            hint = suggest(self.task, index).partition("Choose from")[0]
+            raise BadInputError(
+                f"evaluate.benchmarks: lm-eval has no task '{self.task}'. {hint} "
+                "`lm-eval ls tasks` lists them."
+            )
+        return index[self.task], index
 
     def _rows(self, found: Mapping[str, Any], task: str) -> Iterator[dict[str, Any]]:
         for key, total in found["results"][task].items():
@@ -144,6 +159,14 @@ class BenchmarkSpec(BaseModel):
             ) from error
 
 
+@cache
+def _own_tasks() -> dict[str, Any]:
+    """lm-eval's tasks, groups and tags. Listing them takes longer than many a local task."""
+    from lm_eval.tasks import TaskManager
+
+    return dict(TaskManager().task_index)
+
+
 def _is_mean(total: float, values: list[Any]) -> bool:
     is_plain = not any(isinstance(value, tuple | list | dict | str) for value in values)
     return is_plain and math.isclose(fmean(map(float, values)), total, abs_tol=1e-9)
@@ -158,7 +181,7 @@ def _with_files_named(file: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _files_named(settings: str | bytes, folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """The files that YAML names: data, an `include`, or the module of a `!function`."""
+    """The files that YAML names: data, an `include`, a group's task, a `!function`'s module."""
     try:
         scalars = [one for one in yaml.parse(settings) if isinstance(one, yaml.ScalarEvent)]
     except yaml.YAMLError as error:
@@ -167,6 +190,7 @@ def _files_named(settings: str | bytes, folder: Path, seen: set[Path]) -> Iterat
         name = (
             f"{scalar.value.rpartition('.')[0]}.py" if scalar.tag == "!function" else scalar.value
         )
-        for match in sorted(glob.glob(name, root_dir=folder)):  # noqa: PTH207
+        patterns = name, f"{name}.yaml"
+        for match in sorted(m for one in patterns for m in glob.glob(one, root_dir=folder)):  # noqa: PTH207
             if (folder / match).is_file():
                 yield from _with_files_named(folder / match, seen)
