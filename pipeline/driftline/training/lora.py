@@ -66,6 +66,8 @@ def quantise(model: Any, device: str) -> None:
     for name, layer in quantisable_layers(model).items():
         shape, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
         small = Linear4bit(*shape, bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")
+        # On such a CPU, validation would repack the weights for good, in a layout for inference.
+        small.support_avx512bf16_for_cpu = False
         small.weight = Params4bit(layer.weight.detach(), quant_type="nf4", module=small)
         small.bias = layer.bias
         model.set_submodule(name, small.to(device))
