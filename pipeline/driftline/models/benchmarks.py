@@ -117,12 +117,12 @@ class BenchmarkSpec(BaseModel):
         config = load_yaml(self._file) if self._file else self.model_dump()
         if self._file and isinstance(config.get("task"), list):  # a group
             beside = TaskManager(include_defaults=False, include_path=self._folder).task_index
-            return TaskIndex.entry_from_config(config), _own_tasks() | beside
+            return TaskIndex.entry_from_config(config), _bundled_tasks() | beside
         if self._file:
             return TaskIndex.entry_from_config(config), {}
         if {"dataset_path", "doc_to_text"} <= config.keys():  # written out in the recipe
             return TaskIndex.entry_from_config({"task": self.task}), {}
-        if self.task not in (index := dict(_own_tasks())):
+        if self.task not in (index := dict(_bundled_tasks())):
             hint = suggest(self.task, index).partition("Choose from")[0]
             raise BadInputError(
                 f"evaluate.benchmarks: lm-eval has no task '{self.task}'. {hint} "
@@ -160,7 +160,7 @@ class BenchmarkSpec(BaseModel):
 
 
 @cache
-def _own_tasks() -> dict[str, Any]:
+def _bundled_tasks() -> dict[str, Any]:
     """lm-eval's tasks, groups and tags. Listing them takes longer than many a local task."""
     from lm_eval.tasks import TaskManager
 

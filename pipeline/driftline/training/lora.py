@@ -66,7 +66,7 @@ def quantise(model: Any, device: str) -> None:
     for name, layer in quantisable_layers(model).items():
         shape, dtype = (layer.in_features, layer.out_features), layer.weight.dtype
         small = Linear4bit(*shape, bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")
-        # On such a CPU, validation would repack the weights for good, in a layout for inference.
+        # With AVX512-BF16, validation would repack the weights for good, for inference alone.
         small.support_avx512bf16_for_cpu = False
         small.weight = Params4bit(layer.weight.detach(), quant_type="nf4", module=small)
         small.bias = layer.bias

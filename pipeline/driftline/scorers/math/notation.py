@@ -15,6 +15,7 @@ _SYMBOLS = str.maketrans(
 )
 _SUPERSCRIPT = re.compile("⁻?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _FRACTION = re.compile(r"(?:(\d) ?)?([¼-¾⅐-⅞])")
+# A pattern that starts by looking behind is tried at every character, so ours look behind later.
 _PI = re.compile(r"pi(?<![\\A-Za-z]pi)(?![A-Za-z])")
 _BRACKETED = r"\((?P<inside>(?:[^()\n]|\([^()\n]{0,80}+\)){1,80}+)\)"
 _ROOT = re.compile(
