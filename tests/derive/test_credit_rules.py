@@ -43,6 +43,12 @@ def test_trloo_leaves_one_out_among_those_that_reached_the_turn():
     check({"kind": "trloo", "gamma": 0.5}, group, [[0.75], [0, 1], [-0.75, -1, 0]])
 
 
+def test_gtpo_pools_the_returns_of_all_turns():
+    group = [rollout([0, 1], step=[-0.1, 1]), rollout([0], step=[0.3])]
+    # G is (0.8, 1) and (0.3), of mean 0.7 and deviation 0.36056.
+    check({"kind": "gtpo", "scorer": "step"}, group, [[0.27735, 0.83205], [-1.1094]])
+
+
 def test_a_score_of_the_whole_alone_goes_to_the_last_turn():
     group = [rollout([None, 1]), rollout([None, 0])]
     for one in group:

@@ -32,6 +32,30 @@ def total(spec, answers="abcdef", **values):
     return returns(scores, turns, reward).collect()["total_return"].item()
 
 
+def test_peak_rewards_the_best_draft_less_regression_and_turns():
+    def peak(*drafts, **settings):
+        term = {"turns": "peak", "max_turns": 5} | settings
+        return total({"terms": {"step": term}}, step=list(drafts))
+
+    assert peak(0.2, 0.9, 0.5) == pytest.approx(0.9 - 0.5 * 0.4 - 0.05 * 2 / 4)
+    assert peak(0.2, 0.9) == pytest.approx(0.9 - 0.05 / 4)
+    assert peak(0.9, max_turns=1) == 0.9
+    assert peak(0.9, 0.5, regression_penalty=1, turn_penalty=0.4) == pytest.approx(0.5 - 0.1)
+    assert peak(0.2, None, 0.5) is None
+    with pytest.raises(ValueError, match="max_turns: logs do not tell it"):
+        peak(0.9, max_turns=None)
+
+
+def test_peak_takes_the_environments_budget(workspace):
+    reward = {"terms": {"correct": {"turns": "peak", "turn_penalty": 0.2}}, "repeat_penalty": 0}
+    settings = {"reward": reward, "sample.environment.max_turns": 3}
+    workspace.run("weigh", settings)
+    query = """SELECT DISTINCT n_turns, round(total_return, 6) FROM weights
+    JOIN trajectories USING (trajectory_id) WHERE end_reason = 'solved' ORDER BY 1"""
+    found = [tuple(row.values()) for row in workspace.sql(query, settings)]
+    assert found == [(1, 1), (2, 0.9), (3, 0.8)]
+
+
 def test_ufo_is_a_preset():
     assert total("ufo", "xX7", correct=[0, 0, 1]) == pytest.approx(0.25 - 0.5 / 3)
     assert total("ufo", [None, "7", "8"], correct=[0, 1, 1]) == pytest.approx(0.5 - 0.1)

@@ -120,6 +120,32 @@ class ScriptEngine(Engine):
         return Completion(ids, [-chance.random() for _ in ids])
 
 
+class Cued(Sampler):
+    """Takes the first cue that the prompt holds. Rollout n gets its nth reply, starting over."""
+
+    cues: list[tuple[str, list[str]]]
+
+    async def start(self, policy, context_limit):
+        return CuedEngine(self.cues, Chat.load(policy))
+
+
+def cued(*cues):
+    return {"sample.sampler": {"kind": "support.scripted:Cued", "cues": list(cues)}}
+
+
+class CuedEngine(Engine):
+    def __init__(self, cues, chat):
+        self.cues, self.chat = cues, chat
+
+    async def generate(self, request):
+        prompt = self.chat.decode(request.prompt_ids)
+        replies = next(replies for cue, replies in self.cues if cue in prompt)
+        number = int(re.search(r"\d*$", request.trajectory_id)[0] or 0)
+        ids = [*self.chat.encode(replies[number % len(replies)]), request.stop_ids[0]]
+        ids = ids[: request.max_tokens]
+        return Completion(ids, [-1.0] * len(ids))
+
+
 class FailsOnFives(Verifier):
     def verify(self, task, reply):
         if "5" in reply:

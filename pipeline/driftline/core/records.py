@@ -140,6 +140,11 @@ class Turn:
     translation: str | None = None
     """`text` in the common form of `reply`, if that differs. It is stored as the turn's message."""
 
+    @classmethod
+    def unsampled(cls, text: str = "", turn: int = 1) -> "Turn":
+        """A finished reply that has no token ids yet."""
+        return cls(turn, text, [], [], "stop", 0, [], 0)
+
     @property
     def reply(self) -> str:
         """The text in the common form: `<think>…</think>`, the answer, and `<tool_call>` blocks."""

@@ -1,19 +1,30 @@
 """Builds preference pairs from the rows of `outcomes`, with a `reward` column added."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import polars as pl
 from pydantic import Field
 
-from driftline.core.spec import Spec
+from driftline.core.spec import IF_SET, Spec
 from driftline.derive.outcomes import first_reason
 from driftline.derive.pair_search import first_pairs, on_grid, search, widest_candidates
 
+PairRule = Literal[
+    "random",
+    "best_worst",
+    "expert",
+    "judge",
+    "given",
+    "branches",
+    "siblings",
+    "halves",
+    "by_objective",
+    "pareto",
+]
+
 
 class PairSpec(Spec):
-    rule: Literal["random", "best_worst", "expert", "judge", "given", "branches", "siblings"] = (
-        "random"
-    )
+    rule: PairRule = "random"
     per_task: int = Field(default=1, ge=1)
     rank_by: Literal["score", "return"] = "score"
     threshold: float = 1.0
@@ -22,6 +33,15 @@ class PairSpec(Spec):
     max_length: int | None = Field(default=None, ge=2)
     capped_losers: bool = False
     labels: Literal["pairs", "threshold", "given", "credit"] = "pairs"
+    objectives: Annotated[tuple[str, ...], IF_SET] = ()
+
+    @property
+    def reads_advantages(self) -> bool:
+        return self.rule in ("siblings", "halves")
+
+    @property
+    def reads_objectives(self) -> bool:
+        return self.rule in ("by_objective", "pareto")
 
 
 _ROWS_AT_ONCE = 2**17
@@ -147,6 +167,7 @@ def _no_counterpart(spec: PairSpec) -> pl.Expr:
         "random": first_reason(no_loser=pl.col("is_winner"), no_winner=always),
         "best_worst": pl.lit("alone"),
         "judge": pl.lit("no_agreed_winner"),
+        "pareto": pl.lit("no_dominance"),
         "expert": first_reason(no_rollout=pl.col("is_expert"), no_expert=always),
     }[spec.rule]
 

@@ -1,7 +1,7 @@
 """Turn-level preference pairs: two replies to the same history.
 
-`replies` has each turn's `trajectory_id`, `turn` and `reply`, a key that equal replies share.
-Like `make_pairs`, each function also returns the drop reason of every unpaired trajectory.
+`replies` has each turn's `trajectory_id`, `turn`, random `draw`, and `reply`, a key that equal
+replies share. Like `make_pairs`, each function also returns why each unpaired trajectory is so.
 """
 
 import polars as pl
@@ -10,6 +10,8 @@ from driftline.derive.outcomes import first_reason
 from driftline.derive.pairs import ROUNDING, PairSpec, screen
 
 _COLUMNS = ("task_id", "chosen_id", "rejected_id", "margin", "turn")
+_HISTORY = ("task_id", "history", "turn")
+_IS_CUT_OFF = pl.col("reason").eq_missing("cut_off")
 
 
 def branch_pairs(
@@ -49,26 +51,70 @@ def sibling_pairs(
     advantages: pl.DataFrame, replies: pl.DataFrame, spec: PairSpec
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Pairs the best and worst turn after each history. Equal replies merge, at their mean."""
-    advantage, is_cut_off = pl.col("advantage"), pl.col("reason").eq_missing("cut_off")
-    usable = advantages.filter(advantage.is_not_null(), ~is_cut_off | spec.capped_losers)
-    history = ["task_id", "history", "turn"]
-    distinct = (
-        usable.join(replies, on=["trajectory_id", "turn"], maintain_order="left")
-        .group_by(*history, "reply", maintain_order=True)
-        .agg(pl.col("trajectory_id", "reason").first(), advantage.mean())
+    name, advantage, is_cut_off = pl.col("trajectory_id"), pl.col("advantage"), _IS_CUT_OFF
+    candidates = (
+        _ranked_replies(advantages, replies, spec)
+        .group_by(_HISTORY)
+        .agg(
+            chosen_id=name.filter(~is_cut_off).last(),
+            rejected_id=name.first(),
+            margin=advantage.filter(~is_cut_off).last() - advantage.first(),
+        )
+    )
+    return _of_turns(
+        advantages, candidates.filter(pl.col("chosen_id") != pl.col("rejected_id")), spec
+    )
+
+
+def half_pairs(
+    advantages: pl.DataFrame, replies: pl.DataFrame, spec: PairSpec
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """SWEET-RL's pairs: after each history, random replies of the better half against the worse.
+
+    There are up to `per_task` for a history, and no reply is in two. The median one is in neither.
+    """
+    twice_the_place = 2 * pl.int_range(pl.len()).over(_HISTORY) + 1
+    ranked = _ranked_replies(advantages, replies, spec).with_columns(
+        above=twice_the_place - pl.len().over(_HISTORY)
+    )
+
+    def drawn(*conditions: pl.Expr) -> pl.DataFrame:
+        half = ranked.filter(conditions).sort("draw", maintain_order=True)
+        numbered = half.with_columns(number=pl.int_range(pl.len()).over(_HISTORY))
+        return numbered.filter(pl.col("number") < spec.per_task)
+
+    better, worse = drawn(pl.col("above") > 0, ~_IS_CUT_OFF), drawn(pl.col("above") < 0)
+    candidates = better.join(worse, on=[*_HISTORY, "number"], nulls_equal=True).with_columns(
+        chosen_id="trajectory_id",
+        rejected_id="trajectory_id_right",
+        margin=pl.col("advantage") - pl.col("advantage_right"),
+    )
+    return _of_turns(advantages, candidates, spec)
+
+
+def _ranked_replies(
+    advantages: pl.DataFrame, replies: pl.DataFrame, spec: PairSpec
+) -> pl.DataFrame:
+    """The distinct replies to each history, the worst first."""
+    advantage = pl.col("advantage")
+    return (
+        advantages.filter(advantage.is_not_null(), ~_IS_CUT_OFF | spec.capped_losers)
+        .join(replies, on=["trajectory_id", "turn"], maintain_order="left")
+        .group_by(*_HISTORY, "reply", maintain_order=True)
+        .agg(pl.col("^(trajectory_id|reason|draw)$").first(), advantage.mean())
         .sort("advantage", maintain_order=True)
     )
-    name, margin = pl.col("trajectory_id"), pl.col("margin")
-    candidates = distinct.group_by(history).agg(
-        chosen_id=name.filter(~is_cut_off).last(),
-        rejected_id=name.first(),
-        margin=advantage.filter(~is_cut_off).last() - advantage.first(),
-    )
-    candidates = candidates.filter(pl.col("chosen_id") != pl.col("rejected_id")).with_columns(
+
+
+def _of_turns(
+    advantages: pl.DataFrame, candidates: pl.DataFrame, spec: PairSpec
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    margin = pl.col("margin")
+    candidates = candidates.with_columns(
         reason=first_reason(tie=margin <= ROUNDING, below_margin=margin < spec.margin - ROUNDING)
     )
     rows = advantages.group_by("trajectory_id", maintain_order=True).agg(
-        reason=first_reason(unfinished=is_cut_off.all() & (not spec.capped_losers))
+        reason=first_reason(unfinished=_IS_CUT_OFF.all() & (not spec.capped_losers))
     )
     return _resolve(rows, candidates)
 

@@ -90,8 +90,15 @@ class Environment(Plugin):
     """True if tasks with one prompt may differ in hidden state, in any of their columns."""
     judges_with_its_model: ClassVar[bool] = False
     """True if the feedback model decides rewards, and so must see even a dialogue's last turn."""
+    builds_contexts: ClassVar[bool] = False
+    """True if the policy may read something other than the dialogue so far."""
 
     max_turns: int = Field(default=3, ge=1)
+
+    @property
+    def may_have_tools(self) -> bool:
+        """False if it is known that the policy calls no tool in it."""
+        return self.feedback_role == "tool" or self.is_users_own or self.builds_contexts
 
     def opening(self, task: Task) -> list[Message]:
         """The messages that the first turn replies to."""

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from driftline.core.errors import BadInputError
+from driftline.methods.sweet_rl import SweetCritic
 from driftline.models.policy import Policy
 from driftline.recipe.defaults import settled
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
+from driftline.scorers.critic import Critic
 from driftline.stages import LAST, STAGES, up_to, upstream, without_replaced
 from driftline.stages.shared.planning import Round, Step
 from driftline.stages.tasks import evaluation_tasks, first_job, with_readable_gold
@@ -52,7 +54,7 @@ class Project:
     """A recipe together with the store that holds its artifacts."""
 
     def __init__(self, text: RecipeText, store: Path, dependents: tuple[Path, ...] = ()) -> None:
-        """`dependents` are the recipes that warm-start from this one. They reveal a cycle."""
+        """`dependents` are the recipes that need this one's model. They reveal a cycle."""
         if (path := text.path.resolve()) in dependents:
             raise BadInputError(f"policy.model: {path.name} leads back to itself. Name a model.")
         self.text = text
@@ -65,6 +67,29 @@ class Project:
         """The project whose trained model this recipe starts from, if there is one."""
         if earlier := self.recipe.policy.recipe:
             self.warm_start = Project(RecipeText.read(earlier, {}), store, (*dependents, path))
+        self.critics = {
+            name: self._critic(name, scorer, (*dependents, path))
+            for name, scorer in self.recipe.critics.items()
+        }
+        """The project that trains each `critic` scorer's model."""
+
+    def _critic(self, name: str, scorer: Critic, dependents: tuple[Path, ...]) -> "Project":
+        setting, path = f"score.scorers.{name}", Path(scorer.recipe)
+        if path.resolve() in dependents:
+            raise BadInputError(f"{setting}.recipe: {path.name} leads back to this recipe.")
+        project = Project(RecipeText.read(path, {}), self.store.root, dependents)
+        if not isinstance(method := project.recipe.train.method, SweetCritic):
+            raise BadInputError(f"{setting}.recipe: give {path.name} train.method=sweet_critic.")
+        if method.hidden != scorer.hidden:
+            raise BadInputError(
+                f"{setting}.hidden: the critic is trained to see {method.hidden}. Give it the same."
+            )
+        return project
+
+    @property
+    def model(self) -> Artifact | None:
+        """The last round's trained model, once it is done."""
+        return self.steps("train")[-1].artifact
 
     def amended(self, overrides: Mapping[str, Any]) -> "Project":
         """A copy with overridden settings, which shares this project's tasks and warm start."""
@@ -82,7 +107,7 @@ class Project:
             if can_wait and Policy.needs_the_hub(self.recipe.policy, self.store.lookups):
                 return None
             return self.pin_policy()
-        model = self.warm_start.steps("train")[-1].artifact
+        model = self.warm_start.model
         return self._base_policy(self.warm_start).trained_in(model) if model else None
 
     @property
@@ -143,8 +168,11 @@ class Project:
             stages, count = [STAGES["evaluate"]], 1
         steps: list[Step] = []
         policy, before = start, None
+        critics = {name: project.model for name, project in self.critics.items()}
         for n in range(1, count + 1):
-            this = Round(recipe, self.store, task_set, start, policy, n, n == count, before, steps)
+            this = Round(
+                recipe, self.store, task_set, start, policy, n, n == count, before, steps, critics
+            )
             for this.stage in stages:
                 module = import_module(f"driftline.stages.{this.stage.name}")
                 this.outputs[this.stage.name] = module.plan(this)
@@ -165,7 +193,7 @@ class Project:
         wanted = up_to(until)
         steps = [step for step in self.possible_steps(first.artifact) if step.stage in wanted]
         if until != "evaluate" and not any(step.stage == until for step in steps):
-            if until in ("curriculum", "filter", "credit"):
+            if until in ("curriculum", "filter", "credit", "rewrite"):
                 raise BadInputError(f"This recipe has no {until} stage. Add a `{until}` section.")
             raise BadInputError(
                 f"Here, {self.recipe.train.method.name} has no {until} stage. Run it until train."

@@ -14,7 +14,7 @@ from driftline.executor.gc_roots import folders_used, record_latest_run
 from driftline.executor.plan import Project
 from driftline.executor.worker import WorkerRequest, reusing_workers, run_in_worker
 from driftline.scorers.cases import CaseReader
-from driftline.stages import LAST, STAGES
+from driftline.stages import LAST, STAGES, up_to
 from driftline.stages.shared.planning import Step
 from driftline.stages.shared.summary import stage_summary
 from driftline.store.artifacts import Artifact
@@ -50,11 +50,14 @@ class Runner:
         if recipe.trajectories:
             checks.check_logs(recipe, task_set, due)
             due.discard("sample")
-        has_pilot = "curriculum" in due and recipe.curriculum.pilot
+        has_pilot = "curriculum" in due and (recipe.curriculum.pilot or recipe.variants)
         if has_pilot or ("train" in due and recipe.dataset.is_online):
             due |= {"sample", "score"}  # these stages sample and score on their own
         if address := recipe.replicas.cluster_for(due):
             check_cluster(address)
+        for critic in project.critics.values() if "score" in due else ():
+            if critic.model is None:
+                replace(self, project=critic).check(up_to("train"))
         if "filter" in due:
             checks.check_filter(recipe, store.lookups)
         checks.check_splits(recipe, task_set.manifest.counts, due)
@@ -119,6 +122,13 @@ class Runner:
             progress.say(f"{project.text.path.name} goes on from that model")
         elif needs_policy and not project.warm_start:
             project.pin_policy()
+        is_scored = project.critics and any(step.stage == "score" for step in plan())
+        for name, critic in project.critics.items() if is_scored else ():
+            if critic.model is None:
+                self.claim.add(folders_used(project.store, plan()))
+                task_set = task_set or self.check([step.stage for step in plan()])
+                progress.say(f"{critic.text.path.name} trains the model of the scorer {name} first")
+                replace(self, project=critic, owner=None).run("train")
         announced: set[str] = set()
         built: set[str] = set()
         while True:

@@ -17,6 +17,10 @@ BUILT_IN = {
     "ipo": "driftline.methods.ipo:Ipo",
     "oapl": "driftline.methods.oapl:Oapl",
     "nft": "driftline.methods.nft:Nft",
+    "mah_dpo": "driftline.methods.mah_dpo:MahDpo",
+    "magnet": "driftline.methods.magnet:Magnet",
+    "sweet_critic": "driftline.methods.sweet_rl:SweetCritic",
+    "sweet_rl": "driftline.methods.sweet_rl:SweetRl",
 }
 
 COMPARED = ("drift", "mdpo", "mkto", "dmpo", "on_policy_sft")

@@ -24,7 +24,8 @@ class Sft(MeanNll):
     data: Literal["auto", "demonstrations", "successes"] = "auto"
 
     def dataset_in(self, setup: Setup) -> Dataset:
-        usual = "demonstrations" if setup.has_demonstrations else "successes"
+        needs_scores = setup.rewrite and setup.rewrite.takes_failures
+        usual = "demonstrations" if setup.has_demonstrations and not needs_scores else "successes"
         data = usual if self.data == "auto" else self.data
         return (Demonstrations if data == "demonstrations" else Successes)(self, setup)
 

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -162,6 +163,12 @@ class Chat:
                     f"The chat template leaves out a {message['role']} message. Set "
                     "policy.chat_template to one that renders it."
                 )
+
+    def length_to_write(self, ids: Sequence[int], text: str) -> int:
+        """How many of `ids` it takes to write `text`, with which they begin."""
+        return bisect_left(
+            range(len(ids)), True, key=lambda n: self.decode(ids[:n]).startswith(text)
+        )
 
     def encode(self, rendered: str) -> list[int]:
         """Tokenises rendered text. Adds no BOS token, since the template writes any it needs."""

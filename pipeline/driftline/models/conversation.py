@@ -5,7 +5,6 @@ the context is what deployment would render.
 """
 
 import copy
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -94,12 +93,10 @@ class Conversation:
         visible = without_reasoning(self.read(ids)) if texts else ""
         if not (ends := [visible.find(text) + len(text) for text in texts if text in visible]):
             return None
-        decode = self.chat.decode
-        reply = decode(ids)
+        reply = self.chat.decode(ids)
         if (start := reply.rfind(visible)) < 0:  # an answer in several sections
             return None
-        wanted = reply[: start + min(ends)]
-        size = bisect_left(range(len(ids)), True, key=lambda n: decode(ids[:n]).startswith(wanted))
+        size = self.chat.length_to_write(ids, reply[: start + min(ends)])
         return size + (size < len(ids) and ids[size] in self.chat.stop_ids)
 
     def add_reply(self, ids: Sequence[int], *, is_cut_off: bool = False) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from driftline.core.errors import suggest
+from driftline.models.reprompting import OWN_CONTEXTS
+from driftline.recipe.defaults import settled
 from driftline.recipe.sections import Recipe
 from driftline.scorers import SCORERS
 from driftline.scorers.base import Verifier
@@ -22,8 +24,12 @@ def first_problem(recipe: Recipe) -> str | None:
         _of_branching,
         _of_probes,
         _of_credit,
+        _of_the_curriculum,
+        _of_rewriting,
+        _of_variants,
+        _of_objectives,
     )
-    return next((one for group in (*groups, _of_the_curriculum) for one in group(recipe)), None)
+    return next((one for group in groups for one in group(recipe)), None)
 
 
 def _of_training(recipe: Recipe) -> Iterator[str]:
@@ -46,13 +52,16 @@ def _of_scoring(recipe: Recipe) -> Iterator[str]:
     reads_rewards = any(isinstance(one, EnvironmentReward) for one in scorers.values())
     if reads_rewards and not _may_have_steps(recipe):
         yield "score.scorers: `environment` reads rewards, and this environment gives none"
+    has_no_calls = not (recipe.trajectories or recipe.sample.environment.may_have_tools)
+    for name in (name for name, one in scorers.items() if one.reads_calls and has_no_calls):
+        yield f"score.scorers.{name}: it scores tool calls. Choose an environment with tools"
     try:
         outcome = recipe.reward_scorer
     except ValueError as error:  # the reward does not fit the scorers
         yield str(error)
-    if isinstance(name := recipe.evaluate.metric or outcome, str) and name not in scorers:
-        hint = f"Write {{kind: {name}}}." if name in SCORERS else suggest(name, scorers)
-        yield f"evaluate.metric: there is no scorer named '{name}'. {hint}"
+    if isinstance(metric := recipe.evaluate.metric or outcome, str) and metric not in scorers:
+        hint = f"Write {{kind: {metric}}}." if metric in SCORERS else suggest(metric, scorers)
+        yield f"evaluate.metric: there is no scorer named '{metric}'. {hint}"
     if recipe.evaluate.sampler and not recipe.evaluate.sampler.loads_weights:
         yield "evaluate.sampler: it must load the trained model. Use vllm or auto"
 
@@ -142,18 +151,21 @@ def _of_probes(recipe: Recipe) -> Iterator[str]:
 
 
 def _of_credit(recipe: Recipe) -> Iterator[str]:
-    if (rule := recipe.credit.rule) is None:
+    is_implied = recipe.branching_kind == "candidates" and settled(recipe, None).uses_credit
+    if (rule := recipe.resolved_credit.rule if is_implied else recipe.credit.rule) is None:
         return
     if rule.reads_steps and not _may_have_steps(recipe):
         yield f"credit.rule: {rule.kind} reads `steps`, which this environment does not give"
     for name in rule.reads():
         is_a_probe = name in recipe.scorers and recipe.scorers[name].runs_policy
-        if rule.reads_a_probe and not is_a_probe:
-            yield f"credit.rule: {rule.kind} needs `{name}: {{kind: gold_probe}}` in score.scorers"
+        is_its_own = is_a_probe and (name in recipe.critics) == (rule.probe_kind == "critic")
+        if rule.reads_a_probe and not is_its_own:
+            wanted = f"`{name}: {{kind: {rule.probe_kind}}}`"
+            yield f"credit.rule: {rule.kind} needs {wanted} in score.scorers"
         elif name not in recipe.scorers:
             yield f"credit.rule: there is no scorer named '{name}'. {suggest(name, recipe.scorers)}"
         elif is_a_probe and not rule.reads_a_probe:
-            yield f"credit.rule: {name} is a probe, and no reward. Choose igpo, tips or trace"
+            yield f"credit.rule: {name} is a probe, and no reward. Choose a rule that reads one"
 
 
 def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
@@ -173,6 +185,48 @@ def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
             "curriculum: revise and verify need a verdict on each turn. Give the environment a "
             "verifier, and name one in weigh.scorer"
         )
+
+
+def _of_objectives(recipe: Recipe) -> Iterator[str]:
+    pair, names = settled(recipe, None).pair, recipe.objectives
+    if not pair.reads_objectives:
+        if pair.objectives:
+            yield "pair.objectives: only the rules by_objective and pareto read it. Choose one"
+        return
+    rewards = [name for name, scorer in recipe.scorers.items() if not scorer.runs_policy]
+    for name in (name for name in names if name not in rewards):
+        yield f"pair.objectives: there is no reward named '{name}'. {suggest(name, rewards)}"
+    if len(set(names)) < max(2, len(names)):
+        yield f"pair.objectives: {pair.rule} needs two or more different ones from score.scorers"
+
+
+def _of_rewriting(recipe: Recipe) -> Iterator[str]:
+    if recipe.edits_the_prompt and recipe.sample.environment.builds_contexts and recipe.tasks:
+        yield f"sample.environment: {OWN_CONTEXTS}. Choose another environment, or another method"
+    if (rewrite := recipe.rewrite) is None:
+        return
+    if recipe.rewriter is not rewrite:
+        yield "rewrite: it serves train.method=sft. Choose that, or move it under methods.sft"
+    if rewrite.takes_failures and recipe.imitates_demonstrations:
+        yield f"rewrite: {rewrite.kind} needs scored failures too. Remove train.data"
+    for problem in rewrite.problems(recipe.outcome_scorer, recipe.metric):
+        yield f"rewrite: {problem}"
+
+
+def _of_variants(recipe: Recipe) -> Iterator[str]:
+    if (transform := recipe.variants) is None:
+        return
+    if recipe.trajectories or recipe.dataset.is_online or recipe.imitates_demonstrations:
+        yield "variants: they need `tasks`, and a method that trains on the sample stage's rollouts"
+    if recipe.curriculum.derives_tasks:
+        yield "variants: they cannot be combined with curriculum.revise or verify. Remove one"
+    if recipe.sample.environment.reads_whole_task:
+        yield "variants: they rewrite a prompt, and this environment's tasks have hidden state"
+    rewards = [name for name, scorer in recipe.scorers.items() if not scorer.runs_policy]
+    for name in (name for name in transform.reads() if name not in rewards):
+        yield f"variants: there is no reward named '{name}'. {suggest(name, rewards)}"
+    for problem in transform.problems(recipe.outcome_scorer):
+        yield f"variants: {problem}"
 
 
 def _may_have_steps(recipe: Recipe) -> bool:

@@ -33,17 +33,24 @@ def settled(recipe: Recipe, tasks: Manifest | None) -> Recipe:
         rule = "branches"
     elif recipe.branching_kind == "tree":
         rule = "siblings"
+    elif recipe.branching_kind == "candidates":
+        rule = "halves"
     if temperature := recipe.released_spec("sample").get("temperature"):
         train = recipe.train.with_method(recipe.train.method.sampled_at(temperature))
         recipe = recipe.model_copy(update={"train": train})
     if all_give("pairs") and (keeps_ties or "ties" not in recipe.released_spec("pair")):
         rule = "given"
+    rule = recipe.dataset.pair_rule or (recipe.variants and recipe.variants.pair_rule) or rule
     labels = "given" if all_give("labels") else "pairs"
     if sources and not (all_give("labels") or all_give("pairs")):
         labels = "threshold"
     labels = "credit" if recipe.credit.rule else labels
     reward = "return" if is_combined or "preset" in recipe.reward.model_fields_set else "score"
     pair = recipe.pair.with_defaults(rule=rule, labels=labels, rank_by=reward)
+    if pair.rule == "halves":
+        pair = pair.with_defaults(per_task=4)
+    if pair.reads_objectives:
+        pair = pair.model_copy(update={"objectives": recipe.objectives})
     group = recipe.group.with_defaults(reward=reward)
     recipe = recipe.model_copy(update={"pair": pair, "group": group})
     threshold = recipe.scorers[recipe.pair_scorer].passing

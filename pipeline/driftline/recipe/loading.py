@@ -24,11 +24,12 @@ Settings = TypeVar("Settings", bound=Spec)
 
 _SHORT_FOR = {
     **dict.fromkeys(("environment", "verifier", "sampler", "branching", "rule"), "kind"),
+    **dict.fromkeys(("rewrite", "variants"), "kind"),
     **dict.fromkeys(("trajectories", "tasks"), "source"),
     "reward": "preset",
     "rounds": "count",
     "credit": "rule",
-    "partner": "model",
+    **dict.fromkeys(("partner", "writer"), "model"),
     "corpus": "files",
 }
 """The key that a section's shorthand sets: `rounds: 2` means `rounds: {count: 2}`."""

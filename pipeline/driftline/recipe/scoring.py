@@ -64,11 +64,19 @@ def with_verifier(environment: Environment, verifier: Verifier) -> Environment:
     return environment.with_defaults(verifier=verifier) if is_verified else environment
 
 
-def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str | None) -> Reward:
-    """`outcome` is `weigh.scorer`. Raises ValueError where the settings do not fit the scorers."""
+def resolve_reward(
+    spec: RewardSpec,
+    scorers: Mapping[str, Scorer],
+    outcome: str | None,
+    max_turns: int | None = None,
+) -> Reward:
+    """`outcome` is `weigh.scorer`, and `max_turns` the environment's, which logs do not have.
+
+    Raises ValueError where the settings do not fit the scorers.
+    """
     candidates = spec.terms or [name for name, s in scorers.items() if not s.runs_policy] or scorers
     outcome = outcome or ("correct" if "correct" in candidates else next(iter(candidates)))
-    terms = spec.terms or {outcome: Term()}
+    terms = dict(spec.terms) or {outcome: Term()}
     named = dict.fromkeys(terms, "reward.terms") | {outcome: "weigh.scorer"}
     named |= {gate: f"reward.terms.{name}.gate" for name in terms for gate in terms[name].gate}
     for name in named.keys() - scorers.keys():
@@ -83,6 +91,10 @@ def resolve_reward(spec: RewardSpec, scorers: Mapping[str, Scorer], outcome: str
             raise ValueError(
                 f"reward.terms.{name}.turns: that scorer scores no turns. Give it `per: turn`"
             )
+        if term.turns == "peak" and not (term.max_turns or max_turns):
+            raise ValueError(f"reward.terms.{name}.max_turns: logs do not tell it, so set it here")
+        if term.turns == "peak" and not term.max_turns:
+            terms[name] = term.model_copy(update={"max_turns": max_turns})
     answers = outcome if reads_answers(outcome) else None
     usual = _USUAL_AGGREGATION[spec.preset]
     filled = {

@@ -20,6 +20,8 @@ from driftline.methods import BUILT_IN
 from driftline.methods.datasets.base import Dataset, Setup
 from driftline.methods.datasets.imitation import Demonstrations
 from driftline.methods.datasets.preferences import Preferences
+from driftline.methods.rewrites import AnyRewriter, Rewriter
+from driftline.methods.variants import AnyTaskTransform
 from driftline.models.policy import PolicySpec
 from driftline.models.samplers import AnySampler
 from driftline.models.samplers.teacher import ChatSampler
@@ -39,6 +41,7 @@ from driftline.rollouts.branching import AnyBranching
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.scorers import VERIFIERS
 from driftline.scorers.base import Scorer, Verifier
+from driftline.scorers.critic import Critic
 from driftline.scorers.given import Given
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.mix import AnyLogs, Mix
@@ -47,6 +50,8 @@ from driftline.store.artifacts import Artifact
 from driftline.store.lineage import steps_of
 
 _ALSO_UNDER_WEIGH = ("gamma", "repeat_penalty", "format_penalty")
+_USUAL_CREDIT = {"tree": "tree", "candidates": "critic"}
+"""By the kind of branching."""
 
 
 class SampleSpec(RolloutSpec):
@@ -78,6 +83,8 @@ class Recipe(Spec):
     train: TrainSection = Field(default={}, validate_default=True)
     rounds: RoundsSpec = RoundsSpec()
     curriculum: Annotated[CurriculumSpec, IF_SET] = CurriculumSpec()
+    variants: Annotated[AnyTaskTransform | None, IF_SET] = None
+    rewrite: Annotated[AnyRewriter | None, IF_SET] = None
     evaluate: EvaluateSpec = EvaluateSpec()
     replicas: Annotated[ReplicasSpec, RUNTIME] = ReplicasSpec()
     allow_too_large: Annotated[bool, RUNTIME] = False
@@ -126,11 +133,12 @@ class Recipe(Spec):
 
     @property
     def resolved_reward(self) -> Reward:
-        return resolve_reward(self.reward, self.scorers, self.weigh.scorer)
+        max_turns = None if self.trajectories else self.sample.environment.max_turns
+        return resolve_reward(self.reward, self.scorers, self.weigh.scorer, max_turns)
 
     @property
     def resolved_credit(self) -> CreditSpec:
-        usual = {"rule": "tree" if self.branching_kind == "tree" else "trloo"}
+        usual = {"rule": _USUAL_CREDIT.get(self.branching_kind or "", "trloo")}
         defaults = CreditSpec.model_validate(usual | self.train.method.credit)
         own = {name: value for name, value in self.credit if name in self.credit.model_fields_set}
         return defaults.model_copy(update=own | {"rule": self.credit.rule or defaults.rule})
@@ -153,8 +161,31 @@ class Recipe(Spec):
             is_branched=self.is_branched,
             has_demonstrations=self.has_demonstrations,
             has_pilot=bool(self.curriculum.pilot),
+            objectives=self.objectives,
+            rewrite=self.rewrite,
         )
         return self.train.method.dataset_in(setup)
+
+    @property
+    def objectives(self) -> tuple[str, ...]:
+        """The scorers of the pair rules that take several. By default, all that are rewards."""
+        rewards = (name for name, scorer in self.scorers.items() if not scorer.runs_policy)
+        return self.pair.objectives or tuple((self.variants and self.variants.reads()) or rewards)
+
+    @property
+    def rewriter(self) -> Rewriter | None:
+        return self.dataset.rewriter
+
+    @property
+    def edits_the_prompt(self) -> bool:
+        """Whether replies are trained or scored after another system prompt than they answered."""
+        rewriter, branching = self.rewriter, self.sample.branching
+        edits = (rewriter and rewriter.edits_the_prompt, branching and branching.edits_the_prompt)
+        return bool(self.critics) or any(edits)
+
+    @property
+    def critics(self) -> dict[str, Critic]:
+        return {name: one for name, one in self.scorers.items() if isinstance(one, Critic)}
 
     @property
     def uses_credit(self) -> bool:

@@ -22,7 +22,7 @@ _ROW_KEYS = {
     "scores": ["trajectory_id", "turn", "scorer"],
     "weights": ["trajectory_id"],
     "advantages": ["trajectory_id", "turn"],
-    "pairs": ["chosen_id", "rejected_id", "turn"],
+    "pairs": ["chosen_id", "rejected_id", "turn", "objective"],
     "labels": ["trajectory_id", "turn"],
     "groups": ["trajectory_id"],
 }

@@ -133,7 +133,7 @@ def _model_spec(project: Project, inputs: Mapping[str, Artifact]) -> dict[str, A
 def _copy_model(model: Artifact, folder: Path) -> None:
     """Copies the model's files, without the tables and logs of its training."""
     for name in model.manifest.files:
-        if "/" not in name or name.startswith("adapter/"):
+        if "/" not in name or name.startswith(("adapter/", "heads/")):
             (folder / name).parent.mkdir(exist_ok=True)
             copy = link_or_copy if name.endswith(".safetensors") else shutil.copyfile
             copy(model.path / name, folder / name)

@@ -86,7 +86,8 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
         yield FunnelStep(label, "trajectories", entering, _kept(own), dropped, giving)
     elif own.stage == "train":
         chosen = sum(sum(_kept(one).values()) for one in inputs if one.stage != "train")
-        entering = counts.get("trajectories") or chosen or trajectories
+        rewritten = sum(one.counts["rewritten"] for one in inputs if one.stage == "rewrite")
+        entering = counts.get("trajectories") or rewritten or chosen or trajectories
         kept = {"trained on": own.details["trained"], "for validation": own.details["validated"]}
         left_out = dropped | {"held_out": own.details.get("held_out", 0)}
         yield FunnelStep(label, "trajectories", entering, kept, left_out)
@@ -119,7 +120,11 @@ def _trajectories(manifest: Manifest) -> int:
 
 
 def _new_tasks(manifest: Manifest) -> dict[str, int]:
-    return {n: count for n, count in manifest.counts.items() if n in ("to_revise", "to_verify")}
+    return {
+        n: count
+        for n, count in manifest.counts.items()
+        if n in ("to_revise", "to_verify", "variants")
+    }
 
 
 def _kept(manifest: Manifest) -> dict[str, int]:

@@ -101,10 +101,13 @@ class Inspector:
         """Finds a trajectory by its id or its task's. Long, trained ones are preferred."""
         row = self._find(wanted)
         name = row["trajectory_id"]
-        turns = [Turn(**turn) for turn in self._rows("turns", name, "* EXCLUDE trajectory_id")]
+        columns = "* EXCLUDE trajectory_id"
+        rewritten = self._rows("rewritten_turns", name, columns)
+        turns = [Turn(**turn) for turn in rewritten or self._rows("turns", name, columns)]
         trajectory = Trajectory(name, row["task_id"], row["messages"], turns, row["end_reason"])
         notes, is_trained = self._training_notes(row)
         notes = [*self._turn_notes(name), *notes]
+        notes += ["shown as it was rewritten, with the scores of the original"] if rewritten else []
         return Transcript(
             trajectory_id=name,
             end_reason=trajectory.end_reason,
@@ -178,7 +181,8 @@ class Inspector:
         pairs = "FROM pairs WHERE ? IN (chosen_id, rejected_id) ORDER BY ALL"
         for pair in self._query("pairs", pairs, name):
             role, other = ("chosen", "rejected")[:: 1 if pair["chosen_id"] == name else -1]
-            notes.append(f"{role} in a pair with {pair[f'{other}_id']}{_at_turn(pair)}")
+            under = f" under {pair['objective']}" if pair.get("objective") else ""
+            notes.append(f"{role} in a pair with {pair[f'{other}_id']}{_at_turn(pair)}{under}")
         for label in self._query("labels", "FROM labels WHERE trajectory_id = ?", name):
             notes.append(f"labelled {'' if label['desirable'] else 'un'}desirable{_at_turn(label)}")
         reasons = "SELECT reason FROM dropped WHERE id = ? AND stage != 'tasks'"

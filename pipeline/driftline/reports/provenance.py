@@ -140,10 +140,10 @@ def with_upstream(steps: Mapping[str, Manifest], lineage: Lineage) -> dict[str, 
 
 
 def _origin_of_scores(scorer: Mapping[str, Any]) -> str:
-    if "policy" in scorer:
-        return "the policy's own log-probabilities"
     if is_model_labelled(scorer):
         return "model-labelled"
+    if "policy" in scorer:
+        return "the policy's own log-probabilities"
     return "as imported" if scorer["kind"] == "given" else "computed by a program"
 
 

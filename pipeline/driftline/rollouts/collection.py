@@ -148,6 +148,8 @@ class _Collector:
 
     def _name(self, task: Task, count: int) -> str:
         name = group_digest(task, self._rollouts.spec)
+        if (branching := self._rollouts.branching) and (read := branching.columns_read(task)):
+            name = digest(name, exact_json.dumps(read))
         return name if count == self._rollouts.spec.per_task else digest(name, count)
 
     def _write(self, shard: _Shard, sampled: SampledShard | None = None) -> None:

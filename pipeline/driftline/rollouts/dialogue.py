@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -77,6 +78,8 @@ class RolloutRunner:
     """Whether several trajectories may go on from one state, so that instances are copied."""
     verdicts: list[Verdict] = field(default_factory=list)
     """The environment's verdicts on recent turns."""
+    second: "RolloutRunner | None" = None
+    """Plays the same environment on another engine, for a branching that has a teacher."""
 
     def __post_init__(self) -> None:
         self.context_limit = min(self.chat.context_limit, self.engine.context_limit or NO_LIMIT)
@@ -138,6 +141,12 @@ class RolloutRunner:
 
     async def initial_state(self, task: Task) -> DialogueState:
         return await self.play_from(task, "", 0)
+
+    def on(self, engine: Engine) -> "RolloutRunner":
+        """A runner with another engine, which shares this one's instances and its limit on them."""
+        other = shallow_copy(self)
+        other.engine = engine
+        return other
 
     def close(self) -> None:
         """Ends the processes of the environment's instances."""
@@ -254,7 +263,7 @@ def _without_a_reply(state: DialogueState) -> DialogueState:
     if state.turns:
         return state
     messages = [*state.conversation.messages, Message(role="assistant", content="")]
-    return replace(state, turns=(Turn(1, "", [], [], "stop", 0, [], 0),), messages=messages)
+    return replace(state, turns=(Turn.unsampled(),), messages=messages)
 
 
 def _request(state: DialogueState, response: Response) -> FeedbackRequest:

@@ -90,13 +90,18 @@ class Rollouts:
         shares = gpu_shares(self.sampler, self.spec.environment)
         placed = self.with_gpu_shares(shares) if len(shares) > 1 else self  # alone, it sizes itself
         engine = await placed.sampler.start(self.policy, chat.context_limit)
+        teacher = self.branching.second_sampler if self.branching else None
+        second = await teacher.start(self.policy, chat.context_limit) if teacher else None
         try:
             async with placed.spec.environment.started(self.lookups) as feedback_model:
                 seeds = self.stream, self.round, self.origin
                 more = feedback_model, bool(self.branching)
                 with closing(RolloutRunner(self.spec, chat, engine, *seeds, *more)) as runner:
+                    runner.second = runner.on(second) if second else None
                     yield runner
         finally:
+            if second:
+                await second.close()
             await engine.close()
 
     @contextmanager

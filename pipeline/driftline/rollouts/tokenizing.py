@@ -73,7 +73,7 @@ def tokenize_log(
     messages, places = in_call_order(log.messages), turn_indices(log.messages)
     roles = [message["role"].replace("developer", "system") for message in messages]
     start = roles.index("assistant", roles.index("user"))
-    turns = turns or [Turn(n, "", [], [], "stop", 0, [], 0) for n in range(1, len(places) + 1)]
+    turns = turns or [Turn.unsampled(turn=n) for n in range(1, len(places) + 1)]
     chat.require_rendered(roles[: places[-1]], log.tools)
     conversation = Conversation(chat, messages[:start], log.tools)
     by_place = {place - start: turn for place, turn in zip(places, turns, strict=True)}

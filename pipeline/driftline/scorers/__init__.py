@@ -25,6 +25,9 @@ SCORERS = VERIFIERS | {
     "pairwise": "driftline.scorers.judges.pairwise:Pairwise",
     "reward_model": "driftline.scorers.judges.reward_model:RewardModel",
     "gold_probe": "driftline.scorers.gold_probe:GoldProbe",
+    "critic": "driftline.scorers.critic:Critic",
+    "gtpo": "driftline.scorers.gtpo:Gtpo",
+    "program_trace": "driftline.scorers.program_trace:ProgramTrace",
 }
 
 AnyVerifier = Annotated[Verifier, by_kind(Verifier, VERIFIERS)]

@@ -48,7 +48,11 @@ class Scorer(Plugin):
     is_graded: ClassVar[bool] = True
     """Whether the scores rank trajectories even when none of them passes."""
     compares: ClassVar[bool] = False
-    """Whether a trajectory's score depends on the other trajectories of its task."""
+    """Whether it plays a task's trajectories off in pairs, and so fills `comparisons`."""
+    reads_the_group: ClassVar[bool] = False
+    """Whether a trajectory's score depends on its task's other trajectories in any other way."""
+    reads_calls: ClassVar[bool] = False
+    """Whether its scores mean nothing in an environment without tools."""
     runs_policy: ClassVar[bool] = False
     """Whether the scorer measures the sampling policy instead of the task's success."""
 

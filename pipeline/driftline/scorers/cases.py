@@ -1,10 +1,12 @@
 """A scorer's input, the `Case`: a trajectory with its task and, if it was imported, its log."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from driftline.core.logs import Log, LogMessage, opening_of, prompt_and_system, turn_indices
 from driftline.core.records import (
@@ -21,6 +23,8 @@ from driftline.models.tool_calls import read_calls, text_before_calls
 from driftline.store.artifacts import Artifact, shard_path
 from driftline.store.columns import read_columns
 from driftline.store.rows import read_logs, read_trajectories, stream_tasks
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,15 @@ class Case:
                         ]
                         message["content"] = text_before_calls(message["content"]) or None
         return messages
+
+
+def by_task(work: Callable[[list[Case]], Iterable[T]], cases: Sequence[Case]) -> list[T]:
+    """Gives `work` the cases of each task together, and returns its results in their order."""
+    groups: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        groups[case.task.task_id].append(case)
+    results = {task_id: iter(work(group)) for task_id, group in groups.items()}
+    return [next(results[case.task.task_id]) for case in cases]
 
 
 @dataclass

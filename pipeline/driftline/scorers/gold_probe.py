@@ -9,20 +9,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any
 
-from pydantic import PrivateAttr
-
-from driftline.core.hashing import digest
 from driftline.core.records import Task, Verdict, shared_prefix, turn_alone
 from driftline.models.chat import Chat
-from driftline.models.policy import Policy
-from driftline.scorers.base import Scored, Scorer, Scoring, Verdicts
+from driftline.scorers.base import Scored, Scoring, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.exact import gold_forms
+from driftline.scorers.probe import Probe
 from driftline.store.jobs import Store
-from driftline.store.lookups import Lookups
 from driftline.training.examples import TokenRow, length, trained_tokens
 from driftline.training.settings import TrainSpec
 
@@ -32,31 +28,12 @@ if TYPE_CHECKING:
 _TOO_LONG = Verdict(None, "error", detail="the gold answer does not fit in the context")
 
 
-class GoldProbe(Scorer):
-    runs_policy: ClassVar[bool] = True
-
+class GoldProbe(Probe):
     lead: str = "The answer is "
     aliases: str | None = None
-    _policy: Policy | None = PrivateAttr(default=None)
-
-    @property
-    def holds_model(self) -> bool:
-        return True
-
-    def on(self, policy: Policy) -> Self:
-        probe = self.model_copy()
-        probe._policy = policy
-        return probe
-
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return super().contents(lookups) | {"policy": self._policy and self._policy.identity()}
 
     def columns_read(self, task: Task) -> Any:
         return column(task, "aliases", self.aliases, "aliases")
-
-    def digest_of(self, case: Case) -> str:
-        ids = [(t.context_kept, t.context_added, t.token_ids) for t in case.trajectory.turns]
-        return digest(super().digest_of(case), ids)
 
     @contextmanager
     def scoring(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:

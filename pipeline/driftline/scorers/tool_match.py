@@ -28,8 +28,8 @@ class ToolMatch(DirectScorer):
 
     def verdicts_on(self, case: Case) -> Verdicts:
         """Scores each turn. The trajectory gets the total credit over the longer list's length."""
-        gold, turns = self._read_gold(case.task), case.trajectory.turns
-        made = {turn.turn: calls for turn in turns if (calls := _calls_in(turn))}
+        gold, turns = self.gold_calls(case.task), case.trajectory.turns
+        made = {turn.turn: calls for turn in turns if (calls := calls_in(turn))}
         earned = match([call for calls in made.values() for call in calls], gold)
         credits = iter(earned)
         verdicts: Verdicts = {
@@ -50,6 +50,9 @@ class ToolMatch(DirectScorer):
         return column(task, "calls", self.calls, "gold_calls", "calls", "actions")
 
     def _read_gold(self, task: Task) -> list[ToolCall]:
+        return self.gold_calls(task)
+
+    def gold_calls(self, task: Task) -> list[ToolCall]:
         given = self.columns_read(task)
         given = parse_cell(task.answer if given is None else given)
         if not isinstance(given, list | dict):
@@ -92,7 +95,7 @@ def _equal(given: Any, wanted: Any, is_untyped: bool) -> bool:
     return isinstance(given, bool) == isinstance(wanted, bool) and bool(given == wanted)
 
 
-def _calls_in(turn: Turn) -> list[ToolCall]:
+def calls_in(turn: Turn) -> list[ToolCall]:
     try:
         return [] if turn.cut_off else read_calls(turn.reply)
     except ValueError:

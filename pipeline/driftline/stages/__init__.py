@@ -61,10 +61,17 @@ _ROWS = (
         keeps=("paired", "labelled", "desirable", "undesirable"),
     ),
     Stage("group", _SCORED, ("groups", "dropped"), keeps=("grouped",)),
+    Stage(
+        "rewrite",
+        _DERIVED,
+        ("rewritten_trajectories", "rewritten_turns", "dropped"),
+        is_data=False,
+        keeps=("rewritten",),
+    ),
     Stage("reference", _DERIVED, ("reference_logprobs", "reference_token_logprobs"), is_data=False),
     Stage(
         "train",
-        (*_DERIVED, "reference"),
+        (*_DERIVED, "rewrite", "reference"),
         ("training_log", "dropped", *_SAMPLED, "scores"),  # the last ones if it samples itself
         is_data=False,
     ),

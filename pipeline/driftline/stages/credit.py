@@ -24,7 +24,7 @@ _Scores = dict[str, dict[int | None, Verdict]]
 
 def plan(this: Round) -> Planned:
     recipe = this.recipe
-    if not (recipe.uses_credit or recipe.credit.model_fields_set or recipe.pair.rule == "siblings"):
+    if not (recipe.uses_credit or recipe.credit.model_fields_set or recipe.pair.reads_advantages):
         return {}
     inputs = {"sample": this.samples["sample"]} | this.scores(recipe.scorers)
     make = released.table_or(job, recipe, "advantages", not recipe.has_its_own_credit)

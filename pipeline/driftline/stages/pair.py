@@ -12,8 +12,9 @@ from driftline.derive.labels import (
     labels_from_threshold,
     with_partners,
 )
+from driftline.derive.objectives import objective_pairs, pareto_pairs
 from driftline.derive.pairs import PairSpec, given_pairs, make_pairs
-from driftline.derive.turn_pairs import branch_pairs, sibling_pairs
+from driftline.derive.turn_pairs import branch_pairs, half_pairs, sibling_pairs
 from driftline.methods.datasets.base import Inputs
 from driftline.recipe.sections import Recipe
 from driftline.stages.shared import released
@@ -38,6 +39,7 @@ _FIXES = {
     "below_margin": "Lower pair.margin.",
     "length_gap": "Raise pair.max_length_gap.",
     "no_agreed_winner": "The judge tied or contradicted itself. Check it with `driftline agree`.",
+    "no_dominance": "No reply is as good as another under all of pair.objectives. Sample more.",
     "not_given": "The logs give these no pair or label. Choose another pair.rule or pair.labels.",
     "same_reply": "Raise sample.temperature.",
     "other_side_left_out": "See the other reasons.",
@@ -50,11 +52,12 @@ _FIXES = {
 def plan(this: Round) -> Planned:
     recipe, spec, needs = this.recipe, this.recipe.pair, this.recipe.dataset.needs
     rewarding = recipe.resolved_reward.passing if spec.rank_by == "return" else ()
-    ranked = this.samples | this.scores({recipe.pair_scorer, *rewarding}, this.samples)
+    scorers = {recipe.pair_scorer, *rewarding, *(spec.objectives if spec.reads_objectives else ())}
+    ranked = this.samples | this.scores(scorers, this.samples)
     made: Planned = {}
     if "pair" in needs or "labels" not in needs:
         by_turn = {"sample": this.samples["sample"]} | this["credit"]
-        inputs = {"given": {}, "siblings": by_turn}.get(spec.rule, ranked)
+        inputs = {} if spec.rule == "given" else by_turn if spec.reads_advantages else ranked
         make = released.table_or(job, recipe, "pairs", spec.rule == "given")
         made["pair"] = this.add(make, inputs, needed="pair" in needs)
     if "labels" in needs:
@@ -74,10 +77,16 @@ def job(context: Context) -> Job:
         if recipe.pair.rule == "given":
             rows = _given(inputs)
             pairs, dropped = given_pairs(rows)
-        elif recipe.pair.rule == "siblings":
+        elif recipe.pair.reads_advantages:
             advantages = scan("advantages", inputs).collect()
             rows = advantages.select("trajectory_id", "task_id").unique()
-            pairs, dropped = sibling_pairs(advantages, _replies(inputs), recipe.pair)
+            pair_turns = half_pairs if recipe.pair.rule == "halves" else sibling_pairs
+            pairs, dropped = pair_turns(advantages, _replies(inputs), recipe.pair)
+        elif recipe.pair.reads_objectives:
+            with_length, names = bool(recipe.pair.max_length), recipe.pair.objectives
+            each = {name: rewarded(inputs, name, None, with_length=with_length) for name in names}
+            pair_by = pareto_pairs if recipe.pair.rule == "pareto" else objective_pairs
+            rows, (pairs, dropped) = each[names[0]], pair_by(each, recipe.pair)
         elif recipe.pair.rule == "branches":
             rows, branches = _ranked(recipe, inputs), scan("branches", inputs).collect()
             tables = rows, branches, _replies(inputs)
@@ -92,6 +101,8 @@ def job(context: Context) -> Job:
         draft.details["tasks_with_pairs"] = training["task_id"].n_unique()
         if recipe.pair.rule == "expert":
             _report_experts(pairs, rows, draft)
+        if recipe.pair.rule == "by_objective":
+            _count_by_objective(training, recipe.pair, draft)
         write_choice(draft, "pairs", pairs, "pair", dropped)
 
     used = PairSpec.model_fields.keys() - {"labels"}
@@ -158,7 +169,7 @@ def _ranked(recipe: Recipe, inputs: Inputs) -> pl.DataFrame:
 
 def _replies(inputs: Inputs) -> pl.DataFrame:
     reply = pl.struct("text", pl.col("token_ids").hash()).hash()
-    turns = scan("turns", inputs).select("trajectory_id", "turn", reply=reply)
+    turns = scan("turns", inputs).select("trajectory_id", "turn", reply=reply, draw="seed")
     return turns.collect(engine="streaming")
 
 
@@ -191,6 +202,16 @@ def _nothing_left(thing: str, dropped: pl.DataFrame) -> BadInputError:
     return BadInputError(
         f"The training tasks give no {thing}. Their trajectories, by reason:{''.join(lines)}"
     )
+
+
+def _count_by_objective(training: pl.DataFrame, spec: PairSpec, draft: Draft) -> None:
+    counts = dict(training["objective"].value_counts().rows())
+    for name in (name for name in spec.objectives if name not in counts):
+        raise BadInputError(
+            f"The objective {name} gives no training pair, since it ranks no task's trajectories "
+            "apart. Sample more, or leave it out of pair.objectives."
+        )
+    draft.details["pairs_by_objective"] = {name: counts[name] for name in spec.objectives}
 
 
 def _report_experts(pairs: pl.DataFrame, rows: pl.DataFrame, draft: Draft) -> None:

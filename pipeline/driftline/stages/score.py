@@ -23,6 +23,7 @@ from driftline.distributed.pool import spread
 from driftline.methods.datasets.base import score_input
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case, CaseReader
+from driftline.scorers.critic import Critic
 from driftline.scorers.given import Given, given_scores
 from driftline.scorers.rejections import suspect_rejections
 from driftline.scorers.results import score_rows, summary_of_failures
@@ -50,6 +51,7 @@ def plan(this: Round) -> Planned:
         label = name if source == "sample" else f"{name} of {source}"
         policy: PolicyToRun = this.policy if scorer.runs_policy else False
         make, inputs = partial(job, name=name), {"sample": samples[source]}
+        inputs |= {"critic": this.critics[name]} if name in this.critics else {}
         scores[score_input(name, source)] = this.add(
             make, inputs, label, policy=policy, needed=source in needed
         )
@@ -78,6 +80,9 @@ def job(context: Context, name: str) -> Job:
 
 def _scorer(context: Context, name: str) -> Scorer:
     scorer = context.recipe.scorers[name]
+    if isinstance(scorer, Critic):
+        critic = context.policy.trained_in(context.inputs["critic"])
+        scorer = scorer.trained(critic, context.recipe.sample.environment.tools)
     return scorer.on(context.policy) if scorer.runs_policy else scorer
 
 
@@ -147,7 +152,7 @@ def _scored(
 ) -> Generator[tuple[int, list[str | None]]]:
     """Scores and stores the shards that are due. Yields each one's number and `_causes`."""
     scorer = context.recipe.scorers[name]
-    folders = [] if scorer.compares else [draft.path, *draft.relatives]
+    folders = [] if scorer.compares or scorer.reads_the_group else [draft.path, *draft.relatives]
     if due and type(scorer) is Given and context.inputs["tasks"].has("logs"):
         reader = CaseReader.among(context.inputs.values())
 

@@ -109,6 +109,7 @@ _COLUMNS = {
         "rejected_id": _TEXT,
         "margin": _REAL,
         "turn": _COUNT,
+        "objective": _TEXT,
     },
     "labels": {
         "trajectory_id": _TEXT,
@@ -140,9 +141,10 @@ _COLUMNS = {
         "higher_is_better": pa.bool_(),
     },
 }
+_COLUMNS |= {f"rewritten_{table}": _COLUMNS[table] for table in ("trajectories", "turns")}
 SCHEMAS: dict[str, pa.Schema] = {table: pa.schema(columns) for table, columns in _COLUMNS.items()}
 
-OPTIONAL = dict.fromkeys(
-    ("pairs", "labels", "reference_logprobs", "reference_token_logprobs"), ("turn", "partner_turn")
+OPTIONAL = {"pairs": ("turn", "objective")} | dict.fromkeys(
+    ("labels", "reference_logprobs", "reference_token_logprobs"), ("turn", "partner_turn")
 )
-"""Columns that are stored only where rows are single turns. `scan` reads the others as null."""
+"""Columns that are stored only where some row has a value. `scan` reads the others as null."""

@@ -53,6 +53,8 @@ class Example(TypedDict):
     baseline: NotRequired[float]
     desirable: NotRequired[bool]
     mismatched: NotRequired[TokenRow | None]
+    head: NotRequired[int]
+    """The output head that its rows go through, if the model has several."""
 
 
 _TASKS_AT_ONCE = 64
@@ -64,6 +66,7 @@ _EXAMPLE = pa.struct(
         **dict.fromkeys(("share", "scale", "weight", "margin", "reward", "baseline"), pa.float64()),
         "desirable": pa.bool_(),
         "mismatched": _ROW,
+        "head": pa.int32(),
     }
 )
 _ITEM = pa.schema({"examples": pa.list_(_EXAMPLE)})

@@ -1,8 +1,8 @@
 """One training run: load the policy, train it or resume, and save a plain model."""
 
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from driftline.store.artifacts import Draft
 from driftline.training.arguments import trl_arguments
 from driftline.training.checkpoints import Checkpoints, last_whole_checkpoint
 from driftline.training.collapse import collapse_warning
+from driftline.training.heads import add_heads
 from driftline.training.loading import load_for_ranks
 from driftline.training.log import ProgressBar, log_rows
 from driftline.training.lora import with_adapter
@@ -43,6 +44,8 @@ class Fit:
     """Training samples its own examples, round after round."""
     gpu_share: float = 1
     """How much of its GPU the trainer may fill, where other models keep the rest."""
+    heads: Mapping[str, float] = field(default_factory=dict)
+    """If examples have a `head`: each one's name, and its share in the saved model's."""
 
     @explaining_shortages()
     def trainer(self, train: Any, validation: Any, folder: Path) -> Any:
@@ -50,7 +53,9 @@ class Fit:
         if ranks.is_first:
             ranks.hand_out(partial(self._assist, train, validation, folder))
         model = load_for_ranks(self.policy, spec, ranks)
-        set_seed(self.seed % 2**32)  # for the adapter's first values
+        set_seed(self.seed % 2**32)  # for the first values of an adapter or of heads
+        if self.heads:
+            add_heads(model, self.heads)
         trained = with_adapter(model, spec.lora) if spec.lora else model
         parallel = parallelise(trained, spec.launch.strategy, ranks)
         row_model = RowModel.set_up(model, spec, objective.scoring_temperature, parallel)

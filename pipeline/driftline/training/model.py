@@ -21,6 +21,7 @@ from driftline.training.batches import Batch, Reference, trained_only
 from driftline.training.choosing import choose_forward
 from driftline.training.examples import TokenRow
 from driftline.training.forward import NO_TRUNK, Forward, PaddedForward, TreeForward, pad
+from driftline.training.heads import with_one_head
 from driftline.training.loading import load_weights, uses_bf16
 from driftline.training.parallel import ParallelModel, Sharded
 from driftline.training.trunk import Trunk
@@ -226,7 +227,8 @@ def save_model(
         save_adapter(model, adapter)
         model = load_in_float32(policy, adapter)
     require_finite(model)
-    write_model(model, policy, folder, dtype or spec.save_dtype)
+    with with_one_head(model, folder):
+        write_model(model, policy, folder, dtype or spec.save_dtype)
     trainer.processing_class.save_pretrained(folder)
 
 

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -50,7 +50,11 @@ class OptimiserStep:
     @classmethod
     def of(cls, examples: Sequence[Example], row_model: RowModel) -> "OptimiserStep":
         trained = [example for example in examples if example["rows"]]
-        branches = row_model.split([example["rows"] for example in trained])
+        heads, branches = [example.get("head") or 0 for example in trained], []
+        for head in sorted(set(heads)):  # a micro-batch goes through one head
+            own = [place for place, other in enumerate(heads) if other == head]
+            for branch in row_model.split([trained[place]["rows"] for place in own]):
+                branches.append(replace(branch, units=[own[unit] for unit in branch.units]))
         return cls(trained, branches, step_denominator(examples))
 
     def walk(self, row_model: RowModel) -> Iterator[tuple[MicroBatch | None, bool]]:

@@ -44,6 +44,8 @@ class ObjectiveTrainer(TreeTrainer):
 
     def loss(self, micro_batch: MicroBatch) -> Tensor:
         examples, reference = micro_batch.examples, self.objective.needs_reference
+        if (head := examples[0].get("head")) is not None:
+            self.row_model.model.get_output_embeddings().active = head
         tokens = self.row_model.tokens(rows_of(examples), micro_batch.trunk)
         batch = batch_of(*tokens, examples, reference)
         losses = self.objective.loss(batch)

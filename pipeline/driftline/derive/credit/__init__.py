@@ -45,6 +45,7 @@ class Rollout:
 
 class CreditRule(Plugin):
     reads_a_probe: ClassVar[bool] = False
+    probe_kind: ClassVar[str] = "gold_probe"
     reads_the_return: ClassVar[bool] = False
     reads_steps: ClassVar[bool] = False
 
@@ -82,6 +83,8 @@ BUILT_IN = {
     "trace": "driftline.derive.credit.information:Trace",
     "gagpo": "driftline.derive.credit.episodes:Gagpo",
     "mr_search": "driftline.derive.credit.episodes:MrSearch",
+    "gtpo": "driftline.derive.credit.gtpo:Gtpo",
+    "critic": "driftline.derive.credit.sweet_rl:CriticScore",
     "tree": "driftline.derive.credit.branched:TreeValue",
     "rise": "driftline.derive.credit.branched:Rise",
 }

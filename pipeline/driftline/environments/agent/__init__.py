@@ -10,7 +10,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -32,6 +32,8 @@ _SAMPLING = (
 
 
 class Agent(StatefulEnvironment):
+    builds_contexts: ClassVar[bool] = True
+
     command: Command
     max_instances: Annotated[int, RUNTIME] = Field(default=16, ge=1)
 

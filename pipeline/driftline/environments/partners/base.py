@@ -15,7 +15,7 @@ from driftline.core.errors import DriftlineError
 from driftline.core.records import Message, without_reasoning
 from driftline.environments import Environment, FeedbackModel, FeedbackRequest, Response
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
-from driftline.scorers.judges.base import start_model
+from driftline.scorers.judges.cache import start_model
 from driftline.scorers.judges.settings import ChatModel
 from driftline.store.lookups import Lookups
 

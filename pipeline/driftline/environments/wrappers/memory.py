@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 from driftline.core.records import Message, Task, Turn, with_preface
 from driftline.environments import Context, Response
@@ -14,6 +14,8 @@ _NOTE = re.compile(r"<memory>.*?(?:</memory>|\Z)", re.DOTALL)
 
 
 class Memory(Wrapper):
+    builds_contexts: ClassVar[bool] = True
+
     instructions: str = (
         "You will see only this message, your latest reply and its result. So start each reply "
         "with <memory>all that you need to remember</memory>, and then act."

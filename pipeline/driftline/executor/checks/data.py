@@ -17,6 +17,7 @@ from driftline.methods.datasets.imitation import Successes
 from driftline.recipe.sections import Recipe
 from driftline.scorers.base import NO_GOLD, Scorer
 from driftline.scorers.given import Given
+from driftline.scorers.judges.writer import writer_of
 from driftline.sources.kinds import Released
 from driftline.sources.splits import normalise_prompt
 from driftline.stages.filter.conditions import check_conditions
@@ -97,6 +98,11 @@ def check_scoring(
     """Checks each scorer's and environment's setup, and that they can read every gold answer."""
     readers: list[Reader] = [recipe.sample.environment] if "sample" in stages else []
     readers += recipe.scorers.values() if {"sample", "score"} & set(stages) else ()
+    readers += filter(None, [recipe.sample.branching]) if "sample" in stages else ()
+    readers += filter(None, [recipe.rewriter]) if "rewrite" in stages else ()
+    for stage, asking in {"rewrite": recipe.rewriter, "curriculum": recipe.variants}.items():
+        if stage in stages and (writer := writer_of(asking)):
+            writer.check_setup(lookups)
     evaluators: list[Reader] = []
     if "evaluate" in stages:
         evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]

@@ -34,6 +34,8 @@ def check_models(
             recipe.teacher.check_with(recipe.sample.environment.tools())
         else:
             recipe.sample.sampler.check(policy)
+        if recipe.sample.branching and (teacher := recipe.sample.branching.second_sampler):
+            teacher.check_with(recipe.sample.environment.tools())
         _check_sampling(recipe)
     if "evaluate" in stages:
         attempts.sampler(recipe).check(policy)
@@ -41,6 +43,8 @@ def check_models(
         for benchmark in recipe.evaluate.benchmarks:
             benchmark.check()
     chat = Chat.load(policy)
+    if recipe.edits_the_prompt:
+        chat.require_rendered(["system", "user"])
     if ("sample" in stages or not recipe.trajectories) and not recipe.sample.environment.has_state:
         _check_prompts(recipe.sample, chat, read_tasks(task_set))
     _check_dialect(recipe, chat, task_set, stages)
@@ -76,7 +80,7 @@ def _check_credit(recipe: Recipe) -> None:
     if recipe.credit.model_fields_set and not recipe.uses_credit:
         progress.warn(
             f"`credit` has no effect here on the method {recipe.train.method.name}. It serves "
-            "awr, rise, pair.rule=siblings and pair.labels=credit."
+            "awr, rise, the pair rules siblings and halves, and pair.labels=credit."
         )
     is_unread = recipe.uses_credit and not (rule.reads_the_return or rule.is_users_own)
     if is_unread and recipe.reward.model_fields_set - {"gamma"}:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from driftline.core.records import Piece, Split, Trajectory
 from driftline.derive.pairs import PairSpec
+from driftline.methods.rewrites import Rewriter
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.store.artifacts import Artifact
 from driftline.store.rows import has_table, scan
@@ -51,6 +52,9 @@ class Setup:
     is_branched: bool
     has_demonstrations: bool
     has_pilot: bool
+    objectives: Sequence[str] = ()
+    """The scorers that pairs are made from, where there are several."""
+    rewrite: Rewriter | None = None
 
     @property
     def how_to_vary_rewards(self) -> str:
@@ -80,6 +84,8 @@ class Dataset(ABC):
     """It pairs branches, also where their rewards are equal."""
     is_online: ClassVar[bool] = False
     """Training samples it as it goes, so no stage comes before."""
+    pair_rule: ClassVar[str | None] = None
+    """The default of `pair.rule`."""
 
     objective: Objective
     setup: Setup
@@ -88,6 +94,15 @@ class Dataset(ABC):
     def needs(self) -> set[str]:
         """The artifacts that must be made, among those that not every recipe needs."""
         return {self.made_by}
+
+    @property
+    def rewriter(self) -> Rewriter | None:
+        """What changes its trajectories before they are trained on, if anything."""
+        return None
+
+    def heads(self, inputs: Inputs) -> dict[str, float]:
+        """If examples have a `head`: each one's name, and its share in the saved model's."""
+        return {}
 
     def inputs(self, samples: Mapping[str, A], derived: Mapping[str, A]) -> dict[str, A]:
         """Those of a round's artifacts that its examples are read from."""
@@ -138,7 +153,7 @@ class Dataset(ABC):
 
     def held_out(self, inputs: Inputs) -> int:
         """How many trajectories, as logs can have, belong to held-out tasks."""
-        records = self._records_of(inputs, "holdout")
+        records = self._records_of(_as_trained(inputs), "holdout")
         return len({name for side in self.sides for name in records[side]})
 
     def trained_turns(self, inputs: Inputs, trajectory: Trajectory) -> list[int]:
@@ -151,6 +166,7 @@ class Dataset(ABC):
         return [turn.turn for turn in trajectory.turns]
 
     def _items(self, inputs: Inputs, split: Split, made: Examples) -> Iterator[pa.RecordBatch]:
+        inputs = _as_trained(inputs)
         rows = StoredRows(inputs, self.objective.needs_reference)
         shards = [shard for artifact in inputs.values() for shard in artifact.shards("turns")]
         spans = in_spans(self._records_of(inputs, split), self.sides, shards, StoredTurns.read)
@@ -172,6 +188,21 @@ class Dataset(ABC):
             .join(self.records(inputs), on="task_id", maintain_order="left_right")
             .collect()
         )
+
+
+class _Rewritten(Artifact):
+    """Offers the rewrite stage's tables under the names of a sample's."""
+
+    def shards(self, table: str) -> list[Path]:
+        return super().shards(f"rewritten_{table}")
+
+
+def _as_trained(inputs: Inputs) -> Inputs:
+    """A train job's inputs, in which any rewritten trajectories have replaced the samples."""
+    if (rewrite := inputs.get("rewrite")) is None:
+        return inputs
+    others = {name: one for name, one in inputs.items() if not one.shards("trajectories")}
+    return others | {"rewrite": _Rewritten(rewrite.path, rewrite.manifest)}
 
 
 def score_input(scorer: str, sample: str) -> str:

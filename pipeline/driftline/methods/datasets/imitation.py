@@ -7,6 +7,7 @@ import polars as pl
 from driftline.core import progress
 from driftline.derive.outcomes import outcomes, sft_drop_reason
 from driftline.methods.datasets.base import A, Dataset, Inputs, Made, Record, piece_of, score_input
+from driftline.methods.rewrites import Rewriter
 from driftline.store.batches import in_batches
 from driftline.store.rows import scan
 from driftline.training.examples import Examples
@@ -17,6 +18,10 @@ class Imitation(Dataset):
     """Whole trajectories. Those whose record has a `reason` are left out."""
 
     name = table = "trajectories"
+
+    @property
+    def rewriter(self) -> Rewriter | None:
+        return None if self.is_online else self.setup.rewrite
 
     def pieces(self, inputs: Inputs) -> pl.LazyFrame:
         return scan("trajectories", inputs).select("trajectory_id")
@@ -55,6 +60,8 @@ class Successes(Imitation):
         return {**samples, **{name: derived[name] for name in scores}}
 
     def records(self, inputs: Inputs) -> pl.LazyFrame:
+        if "rewrite" in inputs:  # which has chosen already
+            return scan("trajectories", inputs).select("task_id", "trajectory_id", reason=None)
         rows = in_batches(outcomes, inputs).lazy()
         return rows.select("task_id", "trajectory_id", reason=sft_drop_reason(self.setup.passing))
 

@@ -1,6 +1,7 @@
 """Data sets of the pair stage: preference pairs, and rows that are labelled good or bad."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
 
 import polars as pl
 
@@ -32,18 +33,20 @@ class Preferences(Dataset):
 class Pairs(Preferences):
     """A better and a worse trajectory of one task, or two turns after one history."""
 
-    name, table, made_by, columns = "pairs", "pairs", "pair", ("margin", "desirable")
+    name, table, made_by = "pairs", "pairs", "pair"
+    columns: ClassVar[tuple[str, ...]] = ("margin", "desirable")
     sides = ("chosen_id", "rejected_id")
 
     @property
     def needs(self) -> set[str]:
-        return {"pair", "credit"} if self.setup.pair.rule == "siblings" else {"pair"}
+        return {"pair", "credit"} if self.setup.pair.reads_advantages else {"pair"}
 
     def examples(self, task: Sequence[Record], rows: StoredRows, made: Examples) -> Made:
         for pair in task:
             sides = {pair[side]: rows[piece_of(pair, side)] for side in self.sides}
             wins = pair["margin"] > 0 or not self.keeps_ties
-            if example := made.add(sides, "pairs", margin=pair["margin"], desirable=wins):
+            values = {name: pair[name] for name in ("margin", "weight", "head") if name in pair}
+            if example := made.add(sides, "pairs", desirable=wins, **values):
                 made.counts["pairs"] += 1
                 yield example
         for name in (pair[side] for pair in task for side in self.sides):
@@ -59,7 +62,12 @@ class BranchPairs(Pairs):
         pair = self.setup.pair
         if not self.setup.is_branched:
             yield "train.method: this pairs branches of one history. Sample with sample.branching"
-        if "rule" in pair.model_fields_set and pair.rule not in ("branches", "siblings", "given"):
+        if "rule" in pair.model_fields_set and pair.rule not in (
+            "branches",
+            "siblings",
+            "halves",
+            "given",
+        ):
             yield (
                 f"pair.rule: {self.setup.method} trains on the turn where two branches part. "
                 "Choose `branches`"

@@ -38,8 +38,8 @@ def refresh_sources(project: Project) -> None:
     for section in filter(None, sections):
         for source in section.sources.values():
             source.refresh(project.store.lookups)
-    if project.warm_start:
-        refresh_sources(project.warm_start)
+    for earlier in filter(None, (project.warm_start, *project.critics.values())):
+        refresh_sources(earlier)
 
 
 def training_fingerprint(project: Project) -> str:
@@ -54,6 +54,10 @@ def training_fingerprint(project: Project) -> str:
         settings["credit"] = recipe.resolved_credit.identity()
     settings |= {"mix": recipe.source_weights} if recipe.source_weights else {}
     settings |= {"filter": recipe.filter.contents(lookups)} if recipe.filter else {}
+    for name, part in (("rewrite", recipe.rewrite), ("variants", recipe.variants)):
+        settings |= {name: part.contents(lookups)} if part else {}
+    if project.critics:
+        settings["critics"] = {n: training_fingerprint(one) for n, one in project.critics.items()}
     scorers = {name: [s.contents(lookups), s.passing] for name, s in recipe.scorers.items()}
     earlier = project.warm_start and training_fingerprint(project.warm_start)
     policy = recipe.policy.identity() if earlier else project.pin_policy().identity()

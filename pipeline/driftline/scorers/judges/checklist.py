@@ -14,7 +14,8 @@ from driftline.scorers.base import TRUNCATED, Scored, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError
-from driftline.scorers.judges.base import Judge, JudgeSession
+from driftline.scorers.judges.base import Judge
+from driftline.scorers.judges.cache import JudgeSession
 from driftline.scorers.judges.fences import FencedTexts
 from driftline.scorers.judges.verdicts import VerdictParser, VerdictSyntax
 from driftline.sources.templates import parse_cell, without_nulls

@@ -16,7 +16,8 @@ from driftline.scorers.base import TRUNCATED, Scored
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
-from driftline.scorers.judges.base import Judge, JudgeSession
+from driftline.scorers.judges.base import Judge
+from driftline.scorers.judges.cache import JudgeSession
 from driftline.scorers.judges.fences import FencedTexts, reference
 from driftline.scorers.judges.rubric import TextOrFile
 from driftline.scorers.judges.verdicts import VerdictParser, VerdictSyntax, unreadable

@@ -15,7 +15,8 @@ from driftline.scorers.base import TRUNCATED, Scored, Verdicts, mean_of_turns
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Reply
-from driftline.scorers.judges.base import Judge, JudgeSession
+from driftline.scorers.judges.base import Judge
+from driftline.scorers.judges.cache import JudgeSession
 from driftline.scorers.judges.fences import FencedTexts, reference
 from driftline.scorers.judges.verdicts import Parsed, VerdictParser, VerdictSyntax, unreadable
 from driftline.sources.templates import as_text

@@ -1,7 +1,7 @@
 """The curriculum stage: decides which tasks a round samples, and how often."""
 
 from driftline.methods.datasets.base import score_input
-from driftline.stages.curriculum import pilot, revisions
+from driftline.stages.curriculum import pilot, revisions, trials, variants
 from driftline.stages.shared.planning import Planned, Round
 
 
@@ -13,8 +13,11 @@ def plan(this: Round) -> Planned:
         earlier = {"sample": scores["readable sample"], "scores": outcome, **before.derived_tasks}
         made = this.add(revisions.job, earlier, "revisions", policy=policy)
         this.derived_tasks = {"derived tasks": made}
+    if recipe.variants:
+        this.derived_tasks = {"derived tasks": variants.plan(this, recipe.variants)}
     if not recipe.curriculum.pilot or recipe.imitates_demonstrations:
         return {}
     context = this.context({}, policy)
-    attempts = this.prepare("pilot attempts", pilot.attempts_job(context)) if context else None
+    playing = context and trials.attempts_job(context, recipe.curriculum.pilot)
+    attempts = this.prepare("pilot attempts", playing) if playing else None
     return {"pilot": this.add(pilot.job, {"attempts": attempts}, "pilot")}

@@ -5,30 +5,16 @@ These rollouts are not trained on: tasks are chosen by their luck, which would b
 
 from collections import Counter, defaultdict
 from functools import partial
-from pathlib import Path
+from itertools import chain
 from statistics import fmean
 
 from driftline.core.errors import BadInputError
-from driftline.core.overlap import overlapped
 from driftline.derive.curriculum import allocate_rollouts
-from driftline.rollouts.collection import collect
-from driftline.scorers.base import Verdicts
-from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.results import judge_counts, limiting_failures
+from driftline.scorers.results import judge_counts
+from driftline.stages.curriculum.trials import judged
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
-
-
-def attempts_job(context: Context) -> Job:
-    assert context.recipe.curriculum.pilot
-    rollouts = context.rollouts("pilot", "pilot", context.recipe.curriculum.pilot)
-
-    def build(draft: Draft) -> None:
-        tasks = [task for task in context.tasks_of_the_round() if task.split == "train"]
-        collect(rollouts, tasks, draft, watch=context.round == 1)
-
-    return context.sampling_job("attempts", rollouts, build)
 
 
 def job(context: Context) -> Job:
@@ -66,22 +52,9 @@ def _build(context: Context, draft: Draft) -> None:
 
 def _successes(context: Context, usage: Counter[str]) -> dict[str, float | None]:
     """Each task's share of passing attempts, or None if all of its scores failed."""
-    scorer, limit = context.recipe.outcome_scorer, context.recipe.score.max_failure_rate
-    reader = CaseReader.among(context.inputs.values())
+    scorer = context.recipe.outcome_scorer
     passes: dict[str, list[bool]] = defaultdict(list)
-    with (
-        scorer.opened(context.store, usage) as scoring,
-        limiting_failures(scoring, "of the pilot", limit) as score,
-    ):
-
-        def judged(shard: Path) -> list[tuple[Case, Verdicts]]:
-            cases = reader.sampled(shard)
-            return list(zip(cases, score(cases), strict=True))
-
-        size = context.recipe.sample.tasks_per_shard * (context.recipe.curriculum.pilot or 1)
-        shards = context.inputs["attempts"].shards("trajectories")
-        for results in overlapped(scorer.batches_at_once(size), judged, shards):
-            for case, own in results:
-                is_known = own[None].value is not None
-                passes[case.task.task_id] += [scorer.passes(own[None])] if is_known else []
+    for case, own in chain.from_iterable(judged(context, scorer, usage)):
+        is_known = own[None].value is not None
+        passes[case.task.task_id] += [scorer.passes(own[None])] if is_known else []
     return {task: fmean(known) if known else None for task, known in passes.items()}

@@ -14,16 +14,18 @@ from driftline.core.concurrency import batched, in_threads
 from driftline.core.hashing import digest
 from driftline.core.records import Task
 from driftline.environments import Environment
+from driftline.methods.rewrites import Rewriter
 from driftline.recipe.defaults import settled
 from driftline.recipe.scoring import USUAL_VERIFIER
 from driftline.recipe.sections import Recipe
+from driftline.rollouts.branching import Branching
 from driftline.scorers.base import DirectScorer, Scorer
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.given import Given
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job, Store
 
-Reader = Scorer | Environment
+Reader = Scorer | Environment | Branching | Rewriter
 Unreadable = Mapping[str, str]
 """What is wrong with each task's gold answer, by the task's id."""
 

@@ -78,7 +78,7 @@ class Context:
     def tasks_of_the_round(self) -> list[Task]:
         """The round's training tasks and all validation tasks, in sampling order.
 
-        Tasks that were derived from the round before are added to them.
+        Any tasks that the curriculum has derived are added to them.
         """
         tasks = self.inputs["tasks"]
         training = in_sampling_order(read_tasks(tasks, "train"))
@@ -140,6 +140,8 @@ class Round:
     is_last: bool
     before: "Round | None"
     steps: list[Step]
+    critics: Planned
+    """The model of each scorer that names a recipe."""
     stage: Stage = STAGES["tasks"]
     """The stage that is being planned."""
     outputs: dict[str, Planned] = field(default_factory=dict)

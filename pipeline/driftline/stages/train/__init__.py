@@ -1,6 +1,7 @@
 """The train stage: the method's data set becomes a model."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ def plan(this: Round) -> Planned:
     data = this.recipe.dataset
     if data.is_online:
         return {"train": this.add(job, {}, policy=this.policy)}
-    inputs = data.inputs(this["tokenize"], this.inputs) | this["reference"]
+    inputs = data.inputs(this["tokenize"], this.inputs) | this["rewrite"] | this["reference"]
     return {"train": this.add(job, inputs, policy=this.policy)}
 
 
@@ -93,6 +94,7 @@ def _build(context: Context, draft: Draft) -> None:
     policy = rounding_as_in(inputs.values(), context.policy)
     seed, longest = recipe.seed_of_training, training.longest * len(data.sides)
     fit = Fit(policy, settings, settings.method, seed, tasks_per_step, longest, context.round)
+    fit = replace(fit, heads=data.heads(inputs))
     fit.run(fit.trainer(train_set, validation_set, draft.scratch), draft)
 
 

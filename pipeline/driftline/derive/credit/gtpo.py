@@ -1,0 +1,22 @@
+"""GTPO's credit rule. Its rewards come from the scorer of the same name."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from driftline.derive.credit import Advantages, CreditRule, Rollout, returns_to_go, standardised
+
+
+class Gtpo(CreditRule):
+    """A_t = z(G_t), among all turns of all the task's rollouts."""
+
+    scorer: str = "gtpo"
+    gamma: float = Field(default=0.9, ge=0, le=1)
+
+    def advantages(self, group: Sequence[Rollout]) -> Advantages:
+        returns = [returns_to_go(one.rewards(self.scorer), self.gamma) for one in group]
+        pooled = iter(standardised([value for own in returns for value in own]))
+        return [[next(pooled) for _ in own] for own in returns]
+
+    def reads(self) -> list[str]:
+        return [self.scorer]

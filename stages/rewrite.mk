@@ -1,0 +1,4 @@
+# Rewrites the trajectories that SFT will imitate. It needs a GPU only for a writer of our own.
+.PHONY: rewrite
+rewrite: $(INSTALLED)
+	@$(RUN) --until rewrite
