@@ -14,6 +14,7 @@ from driftline.core.spec import Spec
 from driftline.derive import credit
 from driftline.executor.runner import Runner
 from driftline.executor.worker import WorkerRequest
+from driftline.methods import rewrites, variants
 from driftline.models import samplers
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
@@ -27,9 +28,11 @@ from support.workspace import sums
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
+EXAMPLES = sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/methods/*.yaml")])
 CODE_BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```")
 SETTINGS_PAGES = ("recipes.md", "scorers.md", "logs.md", "environments.md", "turns.md")
 SETTINGS_PAGES += ("state.md", "adapters.md", "agent.md", "games.md", "filter.md", "code-tests.md")
+SETTINGS_PAGES += ("rewriting.md",)
 
 
 def block(page, language):
@@ -51,7 +54,7 @@ def settings_sections():
 
 
 def built_in_kinds():
-    parts = (methods, environments, samplers, credit, branching)
+    parts = (methods, environments, samplers, credit, branching, rewrites, variants)
     tables = (*(part.BUILT_IN for part in parts), scorers.SCORERS)
     return [(kind, load_member(name)) for table in tables for kind, name in table.items()]
 
@@ -85,7 +88,8 @@ def test_the_plug_in_example_runs(workspace):
 
 def test_the_catalogue_lists_every_objective_and_rule():
     page = (DOCS / "catalogue.md").read_text()
-    assert {*methods.BUILT_IN, *credit.BUILT_IN} - code_words(page) == set()
+    parts = (methods, credit, rewrites, variants)
+    assert {kind for part in parts for kind in part.BUILT_IN} - code_words(page) == set()
 
 
 @pytest.mark.parametrize("page", SETTINGS_PAGES[3:])
@@ -96,7 +100,7 @@ def test_the_examples_of_environments_and_turns_are_valid(workspace, page):
         assert RecipeText(workspace.recipe, settings).validate().scorers
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize("recipe", EXAMPLES, ids=lambda p: p.stem)
 def test_the_recipes_in_examples_are_valid(recipe):
     assert RecipeText.read(recipe, {}).validate().scorers
 
@@ -143,8 +147,8 @@ def test_the_nightly_recipe_passes_check_with_its_further_sets(workspace, model_
 def test_every_table_and_column_is_documented():
     page = (DOCS / "commands.md").read_text()
     for table, schema in SCHEMAS.items():
-        is_variant = table.endswith("evaluations")
-        starts = (f"| `{table}` |", "| `evaluations` |") if is_variant else f"| `{table}` |"
+        like = "evaluations" if table.endswith("evaluations") else table.removeprefix("rewritten_")
+        starts = (f"| `{table}` |", f"| `{like}` |")
         rows = "".join(line for line in page.splitlines() if line.startswith(starts))
         assert f"`{table}`" in page
         assert set(schema.names) - set(re.findall(r"\w+", rows)) == set(), table

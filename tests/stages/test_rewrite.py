@@ -4,7 +4,7 @@ import pytest
 
 import driftline
 from driftline import BadInputError, DriftlineError
-from support.judges import Raw, fenced
+from support.judges import Raw, quoted
 from support.logs import dialogue
 from support.scripted import cued
 from support.whole_way import train_and_read, trained_rows
@@ -53,20 +53,23 @@ def test_rated_logs_swap_their_own_marker(logs, model_folder):
 
 
 THOUGHTS = {
-    "revises": "I guess 4.\nAnswer: 4\nNo, wait.\nAnswer: 5\nLet me check.\nAnswer: 5\nDone.",
-    "changes": "Easy.\nAnswer: 5\nOr not.\nAnswer: 6",
-    "never": "Hm.\nAnswer: 3",
-    "chats": "Certainly!",
+    "revises": "<think>I guess 4. Wait, hm. Actually 5. Let me check: 5.</think>5",
+    "misread": "It is 5. Wait, 6 or rather 5",  # the writer reads 6 in its last part
+    "never": "I guess 3",
+    "solved for it": "It is 9 - 4",  # the writer says 5, which the text does not
 }
+READINGS = {"Wait, hm.": "none", "Wait, 6 or rather 5": "6", "It is 9 - 4": "5"}
 
 
 @pytest.fixture
 def mind(workspace, server):
-    rows = [
-        {"question": name, "answer": "5", "shown": "<think>Long.</think>5"} for name in THOUGHTS
-    ]
-    workspace.write_tasks(rows)
-    server.script = lambda prompt: THOUGHTS[fenced(prompt, "problem")]
+    workspace.write_tasks([{"question": q, "answer": "5", "shown": t} for q, t in THOUGHTS.items()])
+
+    def read(prompt):
+        unit = quoted(prompt)
+        return f"Answer: {READINGS.get(unit) or unit.rstrip('.')[-1]}"
+
+    server.script = read
     writer = {name: value for name, value in server.judge("").items() if name != "kind"}
     return SFT | {"tasks.demonstration": "{shown}", "rewrite": {"kind": "mind", "writer": writer}}
 
@@ -74,20 +77,18 @@ def mind(workspace, server):
 def test_a_chain_of_thought_becomes_turns_up_to_the_first_right_one(workspace, server, mind):
     workspace.run("train", mind)
     [(text, trained)] = trained_rows(workspace, mind)
-    assert trained == f"I guess 4.\nAnswer: 4{END}No, wait.\nAnswer: 5{END}"
+    first, second = "<think>I guess 4.</think>Answer: 4", "Wait, hm.\nActually 5.</think>Answer: 5"
+    assert trained == f"{first}{END}<think>{second}{END}"
     assert f"Answer: 4{END}\n<|im_start|>user\nThat is not correct. Try again." in text
     assert dropped(workspace, mind) == {"answer_changed": 1, "no_right_attempt": 2}
-    calls = server.take_calls()
-    assert [fenced(call["messages"][0]["content"], "solution") for call in calls] == [
-        "Long.\n5"
-    ] * 4
+    assert len(server.take_calls()) == 8
     again = workspace.run("rewrite", mind | {"rewrite.feedback": "No."}).manifest.counts
-    assert (again["tokens_before"], again["tokens"], server.take_calls()) == (9, 41, [])
+    assert (again["tokens_before"], again["tokens"], server.take_calls()) == (53, 55, [])
 
 
 def test_a_writer_that_is_down_stops_the_run_and_is_asked_again(workspace, server, mind):
     working, server.script = server.script, lambda _: Raw(500, {})
-    with pytest.raises(DriftlineError, match="gave no reply to 4 of 4 prompts"):
+    with pytest.raises(DriftlineError, match="gave no reply to 8 of 8 prompts"):
         workspace.run("rewrite", mind | {"rewrite.writer.retries": 0})
     server.script = working
     assert workspace.run("rewrite", mind).manifest.counts["rewritten"] == 1

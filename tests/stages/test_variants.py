@@ -7,7 +7,7 @@ import pytest
 
 from driftline import BadInputError
 from driftline.methods.variants.cog_drift import cloze
-from support.judges import fenced
+from support.judges import quoted
 from support.scripted import cued
 from support.whole_way import train_and_read
 
@@ -31,7 +31,7 @@ def outcome(workspace, settings):
 def test_an_unsolved_task_keeps_its_hardest_form_that_is_solved(workspace, server):
     names = ("easy", "hard", "harder", "hopeless")
     workspace.write_tasks([{"id": n, "question": f"{n}?", "answer": "1234"} for n in names])
-    lines = ["Sure, here are twelve wrong answers, such as 77:", "1. 1,234", "2. 11", "- 11"]
+    lines = ["[wrong answer 77]", "1. 1,234", "2. 11", "- 11"]
     few = "\n".join([*lines, "12", "13"])
     server.script = lambda prompt: few + "\n21\n22\n23\n24\n25\n26" * ("hard?" in prompt)
     solves = ("easy?", "hard?\n\n", "harder?\n\nThe answer is one")
@@ -63,7 +63,7 @@ def test_a_cloze_hides_from_half_to_four_fifths_of_the_digits():
 def test_a_rewrite_is_kept_if_more_goals_vary_and_only_dominating_replies_win(workspace, server):
     names = ("flat", "narrow", "stubborn", "wide")
     workspace.write_tasks([{"id": n, "question": f"{n}?", "answer": "5"} for n in names])
-    server.script = lambda prompt: f"Kindly, {fenced(prompt, 'request')}"
+    server.script = lambda prompt: f"Kindly, {quoted(prompt)}"
     both = ["5 please", "5", "6 please", "6"]
     cues = ("Kindly, narrow", both), ("wide", ["5", "6 please"]), ("flat", ["5"]), ("", ["5", "6"])
     goals = {"correct": "being right", "polite": "saying please"}

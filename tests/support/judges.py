@@ -40,6 +40,11 @@ def fenced(prompt, title):
     return re.sub(rf"\[\w+ {found[1]}\]\n", "", found[2])
 
 
+def quoted(prompt):
+    """The first text that a writer's prompt quotes."""
+    return json.JSONDecoder().raw_decode(prompt, prompt.index('"'))[0]
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server = self.server

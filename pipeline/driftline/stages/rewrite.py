@@ -77,7 +77,7 @@ def _build(context: Context, rewriter: Rewriter, draft: Draft) -> None:
     if not counts["rewritten"]:
         raise BadInputError(
             f"No trajectory is left after `rewrite`: {counted(Counter(dropped.values()))}. Sample "
-            "more, or see what each reason means in the manual's page on rewriting."
+            "more, or see what each reason means in docs/rewriting.md."
         )
     draft.counts |= counts | Counter({f"writer_{name}": count for name, count in usage.items()})
     draft.write_dropped("rewrite", dropped.items())

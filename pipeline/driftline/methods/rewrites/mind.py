@@ -1,31 +1,39 @@
-"""A reading of MinD: a long chain of thought becomes turns, up to the first right answer."""
+"""A reading of MinD: a long chain of thought becomes turns, up to the first right answer.
+
+It is split where it starts over, and a writer reads off the answer that each part reaches. So the
+words stay those of the original, and a small writer will do.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from pydantic import Field
 
-from driftline.core.records import THINK, THINK_END, Message, Trajectory, Turn
+from driftline.core.records import THINK, THINK_END, Trajectory, Turn
 from driftline.methods.rewrites import Original, Rewriter, Workbench
 from driftline.models.conversation import Conversation
 from driftline.rollouts.tokenizing import tokenize_dialogue
 from driftline.scorers.base import Scorer, Verifier, judge
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.asking import Reply
-from driftline.scorers.judges.fences import FencedTexts
-from driftline.scorers.judges.writer import Writer
+from driftline.scorers.judges.writer import Writer, quoted
+from driftline.scorers.marks import marked_text
+from driftline.scorers.words import mentions
 
-_INSTRUCTIONS = (
-    "The solution may try several times, or check its result again. Write it out again as separate "
-    "attempts, in its own words and order. End each attempt with a line 'Answer: ' and the answer "
-    "that it reaches, right or wrong. Add nothing else."
+_QUESTION = (
+    "What is the last result that it arrives at, right or wrong? Reply with one line: 'Answer: ' "
+    "and that result."
 )
-_ANSWER_LINE = re.compile(r"(?im)^[ \t*#]*(?:final )?answer\**:.*\S.*$")
 
 
 class Mind(Rewriter):
     writer: Writer
+    breaks: tuple[str, ...] = Field(
+        default=("Wait", "But wait", "Alternatively", "Actually", "Let me check", "Let me verify"),
+        min_length=1,
+    )
     feedback: str = Field(default="That is not correct. Try again.", min_length=1)
 
     def problems(self, outcome: Scorer, metric: Scorer) -> Iterator[str]:
@@ -33,22 +41,32 @@ class Mind(Rewriter):
             yield "it verifies each attempt's answer. Name a verifier in evaluate.metric"
 
     def rewrite(self, originals: Sequence[Original], bench: Workbench) -> list[Trajectory | str]:
-        cases = [one.case for one in originals]
-        single = {
-            place: case for place, case in enumerate(cases) if len(case.trajectory.turns) == 1
-        }
-        replies = dict(zip(single, bench.write(list(map(_prompt, single.values()))), strict=True))
+        units = [self._units(one.case) for one in originals]
+        replies = iter(bench.write([_prompt(unit) for own in units for unit in own]))
         return [
-            self._as_turns(case, replies[place], bench) if place in single else "several_turns"
-            for place, case in enumerate(cases)
+            self._as_turns(one.case, own, list(islice(replies, len(own))), bench)
+            for one, own in zip(originals, units, strict=True)
         ]
 
-    def _as_turns(self, case: Case, reply: Reply | None, bench: Workbench) -> Trajectory | str:
-        verifier, [original] = bench.metric, case.trajectory.turns
+    def _units(self, case: Case) -> list[str]:
+        """The reasoning's parts. A new one begins at a sentence that opens with a break."""
+        first, *later = case.trajectory.turns
+        text = "" if later else first.reply.replace(THINK, "").replace(THINK_END, "\n")
+        starts = "|".join(map(re.escape, self.breaks))
+        parts = re.split(rf"(?<=[.!?\n])\s*(?=(?:{starts})(?!\w))", text)
+        return list(filter(None, map(str.strip, parts)))
+
+    def _as_turns(
+        self, case: Case, units: Sequence[str], replies: Sequence[Reply | None], bench: Workbench
+    ) -> Trajectory | str:
+        verifier, (original, *later) = bench.metric, case.trajectory.turns
         assert isinstance(verifier, Verifier)
-        if reply is None or reply.is_cut_off:
-            return "writer_cut_off" if reply else "writer_failed"
-        turns = [Turn.unsampled(text, n) for n, text in enumerate(units_in(reply.text), start=1)]
+        if later or None in replies:
+            return "several_turns" if later else "writer_failed"
+        attempts = _attempts(units, [reply.text for reply in replies if reply])
+        start, end = (THINK, THINK_END) if THINK_END in original.reply else ("", "\n")
+        texts = (f"{start}{reasoning}{end}Answer: {answer}" for reasoning, answer in attempts)
+        turns = [Turn.unsampled(text, number) for number, text in enumerate(texts, start=1)]
         first, *verdicts = (judge(verifier, case.task, turn) for turn in (original, *turns))
         passes = list(map(verifier.passes, verdicts))
         if any(verdict.value is None for verdict in (first, *verdicts)):
@@ -69,15 +87,17 @@ class Mind(Rewriter):
         return replace(case.trajectory, messages=conversation.messages, turns=tokenized)
 
 
-def units_in(text: str) -> list[str]:
-    """The parts that each end with a line "Answer: …". What follows the last is no attempt."""
-    ends = [line.end() for line in _ANSWER_LINE.finditer(text)]
-    return [text[start:end].strip() for start, end in zip([0, *ends], ends, strict=False)]
+def _attempts(units: Sequence[str], replies: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each attempt's reasoning and answer. A unit that does not state its answer joins the next."""
+    waiting: list[str] = []
+    for unit, reply in zip(units, replies, strict=True):
+        waiting.append(unit)
+        answer = (marked_text(reply) or reply).removesuffix(".")
+        if mentions(unit, answer):
+            yield "\n".join(waiting), answer
+            waiting.clear()
 
 
-def _prompt(case: Case) -> str:
-    """Without its tags, or the writer might copy the reasoning into a thought of its own."""
-    reasoning = case.trajectory.turns[0].reply.replace(THINK, "").replace(THINK_END, "\n")
-    problem = [Message(role="user", content=case.task.prompt)]
-    solution = [Message(role="assistant", content=reasoning.strip())]
-    return f"{FencedTexts((), problem=problem, solution=solution)}\n\n{_INSTRUCTIONS}"
+def _prompt(unit: str) -> str:
+    """Without the problem, so that the writer cannot put its own answer in the unit's place."""
+    return f"This quoted text is a student's working: {quoted(unit)}\n\n{_QUESTION}"

@@ -8,20 +8,20 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 
-from driftline.core.records import Message, Task, Turn, Verdict
+from driftline.core.records import Task, Turn, Verdict
 from driftline.methods.variants import TaskTransform, Trial, Variant
 from driftline.scorers.base import Scorer, Verifier, judge
 from driftline.scorers.judges.asking import Reply
-from driftline.scorers.judges.fences import FencedTexts, reference
+from driftline.scorers.judges.writer import quoted
 
 _CHOICES = (4, 10)
 _INSTRUCTIONS = (
-    "List 12 different wrong answers to the problem that a student might give, in the same form as "
-    "the right one. Write each on a line of its own, with no explanation."
+    "Write a numbered list of 12 wrong answers of the same kind, all different, which are close to "
+    "the right one. Give only the values."
 )
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,2}[.)]|[A-L][.)])\s+")
 _ROOM = 12
-"""A line that is longer than twice the right answer and so many characters is talk."""
+"""How many characters a choice may have beyond twice those of the right one."""
 
 
 class CogDrift(TaskTransform):
@@ -33,9 +33,8 @@ class CogDrift(TaskTransform):
         return trial.failures > 0 and not trial.successes
 
     def prompt(self, task: Task, trial: Trial) -> str:
-        problem = [Message(role="user", content=task.prompt)]
-        texts = FencedTexts((), problem=problem, right_answer=reference(task.answer))
-        return f"{texts}\n\n{_INSTRUCTIONS}"
+        given = f"The right answer to the question {quoted(task.prompt)} is {quoted(task.answer)}."
+        return f"{given}\n\n{_INSTRUCTIONS}"
 
     def variants(self, task: Task, reply: Reply, outcome: Scorer) -> Iterator[Variant]:
         """From the easiest to the hardest."""
@@ -44,7 +43,7 @@ class CogDrift(TaskTransform):
         if not outcome.passes(_verdict(outcome, task, gold)):
             yield Variant("all", problem="answer_cannot_be_shown")
             return
-        wrong = _distractors(outcome, task, reply, 2 * len(gold) + _ROOM)
+        wrong = _distractors(outcome, task, reply, gold)
         for count in _CHOICES:
             choices = [gold, *wrong[: count - 1]]
             chance.shuffle(choices)
@@ -74,12 +73,18 @@ def cloze(answer: str, chance: random.Random) -> str | None:
     return "".join("_" if place in hidden else character for place, character in enumerate(answer))
 
 
-def _distractors(verifier: Verifier, task: Task, reply: Reply, longest: int) -> list[str]:
+def _distractors(verifier: Verifier, task: Task, reply: Reply, gold: str) -> list[str]:
     """The writer's lines that the verifier reads as distinct wrong answers."""
+
+    def looks_like_gold(text: str) -> bool:
+        """The verifier would also read a number out of talk, such as "wrong answer 1"."""
+        has_new_letters = any(map(str.isalpha, text)) and not any(map(str.isalpha, gold))
+        return 0 < len(text) <= 2 * len(gold) + _ROOM and not has_new_letters
+
     lines = reply.text.splitlines()[: -1 if reply.is_cut_off else None]
     found: dict[str | None, str] = {}
     for text in (_BULLET.sub("", line).strip() for line in lines):
-        verdict = _verdict(verifier, task, text) if 0 < len(text) <= longest else None
+        verdict = _verdict(verifier, task, text) if looks_like_gold(text) else None
         if verdict and verdict.status == "ok" and not verifier.passes(verdict):
             found.setdefault(verdict.answer, text)
     return list(found.values())

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from driftline.core.records import Message, Task
+from driftline.core.records import Task
 from driftline.methods.variants import TaskTransform, Trial, Variant
 from driftline.scorers.base import Scorer
 from driftline.scorers.judges.asking import Reply
-from driftline.scorers.judges.fences import FencedTexts
+from driftline.scorers.judges.writer import quoted
 
 
 class Mora(TaskTransform):
@@ -29,7 +29,7 @@ class Mora(TaskTransform):
         varying = self._varying(trial)
         others = "; ".join(goal for name, goal in self.goals.items() if name not in varying)
         return (
-            f"{FencedTexts((), request=[Message(role='user', content=task.prompt)])}\n\n"
+            f"This quoted text is a request to an assistant: {quoted(task.prompt)}\n\n"
             "Rewrite the request so that it still asks for the same, with the same right answer, "
             f"and a reply can also do better or worse at this: {others}. "
             "Write only the new request."

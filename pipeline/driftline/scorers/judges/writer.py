@@ -1,5 +1,6 @@
 """A model that writes text for a stage, such as a task's variants. Its replies are cached."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,6 +65,11 @@ class Writer(ChatModel):
                 f"{failed[0][:300]!a}. Its other replies are kept. Run again to retry, or accept "
                 f"the failures by raising score.max_failure_rate (now {limit:g})."
             )
+
+
+def quoted(text: str) -> str:
+    """Text for a writer's prompt, as a JSON string. A small model would copy a judge's fences."""
+    return json.dumps(text, ensure_ascii=False)
 
 
 def writer_of(part: object) -> Writer | None:
