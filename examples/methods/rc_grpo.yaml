@@ -5,6 +5,7 @@ tasks:
   source: {generator: arithmetic, count: 32}
   holdout: 0.25
   validation: 0
+  system: Be brief.
 sample: {environment: single, branching: rc_grpo, per_task: 4, max_tokens: 32}
 score:
   scorers: {correct: math}

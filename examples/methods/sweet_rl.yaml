@@ -4,6 +4,7 @@ tasks:
   source: {generator: arithmetic, count: 32}
   holdout: 0.25
   validation: 0
+  system: Be brief.
 sample:
   environment: {kind: retry, max_turns: 2}
   branching: {per_turn: 4}

@@ -39,6 +39,14 @@ def test_each_head_learns_its_own_objective_and_their_mix_is_saved(workspace, tm
     assert torch.allclose(saved.lm_head.weight, 0.75 * heads["a"] + 0.25 * heads["b"], atol=1e-6)
     assert not torch.allclose(saved.lm_head.weight, saved.get_input_embeddings().weight, atol=0.01)
 
+    later = {
+        "tasks": None,
+        "trajectories": "test@1",
+        "train.method": "mah_dpo",
+        "train.max_steps": 1,
+    }
+    assert "heads/heads.safetensors" in workspace.run("train", later).manifest.files
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),

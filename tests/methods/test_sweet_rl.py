@@ -84,6 +84,11 @@ def test_the_critic_is_trained_first_and_only_it_sees_the_answer(workspace, mode
     expected = informed - mean_logprob(model_folder, row["messages"])
     assert (row["turn"], row["advantage"]) == (2, pytest.approx(expected, abs=1e-4))
 
+    assert workspace.check({"tasks": None, "trajectories": "test@1", "train.method": "sweet_rl"})
+    later = settings | {"policy.model": str(model.path)}  # the critic's reference stays its own
+    workspace.run("credit", later)
+    assert workspace.sql(query, later)[0]["advantage"] == pytest.approx(row["advantage"], abs=1e-5)
+
     workspace.recipe = workspace.folder / "critic.yaml"
     rows = trained_rows(workspace, {})
     assert all("Hidden from the assistant: " in text for text, _ in rows) and rows
@@ -96,6 +101,7 @@ def test_the_critic_is_trained_first_and_only_it_sees_the_answer(workspace, mode
     ("critic", "settings", "message"),
     [
         ({}, {"score.scorers": {"correct": "math"}}, r"needs `critic: \{kind: critic\}`"),
+        ({}, {"score.scorers": {"correct": "math"}, "sample.branching": "tree"}, "needs `critic"),
         ({"method": "mdpo"}, {}, "give critic.yaml train.method=sweet_critic"),
         ({"hidden": "{question}"}, {}, r"is trained to see \{question\}"),
         ({"hidden": "{plan}"}, {"score.scorers.critic.hidden": "{plan}"}, "plan"),

@@ -1,15 +1,17 @@
 """Magnet's and RC-GRPO's hints steer the sample, and are in no stored context."""
 
+import itertools
 import json
 
 import pytest
 
-from driftline import BadInputError, Environment, Response
+from driftline import BadInputError, Environment, Instance, Response, StatefulEnvironment
 from driftline.models.tool_calls import read_calls
 from support.scripted import cued
 from support.whole_way import trained_rows
 
 END = "<|im_end|>"
+BOARDS = itertools.count()
 ALL_TRAIN = {"tasks.holdout": 0, "tasks.validation": 0, "train.max_steps": 1}
 
 
@@ -32,9 +34,11 @@ def task(x):
 @pytest.fixture
 def magnet(workspace):
     workspace.write_tasks([task(1)])
+    plain = [call(1), call(2), call(3), call(3), *["cut off" * 20] * 3]
     follows = [(f'{{"x": {x}}}', [call(x)]) for x in (1, 2, 3)]
-    settings = ALL_TRAIN | cued(("Got", ["Done."]), *follows, ("", list(map(call, (1, 2, 3, 3)))))
+    settings = ALL_TRAIN | cued(("Got", ["Done."]), *follows, ("", plain))
     settings |= {"sample.environment": f"{__file__}:Echo", "sample.max_tokens": 99}
+    settings |= {"sample.per_task": len(plain)}
     return settings | {"score.scorers.calls": "tool_match", "train.method": "magnet"}
 
 
@@ -56,6 +60,33 @@ def test_magnets_teacher_writes_only_the_chosen_side(workspace, server, magnet):
     assert sample.read("turns")["text"].to_pylist() == [call(1), "Taught.", call(3), "Done."]
     assert '{"x": 1}' in server.take_calls()[-1]["messages"][0]["content"]
     assert sample.manifest.spec["branching"]["teacher"]["model"] == teacher["model"]
+
+
+class Board(Instance):
+    def __init__(self):
+        self.observation = f"Board {next(BOARDS)}"
+
+    def step(self, turn):
+        return Response([{"role": "user", "content": f"Still {self.observation}"}], reward=0.0)
+
+
+class Unseeded(StatefulEnvironment):
+    is_isolated = False
+
+    def open(self, task, seed):
+        return Board()
+
+
+def test_a_hinted_rollout_keeps_the_observation_of_its_own_instance(workspace):
+    workspace.write_tasks([{"question": "Play."}])
+    settings = ALL_TRAIN | cued(("", ["a"])) | {"train.method": "mdpo"}
+    settings |= {"sample.environment": {"kind": f"{__file__}:Unseeded", "max_turns": 2}}
+    sample = workspace.run(
+        "sample", settings | {"sample.branching": {"kind": "rc_grpo", "low_share": 0.99}}
+    )
+    assert sample.manifest.counts["marked_low"] == 4
+    for first, _, second, _ in sample.read("trajectories")["messages"].to_pylist():
+        assert second["content"] == first["content"].replace("Play.\n\n", "Still ")
 
 
 def test_the_low_marker_brings_failures_and_pairs_share_the_plain_prompt(workspace):

@@ -39,7 +39,7 @@ def test_failures_are_marked_and_as_many_as_the_successes(workspace):
 
 
 def test_rated_logs_swap_their_own_marker(logs, model_folder):
-    system = [{"role": "system", "content": "Be good. Aim high."}]
+    system = [{"role": "system", "content": [{"type": "text", "text": "Be good. Aim high."}]}]
     rows = [{"messages": system + dialogue("Hi", t), "reward": int(t == "a")} for t in "abc"]
     rewrite = {"kind": "rc_grpo", "high": "Aim high.", "low": "Aim low.", "balance": False}
     logs.write(rows, holdout=0).amend(
@@ -50,6 +50,8 @@ def test_rated_logs_swap_their_own_marker(logs, model_folder):
     assert found == {"a": "Be good. Aim high.", **dict.fromkeys("bc", "\nBe good. Aim low.")}
     with pytest.raises(BadInputError, match=r"lacks the marker 'Shine\.'"):
         logs.check({"rewrite.high": "Shine."})
+    with pytest.raises(BadInputError, match="the logs come with no reward"):
+        logs.write([{"messages": row["messages"]} for row in rows]).check()
 
 
 THOUGHTS = {
@@ -84,6 +86,7 @@ def test_a_chain_of_thought_becomes_turns_up_to_the_first_right_one(workspace, s
     assert len(server.take_calls()) == 8
     again = workspace.run("rewrite", mind | {"rewrite.feedback": "No."}).manifest.counts
     assert (again["tokens_before"], again["tokens"], server.take_calls()) == (53, 55, [])
+    assert workspace.states(mind | {"evaluate.metric": {"kind": "exact"}})["rewrite"] == "missing"
 
 
 def test_a_writer_that_is_down_stops_the_run_and_is_asked_again(workspace, server, mind):
@@ -121,9 +124,10 @@ def test_programs_are_trained_as_far_as_they_follow_a_right_one(workspace):
     parts = ["p = 2\nq = 6", "So:\n```python\nn = 5", "a = 2"]
     assert [trained for _, trained in trained_rows(workspace, settings)] == whole + parts
     assert dropped(workspace, settings) == {"duplicate_or_prefix": 2, "unsolved": 2}
-    workspace.write_tasks([{"question": "Ten?", "answer": "11", "program": gold}])
-    with pytest.raises(DriftlineError, match="the gold program leaves answer at '10'"):
-        workspace.run("score", settings)
+    almost = {"question": "Ten?", "answer": "12345678901", "program": "answer = 12345678900"}
+    workspace.write_tasks([almost, {"question": "Skipped?", "answer": "1", "program": "Add them."}])
+    with pytest.raises(DriftlineError, match=r"9 of 9 .* leaves answer at '12345678900'"):
+        workspace.run("score", settings | {"tasks.skip_bad_rows": True})
 
 
 @pytest.mark.parametrize(

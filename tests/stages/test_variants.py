@@ -5,8 +5,10 @@ import re
 
 import pytest
 
-from driftline import BadInputError
-from driftline.methods.variants.cog_drift import cloze
+from driftline import BadInputError, Task
+from driftline.methods.variants.cog_drift import CogDrift, cloze
+from driftline.scorers.judges.asking import Reply
+from driftline.scorers.math.verifier import MathVerifier
 from support.judges import quoted
 from support.scripted import cued
 from support.whole_way import train_and_read
@@ -53,6 +55,15 @@ def test_an_unsolved_task_keeps_its_hardest_form_that_is_solved(workspace, serve
     assert "No variant is kept, for 0 task(s)" in none_needed.manifest.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("gold", "shown"), [(r"2\sqrt{13}", r"2\sqrt{13}"), ("Half of 36.\n#### 18", "18")]
+)
+def test_the_right_choice_is_the_final_answer_as_it_is_written(gold, shown):
+    task, wrong = Task("t", "train", "Q", gold), Reply("1\n2\n3")
+    four, *_ = CogDrift(writer="a/writer").variants(task, wrong, MathVerifier())
+    assert set(four.prompt.split("\n- ")[1:]) == {shown, *"123"}
+
+
 def test_a_cloze_hides_from_half_to_four_fifths_of_the_digits():
     hidden = {cloze("-12345.67890", random.Random(seed)).count("_") for seed in range(60)}
     assert hidden == {5, 6, 7, 8}
@@ -95,6 +106,7 @@ def test_a_rewrite_is_kept_if_more_goals_vary_and_only_dominating_replies_win(wo
         ({"kind": "mora", "goals": {"correct": "a"}}, {}, "at least 2 items"),
         ({"kind": "mora", "goals": {"correct": "a", "kind": "b"}}, {}, "no reward named 'kind'"),
         ({"kind": "cog_drift"}, {"train.method": "on_policy_sft"}, "the sample stage's rollouts"),
+        ({"kind": "cog_drift"}, {"filter.near_duplicates": 0.9}, "for their originals"),
         ({"kind": "cog_drift"}, {"sample.environment": "maze"}, "have hidden state"),
         ({"kind": "cog_drift"}, {"score.scorers.calls": "tool_match"}, "Name a verifier"),
     ],

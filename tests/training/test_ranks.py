@@ -38,6 +38,10 @@ CASES = {
     "own": PLAIN
     | SMALL_PASSES
     | {"train.method": "own.py:AnchoredReinforce", "train.max_steps": 2},
+    "heads": PLAIN
+    | SMALL_PASSES
+    | {"train.method": "mah_dpo", "train.max_steps": 2, "train.checkpoint_minutes": 0}
+    | {"score.scorers": {"correct": "math", "odd": {"kind": "regex", "pattern": "[13579]"}}},
     "sft": PLAIN | {"train.method": "sft", "train.forward": "padded"},
     "on_policy_sft": PLAIN | {"train.method": "on_policy_sft", "rounds": 2},
     "thinned": PLAIN | {"train.thinning": 1, "train.batch_size": 4, "weigh.beta": 0.01},
@@ -51,6 +55,7 @@ RUNS = [(s, c) for s in ("ddp", "fsdp") for c in CASES if (s, c) != ("fsdp", "on
 
 def weights(folder):
     stored = load_file(folder / "model.safetensors")
+    stored.setdefault("lm_head.weight", stored["model.embed_tokens.weight"])  # if they are tied
     return torch.cat([stored[name].flatten() for name in sorted(stored)])
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from driftline.core.spec import IF_SET, Spec
 
 
-class Peak(Spec):
+class PeakSettings(Spec):
     regression_penalty: Annotated[float, IF_SET] = Field(default=0.5, ge=0)
     turn_penalty: Annotated[float, IF_SET] = Field(default=0.05, ge=0)
     max_turns: Annotated[int | None, IF_SET] = Field(default=None, ge=1)

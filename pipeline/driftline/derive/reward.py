@@ -12,7 +12,7 @@ import polars as pl
 from pydantic import Field, field_validator, model_validator
 
 from driftline.core.spec import Spec
-from driftline.derive.peak import Peak
+from driftline.derive.peak import PeakSettings
 
 Aggregation = Literal[
     "whole", "discounted", "first_success", "attempts", "sum", "last", "mean", "tcsr", "peak"
@@ -25,7 +25,7 @@ OVERRULED = "the environment took this for wrong, and went on"
 """The `detail` of a turn that passes only since its verifier was corrected. It earns nothing."""
 
 
-class Term(Peak):
+class Term(PeakSettings):
     shorthand = "weight"
 
     weight: float = 1.0
@@ -142,21 +142,18 @@ def _aggregate(name: str, term: Term, gamma: float) -> pl.Expr:
     value, turn = _by_turn(name, "value"), _by_turn(name, "turn")
     discount = pl.lit(gamma, pl.Float64).pow(turn - 1)  # untyped, it makes polars 2.0 panic
     passes, has_answered = _by_turn(name, "passes"), _by_turn(name, "answer").count() > 0
-    aggregate = (
-        term.peak(value, turn)
-        if term.turns == "peak"
-        else {
-            "discounted": (discount * value).sum(),
-            "first_success": (discount * passes).max(),
-            "attempts": pl.when(passes.any())
-            .then(gamma * (discount * passes).max())
-            .otherwise(pl.when(has_answered).then(-0.5).otherwise(-1.0)),
-            "sum": value.sum(),
-            "last": value.last(),
-            "mean": value.mean(),
-            "tcsr": term.worst_share * value.min() + (1 - term.worst_share) * value.mean(),
-        }[str(term.turns)]
-    )
+    aggregates = {
+        "discounted": (discount * value).sum(),
+        "first_success": (discount * passes).max(),
+        "attempts": pl.when(passes.any())
+        .then(gamma * (discount * passes).max())
+        .otherwise(pl.when(has_answered).then(-0.5).otherwise(-1.0)),
+        "sum": value.sum(),
+        "last": value.last(),
+        "mean": value.mean(),
+        "tcsr": term.worst_share * value.min() + (1 - term.worst_share) * value.mean(),
+    }
+    aggregate = term.peak(value, turn) if term.turns == "peak" else aggregates[str(term.turns)]
     # polars skips nulls in aggregates, but only TCSR is defined to skip failed scores.
     is_known = pl.lit(True) if term.turns in ("tcsr", "last") else value.null_count() == 0
     return pl.when(turn.len() == 0).then(whole).when(is_known).then(aggregate)

@@ -101,7 +101,7 @@ def _ranked_replies(
         advantages.filter(advantage.is_not_null(), ~_IS_CUT_OFF | spec.capped_losers)
         .join(replies, on=["trajectory_id", "turn"], maintain_order="left")
         .group_by(*_HISTORY, "reply", maintain_order=True)
-        .agg(pl.col("^(trajectory_id|reason|draw)$").first(), advantage.mean())
+        .agg(pl.exclude("advantage").first(), advantage.mean())
         .sort("advantage", maintain_order=True)
     )
 

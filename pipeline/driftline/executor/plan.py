@@ -168,7 +168,7 @@ class Project:
             stages, count = [STAGES["evaluate"]], 1
         steps: list[Step] = []
         policy, before = start, None
-        critics = {name: project.model for name, project in self.critics.items()}
+        critics = {name: (one.policy, one.model) for name, one in self.critics.items()}
         for n in range(1, count + 1):
             this = Round(
                 recipe, self.store, task_set, start, policy, n, n == count, before, steps, critics

@@ -55,8 +55,8 @@ class Runner:
             due |= {"sample", "score"}  # these stages sample and score on their own
         if address := recipe.replicas.cluster_for(due):
             check_cluster(address)
-        for critic in project.critics.values() if "score" in due else ():
-            if critic.model is None:
+        for critic in project.critics.values():
+            if "score" in due and critic.model is None:
                 replace(self, project=critic).check(up_to("train"))
         if "filter" in due:
             checks.check_filter(recipe, store.lookups)
@@ -122,9 +122,8 @@ class Runner:
             progress.say(f"{project.text.path.name} goes on from that model")
         elif needs_policy and not project.warm_start:
             project.pin_policy()
-        is_scored = project.critics and any(step.stage == "score" for step in plan())
-        for name, critic in project.critics.items() if is_scored else ():
-            if critic.model is None:
+        for name, critic in project.critics.items():
+            if critic.model is None and any(step.stage == "score" for step in plan()):
                 self.claim.add(folders_used(project.store, plan()))
                 task_set = task_set or self.check([step.stage for step in plan()])
                 progress.say(f"{critic.text.path.name} trains the model of the scorer {name} first")

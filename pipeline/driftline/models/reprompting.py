@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from driftline.core.errors import BadInputError
-from driftline.core.logs import turn_indices
+from driftline.core.logs import text_of, turn_indices
 from driftline.core.records import NEW_CONTEXTS, ToolSchema, Trajectory
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
@@ -24,19 +24,21 @@ def with_system_edited(
     """`edit` gets the text of the system message, or "" where there is none yet."""
     first, *rest = map(dict, messages)
     if first["role"] in ("system", "developer"):
-        return [first | {"content": edit(first["content"] or "")}, *rest]
+        return [first | {"content": edit(text_of(first))}, *rest]
     return [{"role": "system", "content": edit("")}, first, *rest]
 
 
 def with_system(
     chat: Chat, tools: Sequence[ToolSchema], trajectory: Trajectory, edit: Callable[[str], str]
 ) -> Trajectory:
-    opening = with_system_edited(opening_of(trajectory), edit)
+    opening = with_system_edited(trajectory.messages[: _places(trajectory)[0]], edit)
     return after(Conversation(chat, opening, tools), trajectory)
 
 
-def opening_of(trajectory: Trajectory) -> Sequence[Mapping[str, Any]]:
-    return trajectory.messages[: _places(trajectory)[0]]
+def has_a_default_system_prompt(chat: Chat) -> bool:
+    """Whether the template writes one of its own, which any system message takes the place of."""
+    user = {"role": "user", "content": "?"}
+    return len(chat.render([user])) > len(chat.render([{"role": "system", "content": "?"}, user]))
 
 
 def after(conversation: Conversation, trajectory: Trajectory) -> Trajectory:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from driftline.core.errors import suggest
+from driftline.methods.sweet_rl import SweetCritic
 from driftline.models.reprompting import OWN_CONTEXTS
 from driftline.recipe.defaults import settled
 from driftline.recipe.sections import Recipe
@@ -90,6 +91,8 @@ def _of_rounds(recipe: Recipe) -> Iterator[str]:
     rounds, is_online = recipe.rounds, recipe.dataset.is_online
     if (rounds.count > 1 or is_online) and not recipe.sample.sampler.loads_weights:
         yield "sample.sampler: it must load each round's model. Use vllm or auto"
+    if rounds.count > 1 and isinstance(recipe.train.method, SweetCritic):
+        yield "rounds: a later round would sample from the critic, which is no policy. Set it to 1"
     if recipe.trajectories and rounds.count > 1 and not is_online:
         yield "rounds: a later round samples, so it needs `tasks` and not logs"
     if is_online and len(set(recipe.source_weights.values())) > 1:
@@ -151,7 +154,7 @@ def _of_probes(recipe: Recipe) -> Iterator[str]:
 
 
 def _of_credit(recipe: Recipe) -> Iterator[str]:
-    is_implied = recipe.branching_kind == "candidates" and settled(recipe, None).uses_credit
+    is_implied = not recipe.release and settled(recipe, None).uses_credit
     if (rule := recipe.resolved_credit.rule if is_implied else recipe.credit.rule) is None:
         return
     if rule.reads_steps and not _may_have_steps(recipe):
@@ -196,6 +199,8 @@ def _of_objectives(recipe: Recipe) -> Iterator[str]:
     rewards = [name for name, scorer in recipe.scorers.items() if not scorer.runs_policy]
     for name in (name for name in names if name not in rewards):
         yield f"pair.objectives: there is no reward named '{name}'. {suggest(name, rewards)}"
+    if pair.rank_by == "return" and "rank_by" in recipe.pair.model_fields_set:
+        yield f"pair.rank_by: {pair.rule} ranks by each objective's own score. Remove it"
     if len(set(names)) < max(2, len(names)):
         yield f"pair.objectives: {pair.rule} needs two or more different ones from score.scorers"
 
@@ -220,6 +225,8 @@ def _of_variants(recipe: Recipe) -> Iterator[str]:
         yield "variants: they need `tasks`, and a method that trains on the sample stage's rollouts"
     if recipe.curriculum.derives_tasks:
         yield "variants: they cannot be combined with curriculum.revise or verify. Remove one"
+    if recipe.filter.near_duplicates:
+        yield "variants: filter.near_duplicates would take them for their originals. Remove one"
     if recipe.sample.environment.reads_whole_task:
         yield "variants: they rewrite a prompt, and this environment's tasks have hidden state"
     rewards = [name for name, scorer in recipe.scorers.items() if not scorer.runs_policy]

@@ -41,6 +41,8 @@ def settled(recipe: Recipe, tasks: Manifest | None) -> Recipe:
     if all_give("pairs") and (keeps_ties or "ties" not in recipe.released_spec("pair")):
         rule = "given"
     rule = recipe.dataset.pair_rule or (recipe.variants and recipe.variants.pair_rule) or rule
+    if recipe.released_objectives:
+        rule = "given"
     labels = "given" if all_give("labels") else "pairs"
     if sources and not (all_give("labels") or all_give("pairs")):
         labels = "threshold"

@@ -170,7 +170,15 @@ class Recipe(Spec):
     def objectives(self) -> tuple[str, ...]:
         """The scorers of the pair rules that take several. By default, all that are rewards."""
         rewards = (name for name, scorer in self.scorers.items() if not scorer.runs_policy)
-        return self.pair.objectives or tuple((self.variants and self.variants.reads()) or rewards)
+        goals = self.variants.reads() if self.variants else ()
+        return self.pair.objectives or tuple(self.released_objectives or goals or rewards)
+
+    @property
+    def released_objectives(self) -> list[str]:
+        """Those of a release whose pairs each name one, unless this recipe makes its own."""
+        spec = self.released_spec("pair")
+        is_taken = spec.get("rule") == "by_objective" and not (self.score.scorers or self.filter)
+        return list(spec["objectives"]) if is_taken else []
 
     @property
     def rewriter(self) -> Rewriter | None:

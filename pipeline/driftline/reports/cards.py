@@ -132,6 +132,8 @@ class Card:
         yield "## Training"
         done = {name: training.counts.get(name) for name in ("steps", "trained_tokens")}
         yield _settings({**training.spec, "policy": self.spec["policy"], **done})
+        for step in self._of("rewrite")[-1:]:
+            yield _settings({"rewrite": step.spec | {"policy": None, "version": None}})
         for step in (one for one in self._of("filter")[:1] if "kept" in one.counts):
             yield _settings({"filter": step.spec | {"version": None}})
 

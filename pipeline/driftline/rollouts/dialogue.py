@@ -145,7 +145,7 @@ class RolloutRunner:
     def on(self, engine: Engine) -> "RolloutRunner":
         """A runner with another engine, which shares this one's instances and its limit on them."""
         other = shallow_copy(self)
-        other.engine = engine
+        other.engine, other.verdicts = engine, []
         return other
 
     def close(self) -> None:

@@ -137,6 +137,8 @@ class Rollouts:
 
         groups = await together(map(group, tasks))
         verdicts, runner.verdicts = runner.verdicts, []
+        if runner.second:  # a teacher's say nothing of the policy
+            runner.second.verdicts.clear()
         chat, engine = runner.chat, type(runner.engine).__name__
         limits = runner.context_limit, chat.context_limit
         return SampledShard(groups, verdicts, engine, [*chat.stop_ids], *limits, str(chat.dialect))

@@ -114,6 +114,11 @@ class Scorer(Plugin):
         """Everything that affects the scores, to be hashed into the stage's key."""
         return {name: value for name, value in self.identity().items() if name != "pass_at"}
 
+    def judgement(self, lookups: Lookups) -> dict[str, Any]:
+        """All that decides what passes, for the key of a job that verifies replies itself."""
+        versioned = {"passing": self.passing, "verdicts_version": self.verdicts_version}
+        return self.contents(lookups) | versioned
+
     def on(self, policy: Policy) -> Self:
         """Returns the scorer bound to the sampling policy, for scorers with `runs_policy`."""
         return self

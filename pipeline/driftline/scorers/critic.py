@@ -1,6 +1,7 @@
 """The `critic` scorer: SWEET-RL's score for a turn, from a model that sees what the policy cannot.
 
-S(h, a) is the mean, over the turn's tokens, of log critic(a | h, hidden) - log policy(a | h).
+S(h, a) is the mean, over the turn's tokens, of log critic(a | h, hidden) - log reference(a | h),
+where the reference is the model that the critic was trained from.
 """
 
 from collections import Counter
@@ -82,11 +83,6 @@ class Critic(Privileged, Probe):
         policy, critic = self._policy, self._critic
         assert policy and critic
         chat, tools = Chat.load(policy), self._tools()
-        if chat.tokenizer.get_vocab() != Chat.load(critic).tokenizer.get_vocab():
-            raise BadInputError(
-                "The critic reads the policy's token ids, and has another tokenizer. Give its "
-                "recipe the same policy.model."
-            )
         load = cache(lambda: [RowModel.load(one, TrainSpec()) for one in (critic, policy)])
         yield lambda cases: Scored(self._verdicts(load(), chat, tools, cases) if cases else [])
 
@@ -109,6 +105,11 @@ class Critic(Privileged, Probe):
 
         informed: dict[int, list[Turn]] = {}
         for place, case in enumerate(cases):
+            if not all(chat.decode(t.token_ids).startswith(t.text) for t in case.trajectory.turns):
+                raise BadInputError(
+                    "The critic reads the policy's token ids, and has another tokenizer. Start its "
+                    "recipe from a model of the same family."
+                )
             turns = with_system(chat, tools, case.trajectory, self.revealing(case.task)).turns
             if max(turn.length_with_context for turn in turns) <= chat.context_limit:
                 informed[place] = turns

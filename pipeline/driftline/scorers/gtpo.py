@@ -41,6 +41,10 @@ class Gtpo(ModelScorer):
     def scores_turns(self) -> bool:
         return True
 
+    @property
+    def verdicts_version(self) -> int:  # type: ignore[override]
+        return self.verifier.verdicts_version
+
     def gold_problem(self, task: Task) -> str | None:
         return self.verifier.gold_problem(task)
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
@@ -143,8 +144,10 @@ def _without_a_program(case: Case) -> Verdict:
 
 def _equal(given: str, gold: str) -> bool:
     try:
-        return math.isclose(float(given), float(gold.replace(",", "")), rel_tol=1e-9)
-    except ValueError:
+        found, wanted = Decimal(given), Decimal(gold.replace(",", ""))
+        is_rounded = found != found.to_integral_value()  # as floats are
+        return found == wanted or (is_rounded and math.isclose(found, wanted, rel_tol=1e-9))
+    except InvalidOperation:
         return given == gold
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ def job(context: Context) -> Job:
     spec = rewriter.contents(lookups) | {
         "policy": context.policy.identity(),
         "passing": recipe.outcome_scorer.passing,
-        "metric": recipe.metric.contents(lookups) if writer_of(rewriter) else None,
+        "metric": recipe.metric.judgement(lookups) if writer_of(rewriter) else None,
     }
     build = partial(_build, context, rewriter)
     return Job("rewrite", 1, spec, build, context.inputs_and_policy, holds_model=True)
@@ -50,9 +50,8 @@ def _build(context: Context, rewriter: Rewriter, draft: Draft) -> None:
     recipe, rows, usage = context.recipe, _rows(context, rewriter), Counter[str]()
     dropped = {name: row["reason"] for name, row in rows.items() if row["reason"]}
     reader, counts = CaseReader.among(context.inputs.values()), Counter[str]()
-    with ExitStack() as stack:
-        writer, limit = writer_of(rewriter), recipe.score.max_failure_rate
-        write: Any = writer and stack.enter_context(writer.writing(context.store, usage, limit))
+    writer, limit = writer_of(rewriter), recipe.score.max_failure_rate
+    with writer.writing(context.store, usage, limit) if writer else nullcontext() as write:
         tools = () if recipe.trajectories else recipe.sample.environment.tools()
         bench = Workbench(Chat.load(context.policy), tools, recipe.metric, write)
         for index, shard in enumerate(_shards(context)):

@@ -51,7 +51,8 @@ def plan(this: Round) -> Planned:
         label = name if source == "sample" else f"{name} of {source}"
         policy: PolicyToRun = this.policy if scorer.runs_policy else False
         make, inputs = partial(job, name=name), {"sample": samples[source]}
-        inputs |= {"critic": this.critics[name]} if name in this.critics else {}
+        if name in this.critics:  # it is read against its own reference, whoever has sampled
+            policy, inputs["critic"] = this.critics[name]
         scores[score_input(name, source)] = this.add(
             make, inputs, label, policy=policy, needed=source in needed
         )

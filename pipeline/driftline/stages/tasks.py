@@ -67,10 +67,13 @@ def with_readable_gold(first: Job, recipe: Recipe, store: Store) -> Job:
 
 
 def _readers(recipe: Recipe) -> list[Reader]:
+    readers: list[Reader] = [*recipe.scorers.values(), *filter(None, [recipe.rewriter])]
     if recipe.trajectories:
-        return [*recipe.scorers.values()]
+        return readers
+    if (branching := recipe.sample.branching) and branching.edits_the_prompt:
+        readers.append(branching)
     evaluators = [] if recipe.evaluate.tasks else _evaluators(recipe)
-    return [recipe.sample.environment, *recipe.scorers.values(), *evaluators]
+    return [recipe.sample.environment, *readers, *evaluators]
 
 
 def _evaluators(recipe: Recipe) -> list[Reader]:

@@ -13,12 +13,12 @@ class CriticScore(CreditRule):
     scorer: str = "critic"
 
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
-        """A branch has no score for the turns that it shares, which get its parent's."""
-        return [
-            [own[turn.turn].value if turn.turn in own else None for turn in one.turns]
-            for one in group
-            for own in [one.scores[self.scorer]]
-        ]
+        return list(map(self._scores, group))
+
+    def _scores(self, rollout: Rollout) -> list[float | None]:
+        """A branch has none for the turns that it shares, which get its parent's."""
+        own = rollout.scores[self.scorer]
+        return [own[turn.turn].value if turn.turn in own else None for turn in rollout.turns]
 
     def reads(self) -> list[str]:
         return [self.scorer]

@@ -42,6 +42,11 @@ def check_logs(recipe: Recipe, task_set: Artifact, stages: Collection[str]) -> N
             "The logs come with no reward, label, pair or gold answer. Name its column under "
             "`trajectories`, add a scorer, or imitate them all with train.method=sft."
         )
+    if recipe.rewrite and recipe.rewrite.takes_failures and recipe.imitates_demonstrations:
+        raise BadInputError(
+            f"rewrite: {recipe.rewrite.kind} tells successes from failures, and the logs come with "
+            "no reward. Name its column under `trajectories`, or add a scorer."
+        )
     if is_scored and not recipe.release:
         _check_reward_scale(recipe, task_set)
     if "train" in stages and not counts["train"]:
@@ -98,8 +103,9 @@ def check_scoring(
     """Checks each scorer's and environment's setup, and that they can read every gold answer."""
     readers: list[Reader] = [recipe.sample.environment] if "sample" in stages else []
     readers += recipe.scorers.values() if {"sample", "score"} & set(stages) else ()
-    readers += filter(None, [recipe.sample.branching]) if "sample" in stages else ()
-    readers += filter(None, [recipe.rewriter]) if "rewrite" in stages else ()
+    for stage, reader in {"sample": recipe.sample.branching, "rewrite": recipe.rewriter}.items():
+        if reader and stage in stages:
+            readers.append(reader)
     for stage, asking in {"rewrite": recipe.rewriter, "curriculum": recipe.variants}.items():
         if stage in stages and (writer := writer_of(asking)):
             writer.check_setup(lookups)
@@ -109,7 +115,9 @@ def check_scoring(
     for part in (*readers, *evaluators):
         if isinstance(part, Environment):
             part.check_setup(lookups)
-    parts = (getattr(part, "verifier", part) for part in (*readers, *evaluators))
+    parts = (
+        one for part in (*readers, *evaluators) for one in (part, getattr(part, "verifier", None))
+    )
     for scorer in {id(part): part for part in parts if isinstance(part, Scorer)}.values():
         scorer.check_setup(lookups)
         if {"sample", "evaluate"} & set(stages):

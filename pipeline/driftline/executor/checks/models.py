@@ -14,6 +14,7 @@ from driftline.models.conversation import Conversation
 from driftline.models.dialects.probes import said
 from driftline.models.dialects.rendering import Repair
 from driftline.models.policy import Policy
+from driftline.models.reprompting import has_a_default_system_prompt
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
 from driftline.rollouts.openings import first_opening
@@ -44,7 +45,7 @@ def check_models(
             benchmark.check()
     chat = Chat.load(policy)
     if recipe.edits_the_prompt:
-        chat.require_rendered(["system", "user"])
+        _check_system_prompts(chat, task_set)
     if ("sample" in stages or not recipe.trajectories) and not recipe.sample.environment.has_state:
         _check_prompts(recipe.sample, chat, read_tasks(task_set))
     _check_dialect(recipe, chat, task_set, stages)
@@ -63,6 +64,15 @@ def check_models(
         progress.say(f"Training will run on {_training_path(recipe, policy)}.")
         if recipe.train.lora:
             check_lora(policy, recipe.train)
+
+
+def _check_system_prompts(chat: Chat, task_set: Artifact) -> None:
+    chat.require_rendered(["system", "user"])
+    if has_a_default_system_prompt(chat) and not all(t.system for t in stream_tasks(task_set)):
+        progress.warn(
+            "This method adds to the system prompt, and some tasks have none. Its note then takes "
+            "the place of the template's own, which changes more than it should. Set tasks.system."
+        )
 
 
 def _training_path(recipe: Recipe, policy: Policy) -> str:

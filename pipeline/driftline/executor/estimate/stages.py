@@ -64,7 +64,8 @@ class StageCosts:
         return replace(work, per_task=2 * min(recipe.pair.per_task, work.per_task))
 
     def _pilot(self) -> Cost:
-        sample, attempts = self._recipe.sample, self._recipe.curriculum.pilot or 0
+        sample, variants = self._recipe.sample, self._recipe.variants
+        attempts = (self._recipe.curriculum.pilot or 0) + (variants.attempts if variants else 0)
         work = replace(self._dialogues, per_task=attempts)
         return self._rollouts(sample.sampler, sample, work) if attempts else Cost()
 

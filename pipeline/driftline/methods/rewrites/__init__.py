@@ -34,7 +34,8 @@ class Workbench:
     chat: Chat
     tools: Sequence[ToolSchema]
     metric: Scorer
-    write: Write
+    write: Write | None
+    """Asks the rewriter's `writer`, if it has one."""
 
     def with_system(self, case: Case, edit: Callable[[str], str]) -> Trajectory:
         """The same replies after an edited system prompt."""

@@ -41,6 +41,7 @@ class Mind(Rewriter):
             yield "it verifies each attempt's answer. Name a verifier in evaluate.metric"
 
     def rewrite(self, originals: Sequence[Original], bench: Workbench) -> list[Trajectory | str]:
+        assert bench.write
         units = [self._units(one.case) for one in originals]
         replies = iter(bench.write([_prompt(unit) for own in units for unit in own]))
         return [

@@ -13,6 +13,7 @@ from driftline.methods.variants import TaskTransform, Trial, Variant
 from driftline.scorers.base import Scorer, Verifier, judge
 from driftline.scorers.judges.asking import Reply
 from driftline.scorers.judges.writer import quoted
+from driftline.scorers.marks import marked_text
 
 _CHOICES = (4, 10)
 _INSTRUCTIONS = (
@@ -20,6 +21,7 @@ _INSTRUCTIONS = (
     "the right one. Give only the values."
 )
 _BULLET = re.compile(r"^\s*(?:[-*\u2022]|\d{1,2}[.)]|[A-L][.)])\s+")
+_LONGEST = 60
 _ROOM = 12
 """How many characters a choice may have beyond twice those of the right one."""
 
@@ -39,8 +41,8 @@ class CogDrift(TaskTransform):
     def variants(self, task: Task, reply: Reply, outcome: Scorer) -> Iterator[Variant]:
         """From the easiest to the hardest."""
         assert isinstance(outcome, Verifier)
-        gold, chance = outcome.gold_reading(task) or task.answer, random.Random(task.task_id)
-        if not outcome.passes(_verdict(outcome, task, gold)):
+        gold, chance = _as_a_choice(outcome, task), random.Random(task.task_id)
+        if gold is None:
             yield Variant("all", problem="answer_cannot_be_shown")
             return
         wrong = _distractors(outcome, task, reply, gold)
@@ -71,6 +73,15 @@ def cloze(answer: str, chance: random.Random) -> str | None:
     count = chance.randint(math.ceil(len(digits) / 2), len(digits) * 4 // 5)
     hidden = set(chance.sample(digits, count))
     return "".join("_" if place in hidden else character for place, character in enumerate(answer))
+
+
+def _as_a_choice(verifier: Verifier, task: Task) -> str | None:
+    """The gold answer as it is written, or where that is a whole solution, as it is read."""
+    is_bare = "\n" not in task.answer and len(task.answer) <= _LONGEST
+    forms = marked_text(task.answer), is_bare and task.answer, verifier.gold_reading(task)
+    return next(
+        (one for one in forms if one and verifier.passes(_verdict(verifier, task, one))), None
+    )
 
 
 def _distractors(verifier: Verifier, task: Task, reply: Reply, gold: str) -> list[str]:

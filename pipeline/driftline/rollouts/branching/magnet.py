@@ -41,7 +41,8 @@ class Magnet(Hinted):
         """The `count` plain rollouts serve only to find the policy's most common mistake."""
         gold = self._matcher.gold_calls(task)
         plain = await together(runner.play(task, sample) for sample in range(count))
-        made = ([call for turn in one.turns for call in calls_in(turn)] for one in plain)
+        whole = (one for one in plain if not (one.failure or any(t.cut_off for t in one.turns)))
+        made = ([call for turn in one.turns for call in calls_in(turn)] for one in whole)
         mistakes = Counter(_hint(calls) for calls in made if _is_a_mistake(calls, gold))
         hints = [(runner.second or runner, "right", _hint(gold))]
         hints += [(runner, "wrong", hint) for hint, _ in mistakes.most_common(1)]

@@ -38,8 +38,7 @@ def scores_job(context: Context, name: str) -> Job:
             draft.write_shard(index, {"scores": [row | {"scorer": name} for row in rows]})
         draft.counts |= judge_counts(usage)
 
-    contents = scorer.contents(context.store.lookups)
-    spec = {"name": name, "scorer": contents, "verdicts_version": scorer.verdicts_version}
+    spec = {"name": name, "scorer": scorer.judgement(context.store.lookups)}
     return Job("attempts", 1, spec, build, context.inputs, holds_model=scorer.holds_model)
 
 

@@ -29,7 +29,7 @@ def plan(this: Round, transform: TaskTransform) -> Artifact | None:
     made = _trial(this, transform, "tasks", {})
     if context := this.context(made, this.policy):
         made["drafts"] = drafts = this.prepare("drafts", _drafts_job(context, transform))
-        if drafts and drafts.manifest.counts["drafts"]:
+        if drafts and drafts.manifest.details["usable"]:
             made |= _trial(this, transform, "variants", {"drafts": drafts})
     return this.add(partial(_choice_job, transform=transform), made, "variants")
 
@@ -71,7 +71,8 @@ def _drafts_job(context: Context, transform: TaskTransform) -> Job:
                     drafts.append(new)
         draft.write_shard(0, task_tables(drafts))
         draft.write_dropped("tasks", dropped)
-        draft.counts |= {"drafts": len(drafts), "tasks_in_need": len(tasks)}
+        draft.details["usable"] = len(drafts)
+        draft.counts["tasks_in_need"] = len(tasks)
         draft.counts |= {f"writer_{name}": count for name, count in usage.items()}
 
     spec = _spec(context, transform) | {"policy": context.policy.identity()}
@@ -85,19 +86,16 @@ def _choice_job(context: Context, transform: TaskTransform) -> Job:
         families: dict[str, list[Task]] = defaultdict(list)
         for task in read_tasks(written):
             families[task.columns[_SOURCE]].append(task)
-        kept = []
+        reasons: dict[Task, str | None] = {}
         for source, family in families.items():
             own = [tried.get(task.task_id, Trial()) for task in family]
-            for task, reason in zip(
-                family, transform.drop_reasons(tried[source], own), strict=True
-            ):
-                kept += [] if reason else [task]
-                dropped += [(task.task_id, reason)] if reason else []
+            reasons |= zip(family, transform.drop_reasons(tried[source], own), strict=True)
+        kept = [task for task, reason in reasons.items() if not reason]
+        dropped += ((task.task_id, reason) for task, reason in reasons.items() if reason)
         draft.write_shard(0, task_tables(kept))
         draft.write_dropped("tasks", dropped)
         draft.counts |= {"variants": len(kept)} | written.manifest.counts
         draft.details["drafts"] = len(kept) + len(dropped)
-        del draft.counts["drafts"]
         draft.count_dropped()
         if not kept:
             draft.warn(
@@ -109,8 +107,9 @@ def _choice_job(context: Context, transform: TaskTransform) -> Job:
 
 
 def _spec(context: Context, transform: TaskTransform) -> dict[str, Any]:
-    passing = context.recipe.outcome_scorer.passing
-    return transform.contents(context.store.lookups) | {"passing": passing, "round": context.round}
+    lookups = context.store.lookups
+    metric = context.recipe.outcome_scorer.judgement(lookups)
+    return transform.contents(lookups) | {"metric": metric, "round": context.round}
 
 
 def _as_task(original: Task, variant: Variant, round_number: int) -> Task:
@@ -126,9 +125,10 @@ def _trials(context: Context) -> dict[str, Trial]:
     rows = scores.join(scan("trajectories", context.inputs), on="trajectory_id")
     passes: dict[str, list[bool]] = defaultdict(list)
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for task, scorer, value, status in (
-        rows.select("task_id", "scorer", "value", "status").collect().rows()
-    ):
-        passes[task] += [status == "ok" and value >= passing] if scorer == name else []
-        values[task][scorer] += [] if status == "truncated" else [value]
+    columns = rows.select("task_id", "scorer", "value", "status").collect()
+    for task, scorer, value, status in columns.iter_rows():
+        if scorer == name:
+            passes[task].append(status == "ok" and value >= passing)
+        if status != "truncated":
+            values[task][scorer].append(value)
     return {task: Trial(sum(own), own.count(False), values[task]) for task, own in passes.items()}

@@ -19,9 +19,11 @@ from driftline.recipe.defaults import settled
 from driftline.recipe.scoring import USUAL_VERIFIER
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.branching import Branching
-from driftline.scorers.base import DirectScorer, Scorer
+from driftline.scorers.base import Scorer
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.given import Given
+from driftline.scorers.gold_probe import GoldProbe
+from driftline.scorers.judges.base import Judge
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job, Store
 
@@ -82,7 +84,7 @@ def skipping_unreadable(
 
 def _unreadable(tasks: Artifact, readers: list[Reader], sources: Mapping[str, bool]) -> Unreadable:
     """A source with no readable answer keeps its rows, since its settings are at fault."""
-    direct = [one for one in readers if isinstance(one, DirectScorer | Environment)]
+    direct = [one for one in readers if not isinstance(one, Judge | GoldProbe)]
     found: dict[str, str] = {}
     skipping, readable = [prefix for prefix, skips in sources.items() if skips], set[str]()
     for task, why in gold_problems(CaseReader(tasks).distinct_tasks(), direct):

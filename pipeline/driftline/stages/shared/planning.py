@@ -140,8 +140,8 @@ class Round:
     is_last: bool
     before: "Round | None"
     steps: list[Step]
-    critics: Planned
-    """The model of each scorer that names a recipe."""
+    critics: Mapping[str, tuple[Policy | None, Artifact | None]]
+    """For each scorer that names a recipe, that one's starting model and its trained one."""
     stage: Stage = STAGES["tasks"]
     """The stage that is being planned."""
     outputs: dict[str, Planned] = field(default_factory=dict)
