@@ -59,6 +59,10 @@ KILLS = {
         {"curriculum": (3, 12), "credit": (3, 12)},
     ),
     "nft": (QUICK | {"train.method": "nft", "train.max_steps": 1}, {"group": (3, 12)}),
+    "rc_grpo": (
+        QUICK | {"train.method": "sft", "train.max_steps": 1, "rewrite": "rc_grpo"},
+        {"rewrite": (3, 12)},
+    ),
     "logs": (IMPORT | {"filter.personal_data": "redact"}, {"filter": (4, 30), "tokenize": (3, 12)}),
 }
 
