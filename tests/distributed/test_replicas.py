@@ -16,7 +16,7 @@ from driftline.distributed import local
 from driftline.models.samplers.vllm import VllmSampler
 from support.placed import places
 from support.ray_cluster import LOOPBACK
-from support.workspace import TESTS, sums
+from support.workspace import WITH_TESTS, sums
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_cluster_that_is_not_there_is_found_before_sampling(workspace):
 def cluster():
     with subprocess.Popen(
         [sys.executable, "-m", "support.ray_cluster"],
-        env=os.environ | LOOPBACK | {"PYTHONPATH": str(TESTS)},
+        env=os.environ | LOOPBACK | WITH_TESTS,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -17,6 +17,8 @@ from driftline.releases import making
 from driftline.releases.retraining.cycle import Cycle
 
 TESTS = Path(__file__).parents[1]
+# For a new interpreter, so that it finds the tests' plug-ins.
+WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))}
 
 
 def sums(count):
@@ -35,7 +37,7 @@ def command(*arguments, folder, **variables):
     return subprocess.run(
         [sys.executable, "-m", "driftline", *map(str, arguments)],
         cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(TESTS)} | variables,
+        env=os.environ | WITH_TESTS | variables,
         capture_output=True,
         text=True,
         check=False,
@@ -99,7 +101,7 @@ class Workspace:
         return subprocess.Popen(
             [sys.executable, *python, "-m", "driftline", verb, self.recipe.name, *arguments],
             cwd=self.folder,
-            env=os.environ | {"PYTHONPATH": str(TESTS), "DRIFTLINE_STORE": str(self.store)},
+            env=os.environ | WITH_TESTS | {"DRIFTLINE_STORE": str(self.store)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

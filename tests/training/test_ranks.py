@@ -21,7 +21,7 @@ from support.manual import blocks
 from support.models import save_tiny
 from support.processes import survivors
 from support.training import logged
-from support.workspace import TESTS, Workspace
+from support.workspace import WITH_TESTS, Workspace
 
 # Adam and clipping would both hide a gradient of the wrong size.
 PLAIN = {"train.trl.optim": "sgd", "train.max_grad_norm": 0, "train.warmup": 0}
@@ -91,7 +91,7 @@ def trained(tmp_path_factory):
     (folder / "cases").write_bytes(pickle.dumps(cases))
     launch = LaunchSpec(processes=2)
     program = [*launch.torchrun(), sys.executable, "-m", "support.two_ranks", folder / "cases"]
-    variables = os.environ | launch.variables() | {"PYTHONPATH": str(TESTS)}
+    variables = os.environ | launch.variables() | WITH_TESTS
     run = subprocess.run(program, env=variables, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr[-8000:]
     assert run.stderr.count("resuming from") == 2
