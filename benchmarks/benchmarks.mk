@@ -1,5 +1,5 @@
 # docs/speed.md describes these. Each but bench-gate merges its results into build/bench.json.
-.PHONY: bench bench-scale bench-filter bench-gate bench-memory bench-grpo bench-gpu
+.PHONY: bench bench-scale bench-filter bench-gate bench-memory bench-grpo bench-race bench-gpu
 
 WITH_VLLM := sample_embedded sample_vllm
 ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo train_agent \
@@ -26,6 +26,9 @@ bench-memory: $(INSTALLED)
 
 bench-grpo: $(INSTALLED)
 	@$(BIN)/python -m benchmarks online_rl
+
+bench-race: $(INSTALLED)
+	@$(BIN)/python -m benchmarks race
 
 bench-gpu:
 	@$(REQUIRE_GPU)

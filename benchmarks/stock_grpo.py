@@ -16,6 +16,7 @@ from benchmarks import quickstart
 from driftline.core.records import Turn
 from driftline.models.chat import Chat
 from driftline.models.loading import load_model
+from driftline.recipe.sections import Recipe
 from driftline.scorers.base import judge
 
 _ROWS_AT_ONCE = 8
@@ -40,6 +41,22 @@ class _Deadline(TrainerCallback):
         control.should_training_stop = time.time() + per_step / 2 > self._deadline
 
 
+def grpo_config(recipe: Recipe, **settings: Any) -> GRPOConfig:
+    """Samples as the recipe does, and spends no time on saving memory."""
+    return GRPOConfig(
+        lr_scheduler_type="constant",
+        num_generations=recipe.sample.per_task,
+        max_completion_length=recipe.sample.max_tokens,
+        temperature=recipe.sample.temperature,
+        activation_checkpointing=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **settings,
+    )
+
+
 def main(folder: str, seed: int, rate: float, seconds: float) -> None:
     project = quickstart.project({})
     recipe, policy = project.recipe, project.pin_policy()
@@ -53,23 +70,15 @@ def main(folder: str, seed: int, rate: float, seconds: float) -> None:
 
         return list(map(value, completion_ids, number))
 
-    config = GRPOConfig(
+    config = grpo_config(
+        recipe,
         output_dir=folder,
         seed=seed,
         learning_rate=rate,
-        lr_scheduler_type="constant",
         max_steps=10_000,
-        num_generations=recipe.sample.per_task,
         per_device_train_batch_size=_ROWS_AT_ONCE,
         gradient_accumulation_steps=recipe.train.batch_size // _ROWS_AT_ONCE,
-        max_completion_length=recipe.sample.max_tokens,
-        temperature=recipe.sample.temperature,
-        activation_checkpointing=False,
-        use_cpu=True,
         bf16=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
     rows = [{"prompt": task.opening, "number": number} for number, task in enumerate(tasks)]
     trainer = GRPOTrainer(

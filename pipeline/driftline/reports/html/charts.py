@@ -16,7 +16,7 @@ from driftline.core.tables import Table
 
 BLUE, ORANGE, GREY = "#2563a8", "#d9772b", "#8a94a0"
 _INK = "#4a5560"
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "driftline",
     "font.size": 9,
@@ -58,7 +58,7 @@ class Section:
 
 @contextmanager
 def _drawn(chart: Chart, x_label: str, *, is_share: bool = False) -> Iterator[Any]:
-    with mpl.rc_context(_STYLE):
+    with mpl.rc_context(STYLE):
         figure = Figure(figsize=(3.7, 2.5), layout="constrained")
         axes = figure.add_subplot()
         axes.set_xlabel(x_label)
