@@ -5,7 +5,7 @@ from pathlib import Path
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from benchmarks.harness import Figures
 from driftline.reports.html.charts import BLUE, ORANGE, STYLE
@@ -26,7 +26,9 @@ def draw(curves: Mapping[str, Sequence[Figures]], file: Path) -> None:
                 axes.plot([0, *spent], [start, *solved], "o-", color=colour, label=name, ms=4)
                 axes.vlines(spent, low, high, color=colour, alpha=0.35)
             axes.set_xlabel(label)
+            axes.xaxis.set_major_locator(MaxNLocator(5))
+            axes.xaxis.set_major_formatter("{x:,.0f}")
         panels[0].set_ylabel("held-out problems solved")
         panels[0].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        panels[0].legend(loc="lower right")
-        figure.savefig(file, metadata=dict.fromkeys(("Date", "Creator")))
+        panels[0].legend(loc="upper left")
+        figure.savefig(file, facecolor="white", metadata=dict.fromkeys(("Date", "Creator")))
