@@ -70,8 +70,9 @@ def test_the_critic_is_trained_first_and_only_it_sees_the_answer(workspace, mode
     assert not any("Hidden" in text for text, _ in trained_rows(workspace, settings))
 
     query = """FROM advantages JOIN trajectories USING (trajectory_id, task_id)
-    JOIN tasks USING (task_id) WHERE trajectory_id LIKE '%.2.3'"""
-    row, chat = workspace.sql(query, settings)[0], tiny_chat()
+    JOIN tasks USING (task_id) WHERE trajectory_id LIKE '%.2.3' ORDER BY trajectory_id, turn"""
+    turns = workspace.sql(query, settings)
+    row, chat = turns[0], tiny_chat()
 
     def mean_logprob(folder, messages):  # of the last reply's three tokens
         text = chat.tokenizer.apply_chat_template(messages, tokenize=False)
@@ -87,7 +88,8 @@ def test_the_critic_is_trained_first_and_only_it_sees_the_answer(workspace, mode
     assert workspace.check({"tasks": None, "trajectories": "test@1", "train.method": "sweet_rl"})
     later = settings | {"policy.model": str(model.path)}  # the critic's reference stays its own
     workspace.run("credit", later)
-    assert workspace.sql(query, later)[0]["advantage"] == pytest.approx(row["advantage"], abs=1e-5)
+    again = [turn["advantage"] for turn in workspace.sql(query, later)]
+    assert again == pytest.approx([turn["advantage"] for turn in turns], abs=1e-5)
 
     workspace.recipe = workspace.folder / "critic.yaml"
     rows = trained_rows(workspace, {})
