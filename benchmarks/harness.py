@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -28,6 +29,12 @@ def timed() -> Iterator[Figures]:
     started = time.perf_counter()
     yield figures
     figures["seconds"] = time.perf_counter() - started
+
+
+def run_module(module: str, *arguments: object) -> str:
+    """Runs `python -m module`, and returns what it printed."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def in_turn(*, here: Collection[str] = (), **sides: Side) -> dict[str, Figures]:

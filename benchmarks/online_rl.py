@@ -5,8 +5,6 @@ held-out tasks then give first-attempt accuracy. DRIFT also runs without thinnin
 """
 
 import asyncio
-import subprocess
-import sys
 import tempfile
 from functools import cache, partial
 from pathlib import Path
@@ -15,7 +13,7 @@ from typing import Any
 
 import driftline
 from benchmarks import quickstart
-from benchmarks.harness import Figures, apart, timed
+from benchmarks.harness import Figures, apart, run_module, timed
 from driftline.core import progress
 from driftline.core.records import Task
 from driftline.distributed.process import keep_freed_memory
@@ -50,10 +48,8 @@ class _Trials:
 
     def _grpo(self, seed: int, rate: float) -> Path:
         folder = self._folder / f"grpo-{seed}-{rate}"
-        command = [sys.executable, "-m", "benchmarks.stock_grpo", folder, seed, rate]
         with timed() as figures:
-            arguments = map(str, [*command, self.budgets[seed]])
-            printed = subprocess.run(list(arguments), stdout=subprocess.PIPE, check=True).stdout
+            printed = run_module("benchmarks.stock_grpo", folder, seed, rate, self.budgets[seed])
         self.grpo_runs[folder.name] = figures | {"steps": int(printed.split()[-1])}
         return folder
 

@@ -6,14 +6,12 @@ one. The models stay in build/race with their costs, so a stopped run goes on wh
 
 import json
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import driftline
 from benchmarks import calculator, race_plot
-from benchmarks.harness import Figures, timed
+from benchmarks.harness import Figures, run_module, timed
 from driftline.core import progress
 
 _FOLDER = Path("build/race").absolute()
@@ -56,7 +54,7 @@ def _ours(rate: float, tasks: int) -> Figures:
         shutil.rmtree(store, ignore_errors=True)
         changes = [f"--set={key}={value}" for key, value in settings.items()]
         with timed() as figures:
-            _python("driftline", "run", recipe, "--until=train", "--store", store, *changes)
+            run_module("driftline", "run", recipe, "--until=train", "--store", store, *changes)
         cost.write_text(json.dumps(figures | calculator.tokens(settings, store)))
     model = driftline.run(recipe, until="train", overrides=settings, store=store).model
     return {"model": str(model), **json.loads(cost.read_bytes())}
@@ -66,11 +64,6 @@ def _grpo(rate: float, tasks: int) -> Figures:
     """The rate is constant, so the points are checkpoints of one run."""
     folder = _FOLDER / f"grpo-{rate}"
     if not (folder / str(_TASKS[-1]) / "cost.json").exists():
-        _python("benchmarks.stock_grpo_tools", folder, rate, *_TASKS)
+        progress.say(run_module("benchmarks.stock_grpo_tools", folder, rate, *_TASKS))
     model = folder / str(tasks)
     return {"model": str(model), **json.loads((model / "cost.json").read_bytes())}
-
-
-def _python(module: str, *arguments: object) -> None:
-    command = [sys.executable, "-m", module, *map(str, arguments)]
-    subprocess.run(command, stdout=sys.stderr, check=True)

@@ -4,14 +4,12 @@ Both are timed from outside, so imports and loading count.
 """
 
 import json
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from benchmarks import quickstart
-from benchmarks.harness import Figures, compared, in_turn, timed
+from benchmarks.harness import Figures, compared, in_turn, run_module, timed
 
 SLICE = {"tasks.source.count": 50, "evaluate.greedy": False}
 
@@ -23,14 +21,14 @@ def run() -> Figures:
 
 def _script() -> Figures:
     with tempfile.TemporaryDirectory() as folder, timed() as figures:
-        printed = _python("benchmarks.stock_round", folder)
+        printed = run_module("benchmarks.stock_round", folder)
     return figures | dict(json.loads(printed.splitlines()[-1]))
 
 
 def _command() -> Figures:
     settings = [f"--set={name}={value}" for name, value in SLICE.items()]
     with tempfile.TemporaryDirectory() as store:
-        driftline = partial(_python, "driftline")
+        driftline = partial(run_module, "driftline")
         recipe = [str(quickstart.RECIPE), f"--store={store}", *settings]
         with timed() as figures:
             driftline("run", *recipe)
@@ -41,8 +39,3 @@ def _command() -> Figures:
             manifest = json.loads(file.read_bytes())
             stages[manifest["stage"]] = stages.get(manifest["stage"], 0) + manifest["seconds"]
     return figures | {"solved": {row["model"]: row["solved"] for row in rates}, "stages": stages}
-
-
-def _python(module: str, *arguments: str) -> str:
-    command = [sys.executable, "-m", module, *arguments]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
