@@ -41,6 +41,7 @@ BENCHMARKS = {
     "filter": "filtering:run",
     "online_rl": "online_rl:run",
     "race": "race:run",
+    "methods": "methods:run",
     "gpu_train_shared_prompt": "long_rows:shared_prompt_on_a_gpu",
     "gpu_train_long_reply": "long_rows:long_reply_on_a_gpu",
     "gpu_train_dpo": "long_rows:dpo_on_a_gpu",

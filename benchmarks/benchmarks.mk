@@ -1,5 +1,6 @@
 # docs/speed.md describes these. Each but bench-gate merges its results into build/bench.json.
 .PHONY: bench bench-scale bench-filter bench-gate bench-memory bench-grpo bench-race bench-gpu
+.PHONY: bench-methods
 
 WITH_VLLM := sample_embedded sample_vllm
 ONLY ?= train_short train_thinned train_shared_prompt train_long_reply train_dpo train_agent \
@@ -29,6 +30,9 @@ bench-grpo: $(INSTALLED)
 
 bench-race: $(INSTALLED)
 	@$(BIN)/python -m benchmarks race
+
+bench-methods: $(INSTALLED)
+	@$(BIN)/python -m benchmarks methods
 
 bench-gpu:
 	@$(REQUIRE_GPU)

@@ -15,7 +15,6 @@ from benchmarks.harness import Figures, run_module, timed
 from driftline.core import progress
 
 _FOLDER = Path("build/race").absolute()
-_RATES = (1e-6, 3e-6)
 _TASKS = (20, 40)
 """A point of each curve comes after this many tasks. The rates are compared at the last."""
 _ALL_TASKS = 160
@@ -32,13 +31,13 @@ def run() -> Figures:
 def _curve(train: Callable[[float, int], Figures], sizes: Sequence[int]) -> Figures:
     def point(rate: float, tasks: int, *, is_tuning: bool = False) -> Figures:
         cost = train(rate, tasks)
-        figures = calculator.evaluated(cost.pop("model"), _FOLDER / "store", is_tuning=is_tuning)
+        settings = {**calculator.SETTINGS, "evaluate.model": cost.pop("model")}
+        figures = calculator.evaluated(settings, _FOLDER / "store", is_tuning=is_tuning)
         progress.say(f"  rate {rate}, {tasks} tasks: {figures['trained']:.1%}, for {cost}")
         return {"tasks": tasks, **cost, **figures}
 
-    tried = {rate: point(rate, _TASKS[-1], is_tuning=True) for rate in _RATES}
-    rate = max(tried, key=lambda rate: tried[rate]["trained"])
-    return {"rate": rate, "validation": tried, "points": [point(rate, tasks) for tasks in sizes]}
+    tuning = calculator.tuned(lambda rate: point(rate, _TASKS[-1], is_tuning=True))
+    return tuning | {"points": [point(tuning["rate"], tasks) for tasks in sizes]}
 
 
 def _ours(rate: float, tasks: int) -> Figures:
