@@ -45,7 +45,11 @@ def test_each_head_learns_its_own_objective_and_their_mix_is_saved(workspace, tm
         "train.method": "mah_dpo",
         "train.max_steps": 1,
     }
-    assert "heads/heads.safetensors" in workspace.run("train", later).manifest.files
+    again = workspace.run("train", later).manifest
+    assert "heads/heads.safetensors" in again.files
+    assert not any("cancel" in warning for warning in again.warnings)
+    one_head = workspace.run("train", later | {"train.method": "mdpo"}).manifest
+    assert any(warning.startswith("6 pairs are ranked the other") for warning in one_head.warnings)
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,10 @@ class Dataset(ABC):
         """Why training would teach nothing, if so."""
         return None
 
+    def warnings(self, inputs: Inputs) -> Iterator[str]:
+        """What in the data would spoil the training, without showing in its loss."""
+        return iter(())
+
     def examples_per_task(self, made: Examples, tasks: int) -> float:
         """What `train.batch_size` is divided by, to give the tasks in a step."""
         return made.counts["rows"] / len(self.sides) / tasks

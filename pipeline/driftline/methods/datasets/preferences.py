@@ -41,6 +41,17 @@ class Pairs(Preferences):
     def needs(self) -> set[str]:
         return {"pair", "credit"} if self.setup.pair.reads_advantages else {"pair"}
 
+    def warnings(self, inputs: Inputs) -> Iterator[str]:
+        pairs = self.records(inputs)
+        if "objective" not in pairs.collect_schema() or self.heads(inputs):
+            return
+        opposed = pairs.join(pairs, left_on=self.sides, right_on=self.sides[::-1], how="semi")
+        if count := opposed.select(pl.len()).collect().item():
+            yield (
+                f"{count:,} pairs are ranked the other way round by another objective, and under "
+                f"{self.setup.method} they cancel. Train with mah_dpo, or pair by one reward."
+            )
+
     def examples(self, task: Sequence[Record], rows: StoredRows, made: Examples) -> Made:
         for pair in task:
             sides = {pair[side]: rows[piece_of(pair, side)] for side in self.sides}

@@ -52,6 +52,8 @@ def _build(context: Context, draft: Draft) -> None:
         raise BadInputError(
             f"There is no signal: {problem} To train all the same, set train.allow_no_signal=true."
         )
+    for warning in data.warnings(inputs):
+        draft.warn(warning)
     is_own_sample = any(one.manifest.spec.get("keeps_ids") for one in inputs.values())
     if recipe.needs_plain_samples and recipe.trajectories and not is_own_sample:
         draft.warn(
