@@ -206,3 +206,7 @@ def test_agree_compares_with_the_logs_labels_or_another_scorer(logs):
     assert (found.compared, found.left_out, found.figures["accuracy"]) == (4, 1, 0.75)
     printed = logs.cli("agree", "correct", "same").stdout
     assert printed.startswith("correct against same: 5 trajectories") and "80.00%" in printed
+
+    logs.amend(filter={"where": "trajectory_id != '9'"}).run("filter")
+    found = driftline.agree(logs.recipe, "correct", store=logs.store)
+    assert (found.second, found.compared, found.figures["accuracy"]) == ("given", 3, 1)

@@ -10,7 +10,7 @@ from driftline.core.tables import aligned, percent
 from driftline.derive.agreement import agreement, position_bias
 from driftline.recipe.sections import Recipe
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import scan
+from driftline.store.rows import has_table, scan
 
 GIVEN = "given"
 """Names the logs' own rewards and labels, unless a scorer has that name."""
@@ -57,7 +57,7 @@ def measure(
     recipe: Recipe, artifacts: Mapping[str, Artifact], first: str, second: str | None
 ) -> Agreement:
     """Compares two scorers. `second` defaults to the logs' own labels, if there are any."""
-    has_given = any(a.manifest.counts.get("given_rewards") for a in artifacts.values())
+    has_given = _has_given_rewards(artifacts)
     second = second or (GIVEN if has_given else None)
     known = [*recipe.scorers, *([GIVEN] if has_given else [])]
     scored = {
@@ -102,3 +102,9 @@ def measure(
     }
     left_out = trajectories.height - both.height
     return Agreement(first, second, both.height, left_out, figures, position)
+
+
+def _has_given_rewards(artifacts: Mapping[str, Artifact]) -> bool:
+    """By the rows, since a filter's copy of the logs has none of the import's counts."""
+    given = pl.col("reward").is_not_null().any()
+    return has_table("logs", artifacts) and scan("logs", artifacts).select(given).collect().item()
