@@ -68,6 +68,7 @@ FORMS = {
     "excel.csv": SEMICOLONS.encode("cp1252"),
     "padded-title.csv": "Sums,\n,\n" + CSV,
     "hint.csv": "sep=;\n" + SEMICOLONS,
+    "fenced.csv": f"```csv\n{CSV}```",
     "titled-excel.csv": "Sums, easy, short\n;\n" + SEMICOLONS,
     "unicode.tsv": TSV.encode("utf-16"),
 }

@@ -16,6 +16,7 @@ from driftline.sources.templates import normalise_name
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_FENCE = "```"
 LINES_ABOVE_A_HEADER = 30
 
 
@@ -31,6 +32,7 @@ def delimited_rows(
         progress.warn(
             f"{path}: the header is on line {start + 1}, so what is above it is not read."
         )
+    is_fenced = any(line.startswith(_FENCE) for line in top[:start])  # as copied from a chat
     first = "".join(top[start : start + 1])
     is_spaced = 0 < first.count(separator) == first.count(f"{separator} ")  # as typed by hand
     latest = ""  # the reader does not tell whether its last line had a line end
@@ -47,6 +49,8 @@ def delimited_rows(
             return
         names = [cell.strip().strip("\ufeff") for cell in cells]
         if not any(names) or names == header:  # joined files have a header each
+            continue
+        if is_fenced and names == [_FENCE]:
             continue
         if not header:
             header = names
