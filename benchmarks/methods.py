@@ -13,7 +13,7 @@ from benchmarks.harness import Figures
 from driftline.core import progress
 
 _STORE = Path("build/methods").absolute()
-_METHODS = ("on_policy_sft", "sft", "mdpo", "dmpo", "oapl", "drift")
+_METHODS = ("on_policy_sft", "sft", "mdpo", "dmpo", "oapl", "drift", "mkto", "nft")
 _TASKS = 80
 
 
