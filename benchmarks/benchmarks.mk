@@ -1,4 +1,4 @@
-# docs/speed.md describes these. Each but bench-gate merges its results into build/bench.json.
+# docs/commands.md leads to each one's method. All but bench-gate merge into build/bench.json.
 .PHONY: bench bench-scale bench-filter bench-gate bench-memory bench-grpo bench-race bench-gpu
 .PHONY: bench-methods
 
