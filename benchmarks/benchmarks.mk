@@ -32,7 +32,7 @@ bench-race: $(INSTALLED)
 	@$(BIN)/python -m benchmarks race
 
 bench-methods: $(INSTALLED)
-	@$(BIN)/python -m benchmarks methods
+	@$(BIN)/python -m benchmarks methods_calculator methods_game
 
 bench-gpu:
 	@$(REQUIRE_GPU)

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import driftline
-from benchmarks import calculator, race_plot
+from benchmarks import race_plot
 from benchmarks.harness import Figures, run_module, timed
+from benchmarks.studies import CALCULATOR
 from driftline.core import progress
 
 _FOLDER = Path("build/race").absolute()
@@ -31,20 +32,20 @@ def run() -> Figures:
 def _curve(train: Callable[[float, int], Figures], sizes: Sequence[int]) -> Figures:
     def point(rate: float, tasks: int, *, is_tuning: bool = False) -> Figures:
         cost = train(rate, tasks)
-        settings = {**calculator.SETTINGS, "evaluate.model": cost.pop("model")}
-        figures = calculator.evaluated(settings, _FOLDER / "store", is_tuning=is_tuning)
+        settings = {**CALCULATOR.settings, "evaluate.model": cost.pop("model")}
+        figures = CALCULATOR.evaluated(settings, _FOLDER / "store", is_tuning=is_tuning)
         progress.say(f"  rate {rate}, {tasks} tasks: {figures['trained']:.1%}, for {cost}")
         return {"tasks": tasks, **cost, **figures}
 
-    tuning = calculator.tuned(lambda rate: point(rate, _TASKS[-1], is_tuning=True))
+    tuning = CALCULATOR.tuned(lambda rate: point(rate, _TASKS[-1], is_tuning=True))
     return tuning | {"points": [point(tuning["rate"], tasks) for tasks in sizes]}
 
 
 def _ours(rate: float, tasks: int) -> Figures:
     """The rate falls over a run, so each point is a run of its own, from an empty store."""
-    recipe, store = calculator.RECIPE, _FOLDER / f"ours-{rate}-{tasks}"
+    recipe, store = CALCULATOR.recipe, _FOLDER / f"ours-{rate}-{tasks}"
     settings = {
-        **calculator.SETTINGS,
+        **CALCULATOR.settings,
         "tasks.limit": tasks,
         "train.method": "on_policy_sft",
         "train.learning_rate": rate,
@@ -54,7 +55,7 @@ def _ours(rate: float, tasks: int) -> Figures:
         changes = [f"--set={key}={value}" for key, value in settings.items()]
         with timed() as figures:
             run_module("driftline", "run", recipe, "--until=train", "--store", store, *changes)
-        cost.write_text(json.dumps(figures | calculator.tokens(settings, store)))
+        cost.write_text(json.dumps(figures | CALCULATOR.tokens(settings, store)))
     model = driftline.run(recipe, until="train", overrides=settings, store=store).model
     return {"model": str(model), **json.loads(cost.read_bytes())}
 

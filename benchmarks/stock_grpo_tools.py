@@ -17,9 +17,9 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOTrainer
 
-from benchmarks import calculator
 from benchmarks.quickstart import tasks_of
 from benchmarks.stock_grpo import grpo_config
+from benchmarks.studies import CALCULATOR
 from driftline.core.records import ToolSchema, Turn
 from driftline.distributed.process import keep_freed_memory
 from driftline.executor.plan import Project
@@ -92,8 +92,8 @@ def _reading_calls(chat: Chat, schemas: list[ToolSchema]) -> Any:
 
 def main(folder: Path, rate: float, sizes: list[int]) -> None:
     keep_freed_memory()  # as ours does, so that the allocator decides nothing
-    settings = {**calculator.SETTINGS, "tasks.limit": max(sizes)}
-    project = Project(RecipeText.read(calculator.RECIPE, settings), folder / "store")
+    settings = {**CALCULATOR.settings, "tasks.limit": max(sizes)}
+    project = Project(RecipeText.read(CALCULATOR.recipe, settings), folder / "store")
     recipe, policy, tasks = project.recipe, project.pin_policy(), tasks_of(project, "train")
     sample, chat = recipe.sample, Chat.load(policy)
     schemas = sample.environment.tools()
@@ -127,7 +127,7 @@ def main(folder: Path, rate: float, sizes: list[int]) -> None:
         args=config,
         train_dataset=Dataset.from_list(rows),
         processing_class=_reading_calls(Chat.load(policy), schemas),
-        tools=[_Tool(schema, calculator.RECIPE.with_suffix(".py")) for schema in schemas],
+        tools=[_Tool(schema, CALCULATOR.recipe.with_suffix(".py")) for schema in schemas],
     )
     trainer.add_callback(_Checkpoints(trainer, chat.tokenizer, sizes))
     trainer.train()
