@@ -1,5 +1,5 @@
 # A small model learns to use feedback: it finds a number from "higher" and "lower", which no
-# demonstration has shown it. Run it on two CPU cores, in about 20 minutes, with `make guess`.
+# demonstration has shown it. Run it on two CPU cores, in about 25 minutes, with `make guess`.
 name: guess
 
 policy:
