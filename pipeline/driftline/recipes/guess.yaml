@@ -36,27 +36,21 @@ evaluate:
   greedy: false
 
 # For comparison, with `--set train.method=awr` and so on. Those that also train on failures have
-# one epoch, so that all take about as long.
+# one epoch, which already takes about as long as DRIFT's two.
 methods:
   awr:
     credit: {rule: {kind: trloo, gamma: 0.9}, beta: 0.25, drop_unsolved: true}
     train: {batch_size: 48, epochs: 1}   # turns
   sft:
     train: {batch_size: 16}
-  nft:
-    train: {epochs: 1}
-  oapl:
-    group: {drop_uniform: true}
-    train: {epochs: 1, beta: 0.1}
+  nft:                      # learns nothing, and harms the model at the rate above
+    train: {learning_rate: 2.0e-5, epochs: 1}
   on_policy_sft:
     rounds: 4
     train: {epochs: 1}
   mdpo:                     # learns nothing here
     pair: &pairs {per_task: 2}
     train: {batch_size: 16, epochs: 1, nll_coef: 1}
-  mkto:
-    pair: *pairs
-    train: {epochs: 1}
   dmpo:                     # harms the model
     pair: *pairs
     train: {learning_rate: 2.0e-5, batch_size: 16, epochs: 1}
