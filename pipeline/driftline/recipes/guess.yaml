@@ -36,7 +36,7 @@ evaluate:
   greedy: false
 
 # For comparison, with `--set train.method=awr` and so on. Those that also train on failures have
-# one epoch, which already takes about as long as DRIFT's two.
+# one epoch, since an epoch takes them longer.
 methods:
   awr:
     credit: {rule: {kind: trloo, gamma: 0.9}, beta: 0.25, drop_unsolved: true}
