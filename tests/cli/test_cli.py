@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import driftline
+from driftline.cli.output import distinct
 from driftline.stages import STAGES
 from support.processes import survivors
 from support.workspace import command
@@ -113,3 +114,7 @@ def test_the_other_verbs_have_make_targets():
 
 def test_every_public_name_resolves():
     assert [getattr(driftline, name).__name__ for name in driftline.__all__] == driftline.__all__
+
+
+def test_a_repeated_column_takes_no_name_that_another_has():
+    assert distinct(["a", "a", "a_1", "a"]) == ["a", "a_2", "a_1", "a_3"]

@@ -45,6 +45,22 @@ gymnasium.register("Corridor-v0", Corridor, max_episode_steps=3)
 def make(task):
     return gymnasium.make("FrozenLake-v1" if task.task_id == "seed-9" else "Corridor-v0")
 """
+QUOTING_ITS_KEY = """
+import os
+from mcp import MCPError
+from mcp.server import MCPServer
+from pydantic import StrictInt
+
+server = MCPServer("till")
+
+@server.tool()
+def pay(coins: StrictInt) -> str:
+    if not coins:
+        raise MCPError(-32000, f"refused {os.environ['TILL_API_KEY']}")
+    return f"paid {coins}"
+
+server.run()
+"""
 
 
 def needs(module):
@@ -188,6 +204,21 @@ def test_each_trajectory_has_an_mcp_server_of_its_own():
         assert one.end_reason == "solved"
     assert "Adds some of an item" in engine.chat.decode(engine.requests[0].prompt_ids)
     assert not survivors(set(psutil.Process().children(recursive=True)) - before, seconds=0)
+
+
+@needs("mcp")
+def test_an_mcp_server_gets_typed_arguments_and_cannot_put_its_key_into_the_store(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "server.py").write_text(QUOTING_ITS_KEY)
+    monkeypatch.setenv("TILL_API_KEY", "k3y-of-the-T1LL-0042")
+    command = [sys.executable, str(tmp_path / "server.py")]
+    environment = {"kind": "mcp", "command": command, "variables": ["TILL_API_KEY"]}
+    untyped = "<tool_call><function=pay><parameter=coins>{}</parameter></function></tool_call>"
+    replies = [untyped.format(2), untyped.format(0)]
+    [one] = played(environment, replies, [Task("t", "train", "Pay.", "2")])
+    assert heard(one)[1] == "paid 2"
+    assert "refused [key]" in one.failure
 
 
 @needs("mcp")

@@ -97,13 +97,14 @@ refusals = [
     post("chat/completions", {"messages": hello, "n": 2}),
     post("chat/completions", {"messages": "Hello"}),
     post("reward", {"reward": "high"}),
+    post("reward", {"reward": 10**400}),
 ]
 cut = post("chat/completions", {"messages": hello})["choices"][0]["finish_reason"]
 ask(json.dumps([refusals, json.load(urlopen(f"{address}/models")), cut, address, task]))
 """
     [one] = played(agent(tmp_path, program), ["too long"], [TASK], max_tokens=3)
     refusals, models, cut, address, task = json.loads(heard(one)[1])
-    assert [refusal["status"] for refusal in refusals] == [404, 404, 400, 400, 400]
+    assert [refusal["status"] for refusal in refusals] == [404, 404, 400, 400, 400, 400]
     assert "set_default_openai_api" in refusals[0]["message"]
     assert (models["data"][0]["id"], cut) == ("policy", "length")
     assert (task["prompt"], task["answer"]) == ("Begin.", "7")

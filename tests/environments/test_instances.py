@@ -135,7 +135,7 @@ def test_a_release_keeps_its_steps_and_its_failures(workspace):
 def test_too_many_faults_stop_the_run_and_the_next_retries_only_their_tasks(workspace):
     one_shard = {"sample.tasks_per_shard": 20}
     faulty = game(workspace, faults=dict.fromkeys(range(5), "raise")) | one_shard
-    with pytest.raises(DriftlineError, match=r"no such move.*Run again to retry their tasks"):
+    with pytest.raises(DriftlineError, match=r"no such move.*Run again to retry the failures"):
         workspace.run("sample", faulty)
     with pytest.raises(DriftlineError, match="Run again to retry"):  # though every retry fails
         workspace.run("sample", faulty)

@@ -7,11 +7,12 @@ from copy import deepcopy
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import driftline
 from driftline import BadInputError
 from driftline.models.hardware import GB, Hardware
+from driftline.models.shape import Shape
 from driftline.training.examples import TokenRow
 from driftline.training.lora import with_adapter
 from driftline.training.memory import TrainingMemory
@@ -185,6 +186,13 @@ def test_a_job_that_cannot_fit_is_refused_before_sampling_with_settings_that_wou
     workspace.check(large | {key: int(value)})
     workspace.check(large | {"allow_too_large": True})
     assert workspace.run("sample", large).manifest.counts["trajectories"]
+
+
+def test_a_layer_that_has_both_attention_and_a_state_counts_its_keys_and_values():
+    sizes = {"num_hidden_layers": 3, "num_key_value_heads": 2, "head_dim": 8}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("falcon_h1", **sizes))
+    assert Shape.of(model).cached == 3 * 2 * 2 * 8
 
 
 @pytest.mark.parametrize(("card", "recomputes"), [("1x80", False), ("1x40", True)])

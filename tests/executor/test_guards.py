@@ -111,7 +111,7 @@ def test_a_model_without_a_chat_template_can_be_given_one(workspace, tmp_path, c
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
 def test_a_missing_extra_is_named(workspace):
-    with pytest.raises(BadInputError, match=r"\[vllm\] extra"):
+    with pytest.raises(BadInputError, match=r"driftline\[vllm\].*sample\.sampler=transformers"):
         workspace.check({"sample.sampler": "vllm"})
 
 
@@ -191,3 +191,14 @@ def test_missing_or_broken_weights_are_refused(workspace, tmp_path):
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(BadInputError, match="cannot load"):
         workspace.run("sample", overrides)
+
+
+def test_a_setting_that_no_key_can_hold_gets_a_warning(workspace, capsys):
+    (workspace.folder / "own.py").write_text(
+        "from driftline import Verdict, Verifier\n"
+        "class Own(Verifier):\n"
+        "    source: str = 'a'\n"
+        "    def verify(self, task, reply): return Verdict(1)\n"
+    )
+    workspace.check({"sample.environment.verifier": "own.py:Own"})
+    assert "Own has a setting named `source`" in capsys.readouterr().err

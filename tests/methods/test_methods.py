@@ -318,6 +318,12 @@ def test_another_recipes_model_can_be_the_policy_and_is_trained_first(workspace)
     assert not heads[0].allclose(tiny_model().lm_head.weight, atol=1e-3)
 
 
+def test_tasks_that_a_check_has_just_read_are_not_called_done_already(workspace, capsys):
+    workspace.run("sample", write_warm_start(workspace, tasks={"holdout": 0.3}))
+    said = capsys.readouterr().err
+    assert said.count("tasks: ") == 2 and "already done" not in said
+
+
 def test_a_warm_start_that_trains_on_the_holdout_gets_a_warning(workspace, capsys):
     workspace.check(write_warm_start(workspace, tasks={"holdout": 0}))
     assert "trains on 2 of the held-out prompts" in capsys.readouterr().err

@@ -213,3 +213,9 @@ def test_a_bad_setting_gets_one_line_with_its_place(tmp_path, assignment, messag
 def test_bad_yaml_is_explained(tmp_path, text, message):
     with pytest.raises(BadInputError, match=message):
         read(tmp_path, text)
+
+
+def test_a_benchmark_that_is_only_named_can_be_given_a_setting(workspace):
+    overrides = {"evaluate.benchmarks": ["gsm8k"], "evaluate.benchmarks.0.limit": 5}
+    [benchmark] = workspace.project(overrides).recipe.evaluate.benchmarks
+    assert (benchmark.task, benchmark.limit) == ("gsm8k", 5)

@@ -37,6 +37,7 @@ def fail_on_task_a(server, fault):
     [
         ("I like turtles.", "error", "I like turtles."),
         (completion("Score: 4\nVerdict: tie\nVerdict: yes", "length"), "error", "cut off"),
+        (completion("Score: 4\nVerdict: tie\nVerdict: yes", "content_filter"), "error", "cut off"),
         (completion(None), "error", "holds no text"),
         (completion("\ud83d"), "error", r"\ud83d"),
         (Raw(body=b"<html>a proxy's page"), "error", "JSONDecodeError"),

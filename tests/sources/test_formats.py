@@ -164,6 +164,7 @@ def test_every_way_to_say_that_a_reply_carries_no_loss(flag):
         ({"stop_reason": "model_context_window_exceeded"}, True),
         ({"finishReason": "SAFETY"}, True),
         ({"done_reason": "length"}, True),
+        ({"doneReason": "length"}, True),
         ({"finish_reason": "stop", "stop_reason": 128009}, False),
         ({"status": "failed"}, False),
     ],

@@ -121,6 +121,16 @@ def test_a_file_that_a_method_would_pass_over_is_named(logs):
     assert "logs.jsonl give(s) no pairs" in warnings and "trajectories.mix" in warnings
 
 
+def test_files_of_one_name_in_a_folder_with_a_comma_stay_apart(logs):
+    for folder, row in {"a": {"reward": 1}, "b": {}}.items():
+        (logs.folder / "runs, v2" / folder).mkdir(parents=True)
+        logs.write_tasks(
+            [{"prompt": folder, "response": "x"} | row], f"runs, v2/{folder}/log.jsonl"
+        )
+    [warning] = logs.amend(trajectories={"source": "runs, v2"}).run("tasks").manifest.warnings
+    assert "b/log.jsonl give(s) no rewards" in warning
+
+
 def test_an_import_of_an_earlier_version_is_kept_unless_it_lost_something(logs, monkeypatch):
     def earlier(rows):
         shutil.rmtree(logs.store, ignore_errors=True)

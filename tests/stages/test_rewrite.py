@@ -91,7 +91,7 @@ def test_a_chain_of_thought_becomes_turns_up_to_the_first_right_one(workspace, s
 
 def test_a_writer_that_is_down_stops_the_run_and_is_asked_again(workspace, server, mind):
     working, server.script = server.script, lambda _: Raw(500, {})
-    with pytest.raises(DriftlineError, match="gave no reply to 8 of 8 prompts"):
+    with pytest.raises(DriftlineError, match="writer failed on 8 of 8 prompts"):
         workspace.run("rewrite", mind | {"rewrite.writer.retries": 0})
     server.script = working
     assert workspace.run("rewrite", mind).manifest.counts["rewritten"] == 1

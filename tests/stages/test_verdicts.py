@@ -5,6 +5,8 @@ import pytest
 import driftline
 from driftline import BadInputError, Verdict
 from driftline.scorers.math.verifier import MathVerifier
+from driftline.stages import credit
+from driftline.store.jobs import Store
 from support.scripted import script
 from support.workspace import sums
 
@@ -54,6 +56,25 @@ def test_a_corrected_verifier_scores_again_and_samples_nothing(workspace, uncorr
     assert reference["solved_by_turn"] == [1, 1, 1] and reference["repeated"] == 0
 
 
+def test_a_turn_that_was_told_wrong_earns_no_credit(workspace, uncorrected, monkeypatch):
+    settings = {"sample.sampler.layout": "**{}**", "sample.sampler.skill": 1, "credit": "rise"}
+    query = "SELECT DISTINCT turn, advantage FROM advantages ORDER BY turn"
+    uncorrected(workspace, "score", settings)
+    with monkeypatch.context() as patch:  # as a version did that neither counted nor zeroed them
+        patch.setattr(credit, "as_earned", lambda scores, worst: scores)
+        patch.setattr(credit, "_build", without_the_count)
+        patch.setattr(Store, "rekey_if_wrong", lambda store, job, *_: job)
+        workspace.run("credit", settings)
+        assert [row["advantage"] for row in workspace.sql(query, settings)] == [1, 1, 1]
+    workspace.run("credit", settings)
+    assert [row["advantage"] for row in workspace.sql(query, settings)] == [0, 0, 1]
+
+
+def without_the_count(context, draft, build=credit._build):
+    build(context, draft)
+    del draft.details["overruled_turns"]
+
+
 def test_where_no_verdict_changes_nothing_else_is_done_again(workspace, uncorrected):
     uncorrected(workspace, "train", None)
     before = {one.manifest.stage: one.manifest for one in workspace.project().artifacts("train")}
@@ -91,6 +112,12 @@ def test_tasks_with_unreadable_gold_follow_skip_bad_rows(workspace):
     workspace.write_tasks(bad)
     with pytest.raises(BadInputError, match="9 of 9 gold answers"):
         workspace.check(settings | {"tasks.holdout": 0.5, "tasks.validation": 0})
+
+
+def test_a_first_release_skips_unreadable_evaluation_tasks_as_a_second_does(workspace):
+    workspace.write_tasks([*sums(53)[50:], {"question": "Why?", "answer": PROSE}], "own.jsonl")
+    settings = {"evaluate.tasks": {"source": "own.jsonl", "skip_bad_rows": True}}
+    assert [workspace.release("data", settings).path.name for _ in range(2)] == ["data@1"] * 2
 
 
 def test_logs_with_unreadable_gold_follow_skip_bad_rows(logs):

@@ -18,15 +18,14 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.hashing import digest
 from driftline.core.secrets import redacted
-from driftline.derive.gains import main_measure
-from driftline.derive.significance import at_their_worst, by_task, interval_over_seeds
+from driftline.derive.significance import interval_over_seeds
 from driftline.executor.plan import Project, artifacts_of
 from driftline.executor.runner import Runner
 from driftline.executor.worker import WorkerRequest, reusing_workers, run_in_worker
 from driftline.recipe.evaluation import PLAIN
 from driftline.recipe.loading import RecipeText
 from driftline.reports.sweeps import Sweep, SweepResult
-from driftline.stages.evaluate import main_rows
+from driftline.stages.evaluate import judged_values
 from driftline.store.claims import Claim, forget_runs
 
 Grid = Mapping[str, Sequence[Any]]
@@ -149,9 +148,7 @@ class Sweeper:
             runner = Runner(trial, self.dispatch, claim, (self._owner, part))
             runner.run()
             evaluation = artifacts_of(runner.hold(trial.steps), "evaluate")[-1]
-            rows = at_their_worst(main_rows(evaluation), evaluation.manifest.spec["passing"])
-            column = main_measure(evaluation.manifest).column
-            before, after = (by_task(rows, model, column) for model in ("reference", "trained"))
+            before, after = judged_values(evaluation)[1].values()
             played[split].append(_Played(before, after, evaluation.manifest.spec["is_graded"]))
         return played
 

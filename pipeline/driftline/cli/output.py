@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 from driftline.core.tables import aligned, printable
@@ -19,11 +19,11 @@ def show(result: object) -> None:
 
 def distinct(names: Sequence[str]) -> list[str]:
     """Makes column names unique by numbering repeats, which a row's dict would otherwise lose."""
-    seen: Counter[str] = Counter()
-    result = []
+    result: list[str] = []
     for name in names:
-        result.append(f"{name}_{seen[name]}" if seen[name] else name)
-        seen[name] += 1
+        numbered = (f"{name}_{number}" for number in count(1))
+        free = (one for one in numbered if one not in result and one not in names)
+        result.append(next(free) if name in result else name)
     return result
 
 

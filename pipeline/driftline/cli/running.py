@@ -29,7 +29,7 @@ def check(recipe: RecipePath, assignments: Assignments = None, store: StorePath 
     """Validate the recipe, its data and the chat template. Loads no weights."""
     counts = driftline.check(recipe, **api_options(assignments, store))
     tasks = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items())
-    output.show(f"{recipe} is ready to run: {tasks}. Every gold answer is readable.")
+    output.show(f"{recipe} is ready to run: {tasks}.")
 
 
 @app.command()

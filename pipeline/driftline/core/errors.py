@@ -45,12 +45,12 @@ def require_known(kind: str, given: str, known: Collection[str]) -> None:
         raise BadInputError(f"There is no {kind} named '{given}'. {suggest(given, known)}")
 
 
-def require_extra(module: str, extra: str, needed_by: str) -> None:
+def require_extra(module: str, extra: str, needed_by: str, otherwise: str = "") -> None:
     """Raises unless an optional library is installed. It is not imported."""
     if importlib.util.find_spec(module) is None:
         raise BadInputError(
             f"{needed_by} needs the library {module}. Install it with "
-            f"`pip install 'driftline[{extra}]'`."
+            f"`pip install 'driftline[{extra}]'`{otherwise and f', or {otherwise}'}."
         )
 
 

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from typing import Any
 
 from driftline.core import exact_json
-from driftline.core.records import Message, ToolSchema
+from driftline.core.records import Message, ToolSchema, reply_indices
 
 LogMessage = dict[str, Any]
 """`role` and `content`, and any of `tool_calls`, `tool_call_id`, `weight` and the like."""
@@ -46,7 +46,17 @@ def is_cut_off(reason: Any) -> bool:
 
 def turn_indices(messages: Sequence[LogMessage]) -> list[int]:
     """The indices of the policy's turns. As in OpenAI's files, `weight: 0` marks mere context."""
-    return [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight") != 0]
+    return [i for i in reply_indices(messages) if messages[i].get("weight") != 0]
+
+
+def as_context(messages: Sequence[LogMessage]) -> list[LogMessage]:
+    """The messages, with none of their replies as a turn."""
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
+
+
+def role_of(message: Mapping[str, Any]) -> str:
+    """Templates know OpenAI's `developer` as `system`."""
+    return "system" if (role := message["role"]) == "developer" else str(role)
 
 
 def opening_of(messages: Sequence[LogMessage]) -> list[Message]:
@@ -87,12 +97,17 @@ def in_call_order(messages: Sequence[LogMessage]) -> list[LogMessage]:
     return ordered
 
 
+def call_id(number: int) -> str:
+    """An id for a call that has none."""
+    return f"call{number:05d}"
+
+
 def with_call_ids(messages: Sequence[LogMessage]) -> Iterator[LogMessage]:
     """Adds missing tool call ids. A tool output without one answers the oldest open call.
 
     An output that answers no call, such as a code block's, becomes a user message.
     """
-    fresh = (f"call{number:05d}" for number in count())
+    fresh = map(call_id, count())
     waiting: list[str] = []
     for message in messages:
         if message["role"] == "assistant":
@@ -143,10 +158,10 @@ def tagged(call: Mapping[str, Any]) -> str:
 
 def as_message(message: LogMessage) -> Message:
     """Converts a logged message to the form of a sampled one, with tool calls in its text."""
-    role, content = message["role"], message.get("content")
+    content = message.get("content")
     if len(message) > 2 or not isinstance(content, str):  # otherwise its content is all it holds
         content = "\n".join(filter(None, [text_of(message), *map(tagged, calls_of(message))]))
-    return {"role": "system" if role == "developer" else role, "content": content}
+    return {"role": role_of(message), "content": content}
 
 
 def with_sorted_keys(messages: Sequence[Message]) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import islice
 
@@ -29,14 +29,18 @@ def overlapped(
         yield from map(work, items)
         return
     threads = ThreadPoolExecutor(count)
-    submitted = (threads.submit(work, item) for item in items)
     try:
-        pending = deque(islice(submitted, _LOOKAHEAD * count))
-        while pending:
-            yield result_of(pending.popleft())
-            pending += islice(submitted, 1)
+        yield from in_order((threads.submit(work, item) for item in items), _LOOKAHEAD * count)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+def in_order(submitted: Iterator[Future[Result]], ahead: int) -> Iterator[Result]:
+    """The results of work that is submitted lazily, at most `ahead` items before it is wanted."""
+    pending = deque(islice(submitted, ahead))
+    while pending:
+        yield result_of(pending.popleft())
+        pending += islice(submitted, 1)
 
 
 def result_of(future: Future[Result]) -> Result:

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -33,6 +33,17 @@ class Plugin(Spec):
             return super().identity()
         # A user's class is known by its code, wherever the file lies.
         return super().identity() | {"kind": type(self).__name__, "source": self._source_digest}
+
+
+def plugins_in(settings: Any) -> Iterator[Plugin]:
+    """The plug-ins among these settings, at any depth."""
+    if isinstance(settings, Plugin):
+        yield settings
+    if isinstance(settings, Spec):
+        settings = {name: getattr(settings, name) for name in type(settings).model_fields}
+    if isinstance(settings, dict | list | tuple):
+        for value in settings.values() if isinstance(settings, dict) else settings:
+            yield from plugins_in(value)
 
 
 def by_kind(base: type[Plugin], built_in: Mapping[str, str]) -> BeforeValidator:

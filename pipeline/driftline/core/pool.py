@@ -7,7 +7,6 @@ or a pattern that backtracks. A process can be killed.
 import atexit
 import json
 import math
-import os
 import queue
 import resource
 import select
@@ -18,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, Literal
+
+from driftline.core.concurrency import usable_cores
 
 _START_SECONDS = 120
 _MAX_WORKERS = 8
@@ -37,7 +38,7 @@ class Pool:
         """`script` calls `serve`. It is run by path, so that it imports only what it needs."""
         self._command, self._library = (sys.executable, "-P", script), library
         self._idle = queue.LifoQueue[Popen[bytes] | None]()
-        for _ in range(min(os.cpu_count() or 1, _MAX_WORKERS)):
+        for _ in range(min(len(usable_cores()), _MAX_WORKERS)):
             self._idle.put(None)  # a worker starts on first use, and again after it has been killed
         atexit.register(self.stop)
 

@@ -8,16 +8,18 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from driftline.core.concurrency import Item, Result, usable_cores
 from driftline.core.errors import DriftlineError
+from driftline.core.overlap import in_order
 
 _MAX_PROCESSES = 8
 """More would mostly wait for the process that deals out the items."""
@@ -71,14 +73,8 @@ def _until_failure(items: Iterable[Item], failures: list[Exception]) -> Iterator
 
 def _in_pool(count: int, work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (work,))
-    pending: deque[Future[Result]] = deque()
     try:
-        for item in items:
-            pending.append(pool.submit(_do, item))
-            if len(pending) > 2 * count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        yield from in_order((pool.submit(_do, item) for item in items), 2 * count + 1)
     except BrokenProcessPool as error:
         raise DriftlineError(
             "One of the stage's processes was killed, perhaps for lack of memory. Finished work is "
@@ -99,15 +95,25 @@ def _start(work: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     # The pool ends the others this way when one dies, and a handler's SystemExit would be caught.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    die_with_parent()
 
 
 def _do(item: Any) -> Any:
     return _work(item)
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
+    """Makes a process that `multiprocessing` started end as soon as its parent does."""
     parent = multiprocessing.parent_process()
     assert parent
-    parent.join()
-    os._exit(1)
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def import_path() -> str:
+    """The PYTHONPATH with which a new interpreter finds the same modules, plug-ins included."""
+    return os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)

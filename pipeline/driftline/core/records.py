@@ -2,16 +2,17 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress, count
-from typing import Any, Final, Literal, NamedTuple, TypedDict
+from typing import Any, Final, Literal, NamedTuple, TypedDict, get_args
 
 Split = Literal["train", "validation", "holdout"]
 StopReason = Literal["stop", "max_tokens", "max_total_tokens", "context_limit"]
 Status = Literal["ok", "no_answer", "truncated", "timeout", "error"]
 ToolStatus = Literal["ok", "error", "timeout", "not_run", "logged"]
 
+SPLITS: Final[tuple[Split, ...]] = get_args(Split)
 DEMONSTRATION: Final = "demonstration"
 IMPORTED: Final = "imported"
 """The `end_reason` values of trajectories that were supplied instead of sampled."""
@@ -64,6 +65,28 @@ def split_reasoning(reply: str) -> tuple[str, str, str]:
 
 def without_reasoning(reply: str) -> str:
     return without_escapes(split_reasoning(reply)[1])
+
+
+def without_thought_tags(text: str) -> str:
+    return text.replace(THINK, "").replace(THINK_END, "")
+
+
+def end_of_stop_text(text: str, stop_texts: Iterable[str]) -> int | None:
+    """Where the first of the stop texts to be complete ends, or None if the text holds none."""
+    return min((text.find(stop) + len(stop) for stop in stop_texts if stop in text), default=None)
+
+
+def reply_indices(messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    return [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def last_replies(messages: Sequence[Mapping[str, Any]], turns: int) -> list[int]:
+    """The index of each sampled turn's message. An environment's examples come before them."""
+    return reply_indices(messages)[-turns:] if turns else []
+
+
+def by_split(counts: Mapping[Any, int]) -> dict[str, int]:
+    return {split: counts[split] for split in SPLITS}
 
 
 def source_of(name: str) -> str:
@@ -141,9 +164,9 @@ class Turn:
     """`text` in the common form of `reply`, if that differs. It is stored as the turn's message."""
 
     @classmethod
-    def unsampled(cls, text: str = "", turn: int = 1) -> "Turn":
-        """A finished reply that has no token ids yet."""
-        return cls(turn, text, [], [], "stop", 0, [], 0)
+    def unsampled(cls, text: str = "", turn: int = 1, stop_reason: StopReason = "stop") -> "Turn":
+        """A reply that has no token ids yet."""
+        return cls(turn, text, stop_reason=stop_reason, seed=0, **without_ids())
 
     @property
     def reply(self) -> str:
@@ -169,6 +192,16 @@ class Turn:
     def uncertainty(self) -> float:
         """The mean negative log-probability of the turn's tokens, or 0 if they have none."""
         return -sum(self.logprobs) / max(1, len(self.logprobs))
+
+
+def without_ids() -> dict[str, Any]:
+    """The fields of a turn that only tokenising it can fill, empty."""
+    return {"token_ids": [], "logprobs": [], "context_kept": 0, "context_added": []}
+
+
+def tokens_in(turns: Iterable[Turn]) -> int:
+    """How many tokens the replies have, without their contexts."""
+    return sum(len(turn.token_ids) for turn in turns)
 
 
 @dataclass(frozen=True)
@@ -215,6 +248,11 @@ class Trajectory:
     def failure(self) -> str | None:
         """Why the environment failed, if it did."""
         return self.steps[-1].failure if self.steps else None
+
+    @property
+    def places(self) -> list[int]:
+        """The index in `messages` of each turn. For an imported dialogue, only its log can tell."""
+        return last_replies(self.messages, len(self.turns))
 
     @property
     def own_turns(self) -> list[Turn]:

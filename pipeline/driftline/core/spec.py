@@ -73,10 +73,14 @@ def _identity(value: Any) -> Any:
     return to_jsonable_python(value)
 
 
+def recipe_folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
 def locate(written: str, info: ValidationInfo) -> Path | None:
     """The absolute form of a path or glob, looked for beside the recipe and then from here."""
     pattern = str(Path(written).expanduser())
-    for folder in ((info.context or {}).get("folder", Path.cwd()), Path.cwd()):
+    for folder in (recipe_folder(info), Path.cwd()):
         path: Path = (folder / pattern).absolute()
         if path.exists() or glob.glob(pattern, root_dir=folder, recursive=True):  # noqa: PTH207
             return path

@@ -31,13 +31,14 @@ class Measure:
         return f"{self.scale * gain:+z{self.digits}}"
 
     def long(self, gain: Interval) -> str:
-        mean, low, high = (self.amount(gain[part]) for part in ("mean", "low", "high"))
+        mean, low, high = self._amounts(gain)
         return f"{mean}{self.unit} (95% interval {low} to {high})"
 
     def short(self, gain: Interval | None) -> str:
-        if not gain:
-            return "-"
-        return "{} ({} to {})".format(*(self.amount(gain[p]) for p in ("mean", "low", "high")))
+        return "{} ({} to {})".format(*self._amounts(gain)) if gain else "-"
+
+    def _amounts(self, gain: Interval) -> list[str]:
+        return [self.amount(gain[part]) for part in ("mean", "low", "high")]
 
     def parts(self, results: Mapping[str, Any]) -> tuple[str, str] | None:
         """Formats the gain from cut-offs and from answers, so that they add up after rounding."""
@@ -59,9 +60,13 @@ def main_measure(evaluation: Manifest) -> Measure:
     return SCORE if evaluation.spec["is_graded"] else SUCCESS
 
 
+def main_table(evaluation: Manifest) -> str:
+    """The table at the evaluation's own temperature, which comes before any greedy one."""
+    return str(next(iter(evaluation.spec["tables"])))
+
+
 def main_results(evaluation: Manifest) -> dict[str, Any]:
-    """The figures at the evaluation's own temperature, which come before any greedy ones."""
-    return dict(next(iter(evaluation.details.values())))
+    return dict(evaluation.details[main_table(evaluation)])
 
 
 def decoding_text(evaluation: Manifest, table: str) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 import polars as pl
 
 from driftline.core.spec import Spec
-from driftline.derive.outcomes import first_reason
+from driftline.derive.outcomes import first_reason, is_solved
 from driftline.derive.pairs import ROUNDING
 
 
@@ -17,7 +17,7 @@ class GroupSpec(Spec):
 def grouped(rows: pl.DataFrame, spec: GroupSpec, passing: float) -> pl.DataFrame:
     """To `outcomes` with a `reward`, adds `solved`, `is_uniform` and a `reason` for leaving out."""
     score, reward = pl.col("score"), pl.col("reward")
-    solved = pl.when(score.is_not_null()).then((score >= passing) & ~pl.col("truncated"))
+    solved = pl.when(score.is_not_null()).then(is_solved(passing))
     value = solved.cast(pl.Float64) if spec.reward == "success" else reward
     is_uniform = (reward.max() - reward.min()).over("task_id") < ROUNDING
     reason = first_reason(

@@ -4,6 +4,7 @@ import polars as pl
 
 from driftline.derive.outcomes import first_reason
 from driftline.derive.pairs import PairSpec, screen
+from driftline.derive.turn_pairs import IS_CUT_OFF
 
 
 def labels_from_pairs(pairs: pl.DataFrame) -> pl.DataFrame:
@@ -20,9 +21,9 @@ def labels_from_pairs(pairs: pl.DataFrame) -> pl.DataFrame:
 
 def labels_from_credit(advantages: pl.DataFrame, spec: PairSpec) -> pl.DataFrame:
     """Labels each turn by the sign of its advantage. A cut-off turn is never desirable."""
-    advantage, is_cut_off = pl.col("advantage"), pl.col("reason").eq_missing("cut_off")
+    advantage = pl.col("advantage")
     reason = first_reason(
-        unfinished=is_cut_off & ((advantage > 0) | (not spec.capped_losers)),
+        unfinished=IS_CUT_OFF & ((advantage > 0) | (not spec.capped_losers)),
         no_advantage=advantage.is_null() | (advantage == 0),
         below_margin=advantage.abs() < spec.margin,
     )

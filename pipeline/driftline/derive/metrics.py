@@ -11,6 +11,8 @@ import polars as pl
 from driftline.derive.gains import SCORE, SUCCESS
 from driftline.derive.reward import normalised_answer
 
+MODELS = ("reference", "trained")
+"""The two that an evaluation compares."""
 _GAINS = {measure.key: measure.column for measure in (SUCCESS, SCORE)}
 """Maps each gain's name in a manifest to the column that it is computed from."""
 _RESAMPLES = 10_000
@@ -44,8 +46,7 @@ def by_attempt(turns: pl.DataFrame) -> pl.DataFrame:
 def summarise(evaluations: pl.DataFrame, max_turns: int) -> dict[str, Any]:
     """Each model's metrics, and the paired gains. Failed scores are counted apart."""
     models = {
-        model: _metrics(evaluations.filter(pl.col("model") == model), max_turns)
-        for model in ("reference", "trained")
+        model: _metrics(evaluations.filter(pl.col("model") == model), max_turns) for model in MODELS
     }
     return models | {name: paired_gain(evaluations, column) for name, column in _GAINS.items()}
 

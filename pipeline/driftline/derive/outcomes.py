@@ -45,6 +45,16 @@ def outcomes(trajectories: pl.LazyFrame, turns: pl.LazyFrame, scores: pl.LazyFra
     )
 
 
+def score_passes(passing: float | pl.Expr) -> pl.Expr:
+    """`Scorer.passes`, for the rows of `scores`."""
+    return (pl.col("value") >= passing) & (pl.col("status") == "ok")
+
+
+def is_solved(passing: float) -> pl.Expr:
+    """Whether a row of `outcomes` is a success."""
+    return (pl.col("score") >= passing) & ~pl.col("truncated")
+
+
 def first_reason(**conditions: pl.Expr) -> pl.Expr:
     """The name of the first condition that holds, or null."""
     return pl.coalesce(pl.when(holds).then(pl.lit(name)) for name, holds in conditions.items())
@@ -59,5 +69,5 @@ def sft_drop_reason(passing: float | None) -> pl.Expr:
     return first_reason(
         failed_score=score.is_null(),
         cut_off=pl.col("has_cut_off_turn"),
-        unsolved=score <= 0 if passing is None else (score < passing) | pl.col("truncated"),
+        unsolved=score <= 0 if passing is None else ~is_solved(passing),
     )

@@ -172,13 +172,21 @@ def _no_counterpart(spec: PairSpec) -> pl.Expr:
     }[spec.rule]
 
 
+def is_tie(margin: pl.Expr) -> pl.Expr:
+    return margin <= ROUNDING
+
+
+def is_below_margin(margin: pl.Expr, spec: PairSpec) -> pl.Expr:
+    return margin < spec.margin - ROUNDING
+
+
 def _conditions(spec: PairSpec) -> dict[str, pl.Expr]:
     """The filters on candidate pairs, keyed by the drop reason of a trajectory that loses all."""
     margin = pl.col("margin")
     conditions = {
-        "tie": margin > ROUNDING,
+        "tie": ~is_tie(margin),
         "no_winner": pl.col("chosen_may_be_chosen"),
-        "below_margin": margin >= spec.margin - ROUNDING,
+        "below_margin": ~is_below_margin(margin, spec),
     }
     if spec.max_length_gap is not None:
         gap = (pl.col("chosen_tokens") - pl.col("rejected_tokens")).abs()

@@ -12,6 +12,7 @@ import polars as pl
 from pydantic import Field, field_validator, model_validator
 
 from driftline.core.spec import Spec
+from driftline.derive.outcomes import score_passes
 from driftline.derive.peak import PeakSettings
 
 Aggregation = Literal[
@@ -88,6 +89,17 @@ def worst_values(scores: pl.LazyFrame, reward: Reward) -> dict[str, float | None
     return {name: most if name in costs else least for name, most, least in rows}
 
 
+def is_overruled() -> pl.Expr:
+    return pl.col("detail").eq_missing(OVERRULED)
+
+
+def as_earned(scores: pl.LazyFrame, worst: Mapping[str, float | None]) -> pl.LazyFrame:
+    """The scores with 0 for an overruled turn, and with `worst_values` for an unfinished one."""
+    unfinished = pl.col("scorer").replace_strict(worst, default=None, return_dtype=pl.Float64)
+    value = pl.when(pl.col("status") == "truncated").then(unfinished)
+    return scores.with_columns(value=value.when(is_overruled()).then(0.0).otherwise("value"))
+
+
 def returns(
     scores: pl.LazyFrame,
     turns: pl.LazyFrame,
@@ -99,15 +111,9 @@ def returns(
     Gives each trajectory's `solved` and `total_return`, which is null if a score that it needs is.
     When passing only part of the stored tables, pass the `worst_values` of the whole too.
     """
-    spec, value, scorer = reward.spec, pl.col("value"), pl.col("scorer")
-    worst = worst or worst_values(scores, reward)
-    unfinished = scorer.replace_strict(worst, default=None, return_dtype=pl.Float64)
-    is_overruled = pl.col("detail").eq_missing(OVERRULED)
-    rows = scores.with_columns(value=pl.when(is_overruled).then(0.0).otherwise(value)).with_columns(
-        value=pl.when(pl.col("status") == "truncated").then(unfinished).otherwise(value),
-        passes=(value >= scorer.replace_strict(reward.passing, default=None))
-        & (pl.col("status") == "ok"),
-        answer=normalised_answer(),
+    spec, passing = reward.spec, pl.col("scorer").replace_strict(reward.passing, default=None)
+    rows = as_earned(scores, worst or worst_values(scores, reward)).with_columns(
+        passes=score_passes(passing), answer=normalised_answer()
     )
     # Not sum_horizontal, which reads null as zero.
     total = sum((_term(name, term, spec.gamma) for name, term in spec.terms.items()), pl.lit(0.0))

@@ -7,11 +7,11 @@ replies share. Like `make_pairs`, each function also returns why each unpaired t
 import polars as pl
 
 from driftline.derive.outcomes import first_reason
-from driftline.derive.pairs import ROUNDING, PairSpec, screen
+from driftline.derive.pairs import PairSpec, is_below_margin, is_tie, screen
 
 _COLUMNS = ("task_id", "chosen_id", "rejected_id", "margin", "turn")
 _HISTORY = ("task_id", "history", "turn")
-_IS_CUT_OFF = pl.col("reason").eq_missing("cut_off")
+IS_CUT_OFF = pl.col("reason").eq_missing("cut_off")
 
 
 def branch_pairs(
@@ -31,7 +31,7 @@ def branch_pairs(
     own = branches.drop_nulls("parent_id").join(sides, on=["trajectory_id", "turn"])
     candidates = own.join(sides, left_on=["parent_id", "turn"], right_on=["trajectory_id", "turn"])
     gap, child, parent = pl.col("reward") - pl.col("reward_right"), "trajectory_id", "parent_id"
-    leads, is_tie = pl.when(gap > 0), gap.abs() <= ROUNDING
+    leads, ties = pl.when(gap > 0), is_tie(gap.abs())
     candidates = candidates.with_columns(
         chosen_id=leads.then(child).otherwise(parent),
         rejected_id=leads.then(parent).otherwise(child),
@@ -39,9 +39,9 @@ def branch_pairs(
         reason=first_reason(
             other_side_left_out=reason.is_not_null() | pl.col("reason_right").is_not_null(),
             same_reply=pl.col("reply") == pl.col("reply_right"),
-            tie=is_tie & (not keeps_ties),
-            no_winner=~is_tie & ~leads.then("may_be_chosen").otherwise("may_be_chosen_right"),
-            below_margin=gap.abs() < spec.margin - ROUNDING,
+            tie=ties & (not keeps_ties),
+            no_winner=~ties & ~leads.then("may_be_chosen").otherwise("may_be_chosen_right"),
+            below_margin=is_below_margin(gap.abs(), spec),
         ),
     )
     return _resolve(rows, candidates)
@@ -51,7 +51,7 @@ def sibling_pairs(
     advantages: pl.DataFrame, replies: pl.DataFrame, spec: PairSpec
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Pairs the best and worst turn after each history. Equal replies merge, at their mean."""
-    name, advantage, is_cut_off = pl.col("trajectory_id"), pl.col("advantage"), _IS_CUT_OFF
+    name, advantage, is_cut_off = pl.col("trajectory_id"), pl.col("advantage"), IS_CUT_OFF
     candidates = (
         _ranked_replies(advantages, replies, spec)
         .group_by(_HISTORY)
@@ -83,7 +83,7 @@ def half_pairs(
         numbered = half.with_columns(number=pl.int_range(pl.len()).over(_HISTORY))
         return numbered.filter(pl.col("number") < spec.per_task)
 
-    better, worse = drawn(pl.col("above") > 0, ~_IS_CUT_OFF), drawn(pl.col("above") < 0)
+    better, worse = drawn(pl.col("above") > 0, ~IS_CUT_OFF), drawn(pl.col("above") < 0)
     candidates = better.join(worse, on=[*_HISTORY, "number"], nulls_equal=True).with_columns(
         chosen_id="trajectory_id",
         rejected_id="trajectory_id_right",
@@ -98,7 +98,7 @@ def _ranked_replies(
     """The distinct replies to each history, the worst first."""
     advantage = pl.col("advantage")
     return (
-        advantages.filter(advantage.is_not_null(), ~_IS_CUT_OFF | spec.capped_losers)
+        advantages.filter(advantage.is_not_null(), ~IS_CUT_OFF | spec.capped_losers)
         .join(replies, on=["trajectory_id", "turn"], maintain_order="left")
         .group_by(*_HISTORY, "reply", maintain_order=True)
         .agg(pl.exclude("advantage").first(), advantage.mean())
@@ -111,10 +111,10 @@ def _of_turns(
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     margin = pl.col("margin")
     candidates = candidates.with_columns(
-        reason=first_reason(tie=margin <= ROUNDING, below_margin=margin < spec.margin - ROUNDING)
+        reason=first_reason(tie=is_tie(margin), below_margin=is_below_margin(margin, spec))
     )
     rows = advantages.group_by("trajectory_id", maintain_order=True).agg(
-        reason=first_reason(unfinished=_IS_CUT_OFF.all() & (not spec.capped_losers))
+        reason=first_reason(unfinished=IS_CUT_OFF.all() & (not spec.capped_losers))
     )
     return _resolve(rows, candidates)
 

@@ -1,6 +1,5 @@
 """Runs replicas as actors on a Ray cluster."""
 
-import importlib.util
 import logging
 import os
 import socket
@@ -9,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 from urllib.parse import urlsplit
 
-from driftline.core.errors import BadInputError, one_line
+from driftline.core.errors import BadInputError, one_line, require_extra
 from driftline.distributed.placement import DEFAULT_ENV
 from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
@@ -18,11 +17,7 @@ _CONNECT_SECONDS = 10
 
 def check_cluster(address: str) -> None:
     """Fails fast if Ray is missing or unreachable. Ray itself would retry for minutes."""
-    if importlib.util.find_spec("ray") is None:
-        raise BadInputError(
-            "replicas.ray needs Ray, which is not installed. Install Driftline's [ray] extra, or "
-            "leave the setting out to use this machine alone."
-        )
+    require_extra("ray", "ray", "replicas.ray", "leave the setting out to use this machine alone")
     if address != "auto":
         try:
             parts = urlsplit(address if "//" in address else f"//{address}")

@@ -3,13 +3,13 @@
 import multiprocessing
 import os
 import sys
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.managers import BaseManager
 from typing import Any
 
 from driftline.core.concurrency import usable_cores
 from driftline.core.errors import BadInputError
+from driftline.core.processes import die_with_parent
 from driftline.distributed.process import keep_freed_memory
 from driftline.distributed.replica import MAX_CONCURRENCY, Backend, Replica, ReplicaServer
 
@@ -59,15 +59,7 @@ def visible_gpus() -> list[str]:
 
 def _prepare_process() -> None:
     keep_freed_memory()
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    """A replica leads its own process group, which a signal to its parent's does not reach."""
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(1)
+    die_with_parent()  # a replica leads its own group, which a signal to its parent's misses
 
 
 class _Process(Replica):

@@ -4,13 +4,16 @@ from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
 from driftline.core.plugins import Plugin, by_kind
 from driftline.core.records import Message, Task, ToolSchema, ToolStatus, Turn, Verdict
 from driftline.store.lookups import Lookups
+
+if TYPE_CHECKING:  # an instance's process starts sooner without the scorers
+    from driftline.scorers.base import Verifier
 
 
 class EnvironmentFailedError(Exception):
@@ -49,6 +52,11 @@ class Response:
     def __post_init__(self) -> None:
         if bool(self.feedback) == bool(self.end_reason):
             raise ValueError("a Response needs either feedback or an end_reason")
+
+
+def saying(text: str, **more: Any) -> Response:
+    """A response whose feedback is one message from the user."""
+    return Response([Message(role="user", content=text)], **more)
 
 
 @dataclass(frozen=True)
@@ -139,10 +147,24 @@ class Environment(Plugin):
 
     def columns_read(self, task: Task) -> Any:
         """The values read from the task's row. Editing other columns resamples nothing."""
-        if self.is_users_own:
+        if self.is_users_own or self.reads_whole_task:
             return task.columns
-        verifier = getattr(self, "verifier", None)
-        return verifier.columns_read(task) if verifier else None
+        return verifier.columns_read(task) if (verifier := verifier_of(self)) else None
+
+
+def verifier_of(part: object) -> "Verifier | None":
+    """The verifier that an environment or a scorer holds, if it has one."""
+    return getattr(part, "verifier", None)
+
+
+def has_scores(environment: Environment) -> bool:
+    """Whether its responses say how good a turn was, by a verdict or a reward."""
+    return environment.gives_rewards or verifier_of(environment) is not None
+
+
+def opening_context(environment: Environment, task: Task) -> Context:
+    """What the policy reads first, in an environment without state."""
+    return Context(environment.opening(task), environment.tools())
 
 
 BUILT_IN = {

@@ -12,6 +12,7 @@ from driftline.core.sandbox.running import Execution
 from driftline.core.spec import Spec
 from driftline.environments import Response
 from driftline.environments.instances import Instance, StatefulEnvironment
+from driftline.models.dialects.call_formats import typed
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import Verifier, judge
@@ -102,6 +103,8 @@ class ToolEnvironment(StatefulEnvironment):
         if names and call.name not in names:
             hint = suggest(call.name, names)
             return Execution("error", f"There is no tool named {call.name!r}. {hint}")
+        if call.is_untyped:
+            call = ToolCall(**typed({"name": call.name, "arguments": call.arguments}, self.tools()))
         return toolbox.run(call)
 
 

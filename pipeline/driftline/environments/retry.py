@@ -5,8 +5,8 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from driftline.core.records import Message, Task, Turn
-from driftline.environments import Environment, Response
+from driftline.core.records import Task, Turn
+from driftline.environments import Environment, Response, saying
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import judge
 
@@ -23,7 +23,7 @@ class Retry(Environment):
             return Response(end_reason="verifier_failed", verdict=verdict)
         if self.verifier.passes(verdict):
             return Response(end_reason="solved", verdict=verdict)
-        return Response([Message(role="user", content=self.feedback)], verdict=verdict)
+        return saying(self.feedback, verdict=verdict)
 
     def gold_problem(self, task: Task) -> str | None:
         return self.verifier.gold_problem(task)

@@ -10,12 +10,12 @@ from pydantic import Field, model_validator
 
 from driftline.core.errors import BadInputError
 from driftline.core.records import Message, Task, ToolStatus, Turn, with_preface, without_reasoning
-from driftline.environments import Environment, Response
+from driftline.environments import Environment, Response, saying
 from driftline.environments.calling import ExampleMessage, final_answer, with_examples
 from driftline.scorers import AnyVerifier
 from driftline.sources.kinds import Files
 from driftline.sources.rows import validate_row
-from driftline.sources.templates import columns_in, fill, usual_template
+from driftline.sources.templates import columns_in, fill, require_a_column, usual_template
 from driftline.store.lookups import Lookups
 
 _ACTION = re.compile(r"<(search|answer)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
@@ -37,8 +37,8 @@ class Corpus(Files):
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
-        if self.text is not None and not columns_in(self.text):
-            raise ValueError(f'text names no column. Write "{{{self.text}}}", with braces')
+        if self.text is not None:
+            require_a_column("text", self.text)
         return self
 
     def passages(self) -> Iterator[str]:
@@ -135,4 +135,4 @@ class Search(Environment):
 
 
 def _feedback(text: str, status: ToolStatus, **events: int) -> Response:
-    return Response([Message(role="user", content=text)], tool_status=status, events=events)
+    return saying(text, tool_status=status, events=events)

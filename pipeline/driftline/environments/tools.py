@@ -50,7 +50,7 @@ class Tools(SandboxedTools):
         return [self._files[call.name]] if call else sorted(set(self._files.values()))
 
     def run(self, call: ToolCall, run_code: RunCode) -> Execution:
-        return self._serve(run_code, call.name, vars(call))
+        return self._serve(run_code, call.name, call.arguments)
 
     @cached_property
     def _files(self) -> dict[str, str]:
@@ -72,6 +72,6 @@ class Tools(SandboxedTools):
             schemas.append(json.loads(outcome.output.splitlines()[-1]))
         return schemas
 
-    def _serve(self, run_code: RunCode, name: str, call: dict[str, Any] | None) -> Execution:
-        request = {"file": self._files[name], "name": name, "call": call}
+    def _serve(self, run_code: RunCode, name: str, arguments: dict[str, Any] | None) -> Execution:
+        request = {"file": self._files[name], "name": name, "arguments": arguments}
         return run_code(inspect.getsource(functions), {"REQUEST": request})

@@ -9,14 +9,13 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.hashing import digest
 from driftline.executor.plan import Project
+from driftline.models.policy import PINNED
 from driftline.models.stand_ins import StandIn, allowing_absent_models
 from driftline.recipe.loading import RecipeText
 from driftline.store.artifacts import Artifact
 from driftline.store.claims import in_latest_runs
 from driftline.store.jobs import Store
 from driftline.store.manifests import MANIFEST
-
-_PINNED = ("weights", "model", "revision", "adapter")
 
 
 def finished_artifacts(text: RecipeText, store: Path) -> list[Artifact]:
@@ -71,6 +70,6 @@ def _recorded(store: Path) -> list[StandIn]:
 
 def _models_in(spec: Mapping[str, Any]) -> Iterator[dict[str, str]]:
     if "template_date" in spec:  # which only a policy's identity has
-        yield {name: spec[name] for name in _PINNED if name in spec}
+        yield {name: spec[name] for name in PINNED if name in spec}
     for part in spec.values():
         yield from _models_in(part) if isinstance(part, Mapping) else ()

@@ -13,7 +13,7 @@ from driftline.store.jobs import Store
 def folders_used(store: Store, steps: Sequence[Step]) -> Iterator[Path]:
     """The folders that the steps read or write, and the job families they may copy rows from."""
     for step in steps:
-        for job in filter(None, (step.job, step.correction)):
+        for job in step.jobs:
             yield store.folder(job)
             yield from (artifact.path for artifact in job.inputs.values())
         if step.due and (family := store.family(step.due)):
@@ -27,7 +27,7 @@ def record_latest_run(project: Project, steps: Sequence[Step], owner: Owner | No
     owner = owner or (str(text.path.resolve()), [recipe.train.method.kind, bool(text.overrides)])
     begun: dict[str, list[str]] = defaultdict(list)
     for step in steps:
-        for job in filter(None, (step.job, step.correction)):
+        for job in step.jobs:
             begun[step.stage].append(f"{job.stage}/{project.store.folder(job).name}")
     unfinished = {step.stage for step in steps if not step.is_final}
     if steps[-1].round < recipe.rounds.count and not recipe.dataset.is_online:

@@ -1,7 +1,7 @@
 """Runs a project's unfinished steps in order, after checking what those steps need."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -37,6 +37,8 @@ class Runner:
     """Protects the run's artifacts from `gc`. Pass one to keep them protected after the run."""
     owner: Owner | None = None
     """The name under which `gc` keeps this run's artifacts. By default, the recipe's."""
+    built: set[str] = field(default_factory=set)
+    """The keys of what this runner or a copy of it has built, and not yet announced."""
 
     def check(self, stages: Collection[str] = STAGES.keys()) -> Artifact:
         """Builds the tasks, and checks all that `stages` will need of them and of the recipe."""
@@ -47,6 +49,7 @@ class Runner:
         task_set = self._build_tasks(project)
         recipe = project.settled(task_set)
         due = {stage for stage in stages if stage != "evaluate" or recipe.evaluates}
+        checks.check_plugins(recipe)
         if recipe.trajectories:
             checks.check_logs(recipe, task_set, due)
             due.discard("sample")
@@ -88,7 +91,10 @@ class Runner:
         return task_set
 
     def _build_tasks(self, project: Project, *, of_evaluation: bool = False) -> Artifact:
+        is_new = not of_evaluation and not project.store.find(project.tasks_job)
         task_set = project.build_tasks(of_evaluation=of_evaluation, claim=self.claim)
+        if is_new:
+            self.built.add(task_set.manifest.key)
         task_set.require_intact()
         return task_set
 
@@ -129,19 +135,18 @@ class Runner:
                 progress.say(f"{critic.text.path.name} trains the model of the scorer {name} first")
                 replace(self, project=critic, owner=None).run("train")
         announced: set[str] = set()
-        built: set[str] = set()
         while True:
             steps = plan()
             job = next((step.due for step in steps if not step.is_final), None)
             if job and self.claim.add(folders_used(project.store, steps)):
                 continue  # `gc` may have removed one just before it was claimed, so plan again
             record_latest_run(project, steps, self.owner)
-            self._announce(steps, announced, built)
+            self._announce(steps, announced)
             if job is None:
                 return None
             if job.stage != "tasks" and task_set is None:
                 task_set = self.check([step.stage for step in steps if not step.is_final])
-            built.add(job.key)
+            self.built.add(job.key)
             if job.stage != "tasks" and any(step.correction is job for step in steps):
                 progress.say(f"{job.stage}: {RESCORING}")
             if task_set and job.holds_model:
@@ -150,18 +155,19 @@ class Runner:
             else:
                 project.store.build(job)
 
-    @staticmethod
-    def _announce(steps: list[Step], announced: set[str], built: set[str]) -> None:
+    def _announce(self, steps: list[Step], announced: set[str]) -> None:
         for step in takewhile(lambda step: not step.correction, steps):
             if step.artifact and not step.is_preparation:
                 manifest = step.artifact.manifest
                 if manifest.key not in announced:
                     step.artifact.require_intact(quick=True)
                     announced.add(manifest.key)
-                    when = f"{manifest.seconds:.0f} s" if manifest.key in built else "already done"
+                    is_new = manifest.key in self.built
+                    self.built.discard(manifest.key)
+                    when = f"{manifest.seconds:.0f} s" if is_new else "already done"
                     label = step.label(rounds=steps[-1].round)
                     progress.say(f"{label}: {stage_summary(manifest)} ({when})")
-                    for warning in _warnings_about_the_model(manifest, manifest.key in built):
+                    for warning in _warnings_about_the_model(manifest, is_new):
                         progress.warn(warning)
 
 

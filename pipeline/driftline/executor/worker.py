@@ -20,13 +20,14 @@ from pathlib import Path
 from typing import Any
 
 from driftline.core.errors import DriftlineError, one_line
+from driftline.core.processes import import_path
 from driftline.distributed.placement import DEFAULT_ENV, LaunchSpec, Service
 from driftline.distributed.process import HUGE_PAGES
 from driftline.executor.checks.models import check_models
 from driftline.executor.plan import Project
 from driftline.recipe.loading import RecipeText
 from driftline.store.artifacts import Artifact
-from driftline.store.files import atomic_write
+from driftline.store.files import write_bytes
 from driftline.store.jobs import Job
 
 REQUEST, DONE, FAILURE = "request", "done", "failure"
@@ -72,7 +73,7 @@ class WorkerRequest:
 
     def _job(self, project: Project) -> Job:
         for step in project.possible_steps(self.tasks):
-            for job in filter(None, (step.job, step.correction)):
+            for job in step.jobs:
                 if job.key == self.build:
                     return job
         raise DriftlineError(
@@ -117,8 +118,6 @@ class _Worker(ExitStack):
         self._folder = Path(self.enter_context(folder))
         fcntl.flock(self.enter_context((self._folder / PARENT).open("w")), fcntl.LOCK_EX)
         command = [sys.executable, "-P", "-m", "driftline.executor.worker_main", str(self._folder)]
-        # The same import path, so that the worker finds the same plug-in modules.
-        import_path = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
         # The bars for downloads and weights would flood a log file.
         bars = {} if os.isatty(2) else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         defaults = DEFAULT_ENV | HUGE_PAGES | bars | launch.variables()
@@ -126,7 +125,7 @@ class _Worker(ExitStack):
             command if launch.is_alone else [*launch.torchrun(), *command, "--rank"],
             stdin=subprocess.DEVNULL,
             stdout=2,  # libraries print, and standard output is for results
-            env=defaults | os.environ | {"PYTHONPATH": import_path},
+            env=defaults | os.environ | {"PYTHONPATH": import_path()},
             start_new_session=True,
         )
         self._process = self.enter_context(process)
@@ -161,8 +160,7 @@ class _Worker(ExitStack):
 
 
 def write_message(file: Path, message: object) -> None:
-    with atomic_write(file) as aside:
-        aside.write_bytes(pickle.dumps(message))
+    write_bytes(file, pickle.dumps(message))
 
 
 def storage_failure(error: OSError) -> DriftlineError:

@@ -13,7 +13,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, model_validator
 
 from driftline.core.errors import BadInputError, one_line, require_extra, suggest
-from driftline.core.spec import locate_file
+from driftline.core.spec import locate_file, recipe_folder
 from driftline.models.policy import Policy
 from driftline.store.artifacts import Rows
 from driftline.store.lookups import Lookups
@@ -43,8 +43,7 @@ class BenchmarkSpec(BaseModel):
     @model_validator(mode="after")
     def _locate(self, info: ValidationInfo) -> Self:
         self._file = locate_file(self.task, info) if self.task.endswith(_YAML) else None
-        recipes = (info.context or {}).get("folder", Path.cwd())
-        self._folder = self._file.parent if self._file else recipes
+        self._folder = self._file.parent if self._file else recipe_folder(info)
         return self
 
     @property

@@ -14,6 +14,7 @@ from driftline.core.records import (
     THINK_END,
     Message,
     ToolSchema,
+    end_of_stop_text,
     shared_prefix,
     without_reasoning,
 )
@@ -91,12 +92,12 @@ class Conversation:
         follows the stop text directly is counted.
         """
         visible = without_reasoning(self.read(ids)) if texts else ""
-        if not (ends := [visible.find(text) + len(text) for text in texts if text in visible]):
+        if (end := end_of_stop_text(visible, texts)) is None:
             return None
         reply = self.chat.decode(ids)
         if (start := reply.rfind(visible)) < 0:  # an answer in several sections
             return None
-        size = self.chat.length_to_write(ids, reply[: start + min(ends)])
+        size = self.chat.length_to_write(ids, reply[: start + end])
         return size + (size < len(ids) and ids[size] in self.chat.stop_ids)
 
     def add_reply(self, ids: Sequence[int], *, is_cut_off: bool = False) -> str:

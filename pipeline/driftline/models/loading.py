@@ -27,14 +27,17 @@ if TYPE_CHECKING:  # the GPU checks run without pydantic
     from driftline.models.policy import Policy
 
 
-def has_bf16_gpu() -> bool:
+def has_bf16_gpu(hardware: "Hardware | None" = None) -> bool:
+    """Whether the described hardware has one, or else this machine."""
+    if hardware:
+        return hardware.has_bf16
     return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def sampling_dtype(policy: "Policy", hardware: "Hardware | None" = None) -> str:
     if policy.spec.dtype != "auto":
         return policy.spec.dtype
-    has_bf16 = hardware.has_bf16 if hardware else has_bf16_gpu()
+    has_bf16 = has_bf16_gpu(hardware)
     return "bfloat16" if has_bf16 else "float32"
 
 

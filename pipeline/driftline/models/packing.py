@@ -33,6 +33,15 @@ _LEAST_TOLERANCE_IN_16_BITS = 0.15
 _TIMES_THE_NOISE = 3
 
 
+def attends(kind: str) -> bool:
+    """Whether a layer of this type keeps keys and values. A hybrid one also has a state."""
+    return kind.startswith("hybrid") or (kind.endswith("attention") and kind not in _RECURRENT)
+
+
+def has_a_window(kind: str) -> bool:
+    return _LOCAL_ATTENTION.get(kind) == _LOCAL_ATTENTION["sliding_attention"]
+
+
 def decoder_of(model: Any) -> Any:
     """The model without its head: the innermost sub-model that holds the text embeddings.
 

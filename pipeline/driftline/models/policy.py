@@ -43,6 +43,10 @@ def model_location(written: str, info: ValidationInfo) -> str:
     return str(folder)
 
 
+PINNED = ("weights", "model", "revision", "adapter")
+"""The keys that `Policy.contents` may have."""
+
+
 class PolicySpec(Spec):
     # Locations are not hashed: `Policy.contents` stands in for them.
     model: Annotated[str, RUNTIME] = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from driftline.core.errors import BadInputError
-from driftline.core.logs import text_of, turn_indices
+from driftline.core.logs import role_of, text_of
 from driftline.core.records import NEW_CONTEXTS, ToolSchema, Trajectory
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
@@ -23,7 +23,7 @@ def with_system_edited(
 ) -> list[dict[str, Any]]:
     """`edit` gets the text of the system message, or "" where there is none yet."""
     first, *rest = map(dict, messages)
-    if first["role"] in ("system", "developer"):
+    if role_of(first) == "system":
         return [first | {"content": edit(text_of(first))}, *rest]
     return [{"role": "system", "content": edit("")}, first, *rest]
 
@@ -31,7 +31,7 @@ def with_system_edited(
 def with_system(
     chat: Chat, tools: Sequence[ToolSchema], trajectory: Trajectory, edit: Callable[[str], str]
 ) -> Trajectory:
-    opening = with_system_edited(trajectory.messages[: _places(trajectory)[0]], edit)
+    opening = with_system_edited(trajectory.messages[: trajectory.places[0]], edit)
     return after(Conversation(chat, opening, tools), trajectory)
 
 
@@ -45,7 +45,7 @@ def after(conversation: Conversation, trajectory: Trajectory) -> Trajectory:
     """Continues a conversation that has only its opening. Turns lose their log-probabilities."""
     if any(event.event == NEW_CONTEXTS for event in trajectory.events):
         raise BadInputError(f"Trajectory {trajectory.trajectory_id}: {OWN_CONTEXTS}. Use another.")
-    said, places = trajectory.messages, _places(trajectory)
+    said, places = trajectory.messages, trajectory.places
     messages, turns = [*conversation.messages, *said[places[0] :]], []
     for turn, (place, following) in zip(trajectory.turns, pairwise([*places, 0]), strict=True):
         kept, added = conversation.kept, conversation.context[conversation.kept :]
@@ -54,8 +54,3 @@ def after(conversation: Conversation, trajectory: Trajectory) -> Trajectory:
             conversation.add_reply(turn.token_ids, is_cut_off=turn.cut_off)
             conversation.add_feedback(said[place + 1 : following])
     return replace(trajectory, messages=messages, turns=turns)
-
-
-def _places(trajectory: Trajectory) -> list[int]:
-    replies = turn_indices(list(map(dict, trajectory.messages)))
-    return replies[-len(trajectory.turns) :]  # an environment's examples come first

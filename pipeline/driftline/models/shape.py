@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from driftline.models.multimodal import towers
+from driftline.models.packing import attends, has_a_window
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,6 @@ class Shape:
         widths += [(w.shape[2], w.shape[1]) for _, w in expert_weights(model)] * chosen
         vocabulary, hidden = model.get_output_embeddings().weight.shape
         kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
-        attending = sum(kind.endswith("attention") and kind != "linear_attention" for kind in kinds)
         cached = _cached_in_a_layer(config, hidden)
         return cls(
             parameters=sum(weight.numel() for weight in model.parameters()),
@@ -50,8 +50,8 @@ class Shape:
             inputs=sum(width for width, _ in widths),
             outputs=sum(width for _, width in widths),
             products=sum(inputs * outputs for inputs, outputs in widths),
-            cached=attending * cached,
-            windowed=kinds.count("sliding_attention") * cached,
+            cached=sum(map(attends, kinds)) * cached,
+            windowed=sum(map(has_a_window, kinds)) * cached,
             window=getattr(config, "sliding_window", None) or 0,
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from driftline.core.logs import checked_call, loads_lenient
+from driftline.core.logs import Call, checked_call, loads_lenient
 from driftline.core.records import THINK_END, split_reasoning, with_tags_escaped, without_escapes
 from driftline.models.dialects import call_formats
 
@@ -33,6 +33,15 @@ def read_calls(reply: str) -> list[ToolCall]:
     if not call_formats.MISTRAL.is_begun_in(text):
         return _parsed(call_formats.BARE_JSON, text)
     return _parsed(call_formats.MISTRAL if "[ARGS]" in text else call_formats.MISTRAL_LIST, text)
+
+
+def split_calls(reply: str) -> tuple[str, list[Call]]:
+    """The text before a reply's calls, and the calls. One that cannot be read stays text."""
+    try:
+        calls = [{"name": call.name, "arguments": call.arguments} for call in read_calls(reply)]
+    except ValueError:
+        calls = []
+    return text_before_calls(reply) if calls else reply, calls
 
 
 def text_before_calls(reply: str) -> str:

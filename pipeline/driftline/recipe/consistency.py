@@ -1,14 +1,16 @@
 """Finds settings that are each valid, and that contradict each other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from driftline.core.errors import suggest
+from driftline.environments import verifier_of
 from driftline.methods.sweet_rl import SweetCritic
 from driftline.models.reprompting import OWN_CONTEXTS
 from driftline.recipe.defaults import settled
+from driftline.recipe.scoring import rewards_among
 from driftline.recipe.sections import Recipe
 from driftline.scorers import SCORERS
-from driftline.scorers.base import Verifier
+from driftline.scorers.base import verifies_turns
 from driftline.scorers.environment import EnvironmentReward
 from driftline.scorers.given import Given
 
@@ -181,9 +183,8 @@ def _of_the_curriculum(recipe: Recipe) -> Iterator[str]:
         yield "curriculum: new tasks come from the round before. Set `rounds` to 2 or more"
     if curriculum.derives_tasks and recipe.sample.environment.has_state:
         yield "curriculum: revise and verify cannot rebuild the state of an environment's instance"
-    is_verified = getattr(recipe.sample.environment, "verifier", None)
-    judges_turns = isinstance(outcome, Verifier) and outcome.scores_turns
-    if curriculum.derives_tasks and not (is_verified and judges_turns):
+    is_verified = verifier_of(recipe.sample.environment)
+    if curriculum.derives_tasks and not (is_verified and verifies_turns(outcome)):
         yield (
             "curriculum: revise and verify need a verdict on each turn. Give the environment a "
             "verifier, and name one in weigh.scorer"
@@ -196,13 +197,17 @@ def _of_objectives(recipe: Recipe) -> Iterator[str]:
         if pair.objectives:
             yield "pair.objectives: only the rules by_objective and pareto read it. Choose one"
         return
-    rewards = [name for name, scorer in recipe.scorers.items() if not scorer.runs_policy]
-    for name in (name for name in names if name not in rewards):
-        yield f"pair.objectives: there is no reward named '{name}'. {suggest(name, rewards)}"
+    yield from _unknown_rewards(recipe, "pair.objectives", names)
     if pair.rank_by == "return" and "rank_by" in recipe.pair.model_fields_set:
         yield f"pair.rank_by: {pair.rule} ranks by each objective's own score. Remove it"
     if len(set(names)) < max(2, len(names)):
         yield f"pair.objectives: {pair.rule} needs two or more different ones from score.scorers"
+
+
+def _unknown_rewards(recipe: Recipe, setting: str, names: Iterable[str]) -> Iterator[str]:
+    rewards = rewards_among(recipe.scorers)
+    for name in (name for name in names if name not in rewards):
+        yield f"{setting}: there is no reward named '{name}'. {suggest(name, rewards)}"
 
 
 def _of_rewriting(recipe: Recipe) -> Iterator[str]:
@@ -229,9 +234,7 @@ def _of_variants(recipe: Recipe) -> Iterator[str]:
         yield "variants: filter.near_duplicates would take them for their originals. Remove one"
     if recipe.sample.environment.reads_whole_task:
         yield "variants: they rewrite a prompt, and this environment's tasks have hidden state"
-    rewards = [name for name, scorer in recipe.scorers.items() if not scorer.runs_policy]
-    for name in (name for name in transform.reads() if name not in rewards):
-        yield f"variants: there is no reward named '{name}'. {suggest(name, rewards)}"
+    yield from _unknown_rewards(recipe, "variants", transform.reads())
     for problem in transform.problems(recipe.outcome_scorer):
         yield f"variants: {problem}"
 

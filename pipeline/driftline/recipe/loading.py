@@ -33,7 +33,13 @@ _SHORT_FOR = {
     "corpus": "files",
 }
 """The key that a section's shorthand sets: `rounds: 2` means `rounds: {count: 2}`."""
-_ENTRIES_SHORT_FOR = {"scorers": "kind", "terms": "weight", "sets": "tasks", "mix": "source"}
+_ENTRIES_SHORT_FOR = {
+    "scorers": "kind",
+    "terms": "weight",
+    "sets": "tasks",
+    "mix": "source",
+    "benchmarks": "task",
+}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from pydantic import Field, model_validator
 from driftline.core.errors import suggest
 from driftline.core.spec import RUNTIME, Spec
 from driftline.derive.reward import Aggregation, Reward, RewardSpec, Term
-from driftline.environments import Environment
+from driftline.environments import Environment, verifier_of
 from driftline.scorers import AnyScorer
-from driftline.scorers.base import Scorer, Verifier
+from driftline.scorers.base import Scorer, Verifier, verifies_turns
 from driftline.scorers.environment import EnvironmentReward
 from driftline.scorers.judges.base import Judge
 from driftline.scorers.math.verifier import MathVerifier
@@ -44,7 +44,7 @@ class ScoreSpec(Spec):
 
 def own_scorers(environment: Environment) -> dict[str, Scorer]:
     """What scores an environment's trajectories if the recipe names no scorer."""
-    if verifier := getattr(environment, "verifier", None):
+    if verifier := verifier_of(environment):
         return {"correct": verifier}
     rewards = suited_to(environment, EnvironmentReward(kind="environment"))
     return {"reward": rewards} if environment.gives_rewards else {}
@@ -64,6 +64,11 @@ def with_verifier(environment: Environment, verifier: Verifier) -> Environment:
     return environment.with_defaults(verifier=verifier) if is_verified else environment
 
 
+def rewards_among(scorers: Mapping[str, Scorer]) -> list[str]:
+    """The names of those that measure a reply's worth, and not the policy."""
+    return [name for name, scorer in scorers.items() if not scorer.runs_policy]
+
+
 def resolve_reward(
     spec: RewardSpec,
     scorers: Mapping[str, Scorer],
@@ -74,7 +79,7 @@ def resolve_reward(
 
     Raises ValueError where the settings do not fit the scorers.
     """
-    candidates = spec.terms or [name for name, s in scorers.items() if not s.runs_policy] or scorers
+    candidates = spec.terms or rewards_among(scorers) or scorers
     outcome = outcome or ("correct" if "correct" in candidates else next(iter(candidates)))
     terms = dict(spec.terms) or {outcome: Term()}
     named = dict.fromkeys(terms, "reward.terms") | {outcome: "weigh.scorer"}
@@ -82,9 +87,6 @@ def resolve_reward(
     for name in named.keys() - scorers.keys():
         setting = "reward.terms" if name in spec.terms else named[name]
         raise ValueError(f"{setting}: there is no scorer named '{name}'. {suggest(name, scorers)}")
-
-    def reads_answers(name: str) -> bool:
-        return isinstance(scorers[name], Verifier) and scorers[name].scores_turns
 
     for name, term in terms.items():
         if term.turns not in ("whole", None) and not scorers[name].scores_turns:
@@ -95,11 +97,11 @@ def resolve_reward(
             raise ValueError(f"reward.terms.{name}.max_turns: logs do not tell it, so set it here")
         if term.turns == "peak" and not term.max_turns:
             terms[name] = term.model_copy(update={"max_turns": max_turns})
-    answers = outcome if reads_answers(outcome) else None
+    answers = outcome if verifies_turns(scorers[outcome]) else None
     usual = _USUAL_AGGREGATION[spec.preset]
     filled = {
         name: term.model_copy(
-            update={"turns": term.turns or (usual if reads_answers(name) else "whole")}
+            update={"turns": term.turns or (usual if verifies_turns(scorers[name]) else "whole")}
         )
         for name, term in terms.items()
     }

@@ -16,6 +16,7 @@ from driftline.derive.pairs import PairSpec
 from driftline.derive.reward import Reward, RewardSpec
 from driftline.derive.weights import WeighSpec
 from driftline.distributed.placement import ReplicasSpec
+from driftline.environments import Environment
 from driftline.methods import BUILT_IN
 from driftline.methods.datasets.base import Dataset, Setup
 from driftline.methods.datasets.imitation import Demonstrations
@@ -33,6 +34,7 @@ from driftline.recipe.scoring import (
     ScoreSpec,
     own_scorers,
     resolve_reward,
+    rewards_among,
     suited_to,
     with_verifier,
 )
@@ -169,7 +171,7 @@ class Recipe(Spec):
     @property
     def objectives(self) -> tuple[str, ...]:
         """The scorers of the pair rules that take several. By default, all that are rewards."""
-        rewards = (name for name, scorer in self.scorers.items() if not scorer.runs_policy)
+        rewards = rewards_among(self.scorers)
         goals = self.variants.reads() if self.variants else ()
         return self.pair.objectives or tuple(self.released_objectives or goals or rewards)
 
@@ -179,6 +181,10 @@ class Recipe(Spec):
         spec = self.released_spec("pair")
         is_taken = spec.get("rule") == "by_objective" and not (self.score.scorers or self.filter)
         return list(spec["objectives"]) if is_taken else []
+
+    @property
+    def evaluation_environment(self) -> Environment:
+        return self.evaluate.environment or self.sample.environment
 
     @property
     def rewriter(self) -> Rewriter | None:
@@ -244,7 +250,7 @@ class Recipe(Spec):
         """The evaluation's scorer. New attempts have no rewards, so a verifier replaces `given`."""
         metric = self.evaluate.metric or self.reward_scorer
         named = self.scorers[metric] if isinstance(metric, str) else metric
-        environment = self.evaluate.environment or self.sample.environment
+        environment = self.evaluation_environment
         if not isinstance(named, Given):
             return suited_to(environment, named)
         return next(iter(own_scorers(environment).values()), USUAL_VERIFIER)

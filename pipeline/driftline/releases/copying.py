@@ -7,7 +7,7 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.releases.remotes import Remote, remote
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, file_problem
-from driftline.store.files import atomic_write
+from driftline.store.files import atomic_write, write_bytes
 from driftline.store.manifests import MANIFEST, Manifest
 from driftline.store.releases import LATEST, Releases, is_model, parse_name
 
@@ -50,8 +50,7 @@ def pull(key: str, url: str, store: Path) -> Artifact:
                     "with --store."
                 )
         _download_missing(folder, manifest, source)
-        with atomic_write(folder / MANIFEST) as aside:
-            aside.write_bytes(stored or b"")
+        write_bytes(folder / MANIFEST, stored or b"")
         if not is_new:
             return releases.find(key)
         for leftover in Artifact(folder, manifest).unlisted_files():  # of an interrupted command

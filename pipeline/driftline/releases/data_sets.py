@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 
 from driftline.core import exact_json
 from driftline.core.errors import BadInputError
-from driftline.core.records import Split
+from driftline.core.records import SPLITS
 from driftline.derive.statistics import lengths, longer_side, spread, with_length_gaps
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import Dialogues, records_of
 from driftline.releases.exports.formats import Trl
-from driftline.store.artifacts import PARQUET, Artifact, Draft
+from driftline.store.artifacts import PARQUET, Artifact, Draft, shards_of
 from driftline.store.rows import scan
 from driftline.store.schemas import SCHEMAS
 
@@ -40,7 +40,7 @@ def spec(project: Project) -> dict[str, Any]:
 
 def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
     for table in SCHEMAS:
-        shards = [shard for artifact in inputs.values() for shard in artifact.shards(table)]
+        shards = shards_of(table, inputs.values())
         sizes = {shard: pq.read_metadata(shard).num_rows for shard in shards}
         for index, shard in enumerate(filter(sizes.get, shards)):  # `datasets` fails on empty ones
             draft.copy_shard(index, table, shard)
@@ -56,7 +56,7 @@ def write(draft: Draft, spec: Mapping[str, Any], inputs: Artifacts) -> None:
         )
     files, draft.details["rows"] = [], {}
     writer = _RowWriter(Dialogues(inputs, spec["tools"]), has_turns="turn" in records.columns)
-    for split in get_args(Split):
+    for split in SPLITS:
         if (rows := records.filter(split=split)).height:
             # `datasets` keys its cache by file names, and would confuse two stores' releases.
             name = f"data/{split}-{spec['contents'][:12]}.parquet"

@@ -21,7 +21,6 @@ from driftline.sources.splits import identity_of
 from driftline.stages import STAGES
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
-from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import RELEASE, Artifact, DamageError, Draft
 from driftline.store.claims import Claim
 from driftline.store.files import link_or_copy, write_text
@@ -141,8 +140,8 @@ def _copy_model(model: Artifact, folder: Path) -> None:
 
 def _overlap(project: Project, task_set: Artifact) -> dict[str, int]:
     held_out = read_tasks(task_set, "holdout")
-    if job := evaluation_tasks(project.recipe, project.store):
-        held_out += read_tasks(project.store.build(job))
+    if project.recipe.evaluate.tasks:
+        held_out += read_tasks(project.build_tasks(of_evaluation=True))
     trained = read_tasks(task_set, "train")
     if not all(any(task.identity for task in side) for side in (held_out, trained)):
         held_out, trained = (

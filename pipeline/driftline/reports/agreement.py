@@ -10,7 +10,7 @@ from driftline.core.tables import aligned, percent
 from driftline.derive.agreement import agreement, position_bias
 from driftline.recipe.sections import Recipe
 from driftline.store.artifacts import Artifact
-from driftline.store.rows import has_table, scan
+from driftline.store.rows import has_table, scan, whole_scores
 
 GIVEN = "given"
 """Names the logs' own rewards and labels, unless a scorer has that name."""
@@ -72,8 +72,7 @@ def measure(
 
     def values(name: str, side: str) -> pl.LazyFrame:
         if name in recipe.scorers:
-            rows = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=name)
-            rows = rows.filter(pl.col("status") != "truncated")
+            rows = whole_scores(artifacts).filter(pl.col("status") != "truncated", scorer=name)
             passing = recipe.scorers[name].passing
         else:
             rows, passing = scan("logs", artifacts).rename({"reward": "value"}), 1.0

@@ -7,6 +7,7 @@ from typing import Any
 
 from driftline.core.tables import aligned, percent
 from driftline.derive.gains import SUCCESS, loss_warning, main_results
+from driftline.derive.metrics import MODELS
 from driftline.reports.provenance import repeats_rows, tokens_trained
 from driftline.stages import upstream
 from driftline.store.artifacts import Artifact
@@ -78,7 +79,7 @@ class Comparison:
                     "sample": " and ".join(sorted(origins, reverse=True)) or "none",
                 }
             )
-        was_cut_off = any(e[m]["cut_off"] for _, e in finished for m in ("reference", "trained"))
+        was_cut_off = any(e[m]["cut_off"] for _, e in finished for m in MODELS)
         hidden = set() if was_cut_off else {"from cut-offs", "without cut-offs"}
         hidden |= set() if any("calls a tool" in row for row in rows) else {"calls a tool"}
         header = [column for column in _COLUMNS if column not in hidden]

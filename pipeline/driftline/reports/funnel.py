@@ -6,15 +6,12 @@ that agree are a real check.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import get_args
 
-from driftline.core.records import REDACTED, Split
+from driftline.core.records import REDACTED, SPLITS
 from driftline.core.tables import counted
 from driftline.stages import STAGES, original_of
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
-
-_SPLITS = get_args(Split)
 
 
 @dataclass(frozen=True)
@@ -56,16 +53,16 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
     trajectories = sum(_trajectories(one) for one in inputs)
     if own.stage == "tasks" and "logs" in counts:
         kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
-        tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
+        tasks = counted({f"{split} tasks": counts[split] for split in SPLITS})
         giving = f"{counts['logs']:,} trajectories of {tasks}"
         yield FunnelStep(label, "rows", counts["rows"], kept, dropped, giving)
     elif own.stage == "tasks" and "joined" in counts:
-        tasks = counted({f"{split} tasks": counts[split] for split in _SPLITS})
+        tasks = counted({f"{split} tasks": counts[split] for split in SPLITS})
         yield FunnelStep(
             label, "rows", counts["rows"], {"joined": counts["joined"]}, dropped, tasks
         )
     elif own.stage == "tasks":
-        yield FunnelStep(label, "rows", counts["rows"], {s: counts[s] for s in _SPLITS}, dropped)
+        yield FunnelStep(label, "rows", counts["rows"], {s: counts[s] for s in SPLITS}, dropped)
     elif own.stage == "sample" and "imported" in counts:
         yield FunnelStep(label, "trajectories", logs, {"imported": counts["imported"]}, {})
     elif own.stage == "sample":
@@ -94,7 +91,7 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
 
 
 def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> FunnelStep:
-    tasks = next((one.counts for one in inputs if one.stage == "tasks"), dict.fromkeys(_SPLITS, 0))
+    tasks = next((one.counts for one in inputs if one.stage == "tasks"), dict.fromkeys(SPLITS, 0))
     counts, left_out = own.counts, {"held_out": tasks["holdout"]}
     if "demonstrations" in counts:
         kept, giving = {"demonstrated": counts["demonstrations"]}, ""
@@ -103,7 +100,7 @@ def _sampling(label: str, own: Manifest, inputs: list[Manifest]) -> FunnelStep:
         usual = counts["trajectories"] // own.spec["per_task"]
         kept = {"played": own.details.get("tasks_played", usual)}
         giving = f"{counts['trajectories']:,} trajectories"
-    entering = sum(tasks[split] for split in _SPLITS)
+    entering = sum(tasks[split] for split in SPLITS)
     entering += sum(sum(_new_tasks(one).values()) for one in inputs)
     if passed_over := sum(one.counts.get("not_selected", 0) for one in inputs):
         left_out["not_selected"] = passed_over

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from driftline.core.tables import Table, counted, percent, settings_table
+from driftline.models.policy import PINNED
 from driftline.stages import original_of
 from driftline.store.artifacts import RELEASE
 from driftline.store.lineage import Lineage
 from driftline.store.manifests import Manifest
 
 _NOT_SHOWN = {"version", "tasks_per_shard", "round", "origin", "options", "policy", "tasks"}
-_PINNED = {"model", "revision", "weights", "adapter"}
 _SCORE_COUNTS = ("turns_", "trajectories_")
 
 
@@ -80,7 +80,7 @@ def evaluation_text(evaluation: Manifest, lineage: Lineage) -> str:
 
 def sampling_settings(sample: Manifest) -> dict[str, Any]:
     settings = {name: value for name, value in sample.spec.items() if name not in _NOT_SHOWN}
-    policy = {name: value for name, value in sample.spec["policy"].items() if name not in _PINNED}
+    policy = {name: value for name, value in sample.spec["policy"].items() if name not in PINNED}
     engine = sample.details.get("engine")
     return settings | {"seed": sample.spec["seed"][0], "engine": engine, "policy": policy}
 

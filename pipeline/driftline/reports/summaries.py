@@ -4,12 +4,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from driftline.core.tables import Table, aligned, number, percent
-from driftline.derive.gains import SCORE, SUCCESS, decoding_text, gain_lines, main_results
+from driftline.derive.gains import (
+    SCORE,
+    SUCCESS,
+    decoding_text,
+    gain_lines,
+    main_results,
+    main_table,
+)
+from driftline.derive.metrics import MODELS
 from driftline.store.manifests import Manifest
 
 
 def evaluation_title(manifest: Manifest, table: str | None = None) -> str:
-    decoding = decoding_text(manifest, table or next(iter(manifest.spec["tables"])))
+    decoding = decoding_text(manifest, table or main_table(manifest))
     return f"{manifest.counts['tasks']} {manifest.spec['split']} tasks, {decoding}"
 
 
@@ -30,7 +38,7 @@ def benchmarks_table(manifest: Manifest) -> Table | None:
     rows = []
     for name, metrics in main_results(manifest).get("benchmarks", {}).items():
         for metric, found in metrics.items():
-            values = (number(found[model]) for model in ("reference", "trained"))
+            values = (number(found[model]) for model in MODELS)
             count = f"{found['change']['tasks']:,}" if found["change"] else "-"
             rows.append((name, metric, count, *values, SCORE.short(found["change"])))
     header = ("benchmark", "metric", "documents", "reference", "trained", "change (95% interval)")
@@ -55,7 +63,7 @@ def weights_text(weigh: Manifest) -> str:
 
 def before_and_after(manifest: Manifest, table: str) -> Table:
     results, is_graded = manifest.details[table], manifest.spec["is_graded"]
-    before, after = (dict(_cells(results[model], is_graded)) for model in ("reference", "trained"))
+    before, after = (dict(_cells(results[model], is_graded)) for model in MODELS)
     rows = [(name, before.get(name, "-"), after.get(name, "-")) for name in before | after]
     return Table((evaluation_title(manifest, table), "reference", "trained"), rows, range(1, 3))
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from driftline.core import exact_json, progress
 from driftline.core.concurrency import batched, together
 from driftline.core.errors import DriftlineError
+from driftline.core.failures import limit_failures
 from driftline.core.hashing import digest, uniform_from
 from driftline.core.records import OVERRIDDEN, Task
 from driftline.distributed.pool import spread
@@ -19,12 +20,11 @@ from driftline.rollouts.health import (
     count_trajectories,
     early_warnings,
     failures_in,
-    limit_failures,
     require_working_environment,
     require_working_verifier,
 )
 from driftline.rollouts.shards import OnDone, Rollouts, SampledShard
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Draft, shards_in
 from driftline.store.reuse import Reusable
 from driftline.store.rows import read_groups, write_groups
 
@@ -51,7 +51,7 @@ def collect(
     _Collector(rollouts, draft, watch).fill(list(map(dict, shards)))
     draft.counts |= count_trajectories(draft.path)
     causes, total = list(chain(*_failures(draft).values())), draft.counts.get("trajectories", 0)
-    if summary := limit_failures(causes, total, rollouts.max_failure_rate):
+    if summary := limit_failures("The environment", causes, total, rollouts.max_failure_rate):
         draft.warn(f"{summary} Their scores will be null. The `steps` table has each reason.")
     if watch and draft.counts.get(OVERRIDDEN):
         draft.warn(
@@ -61,8 +61,7 @@ def collect(
 
 
 def _failures(draft: Draft) -> dict[int, list[str]]:
-    shards = sorted((draft.path / "steps").glob("*.parquet"))
-    return {int(shard.stem): failures_in(shard) for shard in shards}
+    return {int(shard.stem): failures_in(shard) for shard in shards_in(draft.path, "steps")}
 
 
 @dataclass(frozen=True)

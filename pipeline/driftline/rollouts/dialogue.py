@@ -20,6 +20,7 @@ from driftline.core.records import (
     Trajectory,
     Turn,
     Verdict,
+    tokens_in,
 )
 from driftline.core.spec import RUNTIME
 from driftline.environments import (
@@ -30,6 +31,7 @@ from driftline.environments import (
     FeedbackModel,
     FeedbackRequest,
     Response,
+    verifier_of,
 )
 from driftline.environments.instances.driver import Opening
 from driftline.environments.retry import Retry
@@ -58,7 +60,9 @@ class RolloutSpec(Distribution):
         """The task's environment. A task made from earlier replies gets a single attempt."""
         if not task.derived_as:
             return self.environment
-        return Retry(kind="retry", verifier=vars(self.environment)["verifier"], max_turns=1)
+        verifier = verifier_of(self.environment)
+        assert verifier, "a recipe whose curriculum derives tasks is refused without one"
+        return Retry(kind="retry", verifier=verifier, max_turns=1)
 
 
 @dataclass
@@ -221,7 +225,7 @@ class RolloutRunner:
         name, seed = self.name(task, sample), self.seed(task, sample, number)
         caps: dict[StopReason, int] = {}
         if self.spec.max_total_tokens is not None:
-            caps["max_total_tokens"] = self.spec.max_total_tokens - _sampled_tokens(state.turns)
+            caps["max_total_tokens"] = self.spec.max_total_tokens - tokens_in(state.turns)
         caps["context_limit"] = self.context_limit - len(conversation.context)
         caps["max_tokens"] = self.spec.max_tokens
         tightest = min(caps, key=caps.__getitem__)
@@ -255,7 +259,7 @@ class RolloutRunner:
         if len(turns) == environment.max_turns:
             return "max_turns"
         most = self.spec.max_total_tokens  # a teacher counts its own tokens, and so may pass it
-        return "max_total_tokens" if most and _sampled_tokens(turns) >= most else None
+        return "max_total_tokens" if most and tokens_in(turns) >= most else None
 
 
 def _without_a_reply(state: DialogueState) -> DialogueState:
@@ -287,6 +291,12 @@ def open_conversation(chat: Chat, environment: Environment, task: Task) -> Conve
     return Conversation(chat, environment.opening(task), environment.tools())
 
 
+def leaves_no_room(chat: Chat, spec: RolloutSpec, task: Task) -> bool:
+    """Whether the task's prompt alone fills the context."""
+    opening = open_conversation(chat, spec.environment_for(task), task)
+    return len(opening.context) >= chat.context_limit
+
+
 def trajectory_name(task: Task, round_number: int, *parts: str | None) -> str:
     """A trajectory's id, such as `task/3` or, in a later round, `task/r2-previous-3`."""
     marks = (f"r{round_number}" if round_number > 1 else None, *parts)
@@ -301,7 +311,3 @@ def require_room(task: Task, prompt_tokens: int, context_limit: int) -> None:
             "tasks.max_prompt_chars, or allow a longer context (policy.max_context, or the "
             "server's --max-model-len)."
         )
-
-
-def _sampled_tokens(turns: Sequence[Turn]) -> int:
-    return sum(len(turn.token_ids) for turn in turns)

@@ -9,7 +9,12 @@ from typing import Protocol
 
 from driftline.core.errors import DriftlineError, one_line
 from driftline.core.records import Task, Turn
-from driftline.environments import Context, Environment, EnvironmentFailedError, Response
+from driftline.environments import (
+    Environment,
+    EnvironmentFailedError,
+    Response,
+    opening_context,
+)
 from driftline.environments.instances import StatefulEnvironment
 from driftline.environments.instances.driver import Copy, Opening
 from driftline.environments.instances.pool import Call, InstancePool
@@ -50,7 +55,7 @@ class _Stateless:
         self._environment, self._threads = environment, threads
 
     async def open(self, task: Task) -> tuple[Opening, Copy]:
-        return Opening(Context(self._environment.opening(task), self._environment.tools())), None
+        return Opening(opening_context(self._environment, task)), None
 
     async def respond(self, state: DialogueState, turn: Turn) -> tuple[Response, Copy]:
         try:

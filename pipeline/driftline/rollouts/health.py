@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from driftline.core.errors import DriftlineError
-from driftline.core.records import NEW_CONTEXTS, Trajectory, Verdict
+from driftline.core.records import NEW_CONTEXTS, Trajectory, Verdict, tokens_in
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.store.artifacts import is_whole_shard
+from driftline.store.artifacts import is_whole_shard, shards_in
 from driftline.store.rows import read_groups, read_rows
 
 _NEARLY_ALL = 0.9
@@ -44,22 +44,6 @@ def failures_in(steps: Path) -> list[str]:
     """Why the environment failed, for each such trajectory in a shard of `steps`."""
     rows = read_rows(steps, ["failure"]) if is_whole_shard(steps) else []
     return [row["failure"] for row in rows if row["failure"]]
-
-
-def limit_failures(causes: Sequence[str], total: int, limit: float) -> str | None:
-    """A sentence on the environment's failures, if any. Raises if their share exceeds `limit`."""
-    if not causes:
-        return None
-    summary = (
-        f"The environment failed on {len(causes)} of {total} trajectories, first with: "
-        f"{causes[0]!a}."
-    )
-    if len(causes) > limit * total:
-        raise DriftlineError(
-            f"{summary} All other work is kept. Run again to retry their tasks, or accept the "
-            f"failures by raising score.max_failure_rate (now {limit:g})."
-        )
-    return summary
 
 
 def early_warnings(
@@ -114,7 +98,7 @@ def count_trajectories(folder: Path) -> dict[str, int]:
     longest = 0
     counts: Counter[str] = Counter()
     events: Counter[str] = Counter()
-    for shard in sorted((folder / "trajectories").glob("*.parquet")):
+    for shard in shards_in(folder, "trajectories"):
         for group in read_groups(shard).values():
             turns = [turn for trajectory in group for turn in trajectory.own_turns]
             distinct = {tuple(tuple(turn.token_ids) for turn in t.turns) for t in group}
@@ -123,7 +107,7 @@ def count_trajectories(folder: Path) -> dict[str, int]:
                 duplicates=len(group) - len(distinct),
                 turns=len(turns),
                 turns_cut_off=sum(turn.cut_off for turn in turns),
-                tokens=sum(len(turn.token_ids) for turn in turns),
+                tokens=tokens_in(turns),
             )
             longest = max([longest, *(turn.length_with_context for turn in turns)])
             counts.update(f"ended_{trajectory.end_reason}" for trajectory in group)

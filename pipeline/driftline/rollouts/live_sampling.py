@@ -7,12 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Self
 
+from driftline.core.failures import limit_failures
 from driftline.core.records import Task
 from driftline.models.chat import Chat
 from driftline.models.samplers import Engine, Learner
 from driftline.rollouts.collection import group_digest
 from driftline.rollouts.dialogue import RolloutRunner
-from driftline.rollouts.health import early_warnings, limit_failures, require_working_verifier
+from driftline.rollouts.health import early_warnings, require_working_verifier
 from driftline.rollouts.shards import Rollouts
 from driftline.store.artifacts import Draft
 from driftline.store.rows import write_groups
@@ -56,7 +57,8 @@ class LiveSampler:
         self.learner.restore()
         require_working_verifier(shard.groups, shard.verdicts)
         causes = [one.failure for group in shard.groups for one in group if one.failure]
-        limit_failures(causes, sum(map(len, shard.groups)), self.rollouts.max_failure_rate)
+        total = sum(map(len, shard.groups))
+        limit_failures("The environment", causes, total, self.rollouts.max_failure_rate)
         for warning in early_warnings(shard.groups, shard.verdicts, spec) if number == 1 else ():
             draft.warn(warning)
         named = zip((group_digest(task, spec) for task in tasks), shard.groups, strict=True)

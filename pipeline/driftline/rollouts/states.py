@@ -62,6 +62,10 @@ class DialogueState:
             yield state
             state = state.previous
 
+    def at_horizon(self) -> "DialogueState":
+        """Ends the dialogue here, unless it has ended."""
+        return replace(self, end_reason=self.end_reason or "horizon")
+
     def before_turn(self, number: int) -> "DialogueState":
         return next(s for s in self.lineage() if len(s.turns) < number or not s.previous)
 

@@ -12,13 +12,15 @@ from driftline.core.logs import (
     calls_of,
     in_call_order,
     reasoning_and_content,
+    role_of,
     turn_indices,
 )
-from driftline.core.records import COMMON_TAGS, Turn, shared_prefix
+from driftline.core.records import COMMON_TAGS, Turn, reply_indices, shared_prefix
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.dialects.rendering import Repair
 from driftline.models.window import WINDOW, NeedsHistoryError, WindowedConversation
+from driftline.rollouts.given_turns import as_written
 
 
 def tokenize_dialogue(
@@ -30,8 +32,7 @@ def tokenize_dialogue(
     them are tokenised the same way, and become context. `conversation` gets their `messages` and
     `repairs`, and cannot be continued afterwards.
     """
-    replies = sum(message["role"] == "assistant" for message in messages)
-    if replies > 2 * WINDOW:
+    if len(reply_indices(messages)) > 2 * WINDOW:
         with suppress(NeedsHistoryError, BadInputError):  # only the whole dialogue can be refused
             windowed = WindowedConversation(conversation)
             tokenized = _turn_by_turn(windowed, messages, turns)
@@ -44,18 +45,17 @@ def tokenize_dialogue(
 def _turn_by_turn(
     conversation: Conversation, messages: Sequence[LogMessage], turns: Mapping[int, Turn]
 ) -> list[Turn]:
-    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     tokenized: list[Turn] = []
     before: list[int] = []  # the last turn's context and reply
     kept = 0  # so many ids of `before` are known to begin the context, and are not compared again
-    for place, following in pairwise([*replies, len(messages)]):
+    for place, following in pairwise([*reply_indices(messages), len(messages)]):
         feedback = messages[place + 1 : following]
         ids = conversation.write(messages[place], feedback[0]["role"] if feedback else None)
         context, kept = conversation.context, min(kept, conversation.kept)
         if turn := turns.get(place):
             kept += shared_prefix(before[kept:], context[kept:])
-            text, added = conversation.chat.decode(ids[:-1]), context[kept:]
-            ids = ids[:-1] or ids if turn.cut_off else ids  # it never wrote its stop token
+            text, ids = as_written(conversation.chat, ids, is_cut_off=turn.cut_off)
+            added = context[kept:]
             turn = replace(turn, text=text, token_ids=ids)
             tokenized.append(replace(turn, context_kept=kept, context_added=added))
             before[kept:] = added + ids
@@ -71,7 +71,7 @@ def tokenize_log(
 ) -> tuple[list[Turn], set[Repair]]:
     """A log's tokenised turns and the repairs made. Raises BadInputError if it cannot render."""
     messages, places = in_call_order(log.messages), turn_indices(log.messages)
-    roles = [message["role"].replace("developer", "system") for message in messages]
+    roles = list(map(role_of, messages))
     start = roles.index("assistant", roles.index("user"))
     turns = turns or [Turn.unsampled(turn=n) for n in range(1, len(places) + 1)]
     chat.require_rendered(roles[: places[-1]], log.tools)

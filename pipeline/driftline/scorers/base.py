@@ -16,12 +16,12 @@ from driftline.core.concurrency import in_threads
 from driftline.core.errors import one_line
 from driftline.core.hashing import digest
 from driftline.core.plugins import Plugin
-from driftline.core.records import Task, Turn, Verdict, without_reasoning
+from driftline.core.records import Task, Turn, Verdict
 from driftline.core.spec import RUNTIME
 from driftline.models.policy import Policy
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import problem_in
-from driftline.scorers.marks import marked_text
+from driftline.scorers.marks import final_answer
 from driftline.scorers.words import mentions, words
 from driftline.store.artifacts import Rows
 from driftline.store.jobs import Store
@@ -207,6 +207,11 @@ class Verifier(DirectScorer):
         return judge(self, case.task, turn)
 
 
+def verifies_turns(scorer: Scorer) -> bool:
+    """Whether it reads an answer in each turn, and says if that is right."""
+    return isinstance(scorer, Verifier) and scorer.scores_turns
+
+
 def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
     """Verifies a turn. The curriculum's verify tasks take a yes or no, whatever the verifier."""
     verify = verify_yes_or_no if task.derived_as == "verify" else verifier.verify
@@ -215,8 +220,7 @@ def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
 
 def verify_yes_or_no(task: Task, reply: str) -> Verdict:
     """The marked answer, or else the reply, must start or end with "yes" or "no", but not both."""
-    visible = without_reasoning(reply)
-    said = words(marked_text(visible) or visible)
+    said = words(final_answer(reply))
     if len(given := {"yes", "no"} & {*said[:1], *said[-1:]}) != 1:
         return NO_ANSWER
     return Verdict(float(task.answer in given), answer=given.pop())

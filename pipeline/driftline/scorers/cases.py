@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -19,8 +18,8 @@ from driftline.core.records import (
     Trajectory,
     Turn,
 )
-from driftline.models.tool_calls import read_calls, text_before_calls
-from driftline.store.artifacts import Artifact, shard_path
+from driftline.models.tool_calls import split_calls
+from driftline.store.artifacts import Artifact, shard_beside
 from driftline.store.columns import read_columns
 from driftline.store.rows import read_logs, read_trajectories, stream_tasks
 
@@ -54,10 +53,7 @@ class Case:
     @property
     def places(self) -> list[int]:
         """The index in `trajectory.messages` of each turn."""
-        if self.log:
-            return turn_indices(self.log.messages)
-        replies = turn_indices(list(map(dict, self.trajectory.messages)))
-        return replies[-len(self.trajectory.turns) :]  # an environment's examples come first
+        return turn_indices(self.log.messages) if self.log else self.trajectory.places
 
     def up_to(self, turn: Turn) -> list[Message]:
         """The dialogue that ends with this turn."""
@@ -75,22 +71,23 @@ class Case:
             if place in turns and turns[place].cut_off:
                 message["finish_reason"] = "length"
             elif message["role"] == "assistant" and has_tools:
-                with suppress(ValueError):  # a call that cannot be read stays the text that it was
-                    if calls := read_calls(message["content"]):
-                        functions = ({"name": c.name, "arguments": c.arguments} for c in calls)
-                        message["tool_calls"] = [
-                            {"type": "function", "function": f} for f in functions
-                        ]
-                        message["content"] = text_before_calls(message["content"]) or None
+                text, calls = split_calls(message["content"])
+                if calls:
+                    message["tool_calls"] = [{"type": "function", "function": c} for c in calls]
+                    message["content"] = text or None
         return messages
+
+
+def grouped_by_task(cases: Iterable[Case]) -> dict[str, list[Case]]:
+    groups: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        groups[case.task.task_id].append(case)
+    return groups
 
 
 def by_task(work: Callable[[list[Case]], Iterable[T]], cases: Sequence[Case]) -> list[T]:
     """Gives `work` the cases of each task together, and returns its results in their order."""
-    groups: dict[str, list[Case]] = defaultdict(list)
-    for case in cases:
-        groups[case.task.task_id].append(case)
-    results = {task_id: iter(work(group)) for task_id, group in groups.items()}
+    results = {task_id: iter(work(group)) for task_id, group in grouped_by_task(cases).items()}
     return [next(results[case.task.task_id]) for case in cases]
 
 
@@ -121,7 +118,7 @@ class CaseReader:
         """Reads the cases of a sampled or imported shard. Imported cases get their logs."""
         if not self.task_set.has("logs"):
             return self.sampled(shard)
-        logs = read_logs(shard_path(self.task_set.path, "logs", int(shard.stem)))
+        logs = read_logs(shard_beside(shard, "logs", self.task_set.path))
         return [
             Case(self._task_of(log), trajectory, log)
             for log, trajectory in zip(logs, read_trajectories(shard), strict=True)

@@ -17,7 +17,7 @@ from driftline.core.sandbox.running import Sandbox
 from driftline.core.spec import IF_SET
 from driftline.scorers.base import NO_ANSWER, Verifier
 from driftline.scorers.columns import column
-from driftline.scorers.marks import fenced_blocks
+from driftline.scorers.marks import python_blocks
 from driftline.sources.templates import as_text, parse_cell
 from driftline.store.lookups import Lookups
 
@@ -159,7 +159,7 @@ def _need_the_interpreter(tests: str) -> bool:
 
 def _code(reply: str) -> str:
     """Joins the code blocks that make up the solution, without broken drafts or usage examples."""
-    blocks = fenced_blocks(reply, "python", "python3", "py")
+    blocks = python_blocks(reply)
     kept: list[str] = []
     waiting: list[str] = []
     for block in blocks:

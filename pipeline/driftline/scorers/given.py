@@ -11,7 +11,7 @@ from driftline.core.records import Verdict
 from driftline.scorers.base import DirectScorer, Verdicts
 from driftline.scorers.cases import Case, CaseReader
 from driftline.sources.mix import demonstration_sources
-from driftline.store.artifacts import Rows, shard_path
+from driftline.store.artifacts import Rows, shard_beside
 from driftline.store.columns import read_columns
 
 _DEMONSTRATED = Verdict(1.0, detail="its source has no rewards, so it counts as a demonstration")
@@ -33,12 +33,11 @@ def given_scores(reader: CaseReader, shard: Path) -> Rows:
 
     Those would take twice as long as all the rest. A test holds the digests to `Scorer.digest_of`.
     """
-    logs = shard_path(reader.task_set.path, "logs", int(shard.stem))
+    logs = shard_beside(shard, "logs", reader.task_set.path)
     logged_messages = cache(lambda: read_columns(logs, "messages")[0])
     turns = defaultdict(list)
     columns = "trajectory_id", "text", "stop_reason", "tool_status"
-    turns_shard = shard_path(shard.parents[1], "turns", int(shard.stem))
-    for name, *turn in zip(*read_columns(turns_shard, *columns), strict=True):
+    for name, *turn in zip(*read_columns(shard_beside(shard, "turns"), *columns), strict=True):
         turns[name].append(turn)
     dialogues = dict(zip(*read_columns(shard, "trajectory_id", "messages"), strict=True))
     given = zip(*read_columns(logs, "trajectory_id", "task_id", "reward", "tools"), strict=True)

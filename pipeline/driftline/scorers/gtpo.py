@@ -21,7 +21,7 @@ from driftline.scorers import AnyVerifier
 from driftline.scorers.base import Scored, Scoring, Verdicts
 from driftline.scorers.cases import Case, by_task
 from driftline.scorers.judges.settings import ModelScorer
-from driftline.scorers.marks import fenced_blocks
+from driftline.scorers.marks import python_blocks
 from driftline.store.jobs import Store
 
 Embed = Callable[[str], np.ndarray]
@@ -103,6 +103,6 @@ def code_in(turn: Turn) -> str:
     if not calls:
         reply = without_reasoning(turn.reply)
         is_closed = reply.count("```") > 1
-        return "\n".join(fenced_blocks(reply, "python", "python3", "py")) if is_closed else ""
+        return "\n".join(python_blocks(reply)) if is_closed else ""
     parts = (part for call in calls for part in (call.name, *call.arguments.values()))
     return "\n".join(part if isinstance(part, str) else json.dumps(part) for part in parts)

@@ -2,6 +2,8 @@
 
 import re
 
+from driftline.core.records import without_reasoning
+
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 _STATEMENT = re.compile(
     r"(?i:(?<!this )\banswer\**(?: is\b\**:?|\"?:|[ *]*\n))\**|^A:(?=.*+\s*+\Z)", re.MULTILINE
@@ -48,6 +50,12 @@ def marked_text(text: str) -> str | None:
     return without_text_commands(found).strip() if found else None
 
 
+def final_answer(reply: str) -> str:
+    """The marked answer, or else all of the reply but its reasoning."""
+    visible = without_reasoning(reply).strip()
+    return marked_text(visible) or visible
+
+
 def without_text_commands(latex: str) -> str:
     return _TEXT_COMMAND.sub(r"\1", latex)
 
@@ -67,6 +75,10 @@ def fenced_blocks(text: str, *languages: str) -> list[str]:
                 blocks.append("\n".join(line.removeprefix(indent) for line in lines))
             opening = None
     return blocks
+
+
+def python_blocks(text: str) -> list[str]:
+    return fenced_blocks(text, "python", "python3", "py")
 
 
 def _closes(fence: re.Match[str]) -> bool:

@@ -24,7 +24,7 @@ from driftline.core.spec import RUNTIME
 from driftline.scorers.base import NO_ANSWER, TRUNCATED, Scored, Scorer, Scoring, Verdicts
 from driftline.scorers.cases import Case, by_task
 from driftline.scorers.columns import column
-from driftline.scorers.marks import fenced_blocks
+from driftline.scorers.marks import python_blocks
 from driftline.sources.templates import as_text
 from driftline.store.jobs import Store
 from driftline.store.lookups import Lookups
@@ -154,7 +154,7 @@ def _equal(given: str, gold: str) -> bool:
 def program_in(reply: str) -> str:
     """The last Python block, or else the whole reply."""
     visible = without_reasoning(reply)
-    return next(reversed(fenced_blocks(visible, "python", "python3", "py")), visible.strip())
+    return next(reversed(python_blocks(visible)), visible.strip())
 
 
 def statements_of(case: Case) -> tuple[str, ...]:

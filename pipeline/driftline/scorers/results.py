@@ -1,15 +1,14 @@
 """Converts verdicts to stored rows, and turns scoring failures into a warning or an error."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from driftline.core.errors import DriftlineError
+from driftline.core.failures import limit_failures
 from driftline.scorers.base import Scorer, Scoring, Verdicts
 from driftline.scorers.cases import Case
 from driftline.store.artifacts import Rows
-
-_MAX_QUOTED = 300
 
 
 def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
@@ -21,14 +20,19 @@ def score_rows(scorer: Scorer, case: Case, verdicts: Verdicts) -> Rows:
     ]
 
 
+def score_table(scorer: Scorer, name: str, results: Iterable[tuple[Case, Verdicts]]) -> Rows:
+    """The rows of `scores` for the scorer that the recipe calls `name`."""
+    return [row | {"scorer": name} for one in results for row in score_rows(scorer, *one)]
+
+
 def storable(value: Any) -> Any:
     """Escapes lone surrogates, which a model's JSON can contain and Parquet cannot store."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def judge_counts(usage: Mapping[str, int]) -> dict[str, int]:
-    """A scorer's usage, as it is named in the counts of a stage that does more than score."""
-    return {f"judge_{name}": count for name, count in usage.items()}
+def judge_counts(usage: Mapping[str, int], role: str = "judge") -> dict[str, int]:
+    """A model's usage, as it is named in the counts of a stage that does more than ask it."""
+    return {f"{role}_{name}": count for name, count in usage.items()}
 
 
 @contextmanager
@@ -46,27 +50,4 @@ def limiting_failures(
         return verdicts
 
     yield score
-    summary_of_failures(name, causes, sum(sizes), limit, error)
-
-
-def summary_of_failures(
-    name: str,
-    causes: Sequence[str | None],
-    total: int,
-    limit: float,
-    error: type[DriftlineError] = DriftlineError,
-) -> str | None:
-    """Returns a warning about failed trajectories, or raises if their share exceeds `limit`."""
-    if not causes:
-        return None
-    # As a literal, since it may be a model's text.
-    first = ascii((causes[0] or "no reason")[:_MAX_QUOTED])
-    summary = (
-        f"The scorer {name} failed on {len(causes)} of {total} trajectories, first with: {first}."
-    )
-    if len(causes) / total > limit:
-        raise error(
-            f"{summary} All other work is kept. Run again to retry the failures, or accept them by "
-            f"raising score.max_failure_rate (now {limit:g})."
-        )
-    return summary
+    limit_failures(f"The scorer {name}", causes, sum(sizes), limit, error)

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from driftline.core.records import Task, Turn, Verdict, without_reasoning
+from driftline.core.records import Task, Turn, Verdict
 from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
-from driftline.scorers.marks import marked_text
+from driftline.scorers.marks import final_answer
 from driftline.scorers.words import f1, words
 from driftline.sources.templates import as_text, parse_cell, without_nulls
 
@@ -39,8 +39,7 @@ class ToolMatch(DirectScorer):
         if self._has_an_answer(case.task):
             possible += 1
             if last.turn not in made and not last.cut_off:
-                reply = without_reasoning(last.reply)
-                given, wanted = words(marked_text(reply) or reply), words(case.task.answer)
+                given, wanted = words(final_answer(last.reply)), words(case.task.answer)
                 total += (overlap := f1(list(set(given)), list(set(wanted))))
                 verdicts[last.turn] = Verdict(overlap)
         whole = Verdict(total / possible if possible else 1.0)

@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -11,13 +10,13 @@ from pathlib import Path
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError
+from driftline.sources.headers import LINES_ABOVE_A_HEADER, known_names, require_distinct, row_under
 from driftline.sources.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row
 from driftline.sources.templates import normalise_name
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _FENCE = "```"
-LINES_ABOVE_A_HEADER = 30
 
 
 def delimited_rows(
@@ -54,8 +53,7 @@ def delimited_rows(
             continue
         if not header:
             header = names
-            if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-                raise BadInputError(f"{place}: two columns are named '{repeated[0]}'. Rename one.")
+            require_distinct(place, header)
         elif any(names[len(header) :]):
             yield Row(
                 place,
@@ -67,9 +65,7 @@ def delimited_rows(
                 place, problem="the file ends in the middle of this row. Complete or remove it."
             )
         else:
-            cells += [""] * (len(header) - len(cells))
-            values = {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
-            yield Row(place, values, form="cells")
+            yield row_under(header, place, cells)
 
 
 def _find_header(top: list[str], known: set[str]) -> tuple[int, str]:
@@ -85,9 +81,9 @@ def _find_header(top: list[str], known: set[str]) -> tuple[int, str]:
         for separator in list(hints.values())[:1] or _SEPARATORS:
             with suppress(csv.Error):
                 cells = [c for c in next(csv.reader([line], delimiter=separator)) if c.strip()]
-                matches = len(known.intersection(map(normalise_name, cells)))
+                matches = known_names(cells, known)
                 is_header = matches > 0 and quotes % 2 == 0  # and not a table inside a cell
-                rank = is_header, min(matches, 2) + 1, -index, len(cells)
+                rank = is_header, matches + 1, -index, len(cells)
                 if cells and index not in hints:
                     candidates.append((rank, separator))
         quotes += line.count('"')

@@ -10,6 +10,7 @@ from driftline.core.spec import IF_SET
 from driftline.sources import column_names
 from driftline.sources.kinds import Released, SourceSection
 from driftline.sources.rows import Row
+from driftline.sources.splits import require_training_share
 from driftline.sources.templates import (
     as_id,
     as_template,
@@ -77,8 +78,7 @@ class LogsSpec(SourceSection):
 
     @model_validator(mode="after")
     def _leaves_training_data(self) -> Self:
-        if self.holdout + self.validation >= 1:
-            raise ValueError("holdout and validation leave nothing to train on. Lower them")
+        require_training_share(self.holdout, self.validation)
         return self
 
     @model_validator(mode="after")

@@ -5,7 +5,15 @@ import re
 from types import NoneType
 from typing import Any, NamedTuple
 
-from driftline.core.logs import REASONING, LogMessage, is_cut_off, text_of, turn_indices
+from driftline.core.logs import (
+    REASONING,
+    LogMessage,
+    as_context,
+    is_cut_off,
+    role_of,
+    text_of,
+    turn_indices,
+)
 from driftline.core.records import shared_prefix
 from driftline.sources.column_names import read_prompt
 from driftline.sources.formats.base import Fields, says_cut_off
@@ -51,7 +59,7 @@ def read_dialogues(columns: Columns) -> dict[str, Dialogue]:
     if columns.template("response") and (
         is_named or not turn_indices(whole) or (ends_on_a_question and columns.has("response"))
     ):
-        prompt = _as_context(whole or _prompt(columns))
+        prompt = as_context(whole or _prompt(columns))
         replies = (
             _responses(columns) if whole else _after_a_transcript(columns, _responses(columns))
         )
@@ -208,12 +216,12 @@ def _pair(columns: Columns) -> tuple[list[LogMessage], list[LogMessage]]:
         prompt, sides = _prompt(columns), _after_a_transcript(columns, sides)
     elif not prompt and not any(map(holds_messages, values.values())):
         sides = _split_texts(*map(as_text, values.values()))
-    chosen, rejected = (_append_reply(_as_context(prompt), side, row) for side in sides)
+    chosen, rejected = (_append_reply(as_context(prompt), side, row) for side in sides)
     if not prompt or _repeats_prompt(prompt, sides[0]):  # then their prompt is what they share
         last = min(max(turn_indices(side), default=0) for side in (chosen, rejected))
         shared = shared_prefix(chosen[:last], rejected)
         chosen, rejected = (
-            _as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)
+            as_context(side[:shared]) + side[shared:] for side in (chosen, rejected)
         )
     return _finalise(columns, chosen), _finalise(columns, rejected)
 
@@ -246,13 +254,9 @@ def _append_reply(prompt: list[LogMessage], reply: list[LogMessage], row: Row) -
     return prompt[:lacks_the_system] + reply
 
 
-def _as_context(messages: list[LogMessage]) -> list[LogMessage]:
-    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
-
-
 def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
     """Adds the row's system message, and gives weight 0 to replies that are only context."""
-    if (system := columns.text("system")) and messages[0]["role"] not in ("system", "developer"):
+    if (system := columns.text("system")) and role_of(messages[0]) != "system":
         messages = [{"role": "system", "content": system}, *messages]
     if columns.spec.reasoning == "drop":
         messages = [{k: v for k, v in m.items() if k not in REASONING} for m in messages]
@@ -267,7 +271,7 @@ def _finalise(columns: Columns, messages: list[LogMessage]) -> list[LogMessage]:
     start = turns[-1] if columns.spec.turns == "last" else start
     if "assistant" not in roles[:start]:
         return messages
-    return _as_context(messages[:start]) + messages[start:]
+    return as_context(messages[:start]) + messages[start:]
 
 
 def _label(value: Any, row: Row) -> bool | None:

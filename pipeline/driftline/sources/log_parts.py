@@ -90,7 +90,7 @@ class Parts:
         texts_file = Path(self._texts_file(part))
         with texts_file.open("wb", buffering=2**20) as stream:
             for row in chain.from_iterable(map(spans_in, rows)):
-                if (name := row.place.partition(", ")[0]) not in summary.files:
+                if (name := row.file) not in summary.files:
                     summary.files[name] = zlib.crc32(name.encode(errors="backslashreplace"))
                 try:
                     validate_row(row)

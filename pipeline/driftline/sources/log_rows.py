@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from driftline.core import exact_json
 from driftline.core.hashing import digest
-from driftline.core.logs import LogMessage, as_message, opening_of, turn_indices
+from driftline.core.logs import LogMessage, as_message, opening_of, role_of, turn_indices
 from driftline.sources.formats import translated_row
 from driftline.sources.log_columns import Columns, Layouts, LogsSpec
 from driftline.sources.log_dialogues import read_dialogues
@@ -96,7 +96,7 @@ class LogReader:
 
 def _asked(messages: list[LogMessage]) -> tuple[int, bool]:
     start = turn_indices(messages)[0]
-    opening = (as_message(m) for m in messages[:start] if m["role"] not in ("system", "developer"))
+    opening = (as_message(m) for m in messages[:start] if role_of(m) != "system")
     text = normalise_prompt("\0".join(message["content"] for message in opening))
     name = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return int.from_bytes(name), any(message["role"] == "user" for message in messages[start:])

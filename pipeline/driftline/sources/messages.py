@@ -3,10 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from driftline.core.logs import REASONING, LogMessage, is_cut_off, reasoning_and_content
+from driftline.core.logs import REASONING, LogMessage, reasoning_and_content
 from driftline.core.records import ToolSchema
 from driftline.sources.formats import translated_message
-from driftline.sources.formats.base import ENDINGS, JOINS_LAST, JOINS_NEXT, unreadable
+from driftline.sources.formats.base import (
+    JOINS_LAST,
+    JOINS_NEXT,
+    Fields,
+    says_cut_off,
+    unreadable,
+)
 from driftline.sources.formats.openai_responses import is_item
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, parse_cell, without_nulls
@@ -175,8 +181,7 @@ def _marks(fields: Mapping[str, Any]) -> dict[str, Any]:
     marks: dict[str, Any] = {}
     if any(as_text(fields[name]).lower() in _NO_LOSS[name] for name in _NO_LOSS.keys() & fields):
         marks["weight"] = 0
-    endings = (*ENDINGS, "finishreason", "stopreason")
-    if fields.get("status") == "incomplete" or any(map(is_cut_off, map(fields.get, endings))):
+    if says_cut_off(Fields(fields)):
         marks["finish_reason"] = "length"
     return marks
 

@@ -17,6 +17,7 @@ BROKEN_TEXT = (
     "broken text (a stray byte, or half of a Unicode pair). Mend the row, and save the file as "
     "UTF-8."
 )
+_WITHIN_A_FILE = re.compile(r", (?:line \d|row \d|sheet )[^/]*\Z")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 T = TypeVar("T")
@@ -36,6 +37,11 @@ class Row:
     """True if the row's JSON has already shown that it passes `validate_row`."""
     notes: list[str] = field(default_factory=list)
     """What its readers have to say about it. Each note completes "In 3 row(s), ..."."""
+
+    @property
+    def file(self) -> str:
+        """The `place` without its line, row or sheet."""
+        return _WITHIN_A_FILE.split(self.place, maxsplit=1)[0]
 
     def error(self, message: str) -> BadInputError:
         return BadInputError(f"{self.place}: {message}")

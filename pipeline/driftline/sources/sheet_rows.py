@@ -2,7 +2,6 @@
 
 import datetime
 import zipfile
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from itertools import chain, islice
@@ -11,7 +10,7 @@ from typing import Any
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError, one_line
-from driftline.sources.delimited_rows import LINES_ABOVE_A_HEADER
+from driftline.sources.headers import LINES_ABOVE_A_HEADER, known_names, require_distinct, row_under
 from driftline.sources.rows import Row
 from driftline.sources.templates import as_text, normalise_name
 
@@ -35,7 +34,7 @@ def sheet_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
                 )
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
             headers = {sheet: found for sheet in book if (found := _header(sheet, known))}
-            wanted = [sheet for sheet, (_, names) in headers.items() if _matches(names, known)]
+            wanted = [sheet for sheet, (_, names) in headers.items() if known_names(names, known)]
             for sheet, header in headers.items():
                 if sheet in (wanted or list(headers)[:1]):
                     yield from _rows(f"{path}, sheet {sheet.title}", sheet, header)
@@ -48,25 +47,18 @@ def sheet_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
 def _header(sheet: Any, known: set[str]) -> _Line | None:
     """The first row with two known names, else with one, else with anything."""
     top = islice(_lines(sheet), LINES_ABOVE_A_HEADER + 1)
-    return max(top, key=lambda line: min(_matches(line[1], known), 2), default=None)
-
-
-def _matches(cells: list[str], known: set[str]) -> int:
-    return len(known.intersection(map(normalise_name, cells)))
+    return max(top, key=lambda line: known_names(line[1], known), default=None)
 
 
 def _rows(name: str, sheet: Any, header: _Line) -> Iterator[Row]:
     start, names = header[0], [cell.strip() for cell in header[1]]
-    if repeated := [column for column, count in Counter(names).items() if column and count > 1]:
-        raise BadInputError(f"{name}: two columns are named '{repeated[0]}'. Rename one.")
+    require_distinct(name, names)
     lines = _lines(sheet)
     if (first := next(lines)) != header:
         progress.warn(f"{name}: the header is in row {start}, so what is above it is not read.")
     for number, cells in chain([first], lines):
         if number > start and cells != header[1]:
-            padded = zip(names, chain(cells, [""] * len(names)), strict=False)
-            values = {column: cell or None for column, cell in padded if column}
-            yield Row(f"{name}, row {number}", values, form="cells")
+            yield row_under(names, f"{name}, row {number}", cells)
 
 
 def _lines(sheet: Any) -> Iterator[_Line]:

@@ -63,3 +63,8 @@ def separate(tasks: Iterable[Task]) -> tuple[list[Task], list[tuple[Task, str]]]
             seen.add(content)
             kept.append(task)
     return kept, dropped
+
+
+def require_training_share(holdout: float, validation: float) -> None:
+    if holdout + validation >= 1:
+        raise ValueError("holdout and validation leave nothing to train on. Lower them")

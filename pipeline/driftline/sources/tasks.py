@@ -12,7 +12,7 @@ from pydantic import Field, PlainValidator, ValidationInfo, model_validator
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
 from driftline.core.logs import as_message
-from driftline.core.records import Message, Split, Task
+from driftline.core.records import Message, Split, Task, reply_indices
 from driftline.core.spec import IF_SET
 from driftline.sources import column_names
 from driftline.sources.kinds import (
@@ -25,7 +25,12 @@ from driftline.sources.kinds import (
 )
 from driftline.sources.messages import read_messages
 from driftline.sources.rows import Row, RowValidator
-from driftline.sources.splits import normalise_prompt, shared_prompts, split_of
+from driftline.sources.splits import (
+    normalise_prompt,
+    require_training_share,
+    shared_prompts,
+    split_of,
+)
 from driftline.sources.templates import (
     as_text,
     columns_in,
@@ -33,6 +38,7 @@ from driftline.sources.templates import (
     fill_id,
     normalise_name,
     pick,
+    require_a_column,
     usual_template,
 )
 from driftline.store.lookups import Lookups
@@ -80,11 +86,10 @@ class TasksSpec(SourceSection):
     def _is_usable(self) -> Self:
         if self.join > 1 and self.demonstration:
             raise ValueError("demonstrations cannot be joined. Remove `join` or `demonstration`")
-        if _share(self.holdout) + _share(self.validation) >= 1:
-            raise ValueError("holdout and validation leave nothing to train on. Lower them")
+        require_training_share(_share(self.holdout), _share(self.validation))
         for setting in ("prompt", "answer", "id", "demonstration"):
-            if (template := getattr(self, setting)) and not columns_in(template):
-                raise ValueError(f'{setting} names no column. Write "{{{template}}}", with braces')
+            if template := getattr(self, setting):
+                require_a_column(setting, template)
         return self
 
 
@@ -239,7 +244,7 @@ def _demonstration(template: str, row: Row) -> list[Message]:
         )
     if number := next((n for n, m in enumerate(messages, start=1) if m["content"] is None), None):
         raise row.error(f"message {number} of the demonstration has no content. Mend or empty it.")
-    replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    replies = reply_indices(messages)
     if not replies or any(second == first + 1 for first, second in pairwise(replies)):
         raise row.error(
             "a demonstration needs an assistant message, and never two in a row. Mend or empty it."

@@ -150,3 +150,8 @@ def _member(row: Row, value: Any, name: str) -> Any:
     if len(keys) > 1:
         raise row.error(f"both '{keys[0]}' and '{keys[1]}' could be '{name}'. Rename one.")
     return value[keys[0]] if keys else _MISSING
+
+
+def require_a_column(setting: str, template: str) -> None:
+    if not columns_in(template):
+        raise ValueError(f'{setting} names no column. Write "{{{template}}}", with braces')

@@ -11,11 +11,11 @@ from driftline.core.hashing import digest
 from driftline.core.records import Verdict
 from driftline.derive.credit import Rollout
 from driftline.derive.credit.weights import advantage_rows, node_names
-from driftline.derive.reward import Reward, returns, worst_values
-from driftline.scorers.cases import Case, CaseReader
+from driftline.derive.reward import Reward, as_earned, is_overruled, returns, worst_values
+from driftline.scorers.cases import Case, CaseReader, grouped_by_task
 from driftline.stages.shared import released
 from driftline.stages.shared.planning import Context, Planned, Round
-from driftline.store.artifacts import Draft, Rows, shard_path
+from driftline.store.artifacts import Draft, Rows, shard_beside
 from driftline.store.jobs import Job
 from driftline.store.rows import scan, scan_shards
 
@@ -35,7 +35,14 @@ def job(context: Context) -> Job:
     """The job's inputs are the tasks, and the sample with all its scores."""
     recipe = context.recipe
     spec = recipe.resolved_credit.identity() | {"reward": recipe.resolved_reward.identity()}
-    return Job("credit", 1, spec, partial(_build, context), context.inputs)
+    usual = Job("credit", 1, spec, partial(_build, context), context.inputs)
+    # An artifact without this count is from a version that rewarded such turns.
+    return context.store.rekey_if_wrong(usual, "overruled_turns", lambda _: _overruled(context) > 0)
+
+
+def _overruled(context: Context) -> int:
+    counted = scan("scores", context.inputs).select(is_overruled().sum())
+    return int(counted.collect(engine="streaming").item())
 
 
 def _build(context: Context, draft: Draft) -> None:
@@ -67,7 +74,7 @@ def _build(context: Context, draft: Draft) -> None:
     training = scan("tasks", inputs).filter(split="train").select("task_id")
     advantages = scan_shards(draft.path, "advantages").join(training, on="task_id")
     signal = advantages.select((pl.col("advantage") != 0).sum()).collect().item()
-    draft.details["turns_with_an_advantage"] = signal
+    draft.details |= {"turns_with_an_advantage": signal, "overruled_turns": _overruled(context)}
 
 
 def _groups(
@@ -79,19 +86,14 @@ def _groups(
     read: Collection[str],
 ) -> Iterator[tuple[str, dict[str, Rollout | None], bool]]:
     """Each task, its rollouts with None where a score failed, and whether any solved it."""
-    index = int(shard.stem)
-    table = pl.read_parquet([shard_path(path, "scores", index) for path in scored], glob=False)
-    turns = pl.scan_parquet(shard_path(shard.parents[1], "turns", index), glob=False)
+    table = pl.read_parquet([shard_beside(shard, "scores", path) for path in scored], glob=False)
+    turns = pl.scan_parquet(shard_beside(shard, "turns"), glob=False)
     totals = returns(table.lazy(), turns, reward, worst).collect()
     results = totals.rows_by_key("trajectory_id", named=True, unique=True)
     scores: dict[str, _Scores] = defaultdict(lambda: defaultdict(dict))
-    for row in table.iter_rows(named=True):
-        value = worst[row["scorer"]] if row["status"] == "truncated" else row["value"]
-        verdict = Verdict(value, row["status"], row["answer"], row["detail"])
+    for row in as_earned(table.lazy(), worst).collect().iter_rows(named=True):
+        verdict = Verdict(row["value"], row["status"], row["answer"], row["detail"])
         scores[row["trajectory_id"]][row["scorer"]][row["turn"]] = verdict
-    by_task: dict[str, list[Case]] = defaultdict(list)
-    for case in reader.of(shard):
-        by_task[case.task.task_id].append(case)
 
     def rollout(case: Case, nodes: Mapping[str, list[str]]) -> Rollout | None:
         one, name = case.trajectory, case.trajectory.trajectory_id
@@ -101,7 +103,7 @@ def _groups(
         opening = digest(one.messages[: case.places[0]]) if case.log else None
         return Rollout(one.turns, nodes[name], own, reward.outcome, total, opening, one.steps)
 
-    for task_id, cases in by_task.items():
+    for task_id, cases in grouped_by_task(reader.of(shard)).items():
         nodes = node_names([case.trajectory for case in cases])
         group = {case.trajectory.trajectory_id: rollout(case, nodes) for case in cases}
         yield task_id, group, any(results[name]["solved"] for name in group if group[name])

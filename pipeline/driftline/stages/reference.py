@@ -16,7 +16,7 @@ from driftline.core.hashing import digest
 from driftline.core.records import Piece
 from driftline.methods.datasets.base import Dataset
 from driftline.stages.shared.planning import Context, Planned, Round
-from driftline.store.artifacts import Draft, shard_path
+from driftline.store.artifacts import Draft, shards_in
 from driftline.store.jobs import Job
 from driftline.store.reuse import Reusable
 from driftline.store.rows import TrajectoryIndex, read_rows
@@ -83,7 +83,7 @@ def job(context: Context, part: str, data: Dataset) -> Job:
                     values = _values(rows, numerics, earlier, compute)
                     draft.write_shard(index, {table: list(values)})
                 bar.update(len(keys))
-        shards = shard_path(draft.path, table, 0).parent.glob("*.parquet")
+        shards = shards_in(draft.path, table)
         stored = sum(pq.read_metadata(shard).num_rows for shard in shards)
         draft.counts |= {"rows": stored, "too_long": len(wanted) - stored}
 

@@ -1,17 +1,15 @@
 """The rewrite stage: makes the trajectories that training reads in place of the sample's."""
 
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
-from driftline.core.records import Trajectory
+from driftline.core.records import tokens_in
 from driftline.core.tables import counted
 from driftline.derive.outcomes import outcomes
 from driftline.methods.datasets.imitation import Successes
@@ -19,11 +17,12 @@ from driftline.methods.rewrites import Original, Rewriter, Workbench
 from driftline.models.chat import Chat
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.judges.writer import writer_of
+from driftline.scorers.results import judge_counts
 from driftline.stages.shared.planning import Context, Planned, Round
-from driftline.store.artifacts import Draft
+from driftline.store.artifacts import Draft, shards_of
 from driftline.store.batches import in_batches
 from driftline.store.jobs import Job
-from driftline.store.rows import scan, trajectory_tables
+from driftline.store.rows import scan, trajectory_tables, whole_scores
 
 
 def plan(this: Round) -> Planned:
@@ -54,11 +53,11 @@ def _build(context: Context, rewriter: Rewriter, draft: Draft) -> None:
     with writer.writing(context.store, usage, limit) if writer else nullcontext() as write:
         tools = () if recipe.trajectories else recipe.sample.environment.tools()
         bench = Workbench(Chat.load(context.policy), tools, recipe.metric, write)
-        for index, shard in enumerate(_shards(context)):
+        for index, shard in enumerate(shards_of("trajectories", context.inputs.values())):
             originals, made = [], []
             for case in reader.of(shard):
                 row = rows.get(case.trajectory.trajectory_id)
-                if row and not row["reason"] and _tokens(case.trajectory):
+                if row and not row["reason"] and tokens_in(case.trajectory.turns):
                     originals.append(Original(case, row["passes"], row["detail"]))
                 elif row and not row["reason"]:
                     made.append(case.trajectory)  # the template refused it, which training reports
@@ -67,7 +66,8 @@ def _build(context: Context, rewriter: Rewriter, draft: Draft) -> None:
                     dropped[one.case.trajectory.trajectory_id] = new
                 else:
                     made.append(new)
-                    counts.update(tokens_before=_tokens(one.case.trajectory), tokens=_tokens(new))
+                    before = tokens_in(one.case.trajectory.turns)
+                    counts.update(tokens_before=before, tokens=tokens_in(new.turns))
             counts["rewritten"] += len(made)
             tables = trajectory_tables(((digest(t.task_id), [t]) for t in made), context.round)
             draft.write_shard(
@@ -78,7 +78,7 @@ def _build(context: Context, rewriter: Rewriter, draft: Draft) -> None:
             f"No trajectory is left after `rewrite`: {counted(Counter(dropped.values()))}. Sample "
             "more, or see what each reason means in docs/rewriting.md."
         )
-    draft.counts |= counts | Counter({f"writer_{name}": count for name, count in usage.items()})
+    draft.counts |= counts | Counter(judge_counts(usage, "writer"))
     draft.write_dropped("rewrite", dropped.items())
     draft.count_dropped()
 
@@ -89,7 +89,7 @@ def _rows(context: Context, rewriter: Rewriter) -> dict[str, dict[str, Any]]:
     data, passing = recipe.dataset, recipe.outcome_scorer.passing
     if isinstance(data, Successes):
         splits = scan("tasks", inputs).select("task_id", "split")
-        wholes = scan("scores", inputs).filter(pl.col("turn").is_null())
+        wholes = whole_scores(inputs)
         rows = in_batches(outcomes, inputs).lazy().join(splits, on="task_id", maintain_order="left")
         rows = rows.select(
             "trajectory_id", passes=pl.col("score") >= passing, reason=rewriter.drop_reason(passing)
@@ -98,11 +98,3 @@ def _rows(context: Context, rewriter: Rewriter) -> dict[str, dict[str, Any]]:
         names = data.pieces(inputs).select("trajectory_id").unique(maintain_order=True)
         rows = names.with_columns(passes=True, reason=None, detail=None)
     return rows.collect().rows_by_key("trajectory_id", named=True, unique=True)
-
-
-def _shards(context: Context) -> Iterator[Path]:
-    return (shard for one in context.inputs.values() for shard in one.shards("trajectories"))
-
-
-def _tokens(trajectory: Trajectory) -> int:
-    return sum(len(turn.token_ids) for turn in trajectory.turns)

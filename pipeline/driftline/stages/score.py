@@ -14,9 +14,11 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from driftline.core import progress
+from driftline.core.failures import limit_failures
 from driftline.core.overlap import overlapped
 from driftline.core.processes import in_processes
 from driftline.core.records import DEMONSTRATION, Verdict
+from driftline.derive.outcomes import score_passes
 from driftline.derive.reward import OVERRULED
 from driftline.distributed.placement import Service
 from driftline.distributed.pool import spread
@@ -26,7 +28,7 @@ from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.critic import Critic
 from driftline.scorers.given import Given, given_scores
 from driftline.scorers.rejections import suspect_rejections
-from driftline.scorers.results import score_rows, summary_of_failures
+from driftline.scorers.results import score_rows
 from driftline.stages.shared.final_calls import correction
 from driftline.stages.shared.planning import Context, Planned, PolicyToRun, Round
 from driftline.stages.shared.translation import readable
@@ -116,10 +118,10 @@ def _build(context: Context, name: str, draft: Draft) -> None:
             is_outage = failed and len(failed) == pq.read_metadata(due[index]).num_rows
             in_a_row = in_a_row + len(failed) if is_outage else 0
             if in_a_row >= _OUTAGE:
-                summary_of_failures(name, list(chain(*failures.values())), total, limit)
+                limit_failures(f"The scorer {name}", list(chain(*failures.values())), total, limit)
             bar.update()
     causes = [cause for index in sorted(failures) for cause in failures[index]]
-    if summary := summary_of_failures(name, causes, total, limit):
+    if summary := limit_failures(f"The scorer {name}", causes, total, limit):
         draft.warn(f"{summary} Those scores are null, and give no weight and no pair.")
     draft.details["failure_rate"] = len(causes) / total
     _count(scorer, draft)
@@ -138,7 +140,7 @@ def _has_steered(context: Context, scorer: Scorer) -> bool:
 
 
 def _warn_of_changed_dialogues(context: Context, scorer: Scorer, total: int, draft: Draft) -> None:
-    passes = (pl.col("value") >= scorer.passing) & (pl.col("status") == "ok")
+    passes = score_passes(scorer.passing)
     verdicts = scan_shards(draft.path, "scores").drop_nulls("value").with_columns(passes=passes)
     if changed := count_changed(verdicts, scan("trajectories", context.inputs)):
         draft.counts["dialogues_changed"] = changed

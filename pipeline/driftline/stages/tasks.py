@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from driftline.core.errors import BadInputError, DriftlineError
-from driftline.core.records import Split, Task
+from driftline.core.records import Split, Task, by_split
 from driftline.environments import Environment
 from driftline.recipe.sections import Recipe
 from driftline.sources.joining import joined
@@ -17,6 +17,7 @@ from driftline.stages.shared.gold import (
     ALL_READABLE,
     Reader,
     Unreadable,
+    evaluators_of,
     report_skipped,
     skipping_unreadable,
 )
@@ -45,14 +46,10 @@ def first_job(recipe: Recipe, store: Store) -> Job:
 
 
 def evaluation_tasks(recipe: Recipe, store: Store) -> Job | None:
-    own, environment = (
-        recipe.evaluate.tasks,
-        recipe.evaluate.environment or recipe.sample.environment,
-    )
-    if own is None:
+    if (own := recipe.evaluate.tasks) is None:
         return None
-    job = _job_in(environment, own, store, recipe.evaluate.split)
-    return skipping_unreadable(job, recipe, store, _evaluators, {"": own.skip_bad_rows})
+    job = _job_in(recipe.evaluation_environment, own, store, recipe.evaluate.split)
+    return skipping_unreadable(job, recipe, store, evaluators_of, {"": own.skip_bad_rows})
 
 
 def with_readable_gold(first: Job, recipe: Recipe, store: Store) -> Job:
@@ -72,12 +69,8 @@ def _readers(recipe: Recipe) -> list[Reader]:
         return readers
     if (branching := recipe.sample.branching) and branching.edits_the_prompt:
         readers.append(branching)
-    evaluators = [] if recipe.evaluate.tasks else _evaluators(recipe)
+    evaluators = [] if recipe.evaluate.tasks else evaluators_of(recipe)
     return [recipe.sample.environment, *readers, *evaluators]
-
-
-def _evaluators(recipe: Recipe) -> list[Reader]:
-    return [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
 
 
 def _job_in(
@@ -174,7 +167,7 @@ def _write(
             "tasks.holdout and tasks.validation."
         )
     draft.counts |= {"rows": len(rows) + len(validator.skipped)}
-    draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
+    draft.counts |= by_split(splits)
     if spec.join > 1:
         draft.counts["joined"] = spec.join * len(tasks)
     # Sorted by id, so that the order of the source's rows changes nothing downstream.

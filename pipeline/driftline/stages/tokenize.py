@@ -11,7 +11,7 @@ import polars as pl
 from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import digest
-from driftline.core.records import Trajectory, token_sequences
+from driftline.core.records import Trajectory, token_sequences, without_ids
 from driftline.models.chat import Chat
 from driftline.rollouts.tokenizing import tokenize_log, with_new_features
 from driftline.scorers.cases import Case, CaseReader
@@ -82,10 +82,7 @@ def _build(context: Context, keeps_ids: bool, draft: Draft) -> None:
 def _with_ids(chat: Chat, case: Case, skips: bool, repairs: Counter[str]) -> Trajectory:
     """With `skips`, a dialogue that the template refuses stays without ids, and raises no error."""
     assert case.log
-    turns = [
-        replace(turn, token_ids=[], logprobs=[], context_kept=0, context_added=[])
-        for turn in case.trajectory.turns
-    ]
+    turns = [replace(turn, **without_ids()) for turn in case.trajectory.turns]
     try:
         turns, made = tokenize_log(chat, case.log, turns)
         repairs.update(made)

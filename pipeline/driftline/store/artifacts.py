@@ -18,6 +18,7 @@ from driftline.core.errors import DriftlineError, one_line
 from driftline.core.hashing import file_digest
 from driftline.core.secrets import hidden
 from driftline.distributed.placement import Service
+from driftline.store.columns import read_table
 from driftline.store.files import TEMPORARY_SUFFIX, atomic_write, sync
 from driftline.store.manifests import MANIFEST, FileRecord, Manifest
 from driftline.store.schemas import OPTIONAL, SCHEMAS
@@ -64,6 +65,20 @@ def shard_path(folder: Path, table: str, index: int) -> Path:
     return folder / table / f"{index:06d}.parquet"
 
 
+def shards_in(folder: Path, table: str) -> list[Path]:
+    """A table's shards that have been written so far, whether or not a manifest lists them."""
+    return sorted((folder / table).glob("*.parquet"))
+
+
+def shard_beside(shard: Path, table: str, folder: Path | None = None) -> Path:
+    """Another table's shard of the same number, in this shard's artifact or else in `folder`."""
+    return (folder or shard.parents[1]) / table / shard.name
+
+
+def lists_table(manifest: Manifest, table: str) -> bool:
+    return shard_path(Path(), table, 0).as_posix() in manifest.files
+
+
 @dataclass(frozen=True)
 class Artifact:
     path: Path
@@ -85,7 +100,7 @@ class Artifact:
         return [self.path / name for name in names]
 
     def has(self, table: str) -> bool:
-        return f"{table}/{shard_path(self.path, table, 0).name}" in self.manifest.files
+        return lists_table(self.manifest, table)
 
     def read(self, table: str) -> pa.Table:
         return pq.read_table(self.shards(table), schema=SCHEMAS[table], partitioning=None)
@@ -115,6 +130,10 @@ class Artifact:
     def require_intact(self, *, quick: bool = False) -> None:
         for damage in self.damage(quick=quick):
             raise DamageError(damage, self.path)
+
+
+def shards_of(table: str, artifacts: Iterable[Artifact]) -> list[Path]:
+    return [shard for artifact in artifacts for shard in artifact.shards(table)]
 
 
 def file_problem(file: Path, record: FileRecord, trusted_until: int | None = None) -> str | None:
@@ -196,8 +215,8 @@ class Draft:
     def count_dropped(self) -> None:
         """Adds the `dropped` table's totals by reason to `counts`, an earlier run's included."""
         reasons: Counter[str] = Counter()
-        for shard in (self.path / "dropped").glob("*.parquet"):
-            found = pq.ParquetFile(shard).read(["reason"])["reason"].value_counts().to_pylist()
+        for shard in shards_in(self.path, "dropped"):
+            found = read_table(shard, "reason")["reason"].value_counts().to_pylist()
             reasons.update({one["values"]: one["counts"] for one in found})
         self.counts |= {f"dropped_{reason}": count for reason, count in sorted(reasons.items())}
 

@@ -52,9 +52,16 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        # Inputs count by content, not by their own keys: sampling does not repeat bit for bit.
-        contents = {name: artifact.manifest.digest for name, artifact in self.inputs.items()}
-        return digest(self.stage, self.version, self.hashed_spec, contents)
+        return _key(self.stage, self.version, self.hashed_spec, _links(self.inputs))
+
+
+def _key(stage: str, version: int, spec: Mapping[str, Any], links: Mapping[str, Any]) -> str:
+    # Inputs count by content, not by their own keys: sampling does not repeat bit for bit.
+    return digest(stage, version, spec, {name: link["digest"] for name, link in links.items()})
+
+
+def _links(inputs: Mapping[str, Artifact]) -> dict[str, Any]:
+    return {name: artifact.manifest.link() for name, artifact in inputs.items()}
 
 
 class Store:
@@ -93,7 +100,7 @@ class Store:
         if (done := self.find(job)) and mark not in done.manifest.details:
             with suppress(BadInputError):  # the store must open without the model's files
                 question = "is wrong", mark, job.key, done.manifest.digest
-                if self.lookups.remember(question, lambda: "yes" * is_wrong(done)):
+                if self.lookups.holds(question, lambda: is_wrong(done)):
                     return corrected
         return job
 
@@ -137,9 +144,8 @@ class Store:
 def _key_today(folder: Path) -> str | None:
     with suppress(DriftlineError):
         if found := Artifact.open(folder):
-            spec, links = without_credentials(found.manifest.spec), found.manifest.inputs.items()
-            contents = {name: link["digest"] for name, link in links}
-            return digest(found.manifest.stage, spec.pop("version"), spec, contents)
+            spec = without_credentials(found.manifest.spec)
+            return _key(found.manifest.stage, spec.pop("version"), spec, found.manifest.inputs)
     return None
 
 
@@ -154,7 +160,7 @@ def complete(
         key=key,
         digest=content_digest(files),
         spec=dict(spec),
-        inputs={name: artifact.manifest.link() for name, artifact in inputs.items()},
+        inputs=_links(inputs),
         counts=draft.counts,
         details=draft.details,
         warnings=draft.warnings,

@@ -27,6 +27,10 @@ class Lookups:
             write_text(note, found)
         return found
 
+    def holds(self, question: object, test: Callable[[], bool]) -> bool:
+        """`remember`, for a yes or a no."""
+        return bool(self.remember(question, lambda: "yes" * test()))
+
     def refresh(self, question: object, answer: Callable[[], str]) -> None:
         write_text(self._folder / digest(question), answer())
 

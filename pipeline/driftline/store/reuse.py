@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from driftline.core import progress
 from driftline.core.errors import DriftlineError
-from driftline.store.artifacts import Artifact, file_problem, is_whole_shard
+from driftline.store.artifacts import Artifact, file_problem, is_whole_shard, shards_in
+from driftline.store.columns import read_table
 from driftline.store.schemas import SCHEMAS
 
 T = TypeVar("T")
@@ -33,9 +33,9 @@ class Reusable(Generic[T]):
         self._read = lru_cache(maxsize=16)(read)
         self._open, self._is_sound = cache(Artifact.open), cache(self._check)
         self._shards: dict[str, list[Path]] = {}
-        for shard in (s for folder in folders for s in sorted((folder / table).glob("*.parquet"))):
+        for shard in (s for folder in folders for s in shards_in(folder, table)):
             with suppress(OSError, ValueError, pa.ArrowException):
-                for digest in pq.ParquetFile(shard).read([column])[column].unique().to_pylist():
+                for digest in read_table(shard, column)[column].unique().to_pylist():
                     self._shards.setdefault(digest, []).append(shard)
 
     def __bool__(self) -> bool:

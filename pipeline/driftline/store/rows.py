@@ -22,11 +22,21 @@ from driftline.core.records import (
     TokenSequence,
     Trajectory,
     Turn,
+    last_replies,
     mismatched_sequences,
     token_sequences,
     turn_alone,
 )
-from driftline.store.artifacts import Artifact, Draft, Rows, shard_path
+from driftline.store.artifacts import (
+    Artifact,
+    Draft,
+    Rows,
+    shard_beside,
+    shard_path,
+    shards_in,
+    shards_of,
+)
+from driftline.store.columns import read_columns
 from driftline.store.schemas import OPTIONAL, SCHEMAS
 
 _JSON_IN_LOGS = ("messages", "tools", "columns")
@@ -40,20 +50,25 @@ T = TypeVar("T")
 
 def scan_shards(folder: Path, table: str) -> pl.LazyFrame:
     """One table of a draft, as far as it has been written."""
-    return pl.scan_parquet(sorted((folder / table).glob("*.parquet")), glob=False)
+    return pl.scan_parquet(shards_in(folder, table), glob=False)
 
 
 def scan(table: str, artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
     """One table, from all of the artifacts that hold it."""
-    shards = [shard for artifact in artifacts.values() for shard in artifact.shards(table)]
+    shards = shards_of(table, artifacts.values())
     if table not in OPTIONAL:
         return pl.scan_parquet(shards, glob=False)
     schema = pl.DataFrame(SCHEMAS[table].empty_table()).schema
     return pl.scan_parquet(shards, glob=False, schema=schema, missing_columns="insert")
 
 
+def whole_scores(artifacts: Mapping[str, Artifact]) -> pl.LazyFrame:
+    """The scores of whole trajectories, without those of their turns."""
+    return scan("scores", artifacts).filter(pl.col("turn").is_null())
+
+
 def has_table(table: str, artifacts: Mapping[str, Artifact]) -> bool:
-    return any(artifact.shards(table) for artifact in artifacts.values())
+    return bool(shards_of(table, artifacts.values()))
 
 
 def stream_tasks(artifact: Artifact, *splits: Split) -> Iterator[Task]:
@@ -144,13 +159,14 @@ def _with_stored_messages(turns: list[Turn], trajectory: Mapping[str, Any]) -> l
     """Pairs sampled turns with the dialogue's last replies. Imported turns stay as they are."""
     if trajectory["end_reason"] == IMPORTED or not turns:
         return turns
-    replies = [message for message in trajectory["messages"] if message["role"] == "assistant"]
-    return [turn.stored_as(m) for turn, m in zip(turns, replies[-len(turns) :], strict=True)]
+    messages = trajectory["messages"]
+    places = last_replies(messages, len(turns))
+    return [turn.stored_as(messages[place]) for turn, place in zip(turns, places, strict=True)]
 
 
 def _records_by_trajectory(shard: Path, table: str, record: Callable[..., T]) -> dict[str, list[T]]:
     """Reads another table's shard of the same number, and groups its rows by trajectory id."""
-    file, found = shard.parent.with_name(table) / shard.name, defaultdict[str, list[T]](list)
+    file, found = shard_beside(shard, table), defaultdict[str, list[T]](list)
     for row in read_rows(file) if table not in SPARSE or file.exists() else ():
         owner = row.pop("trajectory_id")
         found[owner].append(record(**row))
@@ -164,9 +180,8 @@ def read_trajectories(shard: Path) -> list[Trajectory]:
 def read_without_ids(shard: Path) -> list[Trajectory]:
     """A shard's dialogues. Their turns only tell how they stopped, and hold no text or token."""
     turns = defaultdict[str, list[Turn]](list)
-    file = shard.parent.with_name("turns") / shard.name
-    for row in read_rows(file, ["trajectory_id", "turn", "stop_reason"]):
-        bare = Turn(row["turn"], "", [], [], row["stop_reason"], 0, [], 0)
+    for row in read_rows(shard_beside(shard, "turns"), ["trajectory_id", "turn", "stop_reason"]):
+        bare = Turn.unsampled(turn=row["turn"], stop_reason=row["stop_reason"])
         turns[row["trajectory_id"]].append(bare)
     rows = read_rows(shard, ["trajectory_id", "task_id", "messages", "end_reason"])
     return [Trajectory(**row, turns=turns[row["trajectory_id"]]) for row in rows]
@@ -182,7 +197,7 @@ def shards_by_trajectory(shards: Iterable[Path]) -> dict[str, str]:
     return {
         name: shard
         for shard in map(str, shards)
-        for name in pq.ParquetFile(shard).read(["trajectory_id"])["trajectory_id"].to_pylist()
+        for name in read_columns(Path(shard), "trajectory_id")[0]
     }
 
 
@@ -190,8 +205,7 @@ class TrajectoryIndex:
     """The trajectories of several artifacts by id. Only the shards read last stay in memory."""
 
     def __init__(self, artifacts: Mapping[str, Artifact]) -> None:
-        shards = (shard for one in artifacts.values() for shard in one.shards("trajectories"))
-        self._shards = shards_by_trajectory(shards)
+        self._shards = shards_by_trajectory(shards_of("trajectories", artifacts.values()))
         self._read = lru_cache(maxsize=8)(
             lambda shard: {one.trajectory_id: one for one in read_trajectories(Path(shard))}
         )

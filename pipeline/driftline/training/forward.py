@@ -49,6 +49,9 @@ class Forward(ABC):
 
     def walk(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
         """The micro-batches of `split`, with any trunks that they can share."""
+        return self.without_trunks(units, budget)
+
+    def without_trunks(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
         return (Branch(*part) for part in self.split(units, budget))
 
     @abstractmethod
@@ -82,10 +85,13 @@ class TreeForward(Forward):
         return values.new_zeros(scored.shape).index_put((rows, columns), values)
 
     def split(self, units: Sequence[Unit], budget: int) -> Iterator[Part]:
-        return split_tree(units, budget, min(self._pass_cost, budget // 8))
+        return split_tree(units, budget, self._cost_of_a_pass(budget))
 
     def walk(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
-        return plan_walk(units, list(self.split(units, budget)), min(self._pass_cost, budget // 8))
+        return plan_walk(units, list(self.split(units, budget)), self._cost_of_a_pass(budget))
+
+    def _cost_of_a_pass(self, budget: int) -> int:
+        return min(self._pass_cost, budget // 8)
 
     def extend(self, model: Any, trunk: Trunk, prefix: list[int]) -> Trunk:
         """Computes a longer trunk, on top of one that `prefix` begins with."""
@@ -129,7 +135,7 @@ class DenseTreeForward(TreeForward):
         self.default_budget //= 2
 
     def walk(self, units: Sequence[Unit], budget: int) -> Iterator[Branch]:
-        return Forward.walk(self, units, budget)  # such attention gives us no keys to hold
+        return self.without_trunks(units, budget)  # such attention gives us no keys to hold
 
     def decode(self, decoder: Any, tree: PrefixTree, trunk: Trunk) -> Any:
         nodes = torch.arange(len(tree.ids), device=tree.ids.device)

@@ -25,7 +25,7 @@ def uses_bf16(spec: "TrainSpec", hardware: Hardware | None = None) -> bool:
     # log-ratio. Only a GPU gains enough speed to make up for that.
     if spec.precision != "auto":
         return spec.precision == "bfloat16"
-    return hardware.has_bf16 if hardware else has_bf16_gpu()
+    return has_bf16_gpu(hardware)
 
 
 def load_weights(policy: "Policy", spec: "TrainSpec", device: str | None = None) -> Any:

@@ -1,6 +1,5 @@
 """Adds a recipe's LoRA adapter to a model, and quantises the frozen weights for QLoRA."""
 
-import importlib.util
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from driftline.core.errors import BadInputError, one_line
+from driftline.core.errors import BadInputError, one_line, require_extra
 from driftline.models.loading import model_without_weights
 from driftline.models.multimodal import towers
 from driftline.models.shape import expert_weights
@@ -24,10 +23,8 @@ _ALL_LINEAR = "all-linear"
 def check_lora(policy: "Policy", spec: "TrainSpec") -> None:
     """Tries the adapter's settings on a model without weights."""
     assert spec.lora
-    if spec.lora.quantize and importlib.util.find_spec("bitsandbytes") is None:
-        raise BadInputError(
-            "train.lora.quantize needs bitsandbytes. Install Driftline's [qlora] extra."
-        )
+    if spec.lora.quantize:
+        require_extra("bitsandbytes", "qlora", "train.lora.quantize")
     model = model_without_weights(policy)
     with torch.device("meta"):
         adapted = with_adapter(model, spec.lora)

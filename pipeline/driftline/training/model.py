@@ -94,11 +94,8 @@ class RowModel:
         """This rank's micro-batches of whole groups, in the order in which to `walk` them."""
         units = [[ids for row in group for ids in row["ids"]] for group in groups]
         own = self.forward.shares(units, self.parallel.ranks.count)[self.parallel.ranks.index]
-        units = [units[i] for i in own]
-        if self.holds_trunks:
-            branches = self.forward.walk(units, self.budget)
-        else:
-            branches = (Branch(*part) for part in self.forward.split(units, self.budget))
+        walk = self.forward.walk if self.holds_trunks else self.forward.without_trunks
+        branches = walk([units[i] for i in own], self.budget)
         return [replace(branch, units=[own[i] for i in branch.units]) for branch in branches]
 
     def in_lockstep(self, branches: Sequence[Branch]) -> list[Branch | None]:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
 from driftline.core.records import Piece
-from driftline.store.artifacts import Artifact
+from driftline.store.artifacts import Artifact, shards_of
 from driftline.store.rows import TrajectoryIndex, read_rows
 from driftline.training.batches import Reference
 from driftline.training.examples import StoredRow, TokenRow, as_row
@@ -24,7 +25,7 @@ class StoredRows:
 
     def __init__(self, inputs: Mapping[str, Artifact], reference: Reference) -> None:
         self._inputs, table = inputs, reference_table(reference)
-        self._shards = [shard for artifact in inputs.values() for shard in artifact.shards(table)]
+        self._shards = shards_of(table, inputs.values())
         # Values for each token are as large as the ids, so only a few shards stay in memory.
         self._read = lru_cache(8 if reference == "tokens" else None)(_reference_values)
 
@@ -65,8 +66,12 @@ class StoredRows:
         def pieces(shard: Path) -> pl.DataFrame:
             return pl.scan_parquet(shard, glob=False).drop("logprobs", "row_digest").collect()
 
-        return {Piece(**key): shard for shard in self._shards for key in pieces(shard).to_dicts()}
+        return {_piece(key): shard for shard in self._shards for key in pieces(shard).to_dicts()}
 
 
 def _reference_values(shard: Path) -> dict[Piece, list[float]]:
-    return {Piece._make(map(row.get, Piece._fields)): row["logprobs"] for row in read_rows(shard)}
+    return {_piece(row): row["logprobs"] for row in read_rows(shard)}
+
+
+def _piece(row: Mapping[str, Any]) -> Piece:
+    return Piece._make(map(row.get, Piece._fields))

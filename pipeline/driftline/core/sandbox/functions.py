@@ -14,11 +14,14 @@ from pydantic import TypeAdapter, ValidationError, validate_call
 from pydantic_core import to_json
 
 
-def serve(file: str, name: str, call: dict[str, Any] | None) -> None:
+def serve(file: str, name: str, arguments: dict[str, Any] | None) -> None:
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # what a module prints is not a result
             function = _load(file, name)
-        print(json.dumps(_schema(function, name)) if call is None else _call(function, name, call))
+        if arguments is None:
+            print(json.dumps(_schema(function, name)))
+        else:
+            print(_call(function, arguments))
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         sys.exit(f"Invalid arguments. {'; '.join(problems)}")
@@ -49,15 +52,7 @@ def _schema(function: Any, name: str) -> dict[str, Any]:
     return {"type": "function", "function": about}
 
 
-def _call(function: Any, name: str, call: dict[str, Any]) -> str:
-    arguments = call["arguments"]
-    if call["is_untyped"]:
-        wanted = _schema(function, name)["function"]["parameters"]["properties"]
-        for key, text in arguments.items():
-            options = wanted.get(key, {}).get("anyOf", [wanted.get(key, {})])
-            if not any(option.get("type") == "string" for option in options):
-                with contextlib.suppress(ValueError):
-                    arguments[key] = json.loads(text)
+def _call(function: Any, arguments: dict[str, Any]) -> str:
     result = validate_call(function)(**arguments)
     if inspect.iscoroutine(result):
         result = asyncio.run(result)

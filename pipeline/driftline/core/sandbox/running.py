@@ -36,6 +36,11 @@ class Execution:
     """Standard output and standard error, in the order they were written."""
 
 
+def timed_out(output: str, seconds: float, more: str = "") -> Execution:
+    note = f"Stopped: the code ran for more than {seconds:g} s. {more}"
+    return Execution("timeout", f"{output}\n{note}".strip())
+
+
 class Sandbox(Spec):
     isolation: Literal["bubblewrap", "process"] = "bubblewrap"
     timeout: float = Field(default=10, gt=0)
@@ -78,8 +83,7 @@ class Sandbox(Spec):
         if not output.is_ready:
             raise self.start_error(output.text(whole=True) or f"exit status {process.returncode}")
         if not in_time:
-            note = f"Stopped: the code ran for more than {self.timeout:g} s."
-            return Execution("timeout", f"{output.text(whole=False)}\n{note}".lstrip())
+            return timed_out(output.text(whole=False), self.timeout)
         text = output.text(whole=True)
         if process.returncode and not text:
             text = f"The code ended with exit status {process.returncode}."

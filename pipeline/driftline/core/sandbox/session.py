@@ -10,7 +10,7 @@ from typing import Any
 
 from driftline.core.sandbox import launcher
 from driftline.core.sandbox.output import START_SECONDS, Output
-from driftline.core.sandbox.running import Execution, Sandbox
+from driftline.core.sandbox.running import Execution, Sandbox, timed_out
 
 _RESTARTED = "The interpreter was restarted, and its state is lost."
 
@@ -38,8 +38,7 @@ class Session:
             )
         self.close()
         if status is None:
-            note = f"Stopped: the code ran for more than {limit:g} s. {_RESTARTED}"
-            return Execution("timeout", f"{output.text(whole=False)}\n{note}".lstrip())
+            return timed_out(output.text(whole=False), limit, _RESTARTED)
         return Execution("error", f"{output.text(whole=True)}\n{_RESTARTED}".lstrip())
 
     @property

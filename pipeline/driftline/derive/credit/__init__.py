@@ -70,6 +70,12 @@ def standardised(values: Sequence[float]) -> list[float]:
     return [(value - mean) / spread for value in values]
 
 
+def standardised_together(rows: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Z-scores among all turns of all the rollouts, in the rows' shape."""
+    pooled = iter(standardised([value for row in rows for value in row]))
+    return [[next(pooled) for _ in row] for row in rows]
+
+
 def returns_to_go(rewards: Sequence[float], gamma: float) -> list[float]:
     return list(accumulate(reversed(rewards), lambda later, now: now + gamma * later))[::-1]
 

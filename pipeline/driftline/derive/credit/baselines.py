@@ -22,10 +22,10 @@ class Trloo(RewardRule):
 
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
         returns = [returns_to_go(one.rewards(self.scorer), self.gamma) for one in group]
-        return _turn_by_turn(_leaving_one_out, returns)
+        return leaving_one_out(returns)
 
 
-class MtGrpo(CreditRule):
+class MtGrpo(RewardRule):
     """MT-GRPO: A_t = z(outcome) + weight * z(turn score). The last turn gets z(outcome) alone."""
 
     scorer: str
@@ -42,9 +42,6 @@ class MtGrpo(CreditRule):
             else [total]  # it took no step before its answer
             for own, outcome, total in zip(turns, outcomes, totals, strict=True)
         ]
-
-    def reads(self) -> list[str]:
-        return [self.scorer]
 
 
 class MatchTir(RewardRule):
@@ -69,6 +66,11 @@ def _turn_by_turn(
     return [[next(column) for column in columns[: len(row)]] for row in rows]
 
 
-def _leaving_one_out(values: list[float]) -> list[float]:
-    count, mean = len(values), fmean(values)
-    return [count / (count - 1) * (value - mean) if count > 1 else 0.0 for value in values]
+def leaving_one_out(rows: Sequence[Sequence[float]]) -> list[list[float]]:
+    """Each value, less the mean of the other rows' at its place. 0 where they have none."""
+
+    def compare(values: list[float]) -> list[float]:
+        count, mean = len(values), fmean(values)
+        return [count / (count - 1) * (value - mean) if count > 1 else 0.0 for value in values]
+
+    return _turn_by_turn(compare, rows)

@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import islice
 from statistics import fmean
 from typing import ClassVar
 
 from pydantic import Field
 
-from driftline.derive.credit import Advantages, Rollout, returns_to_go, standardised
-from driftline.derive.credit.baselines import RewardRule
+from driftline.derive.credit import (
+    Advantages,
+    Rollout,
+    returns_to_go,
+    standardised_together,
+)
+from driftline.derive.credit.baselines import RewardRule, leaving_one_out
 
 
 class Gagpo(RewardRule):
@@ -27,14 +31,13 @@ class Gagpo(RewardRule):
             for state, total in zip(_states(one), returns_to_go(own, self.gamma), strict=True):
                 visits[state].append(total)
         value = {state: fmean(totals) for state, totals in visits.items()}
-        estimates: list[float] = []
+        estimates: list[list[float]] = []
         for one, own in zip(group, rewards, strict=True):
             values = [*map(value.__getitem__, _states(one)), 0.0]
             errors = [r + self.gamma * values[t + 1] - values[t] for t, r in enumerate(own)]
-            estimates += returns_to_go(errors, self.gamma * self.trace_decay)
+            estimates.append(returns_to_go(errors, self.gamma * self.trace_decay))
         # Rounded, or standardising would blow floating-point noise up into a signal.
-        scores = iter(standardised([round(estimate, 12) for estimate in estimates]))
-        return [list(islice(scores, len(own))) for own in rewards]
+        return standardised_together([[round(one, 12) for one in own] for own in estimates])
 
     def counts(self, group: Sequence[Rollout]) -> dict[str, int]:
         turns = defaultdict[str, set[str]](set)
@@ -58,15 +61,10 @@ class MrSearch(RewardRule):
             for one, own in zip(group, ends, strict=True)
         ]
         found: list[list[float | None]] = []
-        for place, (one, own) in enumerate(zip(group, scores, strict=True)):
-            others = scores[:place] + scores[place + 1 :]
-            rivals = ([other[m] for other in others if m < len(other)] for m in range(len(own)))
-            gaps = [s - fmean(r) if r else 0.0 for s, r in zip(own, rivals, strict=True)]
+        for one, own, gaps in zip(group, ends, leaving_one_out(scores), strict=True):
             # A reflection belongs to the attempt after it. One that a limit cut short has no score.
             credit = [*returns_to_go(gaps, self.gamma), None]
-            found.append(
-                [credit[sum(end < turn.turn for end in ends[place])] for turn in one.turns]
-            )
+            found.append([credit[sum(end < turn.turn for end in own)] for turn in one.turns])
         return found
 
 

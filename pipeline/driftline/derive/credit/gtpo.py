@@ -4,10 +4,16 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from driftline.derive.credit import Advantages, CreditRule, Rollout, returns_to_go, standardised
+from driftline.derive.credit import (
+    Advantages,
+    Rollout,
+    returns_to_go,
+    standardised_together,
+)
+from driftline.derive.credit.baselines import RewardRule
 
 
-class Gtpo(CreditRule):
+class Gtpo(RewardRule):
     """A_t = z(G_t), among all turns of all the task's rollouts."""
 
     scorer: str = "gtpo"
@@ -15,8 +21,4 @@ class Gtpo(CreditRule):
 
     def advantages(self, group: Sequence[Rollout]) -> Advantages:
         returns = [returns_to_go(one.rewards(self.scorer), self.gamma) for one in group]
-        pooled = iter(standardised([value for own in returns for value in own]))
-        return [[next(pooled) for _ in own] for own in returns]
-
-    def reads(self) -> list[str]:
-        return [self.scorer]
+        return standardised_together(returns)

@@ -7,23 +7,27 @@ the probes k - 1 and k.
 import json
 import math
 from collections.abc import Sequence
-from itertools import islice, pairwise
+from itertools import pairwise
 from statistics import fmean
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from driftline.core.records import Verdict
-from driftline.derive.credit import Advantages, CreditRule, Rollout, returns_to_go, standardised
+from driftline.derive.credit import (
+    Advantages,
+    Rollout,
+    returns_to_go,
+    standardised,
+    standardised_together,
+)
+from driftline.derive.credit.baselines import RewardRule
 
 
-class _ProbeRule(CreditRule):
+class _ProbeRule(RewardRule):
     reads_a_probe: ClassVar[bool] = True
 
     scorer: str = "probe"
-
-    def reads(self) -> list[str]:
-        return [self.scorer]
 
     def _probes(self, rollout: Rollout) -> list[Verdict]:
         return [rollout.scores[self.scorer][k] for k in range(len(rollout.turns))]
@@ -42,8 +46,7 @@ class Igpo(_ProbeRule):
             [*(math.exp(b) - math.exp(a) for a, b in pairwise(self._logprobs(one))), one.outcome]
             for one in group
         ]
-        pooled = iter(standardised([reward for own in rewards for reward in own]))
-        return [returns_to_go(list(islice(pooled, len(own))), self.gamma) for own in rewards]
+        return [returns_to_go(own, self.gamma) for own in standardised_together(rewards)]
 
 
 class Tips(_ProbeRule):

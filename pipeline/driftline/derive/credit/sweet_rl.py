@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from driftline.derive.credit import Advantages, CreditRule, Rollout
+from driftline.derive.credit import Advantages, Rollout
+from driftline.derive.credit.baselines import RewardRule
 
 
-class CriticScore(CreditRule):
+class CriticScore(RewardRule):
     reads_a_probe: ClassVar[bool] = True
     probe_kind: ClassVar[str] = "critic"
 
@@ -19,6 +20,3 @@ class CriticScore(CreditRule):
         """A branch has none for the turns that it shares, which get its parent's."""
         own = rollout.scores[self.scorer]
         return [own[turn.turn].value if turn.turn in own else None for turn in rollout.turns]
-
-    def reads(self) -> list[str]:
-        return [self.scorer]

@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar, Self
 from anyio.from_thread import start_blocking_portal
 from pydantic import Field, model_validator
 
-from driftline.core import exact_json
+from driftline.core import exact_json, secrets
 from driftline.core.errors import BadInputError, one_line, require_extra, suggest
 from driftline.core.records import ToolSchema
 from driftline.core.sandbox.running import Execution
 from driftline.core.spec import RUNTIME
 from driftline.environments.adapters.command import Command, command_identity, resolved
 from driftline.environments.calling import Toolbox, ToolEnvironment
+from driftline.models.endpoint import api_key
 from driftline.models.tool_calls import ToolCall
 
 _REFUSALS = (-32600, -32601, -32602)
@@ -85,7 +86,8 @@ class _Connection(Toolbox):
             variables = {name: _variable(name) for name in settings.variables}
             server = StdioServerParameters(command=program, args=arguments, env=variables)
         elif settings.token_variable:
-            options["auth"] = BearerAuth(_variable(settings.token_variable))
+            token = api_key(settings.token_variable) or _variable(settings.token_variable)
+            options["auth"] = BearerAuth(token)
         with ExitStack() as stack:
             self._loop = stack.enter_context(start_blocking_portal())
             client = self._loop.wrap_async_context_manager(Client(server, **options))
@@ -126,6 +128,7 @@ class _Connection(Toolbox):
 def _variable(name: str) -> str:
     if name not in os.environ:
         raise BadInputError(f"The MCP server needs the variable {name}, which is not set.")
+    secrets.remember({name: os.environ[name]})  # the server may quote it in an error
     return os.environ[name]
 
 

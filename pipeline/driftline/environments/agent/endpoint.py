@@ -4,6 +4,7 @@ import math
 import os
 import secrets
 import socket
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -144,6 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _reward_in(body: dict[str, Any]) -> float:
-    if not isinstance(reward := body.get("reward"), int | float):
+    reward = body.get("reward")
+    if not (isinstance(reward, int | float) and abs(reward) <= sys.float_info.max):
         raise ValueError('A reward is a finite number, as in {"reward": 1}.')
     return float(reward)

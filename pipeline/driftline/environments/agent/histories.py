@@ -9,7 +9,7 @@ from driftline.core.logs import (
     calls_of,
     reasoning_and_content,
 )
-from driftline.core.records import Message, ToolSchema, without_reasoning
+from driftline.core.records import Message, ToolSchema, reply_indices, without_reasoning
 from driftline.environments import Context
 
 
@@ -27,9 +27,7 @@ class Histories:
         self, messages: Sequence[LogMessage], tools: Sequence[ToolSchema]
     ) -> tuple[list[Message], Context | None]:
         """What follows a request's last reply, and its context unless it extends the last turn."""
-        replies = [
-            place for place, message in enumerate(messages) if message["role"] == "assistant"
-        ]
+        replies = reply_indices(messages)
         known = replies[-1] + 1 if replies else 0
         history, news = (list(map(_meaning, messages[:known])), tools), messages[known:]
         extended = (turn for turn, own in enumerate(self._turns, start=1) if own == history)

@@ -1,32 +1,36 @@
 """Writes a sampled turn as OpenAI's API would send it, whole or as a stream."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from driftline.core import exact_json
 from driftline.core.logs import LogMessage
-from driftline.core.records import THINK, THINK_END, Turn, split_reasoning, without_reasoning
-from driftline.models.tool_calls import read_calls, text_before_calls
+from driftline.core.records import (
+    Turn,
+    split_reasoning,
+    without_reasoning,
+    without_thought_tags,
+)
+from driftline.models.tool_calls import split_calls
 
 
 def as_openai_message(turn: Turn, *, has_tools: bool) -> LogMessage:
     """A call that cannot be read, or was cut off, stays the text that it was."""
     thought, _, unclosed = split_reasoning(turn.reply)
     message: LogMessage = {"role": "assistant", "content": without_reasoning(turn.reply).strip()}
-    if reasoning := (thought + unclosed).replace(THINK, "").replace(THINK_END, "").strip():
+    if reasoning := without_thought_tags(thought + unclosed).strip():
         message["reasoning_content"] = reasoning
-    with suppress(ValueError):
-        if has_tools and not turn.cut_off and (calls := read_calls(turn.reply)):
-            message["content"] = without_reasoning(text_before_calls(turn.reply)).strip() or None
-            message["tool_calls"] = [
-                {
-                    "id": f"call_{turn.turn}_{number}",
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": exact_json.dumps(call.arguments)},
-                }
-                for number, call in enumerate(calls)
-            ]
+    text, calls = split_calls(turn.reply)
+    if calls and has_tools and not turn.cut_off:
+        message["content"] = without_reasoning(text).strip() or None
+        message["tool_calls"] = [
+            {
+                "id": f"call_{turn.turn}_{number}",
+                "type": "function",
+                "function": call | {"arguments": exact_json.dumps(call["arguments"])},
+            }
+            for number, call in enumerate(calls)
+        ]
     return message
 
 

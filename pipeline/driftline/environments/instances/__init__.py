@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn
 from driftline.core.spec import IF_SET, RUNTIME
-from driftline.environments import Context, Environment, Response
+from driftline.environments import Context, Environment, Response, saying
 from driftline.scorers.columns import column
 from driftline.sources.generators import seed_label
 from driftline.sources.templates import as_text
@@ -72,13 +72,10 @@ class StatefulEnvironment(Environment):
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
         raise NotImplementedError("its instances respond")
 
-    def columns_read(self, task: Task) -> Any:
-        return task.columns if self.reads_whole_task else super().columns_read(task)
-
 
 def observed(text: str, reward: float | None) -> Response:
     """The response of an episode that goes on."""
-    return Response([Message(role="user", content=text or "(no output)")], reward=reward)
+    return saying(text or "(no output)", reward=reward)
 
 
 def seed_of(task: Task) -> int:

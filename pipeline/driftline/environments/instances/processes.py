@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from driftline.core.errors import BadInputError, DriftlineError, one_line
 from driftline.core.plugins import PluginPickler
+from driftline.core.processes import import_path
 from driftline.environments import EnvironmentFailedError
 from driftline.environments.instances import StatefulEnvironment
 
@@ -28,7 +29,7 @@ class Host:
         PluginPickler(pickled := io.BytesIO()).dump(environment)
         self._control, theirs = socket.socketpair()
         variables = {
-            "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
+            "PYTHONPATH": import_path(),
             "PYTHONHASHSEED": "0",  # or the order of a set would differ when a run is resumed
             "OPENBLAS_NUM_THREADS": "1",
         }

@@ -12,8 +12,8 @@ from pydantic import Field
 
 from driftline.core import progress
 from driftline.core.errors import DriftlineError
-from driftline.core.records import Message, without_reasoning
-from driftline.environments import Environment, FeedbackModel, FeedbackRequest, Response
+from driftline.core.records import Message, Turn, without_reasoning
+from driftline.environments import Environment, FeedbackModel, FeedbackRequest, Response, saying
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
 from driftline.scorers.judges.cache import start_model
 from driftline.scorers.judges.settings import ChatModel
@@ -43,8 +43,7 @@ class PartnerEnvironment(Environment):
     async def write_feedback(self, ask: AskPartner, request: FeedbackRequest) -> Response: ...
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        partner = self.partner.identity() | {"model": self.partner.model_identity(lookups)}
-        return self.identity() | {"partner": partner}
+        return self.identity() | {"partner": self.partner.pinned_identity(lookups)}
 
     def check_setup(self, lookups: Lookups) -> None:
         self.partner.check_setup(lookups)
@@ -75,6 +74,11 @@ class PartnerEnvironment(Environment):
             yield partial(self.write_feedback, ask)
         finally:
             await model.close()
+
+
+def going_on(turn: Turn, feedback: str) -> Response:
+    """Ends on a reply that was cut off, since going on would hide that from a judge."""
+    return Response(end_reason=turn.stop_reason) if turn.cut_off else saying(feedback)
 
 
 def partner_of(environment: Environment | None) -> Partner | None:

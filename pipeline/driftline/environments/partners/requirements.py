@@ -14,8 +14,14 @@ from driftline.core.errors import suggest
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn, without_reasoning
 from driftline.core.spec import Spec
-from driftline.environments import EnvironmentFailedError, FeedbackModel, FeedbackRequest, Response
-from driftline.environments.partners.base import AskPartner, Partner, PartnerEnvironment
+from driftline.environments import (
+    EnvironmentFailedError,
+    FeedbackModel,
+    FeedbackRequest,
+    Response,
+    saying,
+)
+from driftline.environments.partners.base import AskPartner, Partner, PartnerEnvironment, going_on
 from driftline.scorers import AnyVerifier
 from driftline.scorers.base import Verifier, judge, verify_yes_or_no
 from driftline.scorers.columns import column, problem_in
@@ -54,9 +60,7 @@ class Requirements(PartnerEnvironment):
     max_turns: int = Field(default=5, ge=1)
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
-        if turns[-1].cut_off:
-            return Response(end_reason=turns[-1].stop_reason)
-        return Response([Message(role="user", content=self.feedback)])
+        return going_on(turns[-1], self.feedback)
 
     async def write_feedback(self, ask: AskPartner | None, request: FeedbackRequest) -> Response:
         if request.response.end_reason:
@@ -66,10 +70,9 @@ class Requirements(PartnerEnvironment):
         before = [mark == "1" for mark in request.state_key or "0" * len(wanted)]
         unmet = [one.text for one, is_met in zip(wanted, met, strict=True) if not is_met]
         text = "\n- ".join([self.feedback, *unmet[: self.raised]])
-        said = [Message(role="user", content=text)]
         forgotten = sum(old and not new for old, new in zip(before, met, strict=True))
         return replace(
-            Response(said) if unmet else Response(end_reason="solved"),
+            saying(text) if unmet else Response(end_reason="solved"),
             reward=(sum(met) - sum(before)) / len(wanted),
             state_key="".join(str(int(is_met)) for is_met in met),
             events={"requirements_to_keep": sum(before), "requirements_forgotten": forgotten},
@@ -77,9 +80,6 @@ class Requirements(PartnerEnvironment):
 
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: [self._verifier_of(one) for one in self._of(task)])
-
-    def columns_read(self, task: Task) -> Any:
-        return task.columns
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         return super().contents(lookups) if self.partner else self.identity()

@@ -5,8 +5,8 @@ from typing import Any
 
 from driftline.core.hashing import seed_from
 from driftline.core.records import Message, Task, Turn, without_reasoning
-from driftline.environments import FeedbackRequest, Response
-from driftline.environments.partners.base import AskPartner, PartnerEnvironment
+from driftline.environments import FeedbackRequest, Response, saying
+from driftline.environments.partners.base import AskPartner, PartnerEnvironment, going_on
 from driftline.scorers.columns import problem_in
 from driftline.sources import column_names
 from driftline.sources.rows import Row
@@ -27,9 +27,7 @@ class SimulatedUser(PartnerEnvironment):
     )
 
     def respond(self, task: Task, turns: Sequence[Turn]) -> Response:
-        if turns[-1].cut_off:  # going on would hide the cut from a judge of the dialogue
-            return Response(end_reason=turns[-1].stop_reason)
-        return Response([Message(role="user", content="Please go on.")])
+        return going_on(turns[-1], "Please go on.")
 
     async def write_feedback(self, ask: AskPartner, request: FeedbackRequest) -> Response:
         brief = "\n\n".join(filter(None, (self.instructions, self._persona(request.task))))
@@ -45,7 +43,7 @@ class SimulatedUser(PartnerEnvironment):
         events = {"partner_replies_cut": int(reply.is_cut_off)}
         if not reply.text or _END in reply.text:
             return Response(end_reason="user_left", events=events)
-        return Response([Message(role="user", content=reply.text)], events=events)
+        return saying(reply.text, events=events)
 
     def gold_problem(self, task: Task) -> str | None:
         return problem_in(lambda: self._persona(task))

@@ -8,7 +8,16 @@ from typing import Any, Self
 from pydantic import SerializeAsAny, model_validator
 
 from driftline.core.records import Task, ToolSchema, Turn, Verdict
-from driftline.environments import AnyEnvironment, Context, Environment, FeedbackModel, Response
+from driftline.environments import (
+    AnyEnvironment,
+    Context,
+    Environment,
+    FeedbackModel,
+    Response,
+    has_scores,
+    opening_context,
+    verifier_of,
+)
 from driftline.environments.instances import Instance, StatefulEnvironment
 from driftline.environments.instances.driver import open_seeded
 from driftline.environments.partners.base import partner_of
@@ -48,12 +57,12 @@ class Wrapper(StatefulEnvironment):
 
     @property
     def inner_has_scores(self) -> bool:
-        return self.environment.gives_rewards or bool(getattr(self.environment, "verifier", None))
+        return has_scores(self.environment)
 
     @property
     def inner_scoring(self) -> Mapping[str, Any]:
         """The settings of the `environment` scorer, where the inner one's verdicts are rewards."""
-        if verifier := getattr(self.environment, "verifier", None):
+        if verifier := verifier_of(self.environment):
             return {"pass_at": verifier.passing, "total": "last"}
         return self.environment.reward_scoring
 
@@ -92,7 +101,7 @@ def opened(environment: Environment, task: Task, seed: int) -> tuple[Instance, C
         assert isinstance(environment, StatefulEnvironment)
         instance = open_seeded(environment, task, seed)
         return instance, environment.first_context(task, instance)
-    return _Dialogue(environment, task), Context(environment.opening(task), environment.tools())
+    return _Dialogue(environment, task), opening_context(environment, task)
 
 
 def value_of(verdict: Verdict) -> float:

@@ -7,8 +7,8 @@ from typing import Any, Self, cast
 
 from pydantic import Field, model_validator
 
-from driftline.core.records import Message, Task, Turn
-from driftline.environments import Context, Response
+from driftline.core.records import Task, Turn
+from driftline.environments import Context, Response, saying
 from driftline.environments.instances import Instance
 from driftline.environments.wrappers import Wrapper, opened, value_of
 
@@ -54,7 +54,7 @@ class _Chain(Instance):
         settings = self._settings
         if self._inner is None:  # this turn was the reflection
             self._begin()
-            return _said(f"{settings.restart}\n\n{self.opening.messages[-1]['content']}")
+            return saying(f"{settings.restart}\n\n{self.opening.messages[-1]['content']}")
         self._turns += 1
         response = self._inner.step(replace(turn, turn=self._turns))
         self._rewards.append(response.reward or 0.0)
@@ -63,7 +63,7 @@ class _Chain(Instance):
         self.close()
         score = value_of(response.verdict) if response.verdict else math.fsum(self._rewards)
         is_last = self._attempts == settings.attempts
-        after = Response(end_reason="answered") if is_last else _said(settings.instructions)
+        after = Response(end_reason="answered") if is_last else saying(settings.instructions)
         own = {name: getattr(response, name) for name in ("verdict", "tool_status", "events")}
         return replace(after, reward=score, **own)
 
@@ -75,7 +75,3 @@ class _Chain(Instance):
     def _begin(self) -> None:
         self._inner, self.opening = opened(self._settings.environment, self._task, self._seed)
         self._attempts, self._turns, self._rewards = self._attempts + 1, 0, list[float]()
-
-
-def _said(text: str) -> Response:
-    return Response([Message(role="user", content=text)])

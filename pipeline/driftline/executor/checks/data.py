@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
 import polars as pl
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError
+from driftline.core.plugins import plugins_in
 from driftline.core.pool import WorkerError
-from driftline.core.records import Split, Task
-from driftline.environments import Environment
+from driftline.core.records import SPLITS, Task
+from driftline.environments import Environment, verifier_of
 from driftline.methods.datasets.groups import Outcomes
 from driftline.methods.datasets.imitation import Successes
 from driftline.recipe.sections import Recipe
@@ -21,7 +21,7 @@ from driftline.scorers.judges.writer import writer_of
 from driftline.sources.kinds import Released
 from driftline.sources.splits import normalise_prompt
 from driftline.stages.filter.conditions import check_conditions
-from driftline.stages.shared.gold import Reader, gold_problems
+from driftline.stages.shared.gold import Reader, evaluators_of, gold_problems
 from driftline.store.artifacts import Artifact
 from driftline.store.lineage import Lineage
 from driftline.store.lookups import Lookups
@@ -87,6 +87,16 @@ def _check_reward_scale(recipe: Recipe, task_set: Artifact) -> None:
     progress.warn(f"{message} Here only the counts of successes depend on it.")
 
 
+def check_plugins(recipe: Recipe) -> None:
+    """Keys hold the digest of a user's file as `source`. Another name would sample all anew."""
+    own = {type(part) for part in plugins_in(recipe) if part.is_users_own}
+    for name in sorted(kind.__name__ for kind in own if "source" in kind.model_fields):
+        progress.warn(
+            f"{name} has a setting named `source`, which no stage's key can hold, so a change of "
+            "it repeats no work. Rename it."
+        )
+
+
 def check_filter(recipe: Recipe, lookups: Lookups) -> None:
     check_conditions(recipe)
     for evaluation_set in recipe.filter.contamination:
@@ -109,15 +119,11 @@ def check_scoring(
     for stage, asking in {"rewrite": recipe.rewriter, "curriculum": recipe.variants}.items():
         if stage in stages and (writer := writer_of(asking)):
             writer.check_setup(lookups)
-    evaluators: list[Reader] = []
-    if "evaluate" in stages:
-        evaluators = [recipe.evaluate.environment or recipe.sample.environment, recipe.metric]
+    evaluators = evaluators_of(recipe) if "evaluate" in stages else []
     for part in (*readers, *evaluators):
         if isinstance(part, Environment):
             part.check_setup(lookups)
-    parts = (
-        one for part in (*readers, *evaluators) for one in (part, getattr(part, "verifier", None))
-    )
+    parts = (one for part in (*readers, *evaluators) for one in (part, verifier_of(part)))
     for scorer in {id(part): part for part in parts if isinstance(part, Scorer)}.values():
         scorer.check_setup(lookups)
         if {"sample", "evaluate"} & set(stages):
@@ -167,7 +173,7 @@ def _check_gold(tasks: Iterable[Task], readers: Sequence[Reader], limit: float) 
 
 def _show_readings(tasks: Sequence[Task], readers: Sequence[Reader]) -> None:
     """A readable answer may still be misread, so a few are shown, the altered ones first."""
-    parts = (getattr(reader, "verifier", reader) for reader in readers)
+    parts = (verifier_of(reader) or reader for reader in readers)
     scorers = [part for part in parts if isinstance(part, Scorer)]
     readings = {}
     for task in (task for task in tasks if task.derived_as != "verify"):
@@ -180,7 +186,7 @@ def _show_readings(tasks: Sequence[Task], readers: Sequence[Reader]) -> None:
 
 
 def check_splits(recipe: Recipe, counts: Mapping[str, int], stages: Collection[str]) -> None:
-    splits = {name: counts[name] for name in get_args(Split) if counts[name]}
+    splits = {name: counts[name] for name in SPLITS if counts[name]}
     section, split = "trajectories" if recipe.trajectories else "tasks", recipe.evaluate.split
     if isinstance(recipe.origin.sources.get("source"), Released):
         for name in ("holdout", "validation"):

@@ -6,7 +6,7 @@ from itertools import islice
 
 from driftline.core import progress
 from driftline.core.errors import BadInputError
-from driftline.core.logs import Log
+from driftline.core.logs import Log, role_of
 from driftline.core.records import Task
 from driftline.environments import Context, Environment
 from driftline.models.chat import Chat
@@ -15,6 +15,7 @@ from driftline.models.dialects.probes import said
 from driftline.models.dialects.rendering import Repair
 from driftline.models.policy import Policy
 from driftline.models.reprompting import has_a_default_system_prompt
+from driftline.models.samplers import Distribution
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.dialogue import RolloutSpec, open_conversation, require_room
 from driftline.rollouts.openings import first_opening
@@ -40,7 +41,7 @@ def check_models(
         _check_sampling(recipe)
     if "evaluate" in stages:
         attempts.sampler(recipe).check(policy)
-        (recipe.evaluate.environment or recipe.sample.environment).check()
+        recipe.evaluation_environment.check()
         for benchmark in recipe.evaluate.benchmarks:
             benchmark.check()
     chat = Chat.load(policy)
@@ -115,7 +116,7 @@ def _check_prompts(spec: RolloutSpec, chat: Chat, tasks: Sequence[Task]) -> None
 
 def _check_sampling(recipe: Recipe) -> None:
     sample, data = recipe.sample, recipe.dataset
-    plain = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
+    plain = Distribution().model_dump()
     changed = [f"sample.{name}" for name in plain if getattr(sample, name) != plain[name]]
     if changed and recipe.needs_plain_samples and not data.is_online:
         progress.warn(
@@ -174,7 +175,7 @@ def _environment_repairs(
 ) -> set[Repair]:
     """Renders a dummy turn with feedback, and with a tool call if there are tools."""
     tools, role = opening.tools, environment.feedback_role
-    roles = [message["role"].replace("developer", "system") for message in opening.messages]
+    roles = list(map(role_of, opening.messages))
     has_feedback = environment.max_turns > 1
     chat.require_rendered([*roles, "assistant", role] if has_feedback else roles, tools)
     conversation = Conversation(chat, opening.messages, tools)

@@ -15,7 +15,7 @@ from driftline.models.samplers import Sampler
 from driftline.models.samplers.auto import AutoSampler
 from driftline.models.samplers.vllm import VllmSampler
 from driftline.models.shape import Shape
-from driftline.training.forward import TreeForward
+from driftline.training.forward import PaddedForward, TreeForward
 from driftline.training.memory import TrainingMemory
 from driftline.training.settings import TrainSpec
 
@@ -131,7 +131,9 @@ class ModelCosts:
         return Cost(tokens, seconds, local * memory, local * least)
 
     def _budget(self, spec: TrainSpec) -> int:
-        return spec.micro_batch_tokens or TreeForward(self.hardware.gpus > 0).default_budget
+        is_padded, on_gpu = spec.forward == "padded", self.hardware.gpus > 0
+        forward = PaddedForward() if is_padded else TreeForward(on_gpu)
+        return spec.micro_batch_tokens or forward.default_budget
 
     def _pass_seconds(self, tokens: float) -> float:
         return 2 * tokens * (self.shape.products + self.shape.head) / self.hardware.flops

@@ -16,7 +16,6 @@ from driftline.store.artifacts import Artifact
 
 _CLEARLY = 1.1
 """A job is refused only if it needs this many times the memory, since the estimate may be high."""
-_WITH_A_MODEL = ("curriculum", "sample", "score", "reference", "train", "evaluate")
 
 
 def estimate(costs: StageCosts) -> list[StageEstimate]:
@@ -39,7 +38,7 @@ def check_fit(project: Project, task_set: Artifact, stages: Collection[str]) -> 
         return
     costs, replicas = StageCosts(project, task_set, Hardware.here()), project.recipe.replicas
     for stage in _needed_stages(project):
-        if stage not in stages or stage not in _WITH_A_MODEL or replicas.cluster_for([stage]):
+        if stage not in stages or stage not in costs.with_a_model or replicas.cluster_for([stage]):
             continue
         try:
             cost = costs.of(stage)

@@ -1,5 +1,6 @@
 """Adds up the cost of each stage of a recipe, over all of its rounds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -15,7 +16,6 @@ from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.gpu_shares import gpu_shares
 from driftline.scorers.judges.settings import ChatModel, ModelScorer
 from driftline.stages.evaluate import attempts
-from driftline.stages.tasks import evaluation_tasks
 from driftline.store.artifacts import Artifact
 
 _SECONDS_FOR_A_ROW = 1e-4
@@ -29,7 +29,12 @@ class StageCosts:
     hardware: Hardware
 
     def of(self, stage: str) -> Cost:
-        by_stage = {
+        rows = Cost(seconds=self._dialogues.count * _SECONDS_FOR_A_ROW)
+        return self.with_a_model.get(stage, Cost)() + rows
+
+    @property
+    def with_a_model(self) -> dict[str, Callable[[], Cost]]:
+        return {
             "curriculum": self._pilot,
             "sample": self._sample,
             "score": self._score,
@@ -37,8 +42,6 @@ class StageCosts:
             "train": self._train,
             "evaluate": self._evaluate,
         }
-        rows = Cost(seconds=self._dialogues.count * _SECONDS_FOR_A_ROW)
-        return by_stage.get(stage, Cost)() + rows
 
     @cached_property
     def _recipe(self) -> Recipe:
@@ -103,9 +106,9 @@ class StageCosts:
         return training(shares["trainer"]) + sampling
 
     def _evaluate(self) -> Cost:
-        recipe, store, total = self._recipe, self.project.store, Cost()
-        own = evaluation_tasks(recipe, store)
-        tasks, split = store.build(own) if own else self.task_set, recipe.evaluate.split
+        recipe, split, total = self._recipe, self._recipe.evaluate.split, Cost()
+        has_its_own = recipe.evaluate.tasks is not None
+        tasks = self.project.build_tasks(of_evaluation=True) if has_its_own else self.task_set
         for spec in attempts.decodings(recipe).values():
             work = played(tasks, split, spec, self._policy.context)
             total += self._rollouts(attempts.sampler(recipe), spec, work)

@@ -15,7 +15,7 @@ from driftline.core.records import Piece, Split, Trajectory
 from driftline.derive.pairs import PairSpec
 from driftline.methods.rewrites import Rewriter
 from driftline.rollouts.dialogue import RolloutSpec
-from driftline.store.artifacts import Artifact
+from driftline.store.artifacts import Artifact, shards_of
 from driftline.store.rows import has_table, scan
 from driftline.store.spans import in_spans
 from driftline.training.examples import Example, Examples, dataset_of, stored_items
@@ -172,7 +172,7 @@ class Dataset(ABC):
     def _items(self, inputs: Inputs, split: Split, made: Examples) -> Iterator[pa.RecordBatch]:
         inputs = _as_trained(inputs)
         rows = StoredRows(inputs, self.objective.needs_reference)
-        shards = [shard for artifact in inputs.values() for shard in artifact.shards("turns")]
+        shards = shards_of("turns", inputs.values())
         spans = in_spans(self._records_of(inputs, split), self.sides, shards, StoredTurns.read)
         for records, turns in spans:
             turn = pl.col("turn") if "turn" in records.columns else None

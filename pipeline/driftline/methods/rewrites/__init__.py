@@ -68,7 +68,7 @@ class Rewriter(Plugin):
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
         writer = writer_of(self)
-        return self.identity() | ({"writer": writer.contents(lookups)} if writer else {})
+        return self.identity() | ({"writer": writer.pinned_identity(lookups)} if writer else {})
 
 
 BUILT_IN = {

@@ -9,7 +9,7 @@ from typing import ClassVar
 import polars as pl
 
 from driftline.core.records import Message, Trajectory
-from driftline.derive.outcomes import first_reason
+from driftline.derive.outcomes import sft_drop_reason
 from driftline.methods.rewrites import Original, Rewriter, Workbench
 from driftline.models.chat import Chat
 from driftline.scorers.base import Scorer
@@ -24,8 +24,7 @@ class TraceCodegen(Rewriter):
             yield "it needs a scorer of the kind program_trace. Name one in weigh.scorer"
 
     def drop_reason(self, passing: float) -> pl.Expr:
-        score, is_cut_off = pl.col("score"), pl.col("has_cut_off_turn")
-        return first_reason(failed_score=score.is_null(), cut_off=is_cut_off, unsolved=score <= 0)
+        return sft_drop_reason(None)
 
     def rewrite(self, originals: Sequence[Original], bench: Workbench) -> list[Trajectory | str]:
         programs = [_kept(one) for one in originals]

@@ -65,7 +65,7 @@ class TaskTransform(Plugin):
         return iter(())
 
     def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return self.identity() | {"writer": self.writer.contents(lookups)}
+        return self.identity() | {"writer": self.writer.pinned_identity(lookups)}
 
 
 BUILT_IN = {

@@ -71,7 +71,7 @@ class CallFormat:
             raise ValueError(NOT_AS_ASKED)
         calls = [call for found in as_list(parsed.get("tool_calls")) for call in _calls(found)]
         if self.is_untyped and tools:
-            calls = [_typed(call, tools) for call in calls]
+            calls = [typed(call, tools) for call in calls]
         return content, calls
 
     def _skipped_text(self, events: Sequence[Mapping[str, Any]]) -> str:
@@ -242,7 +242,7 @@ def _python_calls(source: str) -> list[Call]:
     raise ValueError("it needs a name, and a literal value for each named argument")
 
 
-def _typed(call: Call, tools: Sequence[ToolSchema]) -> Call:
+def typed(call: Call, tools: Sequence[ToolSchema]) -> Call:
     """Parses text arguments as JSON, unless the tool's schema allows a string there."""
     functions = (tool["function"] for tool in tools)
     schema = next((f.get("parameters") for f in functions if f.get("name") == call["name"]), None)

@@ -16,6 +16,7 @@ from driftline.core.records import (
     split_reasoning,
     with_preface,
     with_tags_escaped,
+    without_thought_tags,
 )
 from driftline.models.dialects import probes, rendering
 from driftline.models.dialects.call_formats import HERMES, CallFormat
@@ -26,7 +27,7 @@ from driftline.models.dialects.reading import ParsedReply, ReplyParser
 from driftline.models.dialects.reasoning import Reasoning
 from driftline.models.dialects.rendering import Repair, TemplateAdapter
 from driftline.models.dialects.tool_use import ToolUse
-from driftline.models.tool_calls import read_calls, text_before_calls
+from driftline.models.tool_calls import split_calls
 
 _NOTHING = "\ufdd1"
 """A noncharacter that stands in for empty content, which some templates refuse."""
@@ -72,9 +73,7 @@ class Dialect:
             for call, logged in zip(calls_of(given), given.get("tool_calls", ()), strict=True)
         ]
         if not calls and next_role == "tool" and self._own_format(tools):
-            with suppress(ValueError):  # an example or a demonstration has its calls in its text
-                calls = [{"name": c.name, "arguments": c.arguments} for c in read_calls(content)]
-                content = text_before_calls(content) if calls else content
+            content, calls = split_calls(content)  # an example has its calls in its text
         if thought or not self.reasoning.is_verbatim:
             parts = (thought, content) if thought else _split_leading_thought(content)
             thought, answer = (with_tags_escaped(part, THOUGHT_TAGS) for part in parts)
@@ -108,7 +107,7 @@ class Dialect:
         """Turns a logged reply into the (prompt, completion) that the model would have seen."""
         reasoning = self.reasoning
         thought, answer, unclosed = split_reasoning(reply["content"])
-        inside = reasoning.in_own_markers(thought.replace(THINK, "").replace(THINK_END, "")).strip()
+        inside = reasoning.in_own_markers(without_thought_tags(thought)).strip()
         if inside and not reasoning.is_known:
             repairs.add(Repair.ASSUMED_MARKERS)
         text = self._render_reply(reply, tools, repairs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from driftline.core.errors import BadInputError
-from driftline.core.logs import LogMessage
+from driftline.core.logs import LogMessage, call_id
 from driftline.core.records import ToolSchema, shared_prefix
 
 Template = Callable[[Sequence[LogMessage], Sequence[ToolSchema], bool], str]
@@ -14,7 +14,7 @@ Template = Callable[[Sequence[LogMessage], Sequence[ToolSchema], bool], str]
 
 QUESTION, THOUGHT, ANSWER = "probe-question", "probe-thought", "probe-answer"
 FOLLOW_UP, RESULT, PURPOSE, VALUE = "probe-more", "probe-result", "probe-purpose", "probe-value"
-NAME, CALL_ID = "probe_tool", "call00000"
+NAME, CALL_ID = "probe_tool", call_id(0)
 ARGUMENTS = {"count": 7, "text": VALUE}
 _PROPERTIES = {
     "count": {"type": "integer", "description": "A number"},
@@ -35,7 +35,7 @@ def said(role: str, content: str) -> LogMessage:
 
 def call_message(count: int = 1, as_text: bool = False, first_id: str = CALL_ID) -> LogMessage:
     function = {"name": NAME, "arguments": json.dumps(ARGUMENTS) if as_text else ARGUMENTS}
-    ids = (first_id, "call00001")[:count]
+    ids = (first_id, call_id(1))[:count]
     calls = [{"type": "function", "id": one, "function": function} for one in ids]
     return said("assistant", "") | {"tool_calls": calls}
 

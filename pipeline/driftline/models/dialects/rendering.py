@@ -10,7 +10,7 @@ from enum import StrEnum
 from itertools import count
 
 from driftline.core import exact_json
-from driftline.core.logs import Call, LogMessage, tagged
+from driftline.core.logs import Call, LogMessage, call_id, tagged
 from driftline.core.records import THINK, THINK_END, ToolSchema, split_reasoning
 from driftline.models.dialects.probes import said
 from driftline.models.dialects.reasoning import Reasoning
@@ -66,7 +66,7 @@ class TemplateAdapter:
     reasoning: Reasoning
     use: ToolUse
     repairs: set[Repair]
-    _fresh_ids: Iterator[str] = field(default_factory=lambda: (f"call{n:05d}" for n in count()))
+    _fresh_ids: Iterator[str] = field(default_factory=lambda: map(call_id, count()))
 
     def messages(self, messages: Sequence[LogMessage]) -> list[LogMessage]:
         starts = [i for i, message in enumerate(messages) if message["role"] != "tool" or not i]

@@ -1,6 +1,5 @@
 """Samples with vLLM in this process. Requests stream in, with no barrier between turns."""
 
-import importlib.util
 import json
 import math
 import uuid
@@ -9,7 +8,7 @@ from typing import Any, Self
 
 from pydantic import Field, JsonValue, field_validator
 
-from driftline.core.errors import BadInputError, DriftlineError, one_line
+from driftline.core.errors import BadInputError, DriftlineError, one_line, require_extra
 from driftline.models.chat import NO_LIMIT
 from driftline.models.policy import Policy
 from driftline.models.samplers import Completion, Engine, ExactSampler, Learner, Request
@@ -73,12 +72,11 @@ class VllmSampler(ExactSampler):
         return self.model_copy(update={"engine_args": defaults | self.engine_args})
 
     def check(self, policy: Policy) -> None:
-        if importlib.util.find_spec("vllm") is None:
-            raise BadInputError(
-                "The vllm sampler needs vLLM, which is not installed. Install Driftline's [vllm] "
-                "extra (`make install GPU=1` in a clone), or use the slower embedded sampler with "
-                "--set sample.sampler=transformers."
-            )
+        otherwise = (
+            "in a clone with `make install GPU=1`. The slower embedded sampler needs nothing: "
+            "--set sample.sampler=transformers"
+        )
+        require_extra("vllm", "vllm", "The vllm sampler", otherwise)
 
     async def start(self, policy: Policy, context_limit: int) -> Engine:
         from vllm import AsyncEngineArgs

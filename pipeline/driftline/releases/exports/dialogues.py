@@ -8,11 +8,18 @@ from typing import Any
 import polars as pl
 
 from driftline.core import exact_json
-from driftline.core.logs import LogMessage, turn_indices
+from driftline.core.logs import LogMessage, as_context, turn_indices
 from driftline.core.records import Task, ToolSchema
 from driftline.scorers.cases import Case
-from driftline.store.artifacts import Artifact
-from driftline.store.rows import has_table, read_rows, read_without_ids, scan, shards_by_trajectory
+from driftline.store.artifacts import Artifact, shards_of
+from driftline.store.rows import (
+    has_table,
+    read_rows,
+    read_without_ids,
+    scan,
+    shards_by_trajectory,
+    whole_scores,
+)
 
 Messages = list[LogMessage]
 Fields = dict[str, Any]
@@ -29,7 +36,7 @@ def records_of(table: str, artifacts: Mapping[str, Artifact], scorer: str) -> pl
         if has_table("logs", artifacts):
             extras.append(scan("logs", artifacts).select("trajectory_id", "reward"))
         if has_table("scores", artifacts):
-            whole = scan("scores", artifacts).filter(pl.col("turn").is_null(), scorer=scorer)
+            whole = whole_scores(artifacts).filter(scorer=scorer)
             name = "score" if extras else "reward"  # a log keeps its own reward
             extras.append(whole.select("trajectory_id", pl.col("value").alias(name)))
         if has_table("weights", artifacts):
@@ -65,7 +72,7 @@ class Dialogues:
         self.tools = tools
         self.are_logs = has_table("logs", artifacts)
         table = "logs" if self.are_logs else "trajectories"
-        self.shards = [shard for artifact in artifacts.values() for shard in artifact.shards(table)]
+        self.shards = shards_of(table, artifacts.values())
         """Those that hold the messages."""
         self._logs, self._sampled = lru_cache(8)(_logs_in), lru_cache(8)(_sampled_in)
 
@@ -90,8 +97,7 @@ class Dialogues:
             messages = case.as_log_messages(has_tools=bool(tools))
         if turn:
             *history, reply = messages[: turn_indices(messages)[turn - 1] + 1]
-            history = [m | {"weight": 0} if m["role"] == "assistant" else m for m in history]
-            messages = [*history, reply]
+            messages = [*as_context(history), reply]
         return messages, tools
 
     @cached_property

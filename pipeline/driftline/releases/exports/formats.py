@@ -12,6 +12,7 @@ from driftline.core.logs import (
     LogMessage,
     as_message,
     calls_of,
+    role_of,
     text_of,
     turn_indices,
     with_call_ids,
@@ -196,7 +197,7 @@ def _with_arguments(message: LogMessage, arguments: Sequence[Any]) -> LogMessage
 
 
 def _system(messages: Messages) -> str | None:
-    is_system = bool(messages) and messages[0]["role"] in ("system", "developer")
+    is_system = bool(messages) and role_of(messages[0]) == "system"
     return text_of(messages[0]) if is_system else None
 
 

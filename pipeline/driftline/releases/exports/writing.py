@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import get_args
 
 import polars as pl
 
 from driftline.core import exact_json, progress
 from driftline.core.errors import BadInputError, require_known
-from driftline.core.records import NEW_CONTEXTS, Split
+from driftline.core.records import NEW_CONTEXTS, SPLITS
 from driftline.executor.plan import Project
 from driftline.releases.exports.dialogues import (
     Dialogues,
@@ -28,7 +27,6 @@ from driftline.store.rows import has_table
 from driftline.store.spans import in_spans
 
 _TABLES = ("trajectories", "advantages", "pairs", "labels", "groups")
-_SPLITS = get_args(Split)
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def export(
     require_known("format", form, FORMATS)
     require_known("table", table, _TABLES)
     if split is not None:
-        require_known("split", split, _SPLITS)
+        require_known("split", split, SPLITS)
     if path.suffix not in (".jsonl", ".json"):
         raise BadInputError(f"{path}: an export is a .jsonl or a .json file. Rename it.")
     if path.exists():
@@ -93,7 +91,7 @@ def export(
     _write(path, lines())
     for loss, count in (+writer.losses).items():
         progress.warn(f"To fit the {form} format, {count} {loss}.")
-    return Export(path, table, {n: written[n] for n in _SPLITS if n in written})
+    return Export(path, table, {n: written[n] for n in SPLITS if n in written})
 
 
 def _row(record: Fields, dialogues: Dialogues, writer: Format) -> str | None:

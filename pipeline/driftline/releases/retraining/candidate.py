@@ -1,11 +1,11 @@
 """Trains a candidate model, and evaluates it against the champion."""
 
 from dataclasses import dataclass, field, replace
-from typing import get_args
 
 from driftline.core import progress
 from driftline.core.hashing import digest
-from driftline.core.records import Split
+from driftline.core.records import by_split
+from driftline.derive.gains import main_table
 from driftline.executor.checks.data import count_seen, tasks_behind
 from driftline.executor.plan import Project, artifacts_of
 from driftline.executor.runner import Runner
@@ -57,7 +57,7 @@ class CandidateRun:
         candidate = artifacts_of(steps, "train")[-1]
         counts = artifacts_of(steps, "tasks")[-1].manifest.counts
         self.record["candidate"] = candidate.manifest.name
-        self.record["tasks"] = {split: counts[split] for split in get_args(Split)}
+        self.record["tasks"] = by_split(counts)
         if champion and champion.manifest.spec["weights"] == candidate.manifest.weights:
             return GateDecision("unchanged", ["The candidate has the champion's own weights."])
         if candidate.manifest.weights in self.state.withdrawn:
@@ -87,7 +87,8 @@ class CandidateRun:
             )
             return gate.result_of(self._evaluate(longer, "second look", None))
 
-        is_sampled = next(iter(evaluation.manifest.spec["tables"].values()))["temperature"] > 0
+        decoding = evaluation.manifest.spec["tables"][main_table(evaluation.manifest)]
+        is_sampled = decoding["temperature"] > 0
         can_help = is_sampled and not any(gate.over_limits(spec, first, results))
         evidence = digest(main_rows(evaluation).select("model", "trajectory_id", "reward").rows())
         decision = self.state.decision_on(evidence)

@@ -5,9 +5,9 @@ from typing import Any
 
 from driftline.derive.gains import main_measure, main_results
 from driftline.derive.metrics import gain_parts, paired_gain, without_cut_offs
-from driftline.derive.significance import at_their_worst, by_task, p_value, share_of_budget
+from driftline.derive.significance import p_value, share_of_budget
 from driftline.recipe.retraining import RetrainSpec
-from driftline.stages.evaluate import main_rows
+from driftline.stages.evaluate import judged_values
 from driftline.store.artifacts import Artifact
 
 Result = dict[str, Any]
@@ -23,8 +23,7 @@ def result_of(evaluation: Artifact) -> Result:
     """Both models' figures at the evaluation's temperature. Nulls count against the candidate."""
     manifest = evaluation.manifest
     figures, measure = main_results(manifest), main_measure(manifest)
-    rows, column = at_their_worst(main_rows(evaluation), manifest.spec["passing"]), measure.column
-    values = {model: by_task(rows, model, column) for model in ("reference", "trained")}
+    (rows, values), column = judged_values(evaluation), measure.column
 
     def side(model: str) -> dict[str, float | None]:
         own = figures[model]

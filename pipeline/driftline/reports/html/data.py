@@ -10,6 +10,7 @@ import polars as pl
 from driftline.core.records import DEMONSTRATION
 from driftline.core.tables import Table, number, percent
 from driftline.derive.metrics import solved_by_turn
+from driftline.derive.outcomes import score_passes
 from driftline.derive.reward import returns
 from driftline.derive.statistics import lengths, longer_side, with_length_gaps
 from driftline.derive.weights import WeighSpec, beta_for, effective_share, tilted, with_weights
@@ -72,7 +73,7 @@ def data_sections(recipe: Recipe, stored: Sequence[Artifact]) -> Iterator[Sectio
 def _outcomes(recipe: Recipe, rows: pl.DataFrame, scores: pl.LazyFrame) -> pl.DataFrame:
     """Adds `solved` and `solved_at`, as an evaluation counts them. Failed scores are left out."""
     name, turn = recipe.reward_scorer, pl.col("turn")
-    passes = (pl.col("value") >= recipe.scorers[name].passing) & (pl.col("status") == "ok")
+    passes = score_passes(recipe.scorers[name].passing)
     by_trajectory = scores.filter(scorer=name).group_by("trajectory_id")
     found = by_trajectory.agg(
         is_known=pl.col("value").filter(turn.is_null()).first().is_not_null(),

@@ -7,7 +7,15 @@ from typing import Any
 import polars as pl
 
 from driftline.core.tables import Table, percent
-from driftline.derive.gains import SUCCESS, decoding_text, gain_lines, main_measure, main_results
+from driftline.derive.gains import (
+    SUCCESS,
+    decoding_text,
+    gain_lines,
+    main_measure,
+    main_results,
+    main_table,
+)
+from driftline.derive.metrics import MODELS
 from driftline.reports.html import charts
 from driftline.reports.html.charts import Chart, Section
 from driftline.reports.provenance import evaluation_text, repeats_rows, tokens_trained
@@ -58,7 +66,7 @@ def training(models: Sequence[Artifact]) -> Section:
 def before_and_after_section(evaluations: Sequence[Manifest], lineage: Lineage) -> Section:
     last = evaluations[-1]
     main = main_results(last)
-    solved = {model: main[model]["solved_by_turn"] for model in ("reference", "trained")}
+    solved = {model: main[model]["solved_by_turn"] for model in MODELS}
     cut_off = {model: main[model]["cut_off"] for model in solved}
     series = {model: (range(1, len(shares) + 1), shares) for model, shares in solved.items()}
     by_turn = Chart("Success by turn", f"{evaluation_title(last)}.")
@@ -86,14 +94,14 @@ def before_and_after_section(evaluations: Sequence[Manifest], lineage: Lineage) 
 
 def _budgets(results: Mapping[str, Any]) -> Iterator[Chart]:
     for key, title in (("solved", "Success by budget"), ("without_feedback", "Without feedback")):
-        rates = {m: results[m].get("budgets", {}).get(key) for m in ("reference", "trained")}
+        rates = {m: results[m].get("budgets", {}).get(key) for m in MODELS}
         if series := {m: ([*map(int, own)], [*own.values()]) for m, own in rates.items() if own}:
             yield charts.lines(Chart(title), "turns allowed", series, is_share=True)
 
 
 def _gains(evaluations: Sequence[Manifest]) -> Chart:
     *earlier, last = evaluations
-    main = next(iter(last.details))
+    main = main_table(last)
     results = {f"round {one.spec['round']}": one.details[main] for one in earlier}
     results |= {decoding_text(last, table): result for table, result in last.details.items()}
     measure = main_measure(last)

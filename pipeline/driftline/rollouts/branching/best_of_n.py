@@ -6,7 +6,7 @@ from pydantic import Field
 
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
-from driftline.environments import Environment
+from driftline.environments import Environment, has_scores
 from driftline.rollouts.branching import Branching
 from driftline.rollouts.dialogue import RolloutRunner
 from driftline.rollouts.states import DialogueState
@@ -20,8 +20,7 @@ class BestOfN(Branching):
         return await together(self._rollout(runner, task, sample) for sample in range(count))
 
     def problem_with(self, environment: Environment) -> str | None:
-        is_verified = getattr(environment, "verifier", None)
-        if is_verified or environment.gives_rewards or environment.is_users_own:
+        if has_scores(environment) or environment.is_users_own:
             return None
         return "best_of_n ranks by the environment's verifier. Give it one"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from driftline.core import exact_json
 from driftline.core.concurrency import together
-from driftline.core.records import Event, Task, Trajectory
+from driftline.core.records import Event, Task, Trajectory, tokens_in
 from driftline.environments import Environment
 from driftline.models.reprompting import appended
 from driftline.models.samplers.teacher import ChatSampler
@@ -50,7 +50,7 @@ class Magnet(Hinted):
             self.play(player, task, label, appended(task.system, hint))
             for player, label, hint in hints
         )
-        tokens = sum(len(turn.token_ids) for one in plain for turn in one.turns)
+        tokens = sum(tokens_in(one.turns) for one in plain)
         spent = Event(1, "rollouts_passed_over", count), Event(1, "tokens_passed_over", tokens)
         return [replace(right, events=(*spent, *right.events)), *wrong]
 

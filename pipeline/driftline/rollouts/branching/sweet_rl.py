@@ -1,7 +1,5 @@
 """SWEET-RL's sampling: several candidates for each turn of a rollout, none of which goes on."""
 
-from dataclasses import replace
-
 from pydantic import Field
 
 from driftline.core.concurrency import together
@@ -24,8 +22,7 @@ class Candidates(Branching):
         async def candidate(turn: int, number: int) -> Trajectory:
             label = f"{sample}.{turn}.{number}"
             state = await runner.play_from(end.before_turn(turn), label, turn)
-            state = replace(state, end_reason=state.end_reason or "horizon")
-            return state.trajectory(runner.name(task, label), Branch(parent, turn))
+            return state.at_horizon().trajectory(runner.name(task, label), Branch(parent, turn))
 
         rollout, others = end.trajectory(parent, Branch()), range(1, self.per_turn)
         turns = () if rollout.failure else range(1, len(end.turns) + 1)

@@ -1,7 +1,6 @@
 """REFUEL's sampling (arXiv 2410.04612): two continuations of one history, up to one horizon."""
 
 import random
-from dataclasses import replace
 
 from driftline.core.concurrency import together
 from driftline.core.records import Branch, Task, Trajectory
@@ -40,5 +39,4 @@ async def _play_to(
     horizon: int, runner: RolloutRunner, start: DialogueState, label: str
 ) -> DialogueState:
     """Samples up to the horizon, and past it while the last turn is a tool call (no reward)."""
-    state = await runner.play_from(start, label, horizon, past_calls=True)
-    return replace(state, end_reason=state.end_reason or "horizon")
+    return (await runner.play_from(start, label, horizon, past_calls=True)).at_horizon()

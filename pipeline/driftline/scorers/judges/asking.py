@@ -6,6 +6,9 @@ from typing import Protocol
 
 from driftline.core.records import Message, Status, Verdict
 
+TOP_LOGPROBS = 20
+"""How many alternatives are asked for at each token: the most that OpenAI's API gives."""
+
 Logprobs = dict[str, float]
 """Log-probabilities of the digits that could have stood in a token's place."""
 

@@ -3,18 +3,16 @@
 import asyncio
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-from anyio.from_thread import start_blocking_portal
-
-from driftline.core.overlap import batches_to_fill, result_of
+from driftline.core.overlap import batches_to_fill
 from driftline.core.records import Message
 from driftline.models.endpoint import Endpoint
 from driftline.scorers.base import Scored, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.asking import Question
-from driftline.scorers.judges.cache import CachedModel, JudgeSession
+from driftline.scorers.judges.cache import JudgeSession, in_sessions
 from driftline.scorers.judges.settings import ChatModel, ModelScorer
 from driftline.scorers.judges.verdicts import VerdictParser
 from driftline.store.jobs import Store
@@ -36,16 +34,8 @@ class Judge(ChatModel, ModelScorer):
     @abstractmethod
     async def judge(self, session: JudgeSession, cases: Sequence[Case]) -> Scored: ...
 
-    @contextmanager
-    def scoring(self, store: Store, usage: Counter[str]) -> Iterator[Scoring]:
-        model = CachedModel(self, store, usage)
-        with start_blocking_portal() as loop:  # one event loop for the batches of all threads
-            try:
-                yield lambda cases: result_of(
-                    loop.start_task_soon(self.judge, JudgeSession(model), cases)
-                )
-            finally:
-                loop.call(model.close)
+    def scoring(self, store: Store, usage: Counter[str]) -> AbstractContextManager[Scoring]:
+        return in_sessions(self, store, usage, self.judge)
 
     def batches_at_once(self, cases_each: int) -> int:
         slots = self.concurrency if self.base_url else self.sampler.most_in_flight

@@ -3,13 +3,17 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from anyio.from_thread import start_blocking_portal
+
+from driftline.core.concurrency import Item
 from driftline.core.errors import DriftlineError
 from driftline.core.hashing import digest, seed_from
+from driftline.core.overlap import result_of
 from driftline.core.secrets import without_credentials
 from driftline.models.chat import Chat
 from driftline.scorers.judges.asking import ChatClient, NoVerdictError, Question, Reply
@@ -109,6 +113,22 @@ class CachedModel:
         self._failure = self._failure or failure
         for call in self._in_flight.values():
             call.cancel()
+
+
+@contextmanager
+def in_sessions(
+    settings: ChatModel,
+    store: Store,
+    usage: Counter[str],
+    work: Callable[[JudgeSession, Item], Awaitable[T]],
+) -> Iterator[Callable[[Item], T]]:
+    """Yields a function that does `work` on one batch, in a session of its own, from any thread."""
+    model = CachedModel(settings, store, usage)
+    with start_blocking_portal() as loop:
+        try:
+            yield lambda batch: result_of(loop.start_task_soon(work, JudgeSession(model), batch))
+        finally:
+            loop.call(model.close)
 
 
 async def start_model(settings: ChatModel, lookups: Lookups, usage: Counter[str]) -> ChatClient:

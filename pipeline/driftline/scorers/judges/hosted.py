@@ -6,11 +6,16 @@ from collections import Counter
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.samplers import Distribution, Engine, Request
-from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
+from driftline.scorers.judges.asking import (
+    TOP_LOGPROBS,
+    NoVerdictError,
+    Question,
+    Reply,
+    digit_tokens,
+)
 from driftline.scorers.judges.settings import ChatModel
 
 _VERDICT_TOKENS = 6
-_TOP_LOGPROBS = 20
 
 
 class Hosted:
@@ -34,15 +39,14 @@ class Hosted:
             stop_ids=chat.stop_ids,
             seed=seed,
             distribution=Distribution(temperature=self._settings.temperature),
-            alternatives=_TOP_LOGPROBS if question.wants_odds else 0,
+            alternatives=TOP_LOGPROBS if question.wants_odds else 0,
         )
         async with self._semaphore:
             completion = await self._engine.generate(request)
             self._engine.forget(request.trajectory_id)
-        written = completion.token_ids
-        self._usage.update(calls=1, prompt_tokens=len(ids), reply_tokens=len(written))
-        if has_stopped := written[-1] in chat.stop_ids:
-            written = written[:-1]
+        self._usage.update(calls=1, prompt_tokens=len(ids), reply_tokens=len(completion.token_ids))
+        written = chat.without_stop(completion.token_ids)
+        has_stopped = len(written) < len(completion.token_ids)
         tokens = digit_tokens(
             (chat.decode([token]), [(chat.decode([i]), logprob) for i, logprob in others.items()])
             for token, others in zip(written, completion.alternatives, strict=False)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from driftline.core.concurrency import together
 from driftline.core.hashing import digest
 from driftline.core.records import Message, Task, Verdict, shared_prefix
 from driftline.scorers.base import TRUNCATED, Scored
-from driftline.scorers.cases import Case
+from driftline.scorers.cases import Case, grouped_by_task
 from driftline.scorers.columns import column
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
 from driftline.scorers.judges.base import Judge
@@ -87,9 +86,8 @@ class Pairwise(Judge):
         return as_text(column(task, "reference", self.reference))
 
     async def judge(self, session: JudgeSession, cases: Sequence[Case]) -> Scored:
-        finished = sorted((c for c in cases if not c.is_unfinished), key=lambda c: c.task.task_id)
-        groups = (list(group) for _, group in groupby(finished, lambda case: case.task.task_id))
-        pairs = (pair for group in groups for pair in self._pairs(group))
+        groups = grouped_by_task(case for case in cases if not case.is_unfinished)
+        pairs = (pair for task_id in sorted(groups) for pair in self._pairs(groups[task_id]))
         comparisons = await together(self._compare(session, *pair) for pair in pairs)
         played = defaultdict(list)
         for comparison in comparisons:

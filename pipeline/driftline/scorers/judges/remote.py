@@ -4,12 +4,19 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from driftline.core.logs import is_cut_off
 from driftline.core.secrets import hidden
 from driftline.models.endpoint import Endpoint, NoReplyError
-from driftline.scorers.judges.asking import NoVerdictError, Question, Reply, digit_tokens
+from driftline.scorers.judges.asking import (
+    TOP_LOGPROBS,
+    NoVerdictError,
+    Question,
+    Reply,
+    digit_tokens,
+)
 from driftline.scorers.judges.settings import ChatModel
 
-_ODDS = {"logprobs": True, "top_logprobs": 20}
+_ODDS = {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
 
 
 class Remote:
@@ -49,4 +56,4 @@ class Remote:
                 (entry["token"], [(top["token"], top["logprob"]) for top in entry["top_logprobs"]])
                 for entry in choice["logprobs"]["content"]
             )
-        return Reply(hidden(text), choice.get("finish_reason") == "length", tokens)
+        return Reply(hidden(text), is_cut_off(choice.get("finish_reason")), tokens)

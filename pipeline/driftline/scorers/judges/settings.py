@@ -36,6 +36,10 @@ class NamedModel(Spec):
     def model_identity(self, lookups: Lookups) -> Any:
         return self.pinned(lookups).contents
 
+    def pinned_identity(self, lookups: Lookups) -> dict[str, Any]:
+        """The settings, with the weights in place of their location."""
+        return self.identity() | {"model": self.model_identity(lookups)}
+
     def check_setup(self, lookups: Lookups) -> None:
         self.pinned(lookups)
 

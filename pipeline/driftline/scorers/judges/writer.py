@@ -4,19 +4,17 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from anyio.from_thread import start_blocking_portal
 from pydantic import Field
 
 from driftline.core.concurrency import together
-from driftline.core.errors import DriftlineError
+from driftline.core.failures import limit_failures
 from driftline.core.records import Message, without_reasoning
 from driftline.scorers.judges.asking import NoVerdictError, Question, Reply
-from driftline.scorers.judges.cache import CachedModel, JudgeSession
+from driftline.scorers.judges.cache import JudgeSession, in_sessions
 from driftline.scorers.judges.settings import ChatModel
 from driftline.store.jobs import Store
-from driftline.store.lookups import Lookups
 
 Write = Callable[[Sequence[str]], list[Reply | None]]
 """Answers each prompt, without reasoning. None stands for a call that failed."""
@@ -33,13 +31,10 @@ class Writer(ChatModel):
     def setting(self) -> str:
         return "The writer's model"
 
-    def contents(self, lookups: Lookups) -> dict[str, Any]:
-        return self.identity() | {"model": self.model_identity(lookups)}
-
     @contextmanager
     def writing(self, store: Store, usage: Counter[str], limit: float) -> Iterator[Write]:
         """On exit, raises if more than the share `limit` of the prompts got no reply."""
-        model, causes = CachedModel(self, store, usage), list[str | None]()
+        causes: list[str | None] = []
 
         async def ask(session: JudgeSession, prompt: str) -> Reply | None:
             try:
@@ -50,21 +45,13 @@ class Writer(ChatModel):
             causes.append(None)
             return reply
 
-        async def ask_all(prompts: Sequence[str]) -> list[Reply | None]:
-            session = JudgeSession(model)
+        async def ask_all(session: JudgeSession, prompts: Sequence[str]) -> list[Reply | None]:
             return await together(ask(session, prompt) for prompt in prompts)
 
-        with start_blocking_portal() as loop:
-            try:
-                yield lambda prompts: loop.call(ask_all, prompts)
-            finally:
-                loop.call(model.close)
-        if len(failed := list(filter(None, causes))) > limit * len(causes):
-            raise DriftlineError(
-                f"The writer gave no reply to {len(failed)} of {len(causes)} prompts, first with: "
-                f"{failed[0][:300]!a}. Its other replies are kept. Run again to retry, or accept "
-                f"the failures by raising score.max_failure_rate (now {limit:g})."
-            )
+        with in_sessions(self, store, usage, ask_all) as write:
+            yield write
+        failed = list(filter(None, causes))
+        limit_failures("The writer", failed, len(causes), limit, things="prompts")
 
 
 def quoted(text: str) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from driftline.core.records import Task, Verdict
 from driftline.derive.curriculum import revisions, surplus
 from driftline.models.chat import Chat
-from driftline.rollouts.dialogue import open_conversation
+from driftline.rollouts.dialogue import leaves_no_room
 from driftline.scorers.cases import CaseReader
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
@@ -31,12 +31,8 @@ def job(context: Context) -> Job:
 def _build(context: Context, draft: Draft) -> None:
     chat, sample = Chat.load(context.policy), context.recipe.sample
     drafts = {task.task_id: task for task in _drafts(context)}
-
-    def is_too_long(task: Task) -> bool:
-        opening = open_conversation(chat, sample.environment_for(task), task)
-        return len(opening.context) >= chat.context_limit
-
-    dropped = {name: "prompt_too_long" for name, task in drafts.items() if is_too_long(task)}
+    too_long = (name for name, task in drafts.items() if leaves_no_room(chat, sample, task))
+    dropped = dict.fromkeys(too_long, "prompt_too_long")
     fitting = [task for name, task in drafts.items() if name not in dropped]
     dropped |= {task.task_id: "unbalanced" for task in surplus(fitting)}
     tasks = [drafts[name] for name in sorted(drafts.keys() - dropped.keys())]

@@ -8,7 +8,7 @@ from driftline.core.overlap import overlapped
 from driftline.rollouts.collection import collect
 from driftline.scorers.base import Scorer, Verdicts
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.results import judge_counts, limiting_failures, score_rows
+from driftline.scorers.results import judge_counts, limiting_failures, score_table
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
@@ -34,8 +34,7 @@ def scores_job(context: Context, name: str) -> Job:
     def build(draft: Draft) -> None:
         usage = Counter[str]()
         for index, results in enumerate(judged(context, scorer, usage)):
-            rows = (row for case, own in results for row in score_rows(scorer, case, own))
-            draft.write_shard(index, {"scores": [row | {"scorer": name} for row in rows]})
+            draft.write_shard(index, {"scores": score_table(scorer, name, results)})
         draft.counts |= judge_counts(usage)
 
     spec = {"name": name, "scorer": scorer.judgement(context.store.lookups)}

@@ -8,17 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import polars as pl
-
-from driftline.core.records import Task
+from driftline.core.records import Task, Verdict
 from driftline.methods.variants import TaskTransform, Trial, Variant
 from driftline.models.chat import Chat
-from driftline.rollouts.dialogue import open_conversation
+from driftline.rollouts.dialogue import leaves_no_room
+from driftline.scorers.results import judge_counts
 from driftline.stages.curriculum import trials
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
-from driftline.store.rows import read_tasks, scan, task_tables
+from driftline.store.rows import read_tasks, scan, task_tables, whole_scores
 
 _SOURCE = "driftline_variant_of"
 """The column that names a variant's original."""
@@ -63,8 +62,7 @@ def _drafts_job(context: Context, transform: TaskTransform) -> Job:
             unwritten = [Variant("all", problem="writer_failed")]
             for variant in transform.variants(task, reply, outcome) if reply else unwritten:
                 new = _as_task(task, variant, context.round)
-                opening = open_conversation(chat, recipe.sample.environment, new).context
-                too_long = "prompt_too_long" if len(opening) >= chat.context_limit else None
+                too_long = "prompt_too_long" if leaves_no_room(chat, recipe.sample, new) else None
                 if problem := variant.problem or too_long:
                     dropped.append((new.task_id, problem))
                 else:
@@ -73,7 +71,7 @@ def _drafts_job(context: Context, transform: TaskTransform) -> Job:
         draft.write_dropped("tasks", dropped)
         draft.details["usable"] = len(drafts)
         draft.counts["tasks_in_need"] = len(tasks)
-        draft.counts |= {f"writer_{name}": count for name, count in usage.items()}
+        draft.counts |= judge_counts(usage, "writer")
 
     spec = _spec(context, transform) | {"policy": context.policy.identity()}
     return Job("curriculum", 1, spec, build, context.inputs, holds_model=True)
@@ -120,15 +118,15 @@ def _as_task(original: Task, variant: Variant, round_number: int) -> Task:
 
 def _trials(context: Context) -> dict[str, Trial]:
     """By task, from all the attempts and scores among the job's inputs."""
-    name, passing = context.recipe.reward_scorer, context.recipe.outcome_scorer.passing
-    scores = scan("scores", context.inputs).filter(pl.col("turn").is_null()).drop_nulls("value")
+    name, outcome = context.recipe.reward_scorer, context.recipe.outcome_scorer
+    scores = whole_scores(context.inputs).drop_nulls("value")
     rows = scores.join(scan("trajectories", context.inputs), on="trajectory_id")
     passes: dict[str, list[bool]] = defaultdict(list)
     values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     columns = rows.select("task_id", "scorer", "value", "status").collect()
     for task, scorer, value, status in columns.iter_rows():
         if scorer == name:
-            passes[task].append(status == "ok" and value >= passing)
+            passes[task].append(outcome.passes(Verdict(value, status)))
         if status != "truncated":
             values[task][scorer].append(value)
     return {task: Trial(sum(own), own.count(False), values[task]) for task, own in passes.items()}

@@ -12,11 +12,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from driftline.core.errors import UnscoredError
 from driftline.core.overlap import overlapped
+from driftline.derive.gains import main_measure, main_table
 from driftline.derive.metrics import (
+    MODELS,
     by_attempt,
     by_budget,
     gains_by_cut_offs,
@@ -24,6 +27,7 @@ from driftline.derive.metrics import (
     summarise,
     tool_use,
 )
+from driftline.derive.significance import at_their_worst, by_task
 from driftline.environments.calling import ToolEnvironment
 from driftline.environments.partners.requirements import Requirements
 from driftline.environments.search import Search
@@ -33,7 +37,7 @@ from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifie
 from driftline.scorers.cases import Case, CaseReader
 from driftline.scorers.results import judge_counts, limiting_failures, storable
 from driftline.stages.evaluate import attempts, benchmarks
-from driftline.stages.evaluate.attempts import MODELS, decodings, sampler
+from driftline.stages.evaluate.attempts import decodings, sampler
 from driftline.stages.shared.final_calls import correction
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.stages.shared.translation import readable
@@ -108,7 +112,14 @@ def _named(policy: Policy) -> dict[str, str]:
 
 def main_rows(evaluation: Artifact) -> pl.DataFrame:
     """Both models' attempts at the evaluation's own temperature."""
-    return scan(next(iter(evaluation.manifest.details)), {"": evaluation}).collect()
+    return scan(main_table(evaluation.manifest), {"": evaluation}).collect()
+
+
+def judged_values(evaluation: Artifact) -> tuple[pl.DataFrame, dict[str, np.ndarray]]:
+    """The `main_rows` with their nulls at their worst, and each model's main measure by task."""
+    rows = at_their_worst(main_rows(evaluation), evaluation.manifest.spec["passing"])
+    column = main_measure(evaluation.manifest).column
+    return rows, {model: by_task(rows, model, column) for model in MODELS}
 
 
 def with_all_figures(artifact: Artifact, recipe: Recipe) -> Artifact:

@@ -14,13 +14,11 @@ from driftline.rollouts.budgets import BudgetRun, budget_runs
 from driftline.rollouts.collection import collect
 from driftline.rollouts.dialogue import RolloutSpec
 from driftline.rollouts.shards import Rollouts
-from driftline.scorers.base import Verifier
-from driftline.stages.shared.planning import Context
+from driftline.scorers.base import verifies_turns
+from driftline.stages.shared.planning import Context, rollouts_job
 from driftline.store.artifacts import Artifact, Draft
 from driftline.store.jobs import Job
 from driftline.store.rows import read_tasks
-
-MODELS = ("reference", "trained")
 
 
 def sampler(recipe: Recipe) -> Sampler:
@@ -89,7 +87,7 @@ def played(context: Context) -> dict[str, RolloutSpec]:
 def budgeted(context: Context) -> list[BudgetRun]:
     recipe, is_last = context.recipe, context.is_last
     spec, metric = next(iter(decodings(recipe).values())), recipe.metric
-    can_cut = isinstance(metric, Verifier) and metric.scores_turns
+    can_cut = verifies_turns(metric)
     return list(budget_runs(spec, recipe.evaluate.budgets if is_last else (), can_cut=can_cut))
 
 
@@ -106,13 +104,5 @@ def _job(context: Context, model: str, policy: Policy, spec: RolloutSpec) -> Job
     def build(draft: Draft) -> None:
         collect(rollouts, read_tasks(tasks, split), draft, watch=False)
 
-    return Job(
-        stage="attempts",
-        version=2,
-        spec=rollouts.identity() | {"split": split, "tasks_per_shard": size},
-        build=build,
-        inputs={"tasks": tasks, **policy.inputs},
-        family=rollouts.identity(),
-        holds_model=True,
-        service=rollouts.service,
-    )
+    inputs = {"tasks": tasks, **policy.inputs}
+    return rollouts_job("attempts", rollouts, build, inputs, split=split)

@@ -6,10 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from driftline.derive.metrics import paired_interval
+from driftline.derive.metrics import MODELS, paired_interval
 from driftline.models.benchmarks import BenchmarkSpec
 from driftline.models.policy import Policy
-from driftline.stages.evaluate.attempts import MODELS, policies
+from driftline.stages.evaluate.attempts import policies
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job

@@ -13,7 +13,7 @@ from driftline.stages.filter import conditions
 from driftline.stages.filter.copies import pseudonyms
 from driftline.stages.filter.screening import Resemblance, Screen
 from driftline.stages.shared.planning import Context
-from driftline.store.artifacts import Draft, shard_path
+from driftline.store.artifacts import Draft, shard_beside
 from driftline.store.columns import largest_size, read_columns
 from driftline.store.jobs import Job
 
@@ -66,11 +66,11 @@ def _dependents(context: Context, shard: Path, dropped: Mapping[str, str]) -> di
     """The other side of a given pair, and the branches of a trajectory, go with it."""
     found: dict[str, str] = {}
     if context.inputs["tasks"].has("logs"):
-        logs = shard_path(context.inputs["tasks"].path, "logs", int(shard.stem))
+        logs = shard_beside(shard, "logs", context.inputs["tasks"].path)
         for pair in zip(*read_columns(logs, "trajectory_id", "rejected_id"), strict=True):
             if pair[1] and any(side in dropped for side in pair):
                 found |= {side: "other_side_filtered" for side in pair if side not in dropped}
-    if (branches := shard_path(shard.parents[1], "branches", int(shard.stem))).exists():
+    if (branches := shard_beside(shard, "branches")).exists():
         for name, parent in zip(*read_columns(branches, "trajectory_id", "parent_id"), strict=True):
             if name not in dropped and (parent in dropped or parent in found):  # parents come first
                 found[name] = "parent_filtered"

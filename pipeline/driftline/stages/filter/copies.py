@@ -23,7 +23,7 @@ from driftline.stages import UNFILTERED
 from driftline.stages.filter import redacting
 from driftline.stages.filter.redacting import Tables
 from driftline.stages.shared.planning import Context
-from driftline.store.artifacts import Draft, shard_path
+from driftline.store.artifacts import Draft, shard_path, shards_in
 from driftline.store.columns import largest_size, read_columns
 from driftline.store.files import write_text
 from driftline.store.jobs import Job
@@ -140,7 +140,7 @@ def _copy_sample(context: Context, draft: Draft) -> None:
         draft.write_shard(0, copier.read(0, "dropped"))
     draft.counts["trajectories"] = context.inputs["choice"].manifest.counts["kept"]
     events: Counter[str] = Counter()
-    for shard in sorted((draft.path / "events").glob("*.parquet")):
+    for shard in shards_in(draft.path, "events"):
         for event, count in zip(*read_columns(shard, "event", "count"), strict=True):
             events[event] += count
     draft.counts |= events

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from driftline.core import exact_json
 from driftline.core.logs import as_message, in_call_order, turn_indices
-from driftline.core.records import REDACTED, Turn, shared_prefix
+from driftline.core.records import REDACTED, Turn, shared_prefix, without_ids
 from driftline.derive.filters.redaction import PLACEHOLDER, Redactor
 from driftline.models.chat import Chat
 from driftline.store.artifacts import Rows
@@ -20,7 +20,6 @@ from driftline.store.schemas import SCHEMAS
 Tables = dict[str, pa.Table]
 Named = dict[str, dict[str, str]]
 """For each task, the `Redactor.named` of its logs."""
-_NO_IDS = {"token_ids": [], "logprobs": [], "context_kept": 0, "context_added": []}
 
 
 def in_tasks(tables: Tables, named: Named) -> Tables:
@@ -63,7 +62,7 @@ def as_in_logs(tables: Tables, logs: Path) -> Tables:
         name = row["trajectory_id"]
         row["messages"] = list(map(as_message, in_call_order(changed[name])))
         for turn, place in zip(turns[name], turn_indices(changed[name]), strict=True):
-            turn |= _NO_IDS | {"text": row["messages"][place]["content"]}
+            turn |= without_ids() | {"text": row["messages"][place]["content"]}
         events += _events(row, 1)
     return _with(tables, trajectories, turns, events)
 

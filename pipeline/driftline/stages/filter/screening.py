@@ -18,7 +18,7 @@ from driftline.derive.filters.contamination import Questions
 from driftline.derive.filters.redaction import Redactor
 from driftline.sources.splits import PRECEDENCE, normalise_prompt
 from driftline.stages.shared.planning import Context
-from driftline.store.artifacts import Artifact, shard_path
+from driftline.store.artifacts import Artifact, shard_beside
 from driftline.store.rows import read_rows, scan
 
 Row = dict[str, Any]
@@ -91,7 +91,7 @@ class Screen:
             return rows
         names = ["reward", "label", "rejected_id"]
         names += ["messages", "tools"] if self._spec.personal_data == "drop" else []
-        logs = read_rows(shard_path(self._tasks.path, "logs", int(shard.stem)), names)
+        logs = read_rows(shard_beside(shard, "logs", self._tasks.path), names)
         return [row | {"log": log} for row, log in zip(rows, logs, strict=True)]
 
 

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from driftline.core.concurrency import batched
 from driftline.core.errors import BadInputError
+from driftline.core.failures import limit_failures
 from driftline.core.hashing import digest
 from driftline.core.logs import Log
 from driftline.core.records import (
@@ -15,12 +17,12 @@ from driftline.core.records import (
     Task,
     Trajectory,
     Turn,
+    reply_indices,
     token_sequences,
 )
 from driftline.models.chat import Chat
 from driftline.rollouts.demonstrating import Demonstrations, demonstrated
 from driftline.rollouts.dialogue import open_conversation, trajectory_name
-from driftline.rollouts.health import limit_failures
 from driftline.rollouts.tokenizing import tokenize_dialogue, with_new_features
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Artifact, Draft
@@ -69,7 +71,7 @@ def _build(context: Context, draft: Draft) -> None:
         write_groups(draft, index, groups, context.round)
         for event in (event for _, [one] in groups for event in one.events):
             events[event.event] += event.count
-    limit_failures(failures, len(shown), context.recipe.score.max_failure_rate)
+    limit_failures("The environment", failures, len(shown), context.recipe.score.max_failure_rate)
     draft.write_dropped("sample", dropped)
     for reason, count in Counter(reason for _, reason in dropped).items():
         why = _EXPLANATIONS.get(reason, "longer than the model's context")
@@ -110,10 +112,9 @@ def _played(context: Context, chat: Chat, given: Demonstrations) -> list[Traject
 def _tokenize(context: Context, chat: Chat, task: Task, messages: Sequence[Message]) -> Trajectory:
     """`messages` start and end with a reply, and no two replies are adjacent."""
     roles = [*(message["role"] for message in messages), None]
-    places = [place for place, role in enumerate(roles) if role == "assistant"]
     without_ids = {
-        place: Turn(n, "", [], [], "stop", 0, [], 0, "ok" if roles[place + 1] == "tool" else None)
-        for n, place in enumerate(places, start=1)
+        at: replace(Turn.unsampled(turn=n), tool_status="ok" if roles[at + 1] == "tool" else None)
+        for n, at in enumerate(reply_indices(messages), start=1)
     }
     conversation = open_conversation(chat, context.recipe.sample.environment, task)
     turns = tokenize_dialogue(conversation, list(map(dict, messages)), without_ids)

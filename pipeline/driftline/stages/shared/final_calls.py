@@ -12,14 +12,12 @@ from driftline.store.rows import scan
 
 def correction(context: Context, samples: Iterable[Artifact]) -> dict[str, bool]:
     """What to add to a job's spec. Only a user's own environment could end an episode so."""
-    recipe, remember = context.recipe, context.store.lookups.remember
+    recipe, holds = context.recipe, context.store.lookups.holds
     environments = recipe.sample.environment, recipe.evaluate.environment
 
     def has_any(sample: Artifact) -> bool:
         question = "ends on calls", sample.manifest.digest
-        return bool(
-            sample.shards("turns") and remember(question, lambda: "yes" * _ends_on_calls(sample))
-        )
+        return bool(sample.shards("turns")) and holds(question, lambda: _ends_on_calls(sample))
 
     is_possible = recipe.release or any(one and one.is_users_own for one in environments)
     return {"scores_final_calls": True} if is_possible and any(map(has_any, samples)) else {}

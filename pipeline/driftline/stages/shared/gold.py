@@ -13,7 +13,7 @@ from types import MappingProxyType
 from driftline.core.concurrency import batched, in_threads
 from driftline.core.hashing import digest
 from driftline.core.records import Task
-from driftline.environments import Environment
+from driftline.environments import Environment, verifier_of
 from driftline.methods.rewrites import Rewriter
 from driftline.recipe.defaults import settled
 from driftline.recipe.scoring import USUAL_VERIFIER
@@ -52,6 +52,11 @@ def gold_problems(
         yield from zip(batch, in_threads(_THREADS, problem, batch), strict=True)
 
 
+def evaluators_of(recipe: Recipe) -> list[Reader]:
+    """What reads the gold answers in an evaluation."""
+    return [recipe.evaluation_environment, recipe.metric]
+
+
 def skipping_unreadable(
     job: Job,
     recipe: Recipe,
@@ -65,7 +70,7 @@ def skipping_unreadable(
     """
     if not any(sources.values()):
         return job
-    own = [getattr(one, "verifier", None) or one for one in (*readers(recipe), USUAL_VERIFIER)]
+    own = [verifier_of(one) or one for one in (*readers(recipe), USUAL_VERIFIER)]
     versions = [getattr(one, "verdicts_version", 1) for one in own]
     question = "unreadable gold", job.key, [one.identity() for one in readers(recipe)], versions
     done = store.find(job)

@@ -77,12 +77,13 @@ def _of_files(imported: Imported) -> Iterator[str]:
     by_file = imported.index.logs.group_by("source", "file").agg(_COUNTS)
     found = by_file.rows_by_key(["source", "file"], named=True, unique=True)
     for source in range(len(imported.validators)):
-        own = (one.files.items() for one in imported.summaries if one.source == source)
-        files = {
-            name.rpartition("/")[2]: found.get((source, hashed), {})
-            for some in own
-            for name, hashed in some
-        }
+        own = (one.files for one in imported.summaries if one.source == source)
+        hashes = {name: hashed for some in own for name, hashed in some.items()}
+        namesakes = Counter(name.rpartition("/")[2] for name in hashes)
+        files = {}
+        for name, hashed in hashes.items():
+            short = name.rpartition("/")[2]
+            files[name if namesakes[short] > 1 else short] = found.get((source, hashed), {})
         if empty := [name for name, counts in files.items() if not counts]:
             yield f"No row of {_listed(empty)} could be read."
         for thing in _GIVEN:

@@ -19,7 +19,7 @@ from driftline.core import exact_json
 from driftline.core.errors import BadInputError, DriftlineError
 from driftline.core.logs import opening_of, prompt_and_system
 from driftline.core.processes import in_processes
-from driftline.core.records import Split
+from driftline.core.records import Split, by_split
 from driftline.sources.imports import import_logs
 from driftline.sources.log_columns import LogsSpec
 from driftline.sources.log_index import LogIndex
@@ -130,7 +130,7 @@ def _write(splits: _Splits, index: LogIndex, draft: Draft) -> None:
     counts: Counter[str] = Counter()
     for number in range(len(starts)):
         counts.update(*read_columns(shard_path(draft.path, "tasks", number), "split"))
-    draft.counts |= {split: counts[split] for split in ("train", "validation", "holdout")}
+    draft.counts |= by_split(counts)
 
 
 def _shards(index: LogIndex) -> Iterator[slice]:

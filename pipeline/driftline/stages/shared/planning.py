@@ -68,12 +68,9 @@ class Context:
         )
 
     def sampling_job(self, stage: str, rollouts: Rollouts, build: Callable[[Draft], None]) -> Job:
-        """A job that samples the round's tasks. It can copy rows from any that sampled alike."""
-        size, family = self.recipe.sample.tasks_per_shard, rollouts.identity()
+        """A job that samples the round's tasks."""
         selection = self.recipe.rounds.selection()
-        spec = rollouts.identity() | {"tasks": selection, "tasks_per_shard": size}
-        inputs, service = self.inputs_and_policy, rollouts.service
-        return Job(stage, 2, spec, build, inputs, family, holds_model=True, service=service)
+        return rollouts_job(stage, rollouts, build, self.inputs_and_policy, tasks=selection)
 
     def tasks_of_the_round(self) -> list[Task]:
         """The round's training tasks and all validation tasks, in sampling order.
@@ -85,6 +82,19 @@ class Context:
         chosen = self.recipe.rounds.tasks_of(self.round, training)
         chosen += read_tasks(derived) if (derived := self.inputs.get("derived tasks")) else []
         return in_sampling_order([*chosen, *read_tasks(tasks, "validation")])
+
+
+def rollouts_job(
+    stage: str,
+    rollouts: Rollouts,
+    build: Callable[[Draft], None],
+    inputs: Mapping[str, Artifact],
+    **selection: Any,
+) -> Job:
+    """`selection` says which tasks it plays. It can copy rows from any job that sampled alike."""
+    family, service = rollouts.identity(), rollouts.service
+    spec = family | selection | {"tasks_per_shard": rollouts.tasks_per_shard}
+    return Job(stage, 2, spec, build, inputs, family, holds_model=True, service=service)
 
 
 MakeJob = Callable[[Context], Job]
@@ -115,6 +125,10 @@ class Step:
     def due(self) -> Job | None:
         """What a run must build for this step, once that is known."""
         return self.correction if self.artifact else self.job
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for job in (self.job, self.correction) if job]
 
     @property
     def is_final(self) -> bool:

@@ -7,14 +7,15 @@ from functools import partial
 import polars as pl
 
 from driftline.core.logs import Log
+from driftline.core.records import by_split
 from driftline.models.samplers.teacher import teacher_of
 from driftline.recipe.sections import Recipe
 from driftline.scorers.cases import CaseReader
 from driftline.stages.shared.planning import Context, MakeJob
-from driftline.store.artifacts import Artifact, Draft
+from driftline.store.artifacts import Artifact, Draft, lists_table
 from driftline.store.jobs import Job
 from driftline.store.lineage import steps_of
-from driftline.store.rows import log_row, scan
+from driftline.store.rows import log_row, scan, whole_scores
 
 _DROPPED_IN = {
     "weights": "weigh",
@@ -42,7 +43,7 @@ def tasks_job(release: Artifact) -> Job:
             draft.write_shard(index, {"logs": list(map(log_row, logs))})
         counts, splits = release.manifest.counts, Counter(t.split for t in reader.tasks.values())
         draft.counts |= {"rows": counts["trajectories"]}
-        draft.counts |= {split: splits[split] for split in ("train", "validation", "holdout")}
+        draft.counts |= by_split(splits)
         draft.counts |= {
             "logs": counts["trajectories"],
             "given_rewards": sum(reward is not None for reward in rewards.values()),
@@ -85,7 +86,7 @@ def table_or(make: MakeJob, recipe: Recipe, table: str, is_wanted: bool) -> Make
 
 
 def _table_job(release: Artifact, table: str, context: Context) -> Job:
-    origin = next(m for m in steps_of(release) if f"{table}/000000.parquet" in m.files)
+    origin = next(m for m in steps_of(release) if lists_table(m, table))
 
     def build(draft: Draft) -> None:
         _copy(release, draft, table)
@@ -103,7 +104,7 @@ def _rewards(release: Artifact) -> dict[str, float | None]:
     if not release.shards("scores"):
         return {}
     scorer = release.manifest.spec["scorer"]
-    whole = scan("scores", {"": release}).filter(pl.col("turn").is_null(), scorer=scorer)
+    whole = whole_scores({"": release}).filter(scorer=scorer)
     return dict(whole.select("trajectory_id", "value").collect().iter_rows())
 
 

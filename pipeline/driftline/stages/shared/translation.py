@@ -37,7 +37,7 @@ def _job(played: Artifact, policy: Policy, store: Store) -> Job | None:
         return None
     with suppress(BadInputError):  # without the model's files, finished work must still open
         question = "holds untranslated replies", manifest.digest, policy.identity()
-        if store.lookups.remember(question, lambda: "yes" * _is_untranslated(played, policy)):
+        if store.lookups.holds(question, lambda: _is_untranslated(played, policy)):
             spec = manifest.spec | {"translated": True}
             build = partial(_build, played, policy)
             return Job("attempts", 1, spec, build, {"played": played}, holds_model=True)
@@ -76,8 +76,7 @@ def _build(played: Artifact, policy: Policy, draft: Draft) -> None:
 
 def _translated(chat: Chat, trajectory: Trajectory) -> Trajectory:
     messages, turns = list(trajectory.messages), trajectory.turns
-    places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    for place, turn in zip(places[-len(turns) :], turns, strict=True):
+    for place, turn in zip(trajectory.places, turns, strict=True):
         # The model that a candidate is evaluated against may have another tokenizer.
         if turn.translation is None and chat.decode(turn.token_ids).startswith(turn.text):
             prompt = chat.decode(turn_alone(turns, turn.turn)[0].context_added)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import polars as pl
 
 from driftline.core.records import DEMONSTRATION
-from driftline.environments import Environment
+from driftline.environments import Environment, verifier_of
 from driftline.scorers.base import Scorer, Verifier
 from driftline.store.jobs import Job
 from driftline.store.lookups import Lookups
@@ -28,7 +28,7 @@ def versioned(job: Job, scorer: Scorer, settle: Callable[[Job], Job] = lambda jo
 
 def steers(environment: Environment, scorer: Scorer, lookups: Lookups) -> bool:
     """Whether the environment ends a dialogue as solved at the first turn that this one passes."""
-    own = getattr(environment, "verifier", None)
+    own = verifier_of(environment)
     if environment.is_users_own or not isinstance(own, Verifier):
         return False
     ours, theirs = ({**one.contents(lookups), "per": one.passing} for one in (own, scorer))

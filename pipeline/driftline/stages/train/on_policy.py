@@ -7,7 +7,6 @@ that follow its checkpoint, which leads to the weights that sampled the next one
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -16,7 +15,7 @@ from driftline.core import progress
 from driftline.core.errors import BadInputError
 from driftline.core.hashing import uniform_from
 from driftline.core.records import Task, Trajectory, token_sequences
-from driftline.derive.outcomes import outcomes, sft_drop_reason
+from driftline.derive.outcomes import is_solved, outcomes, sft_drop_reason
 from driftline.recipe.sections import Recipe
 from driftline.rollouts.collection import in_sampling_order
 from driftline.rollouts.gpu_shares import gpu_shares
@@ -25,7 +24,7 @@ from driftline.rollouts.live_sampling import LiveSampler
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.base import Judge
-from driftline.scorers.results import judge_counts, limiting_failures, score_rows
+from driftline.scorers.results import judge_counts, limiting_failures, score_table
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, shard_path
 from driftline.store.rows import read_tasks, read_trajectories, scan_shards
@@ -173,8 +172,7 @@ class _Rounds:
         cases = [Case(tasks[one.task_id], one) for one in trajectories]
         with limiting_failures(self.scoring, name, limit) as score:
             verdicts = score(cases)
-        scores = map(partial(score_rows, self.recipe.outcome_scorer), cases, verdicts)
-        table = [row | {"scorer": name} for rows in scores for row in rows]
+        table = score_table(self.recipe.outcome_scorer, name, zip(cases, verdicts, strict=True))
         self.draft.write_shard(number - 1, {"scores": table})
 
     def _outcomes(self, number: int) -> pl.DataFrame:
@@ -185,7 +183,7 @@ class _Rounds:
         scorer, validation = self.recipe.outcome_scorer, [task.task_id for task in self.validation]
         rows = outcomes(*tables).with_columns(
             reason=sft_drop_reason(_passing(scorer)),
-            passes=(pl.col("score") >= scorer.passing) & ~pl.col("truncated"),
+            passes=is_solved(scorer.passing),
             is_validation=pl.col("task_id").is_in(validation),
         )
         return rows.collect()
