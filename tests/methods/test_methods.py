@@ -364,7 +364,7 @@ def test_a_duplicate_row_can_supply_a_demonstration(workspace):
 def test_reference_values_of_another_machines_precision_are_not_trained_on(workspace, monkeypatch):
     overrides = MDPO | {"train.precision": "auto"}
     bf16 = workspace.run("reference", overrides).manifest.details["bf16"]
-    monkeypatch.setattr(loading, "has_bf16_gpu", lambda: not bf16)
+    monkeypatch.setattr(loading, "has_bf16_gpu", lambda hardware=None: not bf16)
     with pytest.raises(BadInputError, match="Name the precision"):
         workspace.run("train", overrides)
 

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from driftline.core.errors import BadInputError
-from driftline.methods.sweet_rl import SweetCritic
 from driftline.models.policy import Policy
 from driftline.recipe.defaults import settled
 from driftline.recipe.loading import RecipeText
 from driftline.recipe.sections import Recipe
-from driftline.scorers.critic import Critic
+from driftline.scorers.critic import Critic, Privileged
 from driftline.stages import LAST, STAGES, up_to, upstream, without_replaced
 from driftline.stages.shared.planning import Round, Step
 from driftline.stages.tasks import evaluation_tasks, first_job, with_readable_gold
@@ -78,7 +77,7 @@ class Project:
         if path.resolve() in dependents:
             raise BadInputError(f"{setting}.recipe: {path.name} leads back to this recipe.")
         project = Project(RecipeText.read(path, {}), self.store.root, dependents)
-        if not isinstance(method := project.recipe.train.method, SweetCritic):
+        if not isinstance(method := project.recipe.train.method, Privileged):
             raise BadInputError(f"{setting}.recipe: give {path.name} train.method=sweet_critic.")
         if method.hidden != scorer.hidden:
             raise BadInputError(

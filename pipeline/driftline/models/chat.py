@@ -155,8 +155,8 @@ class Chat:
 
     def require_rendered(self, roles: Sequence[str], tools: Sequence[ToolSchema] = ()) -> None:
         """Raises BadInputError if the template silently drops a message with one of `roles`."""
-        probe = [probes.said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
-        shown = set(re.findall(r"probe-\d+-text", self.render(probe, tools)))
+        probe = probes.numbered(roles)
+        shown = set(probes.NUMBERED.findall(self.render(probe, tools)))
         for message in probe:
             if message["content"] not in shown:
                 raise BadInputError(

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from driftline.core.errors import suggest
 from driftline.environments import verifier_of
-from driftline.methods.sweet_rl import SweetCritic
 from driftline.models.reprompting import OWN_CONTEXTS
 from driftline.recipe.defaults import settled
 from driftline.recipe.scoring import rewards_among
 from driftline.recipe.sections import Recipe
 from driftline.scorers import SCORERS
 from driftline.scorers.base import verifies_turns
+from driftline.scorers.critic import Privileged
 from driftline.scorers.environment import EnvironmentReward
 from driftline.scorers.given import Given
 
@@ -93,7 +93,7 @@ def _of_rounds(recipe: Recipe) -> Iterator[str]:
     rounds, is_online = recipe.rounds, recipe.dataset.is_online
     if (rounds.count > 1 or is_online) and not recipe.sample.sampler.loads_weights:
         yield "sample.sampler: it must load each round's model. Use vllm or auto"
-    if rounds.count > 1 and isinstance(recipe.train.method, SweetCritic):
+    if rounds.count > 1 and isinstance(recipe.train.method, Privileged):
         yield "rounds: a later round would sample from the critic, which is no policy. Set it to 1"
     if recipe.trajectories and rounds.count > 1 and not is_online:
         yield "rounds: a later round samples, so it needs `tasks` and not logs"

@@ -142,7 +142,7 @@ class Card:
         sources = {n: provenance.source_text(s) for n, s in provenance.sources_of(tasks).items()}
         yield "## Source"
         yield f"Its licence: {md.text(self.spec['license'] or 'not stated')}."
-        settings = dict(tasks.spec.get("trajectories", tasks.spec))
+        settings = dict(provenance.source_settings(tasks))
         if "release" in settings.get("source", ()):  # it keeps its splits, whatever the shares
             settings |= {"holdout": None, "validation": None}
         if "mix" in settings:  # its sources are given in words, under their dotted keys

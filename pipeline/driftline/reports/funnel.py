@@ -7,7 +7,7 @@ that agree are a real check.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from driftline.core.records import REDACTED, SPLITS
+from driftline.core.records import REDACTED, SPLITS, by_split
 from driftline.core.tables import counted
 from driftline.stages import STAGES, original_of
 from driftline.store.lineage import Lineage
@@ -53,16 +53,16 @@ def _funnel_steps(label: str, own: Manifest, inputs: list[Manifest]) -> Iterator
     trajectories = sum(_trajectories(one) for one in inputs)
     if own.stage == "tasks" and "logs" in counts:
         kept = {"read": counts["rows"] - sum(dropped.values())}  # a row may hold several logs
-        tasks = counted({f"{split} tasks": counts[split] for split in SPLITS})
+        tasks = _tasks_by_split(counts)
         giving = f"{counts['logs']:,} trajectories of {tasks}"
         yield FunnelStep(label, "rows", counts["rows"], kept, dropped, giving)
     elif own.stage == "tasks" and "joined" in counts:
-        tasks = counted({f"{split} tasks": counts[split] for split in SPLITS})
+        tasks = _tasks_by_split(counts)
         yield FunnelStep(
             label, "rows", counts["rows"], {"joined": counts["joined"]}, dropped, tasks
         )
     elif own.stage == "tasks":
-        yield FunnelStep(label, "rows", counts["rows"], {s: counts[s] for s in SPLITS}, dropped)
+        yield FunnelStep(label, "rows", counts["rows"], by_split(counts), dropped)
     elif own.stage == "sample" and "imported" in counts:
         yield FunnelStep(label, "trajectories", logs, {"imported": counts["imported"]}, {})
     elif own.stage == "sample":
@@ -127,3 +127,7 @@ def _new_tasks(manifest: Manifest) -> dict[str, int]:
 def _kept(manifest: Manifest) -> dict[str, int]:
     names = STAGES[manifest.stage].keeps if manifest.stage in STAGES else ()
     return {name: manifest.counts[name] for name in names if name in manifest.counts}
+
+
+def _tasks_by_split(counts: Mapping[str, int]) -> str:
+    return counted({f"{split} tasks": count for split, count in by_split(counts).items()})

@@ -26,9 +26,15 @@ def source_text(source: Mapping[str, Any]) -> str:
     return f"the built-in generator {source['generator']} ({settings})"
 
 
+def source_settings(tasks: Manifest) -> Mapping[str, Any]:
+    """The `tasks` or `trajectories` section that a tasks artifact was read with."""
+    settings: Mapping[str, Any] = tasks.spec.get("trajectories", tasks.spec)
+    return settings
+
+
 def sources_of(tasks: Manifest) -> dict[str, Mapping[str, Any]]:
     """The sources that a tasks artifact read, keyed by the setting that names each."""
-    spec = tasks.spec.get("trajectories", tasks.spec)
+    spec = source_settings(tasks)
     if "mix" in spec:
         return {f"mix.{name}.source": entry["source"] for name, entry in spec["mix"].items()}
     settings = ("source", "holdout", "validation")

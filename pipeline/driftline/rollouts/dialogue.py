@@ -35,10 +35,10 @@ from driftline.environments import (
 )
 from driftline.environments.instances.driver import Opening
 from driftline.environments.retry import Retry
-from driftline.models.chat import NO_LIMIT, Chat
+from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
 from driftline.models.endpoint import NoReplyError
-from driftline.models.samplers import Distribution, Engine, Request
+from driftline.models.samplers import Distribution, Engine, Request, context_on
 from driftline.models.samplers.teacher import Teacher
 from driftline.rollouts.episodes import Episode, Episodes
 from driftline.rollouts.given_turns import teachers_turn
@@ -86,7 +86,7 @@ class RolloutRunner:
     """Plays the same environment on another engine, for a branching that has a teacher."""
 
     def __post_init__(self) -> None:
-        self.context_limit = min(self.chat.context_limit, self.engine.context_limit or NO_LIMIT)
+        self.context_limit = context_on(self.engine, self.chat.context_limit)
         self._in_flight = asyncio.Semaphore(self.engine.concurrency)
         self._episodes = Episodes(self.spec.environment_threads, keeps_copies=self.is_branching)
         # The sampling settings alone: engines hash them, and an environment may be unhashable.

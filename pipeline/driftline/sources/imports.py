@@ -17,7 +17,7 @@ from driftline.core.hashing import digest
 from driftline.core.processes import in_processes
 from driftline.sources import json_rows
 from driftline.sources.json_rows import JsonBlock
-from driftline.sources.log_columns import LogsSpec
+from driftline.sources.log_columns import LogsSpec, trusted_among
 from driftline.sources.log_index import LogIndex
 from driftline.sources.log_parts import Origin, Parts, PartSummary
 from driftline.sources.rows import Row, RowValidator
@@ -53,7 +53,7 @@ def import_logs(
         folder.mkdir(parents=True)
     parts, summaries, good_rows = Parts(folder), [], Counter[int]()
     validators = [RowValidator("trajectories", spec.skip_bad_rows) for spec in entries.values()]
-    trusted = [number for number, _, spec in origins if spec.known_by == "task_id"]
+    trusted = trusted_among(spec for _, _, spec in origins)
 
     def finish(item: _Item) -> PartSummary:
         if isinstance(item, PartSummary):

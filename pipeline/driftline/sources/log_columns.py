@@ -1,5 +1,6 @@
 """The `trajectories` section of a recipe, and the lookup of its columns in a row."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -223,3 +224,8 @@ class Columns:
 
 def _is_present(value: Any) -> bool:
     return value is not None and bool(value if isinstance(value, list) else as_text(value).strip())
+
+
+def trusted_among(sources: Iterable[LogsSpec]) -> list[int]:
+    """The numbers of the sources whose task ids hold, whatever their prompts."""
+    return [number for number, spec in enumerate(sources) if spec.known_by == "task_id"]

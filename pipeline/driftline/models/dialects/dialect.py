@@ -182,13 +182,11 @@ class Dialect:
         adapter = TemplateAdapter(self.reasoning, use, repairs)
         first = adapter.messages([reply])[0]  # any further calls follow in turns of their own
         tools = tools if use.lists_tools else []
-        header = self._prompts[bool(tools)]
-        header = header.removesuffix(self.reasoning.prefill(header))
+        header = self.reasoning.without_prefill(self._prompts[bool(tools)])
         rendered = self._render_or_repair([question, first], tools, repairs, prompt=False)
         rendered = rendered.partition(QUESTION)[2]
         if not rendered.startswith(header):  # the generation prompt is not a reply's header
-            header = probes.after_question(self._template, said("assistant", probes.ANSWER))
-            header = header.partition(probes.ANSWER)[0]
+            header = probes.before_answer(self._template)
         is_native = adapter.writes_natively(calls)
         text = self.endings.strip_stop(rendered.removeprefix(header), use.stop_token * is_native)
         if is_native and use.format and use.content_position == "after":

@@ -25,12 +25,18 @@ TOOL: ToolSchema = {
     "type": "function",
     "function": {"name": NAME, "description": PURPOSE, "parameters": _PARAMETERS},
 }
+NUMBERED = re.compile(r"probe-\d+-text")
 TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s\"]+\]")
 _TAG_OR_CHARACTER = re.compile(rf"{TAG.pattern}|.", re.DOTALL)
 
 
 def said(role: str, content: str) -> LogMessage:
     return {"role": role, "content": content}
+
+
+def numbered(roles: Sequence[str]) -> list[LogMessage]:
+    """A message of each role, whose text `NUMBERED` finds."""
+    return [said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
 
 
 def call_message(count: int = 1, as_text: bool = False, first_id: str = CALL_ID) -> LogMessage:
@@ -56,6 +62,11 @@ def try_render(
 def after_question(template: Template, *messages: LogMessage, **options: Any) -> str:
     """The part of what `try_render` gives that follows the question."""
     return try_render(template, *messages, **options).partition(QUESTION)[2]
+
+
+def before_answer(template: Template) -> str:
+    """What stands between the question and the text of a plain reply."""
+    return after_question(template, said("assistant", ANSWER)).partition(ANSWER)[0]
 
 
 def common_prefix(first: str, *others: str) -> str:

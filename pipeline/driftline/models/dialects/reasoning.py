@@ -14,7 +14,15 @@ from driftline.core.records import (
     without_escapes,
 )
 from driftline.models.dialects import probes
-from driftline.models.dialects.probes import ANSWER, TAG, THOUGHT, Template, after_question, said
+from driftline.models.dialects.probes import (
+    ANSWER,
+    TAG,
+    THOUGHT,
+    Template,
+    after_question,
+    before_answer,
+    said,
+)
 
 AS_A_PART = "a content part"
 _STRIPPED = (("<|channel>thought\n", "\n<channel|>"), ("[THINK]", "[/THINK]"))
@@ -39,7 +47,7 @@ class Reasoning:
     def probe(cls, template: Template, source: str, declared: Mapping[str, Any]) -> "Reasoning":
         """`declared` holds the fields of the tokenizer's own response template, if it has one."""
         prompt = after_question(template, prompt=True)
-        plain = after_question(template, said("assistant", ANSWER)).partition(ANSWER)[0]
+        plain = before_answer(template)
         for key in (*REASONING, AS_A_PART):
             shown = after_question(template, _message(key, THOUGHT, ANSWER))
             before, _, rest = shown.partition(THOUGHT)
@@ -89,6 +97,9 @@ class Reasoning:
     def is_verbatim(self) -> bool:
         """Whether logged reasoning is left as it is, because the template gives it no format."""
         return self.key is None and self.closing == Reasoning.closing
+
+    def without_prefill(self, prompt: str) -> str:
+        return prompt.removesuffix(self.prefill(prompt))
 
     def prefill(self, prompt: str) -> str:
         """The open or empty thought that a prompt ends with, if any."""

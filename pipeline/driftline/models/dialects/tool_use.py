@@ -45,8 +45,7 @@ class ToolUse:
     ) -> "ToolUse":
         """`tools` is empty or `[probes.TOOL]`. Some templates render calls differently in each."""
         render = partial(probes.after_question, template, tools=tools)
-        header = render(prompt=True)
-        header = header.removesuffix(reasoning.prefill(header))
+        header = reasoning.without_prefill(render(prompt=True))
         for as_text in (False, True):
             one, two = probes.call_message(1, as_text), probes.call_message(2, as_text)
             answered = render(one, *_results(one), prompt=True)
@@ -101,7 +100,7 @@ def _parses(reasoning: Reasoning, form: CallFormat, body: str, count: int) -> bo
 
 def _has_tool_role(template: Template, tools: Sequence[ToolSchema]) -> bool:
     roles = ("assistant", "tool", "tool", "assistant", "tool")
-    dialogue = [said(role, f"probe-{i}-text") for i, role in enumerate(roles)]
+    dialogue = probes.numbered(roles)
     render = partial(probes.try_render, template, tools=tools)
     rendered = render(*dialogue, prompt=True)
     # Some leave out the header of the next reply, on the view that the last one goes on.

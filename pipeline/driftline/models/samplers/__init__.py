@@ -88,6 +88,11 @@ class Engine(ABC):
         """Frees the engine's memory, processes and connections."""
 
 
+def context_on(engine: Engine, models_limit: int) -> int:
+    """How many tokens a dialogue may have on this engine."""
+    return min(models_limit, engine.context_limit or models_limit)
+
+
 class Learner(Protocol):
     """A model that is being trained."""
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from driftline.models.chat import Chat
 from driftline.models.conversation import Conversation
-from driftline.models.samplers import Distribution, Engine, Request
+from driftline.models.samplers import Distribution, Engine, Request, context_on
 from driftline.scorers.judges.asking import (
     TOP_LOGPROBS,
     NoVerdictError,
@@ -24,7 +24,7 @@ class Hosted:
     ) -> None:
         self._settings, self._chat, self._engine, self._usage = settings, chat, engine, usage
         self._semaphore = asyncio.Semaphore(engine.concurrency)
-        self._limit = min(chat.context_limit, engine.context_limit or chat.context_limit)
+        self._limit = context_on(engine, chat.context_limit)
 
     async def answer(self, question: Question, seed: int) -> Reply:
         chat, conversation = self._chat, Conversation(self._chat, question.messages)

@@ -52,7 +52,6 @@ _SUBORDINATE = re.compile(
 )
 RELATION = re.compile(r"[=<>≤≥]|\\[lg]eq?\b")
 _AFTERWORD = re.compile(r"[\s*]*(?:\(|(?:This|That|These|Note|If|I|Let|Hope)\b)")
-_WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _CHANGES_A_NUMBER = re.compile(r"\\(?![%$])|[\^_(=+*]|\b(?:sin|cos|tan|log|exp|sqrt|root|not)\b")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)(?:[.?]|(?<!\\)!(?! [-+*/=\\]))(?:\s|$)|\n")
 
@@ -79,7 +78,7 @@ def extract(
 ) -> str | None:
     """The answer found by the first rule that finds one, outside any reasoning block."""
     visible = without_reasoning(reply)
-    is_a_question = "?" in visible and _WORD.search(visible)
+    is_a_question = "?" in visible and formulas.WORD.search(visible)
     if is_a_question and normalise_prompt(visible) in normalise_prompt(question):
         return None  # it only repeats the question
     visible = _DASH_AS_A_SIGN.sub("-", as_latex(visible))
@@ -119,7 +118,7 @@ def _after_hashes(text: str, *, may_be_a_word: bool) -> str | None:
     _, hashes, rest = text.rpartition("####")
     line, _, below = rest.strip().partition("\n")
     # "#### Step 2" with text below it is a Markdown heading.
-    is_heading = _WORD.search(line) and (
+    is_heading = formulas.WORD.search(line) and (
         below.strip() or (line.isalpha() and not may_be_a_word and plain_number(line) is None)
     )
     return _without_prose(line) if hashes and not is_heading else None
@@ -134,7 +133,7 @@ def _stated(text: str, question: str, shape: Shape) -> str | None:
     aside = r",? (?:because|since|as|which|and not)\b|(?<=\d) \((?!or\b)"
     said = re.split(aside, sentence)[0]
     sentence = said.strip(" *`").removesuffix(r"\]")
-    has_words = _WORD.search(sentence) or re.search(r"\b(?:or|is|to)\b", sentence)
+    has_words = formulas.WORD.search(sentence) or re.search(r"\b(?:or|is|to)\b", sentence)
     is_a_word = sentence.isalpha() and len(sentence) > 1
     if is_a_word and shape == "word":
         return sentence
@@ -147,7 +146,9 @@ def _without_prose(marked: str) -> str:
     """`18` for `**18**`, `18 eggs` or `The answer is 18`. Anything less clear stays as it is."""
     marked = marked.strip().strip("*")
     values = [found[0] for found in _VALUE.finditer(marked)]
-    is_prose = _WORD.search(marked) and not _CHANGES_A_NUMBER.search(marked.replace("**", ""))
+    is_prose = formulas.WORD.search(marked) and not _CHANGES_A_NUMBER.search(
+        marked.replace("**", "")
+    )
     return values[0] if is_prose and len(values) == 1 else marked
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 _LONGEST = 200
-_WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
+WORD = re.compile(r"(?<![\\{\w])[A-Za-z]{3,}")
 _TEXT = re.compile(r"\\text\w*\s*\{[^{}]*\}")
 _DELIMITED = re.compile(
     r"(?<![\\$])\$\$?(?P<dollars>(?:\\.|[^$\\]){1,400}+)\$\$?(?!\d)"
@@ -48,7 +48,7 @@ def in_latex(text: str, start: int, end: int) -> list[Formula]:
     """The formulas between LaTeX's delimiters near a span. Two prices are no formula."""
     near = _DELIMITED.finditer(text, max(0, start - 5 * _LONGEST), end + _LONGEST)
     found = (Formula((f["dollars"] or f["brackets"]).strip(" \n.,"), *f.span()) for f in near)
-    return [one for one in found if one.text and not _WORD.search(_TEXT.sub("", one.text))]
+    return [one for one in found if one.text and not WORD.search(_TEXT.sub("", one.text))]
 
 
 def latex_around(text: str, start: int, end: int) -> Formula | None:

@@ -21,7 +21,7 @@ from driftline.core.logs import opening_of, prompt_and_system
 from driftline.core.processes import in_processes
 from driftline.core.records import Split, by_split
 from driftline.sources.imports import import_logs
-from driftline.sources.log_columns import LogsSpec
+from driftline.sources.log_columns import LogsSpec, trusted_among
 from driftline.sources.log_index import LogIndex
 from driftline.sources.log_tasks import moved_tasks
 from driftline.sources.mix import Mix
@@ -83,7 +83,7 @@ class _Splits:
 
     def __init__(self, entries: Mapping[str, LogsSpec], index: LogIndex) -> None:
         self._entries = list(entries.items())
-        trusted = [n for n, one in enumerate(entries.values()) if one.known_by == "task_id"]
+        trusted = trusted_among(entries.values())
         has_splits = any(one.holdout or one.validation for one in entries.values())
         self.moved = moved_tasks(index.logs, trusted, self._by_name) if has_splits else {}
 
