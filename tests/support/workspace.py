@@ -17,8 +17,9 @@ from driftline.releases import making
 from driftline.releases.retraining.cycle import Cycle
 
 TESTS = Path(__file__).parents[1]
-# For a new interpreter, so that it finds the tests' plug-ins.
-WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.getenv("PYTHONPATH")]))}
+# For a new interpreter, so that it finds the tests' plug-ins, and starts sooner.
+_PATH = [str(TESTS), str(TESTS / "startup"), os.getenv("PYTHONPATH")]
+WITH_TESTS = {"PYTHONPATH": os.pathsep.join(filter(None, _PATH))}
 
 
 def sums(count):

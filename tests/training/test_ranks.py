@@ -100,6 +100,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("strategy", "case"), RUNS)
+@pytest.mark.slow
 def test_two_ranks_make_the_update_of_one_and_log_the_same(trained, strategy, case):
     start, places, alone = trained
     ours, expected = places[strategy].project(CASES[case]).artifacts("train")[-1], alone[case]
@@ -112,6 +113,7 @@ def test_two_ranks_make_the_update_of_one_and_log_the_same(trained, strategy, ca
         assert logged(ours, metric) == pytest.approx(logged(expected, metric), rel=2e-3, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_cases_leave_a_rank_idle_and_go_back_to_an_earlier_checkpoint(trained):
     _, places, alone = trained
     thinned, usual = (
@@ -123,6 +125,7 @@ def test_the_cases_leave_a_rank_idle_and_go_back_to_an_earlier_checkpoint(traine
     assert best.details["kept_step"] < best.counts["steps"]
 
 
+@pytest.mark.slow
 def test_replicated_ranks_share_a_prefix_among_micro_batches_and_sharded_ones_do_not(trained):
     _, places, _ = trained
     runs = (
@@ -132,6 +135,7 @@ def test_replicated_ranks_share_a_prefix_among_micro_batches_and_sharded_ones_do
     assert replicated < sharded
 
 
+@pytest.mark.slow
 def test_two_ranks_see_a_collapse_where_one_does(trained):
     _, places, _ = trained
     ours, alone = (places[name].run("train", COLLAPSING).manifest for name in ("ddp", "alone"))
@@ -140,6 +144,7 @@ def test_two_ranks_see_a_collapse_where_one_does(trained):
     assert found == expected and "has collapsed" in found
 
 
+@pytest.mark.slow
 def test_one_device_resumes_from_a_sharded_checkpoint(trained, tmp_path, capsys):
     start, places, alone = trained
     place = Workspace(tmp_path / "work", start)
@@ -149,6 +154,7 @@ def test_one_device_resumes_from_a_sharded_checkpoint(trained, tmp_path, capsys)
     assert "resuming from" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_sharded_checkpoint_has_the_form_of_one_from_a_single_device(trained):
     _, places, alone = trained
 

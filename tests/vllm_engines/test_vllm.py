@@ -46,12 +46,14 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # The model runs in the engine's process, as on a GPU. Else that spins while it waits for one.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TRITON_F32_DEFAULT": "ieee",  # or a GPU's attention rounds float32 to ten bits
 }
 ENGINE_ARGS = {
     "enforce_eager": True,
     "enable_chunked_prefill": False,  # on CPU, a seeded request that is chunked kills the engine
-    "max_num_seqs": 16,
+    "max_num_seqs": 24,  # all of a sample at once
     "max_num_batched_tokens": 256,  # the warm-up runs a batch of this size
 }
 TURNS = ("fall asleep", "wake up")
@@ -93,7 +95,7 @@ def sample(folder, model, overrides):
 def in_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("in-process")
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    adapted = save_adapter(base, folder / "adapter")
+    adapted = save_adapter(base, folder / "adapter", rank=1)  # a CPU copies it for each token
     overrides = {"sample.sampler": IN_PROCESS, "policy.adapter": str(folder / "adapter")}
     overrides["replicas.sample"] = 1  # the on-policy tests run it without one
     return sample(folder, MODEL, overrides | WITH_AN_ADAPTER), adapted
@@ -113,7 +115,7 @@ def server(tmp_path_factory):
         port = placeholder.getsockname()[1]
     command = [sys.executable, "-m", SERVER, f"--model={trained}"]
     command += ["--host=127.0.0.1", f"--port={port}", "--dtype=float32", "--max-model-len=512"]
-    command += ["--enforce-eager", "--no-enable-chunked-prefill", "--max-num-seqs=16"]
+    command += ["--enforce-eager", "--no-enable-chunked-prefill", "--max-num-seqs=24"]
     command += ["--max-num-batched-tokens=512"]
     command += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     log = folder / "server.log"
@@ -317,7 +319,8 @@ def test_an_adapter_in_float32_is_refused_on_a_gpu(tmp_path, monkeypatch):
         asyncio.run(VllmSampler().start(policy, 256))
 
 
-def test_an_engine_ends_when_every_process_above_it_is_killed_at_once(tmp_path):
+def test_an_engine_ends_when_every_process_above_it_is_killed_at_once(tmp_path, monkeypatch):
+    monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")  # so that the engine has a child too
     workspace = Workspace(tmp_path / "work", save_tiny(tmp_path / "model", head_dim=32))
     environment = {"kind": "support.processes:Stuck", "note": str(tmp_path / "reached")}
     overrides = SETTINGS | {"sample.sampler": IN_PROCESS, "sample.environment": environment}
