@@ -57,7 +57,7 @@ server = MCPServer("till")
 def pay(coins: StrictInt) -> str:
     if not coins:
         raise MCPError(-32000, f"refused {os.environ['TILL_API_KEY']}")
-    return f"paid {coins}"
+    return f"paid {coins} with {os.environ['TILL_API_KEY']}"
 
 server.run()
 """
@@ -217,7 +217,7 @@ def test_an_mcp_server_gets_typed_arguments_and_cannot_put_its_key_into_the_stor
     untyped = "<tool_call><function=pay><parameter=coins>{}</parameter></function></tool_call>"
     replies = [untyped.format(2), untyped.format(0)]
     [one] = played(environment, replies, [Task("t", "train", "Pay.", "2")])
-    assert heard(one)[1] == "paid 2"
+    assert heard(one)[1] == "paid 2 with [key]"
     assert "refused [key]" in one.failure
 
 

@@ -1,5 +1,6 @@
 """Logs are not taken to mean more than they say: of success, of tasks, and of splits."""
 
+import json
 import shutil
 
 import pytest
@@ -128,7 +129,14 @@ def test_files_of_one_name_in_a_folder_with_a_comma_stay_apart(logs):
             [{"prompt": folder, "response": "x"} | row], f"runs, v2/{folder}/log.jsonl"
         )
     [warning] = logs.amend(trajectories={"source": "runs, v2"}).run("tasks").manifest.warnings
-    assert "b/log.jsonl give(s) no rewards" in warning
+    assert "files, b/log.jsonl give(s) no rewards" in warning
+
+
+def test_the_rows_of_a_wrapped_list_are_of_one_file(logs):
+    rows = [{"task_id": 1, "messages": dialogue(hello, "a", "And?", "b")} for hello in ("Hi", "Ho")]
+    (logs.folder / "logs.json").write_text(json.dumps({"data": rows}))
+    logs.amend(trajectories={"source": "logs.json"}).run("tasks")
+    assert logs.column("SELECT task_id FROM tasks") == ["1"]
 
 
 def test_an_import_of_an_earlier_version_is_kept_unless_it_lost_something(logs, monkeypatch):

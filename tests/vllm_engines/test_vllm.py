@@ -46,7 +46,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # The model runs in the engine's process, as on a GPU. Else that spins while it waits for one.
+    # As on a GPU, the engine runs the model itself. On a CPU it would busy-wait for a worker.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "TRITON_F32_DEFAULT": "ieee",  # or a GPU's attention rounds float32 to ten bits
 }
@@ -218,7 +218,7 @@ def test_logprobs_agree_with_transformers_in_every_turn(run):
     gaps, allowed = torch.cat(gaps).abs(), LARGEST_GAP[settings["policy.dtype"]]
     print(f"largest gap: {gaps.max():.1e}")
     # From run to run, vLLM's CPU build can be off by up to 1e-4 on average and 3e-3 at one token.
-    # Leaving out the adapter would give 0.1 and 1.
+    # Leaving out the adapter would give about 0.3 and 2.
     assert gaps.mean() < allowed / 4
     assert gaps.max() < (allowed if ON_A_GPU else 4 * allowed)
 
@@ -262,6 +262,8 @@ def test_the_rollouts_of_a_task_differ(run):
 @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["weight reload", "new adapter"])
 def test_one_engine_follows_the_rounds_of_on_policy_sft(tmp_path, monkeypatch, lora):
     monkeypatch.setenv("VLLM_LOGGING_LEVEL", "INFO")
+    if not lora:  # new weights must reach a separate worker too
+        monkeypatch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
     model = save_tiny(tmp_path / "model", head_dim=32)  # the smallest that vLLM's kernels take
     workspace = Workspace(tmp_path / "work", model)
     overrides = SETTINGS | ONE_STEP_A_ROUND | {"sample.sampler": IN_PROCESS, "train.lora": lora}

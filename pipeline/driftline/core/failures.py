@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from driftline.core.errors import DriftlineError
 
-_MAX_QUOTED = 300
+_MAX_QUOTED = 800
+"""Enough for an instance's error and its last output, which ends with the exception."""
 
 
 def limit_failures(

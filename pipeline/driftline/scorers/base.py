@@ -21,7 +21,7 @@ from driftline.core.spec import RUNTIME
 from driftline.models.policy import Policy
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import problem_in
-from driftline.scorers.marks import final_answer
+from driftline.scorers.marks import marked_or_whole
 from driftline.scorers.words import mentions, words
 from driftline.store.artifacts import Rows
 from driftline.store.jobs import Store
@@ -220,7 +220,7 @@ def judge(verifier: Verifier, task: Task, turn: Turn) -> Verdict:
 
 def verify_yes_or_no(task: Task, reply: str) -> Verdict:
     """The marked answer, or else the reply, must start or end with "yes" or "no", but not both."""
-    said = words(final_answer(reply))
+    said = words(marked_or_whole(reply))
     if len(given := {"yes", "no"} & {*said[:1], *said[-1:]}) != 1:
         return NO_ANSWER
     return Verdict(float(task.answer in given), answer=given.pop())

@@ -6,7 +6,7 @@ from typing import Any
 from driftline.core.records import Task, Verdict, without_reasoning
 from driftline.scorers.base import NO_ANSWER, NO_GOLD, Verifier
 from driftline.scorers.columns import column
-from driftline.scorers.marks import final_answer
+from driftline.scorers.marks import marked_text
 from driftline.scorers.words import f1, mentions, words
 from driftline.sources.joining import PARTS
 from driftline.sources.templates import as_text, parse_cell
@@ -22,7 +22,7 @@ class Exact(Verifier):
         if not visible:
             return NO_ANSWER
         golds = self._read_gold(task)
-        answer = visible if visible in golds else final_answer(reply)
+        answer = visible if visible in golds else marked_text(visible) or visible
         # A full stop may end the answer, or be part of it, as in "St. Louis".
         readings = {answer, answer if answer == visible else answer.partition(". ")[0]}
         best = max(self._value(reading, gold) for reading in readings for gold in golds)
@@ -50,7 +50,8 @@ class ExactParts(Exact):
     """For joined questions: the share of the answers, split at semicolons, that match in order."""
 
     def verify(self, task: Task, reply: str) -> Verdict:
-        if not (answer := final_answer(reply)):
+        visible = without_reasoning(reply).strip()
+        if not (answer := marked_text(visible) or visible):
             return NO_ANSWER
         golds = self._read_parts(task)
         values = [

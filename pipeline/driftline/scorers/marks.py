@@ -50,9 +50,9 @@ def marked_text(text: str) -> str | None:
     return without_text_commands(found).strip() if found else None
 
 
-def final_answer(reply: str) -> str:
+def marked_or_whole(reply: str) -> str:
     """The marked answer, or else all of the reply but its reasoning."""
-    visible = without_reasoning(reply).strip()
+    visible = without_reasoning(reply)
     return marked_text(visible) or visible
 
 

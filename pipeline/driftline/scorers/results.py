@@ -30,7 +30,7 @@ def storable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def judge_counts(usage: Mapping[str, int], role: str = "judge") -> dict[str, int]:
+def usage_counts(usage: Mapping[str, int], role: str = "judge") -> dict[str, int]:
     """A model's usage, as it is named in the counts of a stage that does more than ask it."""
     return {f"{role}_{name}": count for name, count in usage.items()}
 

@@ -12,7 +12,7 @@ from driftline.models.tool_calls import ToolCall, read_calls
 from driftline.scorers.base import TRUNCATED, DirectScorer, Verdicts
 from driftline.scorers.cases import Case
 from driftline.scorers.columns import column
-from driftline.scorers.marks import final_answer
+from driftline.scorers.marks import marked_or_whole
 from driftline.scorers.words import f1, words
 from driftline.sources.templates import as_text, parse_cell, without_nulls
 
@@ -39,7 +39,7 @@ class ToolMatch(DirectScorer):
         if self._has_an_answer(case.task):
             possible += 1
             if last.turn not in made and not last.cut_off:
-                given, wanted = words(final_answer(last.reply)), words(case.task.answer)
+                given, wanted = words(marked_or_whole(last.reply)), words(case.task.answer)
                 total += (overlap := f1(list(set(given)), list(set(wanted))))
                 verdicts[last.turn] = Verdict(overlap)
         whole = Verdict(total / possible if possible else 1.0)

@@ -17,7 +17,7 @@ BROKEN_TEXT = (
     "broken text (a stray byte, or half of a Unicode pair). Mend the row, and save the file as "
     "UTF-8."
 )
-_WITHIN_A_FILE = re.compile(r", (?:line \d|row \d|sheet )[^/]*\Z")
+_WITHIN_A_FILE = re.compile(r", (?:line|row|item|sheet|task) ")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Row:
 
     @property
     def file(self) -> str:
-        """The `place` without its line, row or sheet."""
+        """The `place` without its line or the like. A path may have commas of its own."""
         return _WITHIN_A_FILE.split(self.place, maxsplit=1)[0]
 
     def error(self, message: str) -> BadInputError:

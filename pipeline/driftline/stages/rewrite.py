@@ -17,7 +17,7 @@ from driftline.methods.rewrites import Original, Rewriter, Workbench
 from driftline.models.chat import Chat
 from driftline.scorers.cases import CaseReader
 from driftline.scorers.judges.writer import writer_of
-from driftline.scorers.results import judge_counts
+from driftline.scorers.results import usage_counts
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Draft, shards_of
 from driftline.store.batches import in_batches
@@ -78,7 +78,7 @@ def _build(context: Context, rewriter: Rewriter, draft: Draft) -> None:
             f"No trajectory is left after `rewrite`: {counted(Counter(dropped.values()))}. Sample "
             "more, or see what each reason means in docs/rewriting.md."
         )
-    draft.counts |= counts | Counter(judge_counts(usage, "writer"))
+    draft.counts |= counts | Counter(usage_counts(usage, "writer"))
     draft.write_dropped("rewrite", dropped.items())
     draft.count_dropped()
 

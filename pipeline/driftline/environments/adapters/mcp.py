@@ -113,11 +113,11 @@ class _Connection(Toolbox):
         except MCPError as error:
             if error.code not in _REFUSALS:
                 raise
-            return Execution("error", error.message[: self._max_chars])
+            return Execution("error", secrets.hidden(error.message)[: self._max_chars])
         blocks = [getattr(block, "text", f"[{block.type} left out]") for block in result.content]
         if not blocks and result.structured_content is not None:
             blocks = [exact_json.dumps(result.structured_content)]
-        text = "\n".join(blocks)
+        text = secrets.hidden("\n".join(blocks))
         shown = text[: self._max_chars] + "\n[output cut]" * (len(text) > self._max_chars)
         return Execution("error" if result.is_error else "ok", shown)
 

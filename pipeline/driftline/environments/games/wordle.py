@@ -16,7 +16,7 @@ from driftline.core.spec import locate_file
 from driftline.environments import Response
 from driftline.environments.games import Game, secret_of, secrets_in
 from driftline.environments.instances import Instance, observed
-from driftline.scorers.marks import final_answer
+from driftline.scorers.marks import marked_or_whole
 from driftline.sources.text import read_text
 
 _WORD = re.compile(r"[^\W\d_]{5}")
@@ -80,7 +80,7 @@ class _Round(Instance):
         self.observation, self.state_key = f"{_RULES.format(guesses)} {_FORMAT}", "tried:"
 
     def step(self, turn: Turn) -> Response:
-        guess = final_answer(turn.reply).strip(" \n\t.!*`\"'").lower()
+        guess = marked_or_whole(turn.reply).strip(" \n\t.!*`\"'").lower()
         if turn.cut_off or not _WORD.fullmatch(guess):
             return observed(f"That is not a five-letter word. {_FORMAT}", 0.0)
         if guess == self._word:

@@ -7,7 +7,7 @@ import jinja2
 from driftline.core.tables import number, printable
 from driftline.derive.filters.redaction import Redactor
 from driftline.derive.gains import loss_warning
-from driftline.executor.plan import Project, artifacts_of, as_released, needed_artifacts
+from driftline.executor.plan import Project, artifacts_of, needed_artifacts
 from driftline.methods.datasets.mixing import expected_shares
 from driftline.reports import provenance
 from driftline.reports.funnel import funnel
@@ -17,6 +17,7 @@ from driftline.reports.html.data import data_sections
 from driftline.reports.inspection import Inspector, Transcript
 from driftline.reports.summaries import benchmarks_table
 from driftline.reports.sweeps import Sweep
+from driftline.stages import without_replaced
 from driftline.stages.evaluate import with_all_figures
 from driftline.stages.shared.planning import Step
 from driftline.store.lineage import Lineage
@@ -85,7 +86,7 @@ def _sources(project: Project, steps: list[Step]) -> Iterator[Section]:
     if models := artifacts_of(steps, "train"):
         table = provenance.sources_table(models[-1].manifest.details["sources"])
     elif all(step.artifact for step in project.data_steps()):
-        inputs = as_released(artifacts_of(project.data_steps()))
+        inputs = {a.manifest.name: a for a in without_replaced(artifacts_of(project.data_steps()))}
         shares = expected_shares(recipe.source_weights, recipe.dataset, inputs)
         table = provenance.sources_table(shares, is_estimate=True)
     else:

@@ -149,7 +149,7 @@ class Pairwise(Judge):
 
 def _whole_text(reply: Reply) -> str:
     if reply.is_cut_off:
-        raise unreadable("the first reply was cut off at the judge's max_tokens", reply)
+        raise unreadable("the first reply was cut off by max_tokens or its server", reply)
     return reply.text
 
 

@@ -67,9 +67,7 @@ class VerdictParser:
 
     def read(self, reply: Reply) -> Parsed:
         if reply.is_cut_off:
-            raise unreadable(
-                "the reply was cut off at the judge's max_tokens or by its server", reply
-            )
+            raise unreadable("the reply was cut off by the judge's max_tokens or its server", reply)
         text = _after_reasoning(reply.text)
         every = list(self._find(text, len(reply.text) - len(text)))
         if (stated := self._stated_in_json(text)) is not None:

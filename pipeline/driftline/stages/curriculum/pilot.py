@@ -10,7 +10,7 @@ from statistics import fmean
 
 from driftline.core.errors import BadInputError
 from driftline.derive.curriculum import allocate_rollouts
-from driftline.scorers.results import judge_counts
+from driftline.scorers.results import usage_counts
 from driftline.stages.curriculum.trials import judged
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
@@ -47,7 +47,7 @@ def _build(context: Context, draft: Draft) -> None:
     ]
     draft.write_shard(0, {"pilot": rows})
     draft.counts |= {"selected": selected, "not_selected": len(counts) - selected}
-    draft.counts |= {"rollouts": sum(counts.values())} | judge_counts(usage)
+    draft.counts |= {"rollouts": sum(counts.values())} | usage_counts(usage)
 
 
 def _successes(context: Context, usage: Counter[str]) -> dict[str, float | None]:

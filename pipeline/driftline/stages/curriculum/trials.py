@@ -8,7 +8,7 @@ from driftline.core.overlap import overlapped
 from driftline.rollouts.collection import collect
 from driftline.scorers.base import Scorer, Verdicts
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.results import judge_counts, limiting_failures, score_table
+from driftline.scorers.results import limiting_failures, score_table, usage_counts
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft
 from driftline.store.jobs import Job
@@ -35,7 +35,7 @@ def scores_job(context: Context, name: str) -> Job:
         usage = Counter[str]()
         for index, results in enumerate(judged(context, scorer, usage)):
             draft.write_shard(index, {"scores": score_table(scorer, name, results)})
-        draft.counts |= judge_counts(usage)
+        draft.counts |= usage_counts(usage)
 
     spec = {"name": name, "scorer": scorer.judgement(context.store.lookups)}
     return Job("attempts", 1, spec, build, context.inputs, holds_model=scorer.holds_model)

@@ -12,7 +12,7 @@ from driftline.core.records import Task, Verdict
 from driftline.methods.variants import TaskTransform, Trial, Variant
 from driftline.models.chat import Chat
 from driftline.rollouts.dialogue import leaves_no_room
-from driftline.scorers.results import judge_counts
+from driftline.scorers.results import usage_counts
 from driftline.stages.curriculum import trials
 from driftline.stages.shared.planning import Context, Planned, Round
 from driftline.store.artifacts import Artifact, Draft
@@ -71,7 +71,7 @@ def _drafts_job(context: Context, transform: TaskTransform) -> Job:
         draft.write_dropped("tasks", dropped)
         draft.details["usable"] = len(drafts)
         draft.counts["tasks_in_need"] = len(tasks)
-        draft.counts |= judge_counts(usage, "writer")
+        draft.counts |= usage_counts(usage, "writer")
 
     spec = _spec(context, transform) | {"policy": context.policy.identity()}
     return Job("curriculum", 1, spec, build, context.inputs, holds_model=True)

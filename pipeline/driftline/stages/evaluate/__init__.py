@@ -35,7 +35,7 @@ from driftline.models.policy import Policy
 from driftline.recipe.sections import Recipe
 from driftline.scorers.base import NO_ANSWER, Scorer, Scoring, Verdicts, Verifier
 from driftline.scorers.cases import Case, CaseReader
-from driftline.scorers.results import judge_counts, limiting_failures, storable
+from driftline.scorers.results import limiting_failures, storable, usage_counts
 from driftline.stages.evaluate import attempts, benchmarks
 from driftline.stages.evaluate.attempts import decodings, sampler
 from driftline.stages.shared.final_calls import correction
@@ -180,7 +180,7 @@ def _build(context: Context, draft: Draft) -> None:
             for turns in [_turns(context, run.name, scoring)]
             for budget in run.budgets
         ]
-    draft.counts |= judge_counts(usage)
+    draft.counts |= usage_counts(usage)
     _warn_if_one_model_played(context, draft)
     if recipe.evaluate.tasks and is_last:
         draft.write_shard(0, {"evaluation_tasks": list(map(vars, tasks))})

@@ -1,5 +1,6 @@
 """What an import tells the user: its counts, by source too, and all that it had to decide."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 
@@ -79,11 +80,12 @@ def _of_files(imported: Imported) -> Iterator[str]:
     for source in range(len(imported.validators)):
         own = (one.files for one in imported.summaries if one.source == source)
         hashes = {name: hashed for some in own for name, hashed in some.items()}
-        namesakes = Counter(name.rpartition("/")[2] for name in hashes)
-        files = {}
-        for name, hashed in hashes.items():
-            short = name.rpartition("/")[2]
-            files[name if namesakes[short] > 1 else short] = found.get((source, hashed), {})
+        # Without the folders that they share, since a release's card shows these warnings.
+        shared = os.path.commonpath(list(map(os.path.dirname, hashes)) or [""])
+        files = {
+            name.removeprefix(shared).lstrip("/"): found.get((source, hashed), {})
+            for name, hashed in hashes.items()
+        }
         if empty := [name for name, counts in files.items() if not counts]:
             yield f"No row of {_listed(empty)} could be read."
         for thing in _GIVEN:

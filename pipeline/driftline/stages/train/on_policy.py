@@ -24,7 +24,7 @@ from driftline.rollouts.live_sampling import LiveSampler
 from driftline.scorers.base import Scorer, Scoring
 from driftline.scorers.cases import Case
 from driftline.scorers.judges.base import Judge
-from driftline.scorers.results import judge_counts, limiting_failures, score_table
+from driftline.scorers.results import limiting_failures, score_table, usage_counts
 from driftline.stages.shared.planning import Context
 from driftline.store.artifacts import Draft, shard_path
 from driftline.store.rows import read_tasks, read_trajectories, scan_shards
@@ -87,7 +87,7 @@ def build(context: Context, draft: Draft) -> None:
         trainer.batch_size = settings.batch_size
         fit.run(trainer, draft)
     rounds.account()
-    draft.counts |= judge_counts(usage)
+    draft.counts |= usage_counts(usage)
     draft.details["sampling_seconds"] = round(live_sampler.seconds, 3)
     draft.details["engines_started"] = live_sampler.engines_started
 
